@@ -1,0 +1,163 @@
+"""Checks each kernel against PyTorch, then times both in the same run.
+
+Usage: python benchmarks/kernels.py [--seed N] [suite ...]
+"""
+
+import argparse
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import sources
+import torch
+import torch.nn.functional as F
+from sources import K1, K2, B, K, M, N
+from timing import describe_machine, race, report
+
+import wave_lang.kernel.lang as tkl
+from wave_lang.kernel.wave.compile import WaveCompileOptions, wave_compile
+
+SQUARES = [(n, n, n) for n in (256, 384, 512, 768, 1024, 1536, 2048)]
+
+
+def compare(name, kernel, inputs, out, peer, goal, tolerance=1e-4):
+    kernel(*inputs, out)
+    expected = peer()
+    torch.testing.assert_close(out, expected, rtol=0, atol=tolerance * expected.abs().max().item())
+    report(name, *race([lambda: kernel(*inputs, out), peer]), goal)
+
+
+def compiled(kernel, subs):
+    return wave_compile(WaveCompileOptions(subs=subs), kernel)
+
+
+def random_shapes(count, multiple):
+    return [[random.randrange(256, 2049, multiple) for _ in "mnk"] for _ in range(count)]
+
+
+def compare_gemm(name, kernel, shape, goal, dtype=torch.float32):
+    m, n, k = shape
+    a, b = torch.randn(m, k).to(dtype), torch.randn(n, k).to(dtype)
+    wide_a, wide_b, out, peer_out = a.float(), b.float().T, torch.empty(m, n), torch.empty(m, n)
+
+    def peer():
+        return torch.mm(wide_a, wide_b, out=peer_out)
+
+    compare(f"{name} {m}x{n}x{k}", kernel, (a, b), out, peer, goal)
+
+
+def gemm():
+    for shape in SQUARES + random_shapes(3, 64):
+        kernel = compiled(sources.gemm(tkl.f32), dict(zip((M, N, K), shape, strict=True)))
+        compare_gemm("gemm", kernel, shape, 0.95)
+
+
+def linear():
+    for activation, reference in ((sources.relu, F.relu_), (sources.gelu, F.gelu)):
+        for m, n, k in SQUARES[::2] + random_shapes(1, 64):
+            kernel = compiled(sources.linear(activation), {M: m, N: n, K: k})
+            inputs = torch.randn(m, k), torch.randn(n, k), torch.randn(n)
+
+            def peer(inputs=inputs, reference=reference):
+                return reference(F.linear(*inputs))
+
+            name = f"linear + {activation.__name__} {m}x{n}x{k}"
+            compare(name, kernel, inputs, torch.empty(m, n), peer, 0.95)
+
+
+def ragged():
+    kernel = sources.gemm(tkl.f32)
+    for shape in [(257, 257, 257), (1023, 1025, 1027), (2048, 2048, 2048), *random_shapes(5, 1)]:
+        compare_gemm("dynamic gemm", kernel, shape, 0.85)
+
+
+def narrow():
+    for dtype, torch_dtype in ((tkl.f16, torch.float16), (tkl.bf16, torch.bfloat16)):
+        kernel = sources.gemm(dtype)
+        for shape in SQUARES[::2] + random_shapes(1, 1):
+            compare_gemm(f"{dtype} gemm", kernel, shape, 0.85, torch_dtype)
+
+
+def attention():
+    goal = 1.15 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 1.0
+    shapes = [(12, 128, 32), (12, 128, 64), (8, 256, 64), (8, 512, 64), (8, 1024, 64)]
+    shapes += [(8, 2048, 64), (8, 2048, 128), (6, random.randrange(128, 2049), 80)]
+    for causal in (False, True):
+        kernel = sources.attention(causal)
+        for shape in shapes:
+            q, k, v, out = torch.randn(4, *shape)
+
+            def peer(q=q[None], k=k[None], v=v[None], causal=causal):
+                return F.scaled_dot_product_attention(q, k, v, is_causal=causal)[0]
+
+            name = f"{'causal ' * causal}attention {'x'.join(map(str, shape))}"
+            compare(name, kernel, (q, k, v), out, peer, goal)
+
+
+def rows():
+    shapes = [(128, 384), (4096, 128), (1024, 1024), (512, 4096), (64, 32000)]
+    for m, n in [*shapes, (random.randrange(256, 2049), random.randrange(256, 2049))]:
+        x, out, peer_out = torch.randn(3, m, n)
+        weight, bias = torch.randn(2, n)
+
+        def softmax(x=x, out=peer_out):
+            return torch.softmax(x, -1, out=out)
+
+        def layer_norm(x=x, weight=weight, bias=bias):
+            return F.layer_norm(x, weight.shape, weight, bias)
+
+        compare(f"softmax {m}x{n}", sources.softmax, (x,), out, softmax, 1.1)
+        compare(f"layer norm {m}x{n}", sources.layer_norm, (x, weight, bias), out, layer_norm, 1.0)
+
+
+def call():
+    a, b, c, peer_c = (torch.randn(16) for _ in range(4))
+    add, torch_add = sources.add, torch.add
+    add(a, b, c)
+    torch.testing.assert_close(c, a + b)
+    times = race([lambda: add(a, b, c), lambda: torch_add(a, b, out=peer_c)])
+    report("tiny call against torch.add(out=)", *times, 1 / 1.5)
+
+
+def compile_once():
+    """Run in a process of its own by `compiling`."""
+    import time
+
+    start = time.perf_counter()
+    options = WaveCompileOptions(subs={K1: 64, N: 64}, dynamic_symbols=[B, M, K2])
+    wave_compile(options, sources.attention(causal=True))
+    print(time.perf_counter() - start)
+
+
+def compiling():
+    def seconds(cache):
+        command = [sys.executable, "-c", "import kernels; kernels.compile_once()"]
+        env = {**os.environ, "WAVE_CACHE_DIR": cache}
+        return float(subprocess.check_output(command, env=env, cwd=Path(__file__).parent))
+
+    pairs = []
+    for _ in range(3):
+        with tempfile.TemporaryDirectory() as cache:
+            pairs.append((seconds(cache), seconds(cache)))
+    cold, warm = map(statistics.median, zip(*pairs, strict=True))
+    report("compiling attention against 3 s", cold, 3.0, 1.0)
+    report("a cache hit against compiling", warm, cold, 15.0)
+
+
+SUITES = {f.__name__: f for f in (gemm, linear, ragged, narrow, attention, rows, call, compiling)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)}")
+    parser.add_argument("--seed", type=int, default=random.randrange(1000), help="for the shapes")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - SUITES.keys():
+        parser.error(f"no suite is called {unknown.pop()}; choose from {', '.join(SUITES)}")
+    print(f"{describe_machine()}, seed {arguments.seed}")
+    for suite in arguments.suites or SUITES:
+        random.seed(arguments.seed)
+        SUITES[suite]()

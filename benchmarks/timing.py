@@ -1,0 +1,49 @@
+"""Times several functions in turn, so that a busy machine slows them all alike."""
+
+import statistics
+import time
+from pathlib import Path
+
+import torch
+
+
+def describe_machine():
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    name = next((line.split(": ")[1] for line in lines if line.startswith("model name")), "CPU")
+    vectors = torch.backends.cpu.get_cpu_capability()
+    return f"{name}, {vectors}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def _seconds(function, calls):
+    start = time.perf_counter()
+    for _ in range(calls):
+        function()
+    return (time.perf_counter() - start) / calls
+
+
+def race(functions, rounds=15, burst=0.02, pause=0.0):
+    """Each function's median seconds per call, over rounds of about `burst` seconds each.
+
+    A pause lets the threads of one runtime stop spinning before the next is timed.
+    """
+    calls = [max(1, int(burst / _seconds(f, 3))) for f in functions]
+    times = [[] for _ in functions]
+    for _ in range(rounds):
+        for function, count, samples in zip(functions, calls, times, strict=True):
+            if pause:
+                time.sleep(pause)
+                function()
+            samples.append(_seconds(function, count))
+    return [statistics.median(samples) for samples in times]
+
+
+def show_time(seconds):
+    return f"{seconds * 1e3:8.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:8.2f} us"
+
+
+def report(name, ours, peer, goal):
+    """Prints how many times as fast as the peer we are."""
+    ratio = peer / ours
+    verdict = "" if ratio >= goal else "  MISSED"
+    times = f"{show_time(ours)}  peer {show_time(peer)}"
+    print(f"{name:40}{times}  {ratio:5.2f}x  (goal {goal:.2f}x){verdict}", flush=True)

@@ -1,0 +1,1 @@
+"""Options, the pipeline, the cache and the call to IREE. Private."""

@@ -1,0 +1,96 @@
+"""From a tile graph to a CPU binary and the recipe for launching it, by way of the cache."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+
+from wave_lang.compiler import cache, iree_compile
+from wave_lang.compiler.formula import formula
+from wave_lang.compiler.options import WaveCompileOptions, describe
+from wave_lang.compiler.pipeline import cpu_passes, run_passes
+from wave_lang.ir import index
+from wave_lang.ir.index import Expr
+from wave_lang.ir.kernel import THREADS, Kernel
+from wave_lang.ir.printer import print_kernel
+from wave_lang.ir.types import Buffer, Dense, Parameter, Strided
+from wave_lang.targets.cpu.emit import Executable, emit, scalar_word
+from wave_lang.targets.cpu.machine import Machine
+
+
+@dataclass(frozen=True)
+class Binary:
+    """All but `mlir` are the arguments of the launcher's `_add_variant`."""
+
+    mlir: str
+    dense: int
+    zeros: list[list[int]]
+    derived: list[list[int]]
+    words: list[int]
+    workgroups: list[int]
+    cycles: list[int]
+    image: bytes = field(repr=False)
+
+
+def lower(kernel: Kernel, machine: Machine, options: WaveCompileOptions) -> Executable:
+    passes = cpu_passes(machine)
+    kernel = run_passes(kernel, passes, options.print_ir_before, options.print_ir_after)
+    return emit(kernel, machine, options.func_name or kernel.name)
+
+
+def compile_binary(kernel: Kernel, machine: Machine, options: WaveCompileOptions) -> Binary:
+    key = cache.key_of(print_kernel(kernel), describe(options), repr(machine))
+    wants_passes = options.print_ir_before or options.print_ir_after
+    if not wants_passes and (entry := cache.load(key)):
+        return Binary(**entry[0], image=entry[1])
+    executable = lower(kernel, machine, options)
+    facts = _fact_positions(executable.kernel)
+    buffers = kernel.buffers.values()
+    binary = Binary(
+        mlir=executable.text,
+        dense=sum(1 << i for i, buffer in enumerate(buffers) if buffer.layout == Dense()),
+        zeros=[formula(e, facts) for buffer in buffers for e in _mismatches(buffer) if e.terms],
+        derived=[formula(expr, facts) for expr in executable.kernel.derived.values()],
+        words=[facts[word] for word in executable.words],
+        workgroups=formula(executable.workgroups, facts),
+        cycles=formula(executable.cycles, facts),
+        image=iree_compile.compile_executable(executable.text, machine.iree_flags, kernel.name),
+    )
+    recipe = asdict(binary)
+    cache.store(key, recipe, recipe.pop("image"))
+    return binary
+
+
+def _fact_positions(kernel: Kernel) -> dict[str, int]:
+    names = [*_facts(kernel.parameters), *kernel.derived]
+    positions = {name: position for position, name in enumerate(names)}
+    for symbol in kernel.dynamic:
+        source = kernel.size_source(symbol)
+        assert source is not None
+        positions[symbol] = positions[str(source[0].actual_size(source[1]))]
+    return positions
+
+
+def _facts(parameters: Sequence[Parameter]) -> list[str]:
+    names: list[str] = []
+    for p in parameters:
+        if isinstance(p, Buffer):
+            axes = range(len(p.dims))
+            names += map(str, (*map(p.actual_size, axes), *map(p.actual_stride, axes)))
+        else:
+            names.append(scalar_word(p.name))
+    return [*names, str(THREADS)]
+
+
+def _mismatches(buffer: Buffer) -> list[Expr]:
+    """Expressions that are all 0 if an argument has the shape and the layout compiled for."""
+    found = [buffer.actual_size(axis) - size for axis, size in enumerate(buffer.shape)]
+    if isinstance(buffer.layout, Strided):
+        for axis in range(len(buffer.dims)):
+            is_long = index.less(1, buffer.actual_size(axis))
+            is_unit = index.equal(buffer.actual_stride(axis), 1) * is_long
+            if buffer.layout.unit_axis is None:
+                found.append(is_unit)
+            elif buffer.layout.unit_axis == axis:
+                found.append(is_unit - 1)
+    return found

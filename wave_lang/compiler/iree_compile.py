@@ -1,0 +1,50 @@
+"""Runs IREE's compiler, as a process of its own so that a crash there is an error here."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from wave_lang.errors import CompileError
+
+
+@functools.cache
+def _package() -> Path:
+    """Found without importing it, which would load all of LLVM."""
+    spec = importlib.util.find_spec("iree.compiler") if importlib.util.find_spec("iree") else None
+    if spec is None or spec.origin is None:
+        raise CompileError("IREE's compiler is not installed", "pip install iree-base-compiler")
+    return Path(spec.origin).parent
+
+
+@functools.cache
+def version() -> str:
+    return (_package() / "version.py").read_text()
+
+
+def compile_to(output: Path, source: bytes, flags: Sequence[str], what: str) -> None:
+    command = [str(_package() / "_mlir_libs" / "iree-compile"), "-", *flags, "-o", str(output)]
+    done = subprocess.run(command, input=source, capture_output=True, check=False)
+    if done.returncode:
+        lines = done.stderr.decode(errors="replace").splitlines()
+        report = "\n".join(line[:400] for line in lines[:12])
+        raise CompileError(f"IREE failed to compile {what}:\n{report}")
+
+
+def compile_executable(text: str, flags: Sequence[str], what: str) -> bytes:
+    """The shared object of one `hal.executable.source`."""
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder, "kernel.so")
+        compile_to(output, text.encode(), [*flags, "--compile-mode=hal-executable"], what)
+        return output.read_bytes()
+
+
+def assembly_of(text: str, flags: Sequence[str], what: str) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        dump = [f"--iree-hal-dump-executable-intermediates-to={folder}"]
+        compile_executable(text, [*flags, *dump], what)
+        return next(Path(folder).glob("*.s")).read_text()

@@ -1,0 +1,1 @@
+"""From a Python function and its constraints to a checked tile graph. Private."""

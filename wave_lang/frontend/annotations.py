@@ -1,0 +1,153 @@
+"""`Memory[...]`, and the reading of a kernel's signature."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import sympy
+
+from wave_lang._location import Location, caller
+from wave_lang.errors import KernelError, MissingSymbolError, ShapeError, SignatureError
+from wave_lang.frontend.symbols import (
+    GLOBAL_ADDRESS_SPACE,
+    SHARED_ADDRESS_SPACE,
+    IndexExpr,
+    Resolver,
+    dim_name,
+)
+from wave_lang.ir.dtypes import DataType
+
+_SPACES = {GLOBAL_ADDRESS_SPACE: False, SHARED_ADDRESS_SPACE: True}
+
+
+class AddressSpace(Enum):
+    REGISTER = 0
+    SHARED_MEMORY = 1
+    GLOBAL_MEMORY = 2
+
+
+def checked_dims(dims: Any, what: str, at: Location | None = None) -> tuple[IndexExpr, ...]:
+    """The dimensions, once it is clear that they are distinct symbols or expressions of them."""
+    if not isinstance(dims, Sequence) or isinstance(dims, str):
+        raise ShapeError(f"{what} is {dims!r}", "give a list of dimensions, such as [M, N]", at)
+    for position, dim in enumerate(dims):
+        if not isinstance(dim, sympy.Expr) or dim.is_number:
+            raise ShapeError(
+                f"{what} has {dim!r} where a dimension belongs",
+                "name it with a symbol, such as tkl.sym.N; sizes come from subs or the tensors",
+                at,
+            )
+        if dim in dims[:position]:
+            raise ShapeError(
+                f"{what} has the dimension {dim} twice, and axes are matched by name",
+                "give each axis a symbol of its own",
+                at,
+            )
+    return tuple(dims)
+
+
+def split_subscript(owner: str, items: Any) -> tuple[list[Any], DataType]:
+    """What comes before the dtype in `owner[...]`, with a tuple of dimensions spread out."""
+    *leading, dtype = items if isinstance(items, tuple) and items else (items,)
+    if not isinstance(dtype, DataType):
+        raise SignatureError(
+            f"{owner}[...] must end with a dtype, not {dtype!r}",
+            f"write it like {owner}[M, N, tkl.f32]",
+        )
+    if leading and isinstance(leading[0], tuple | list):
+        leading[:1] = leading[0]
+    return leading, dtype
+
+
+@dataclass(frozen=True)
+class MemoryType:
+    """The value of `Memory[...]`. Only `subs` can tell if the last item is an address space."""
+
+    items: tuple[Any, ...]
+    dtype: DataType
+    location: Location | None
+
+    def resolve(self, name: str, resolver: Resolver) -> tuple[tuple[IndexExpr, ...], bool]:
+        """The dimensions, and whether reads should be staged through shared memory."""
+        dims, shared = self.items, None
+        if dims and (shared := self._is_shared(dims[-1], resolver)) is not None:
+            dims = dims[:-1]
+        return checked_dims(dims, f"parameter {name}", self.location), bool(shared)
+
+    def _is_shared(self, item: Any, resolver: Resolver) -> bool | None:
+        """None if the item is a dimension."""
+        if isinstance(item, sympy.Symbol):
+            value = resolver.subs.get(item.name, item)
+            if isinstance(value, sympy.Basic):
+                value = resolver.expand(value)
+            if value in _SPACES:
+                return _SPACES[value]
+            # A small number in subs could be a size or an AddressSpace value: the name decides.
+            if not isinstance(value, AddressSpace) and not _names_a_space(item):
+                return None
+            if isinstance(value, sympy.Symbol):
+                raise MissingSymbolError(
+                    f"the address space {value} has no value",
+                    f"add {value}: GLOBAL_ADDRESS_SPACE to subs, or leave the address space out",
+                    self.location,
+                )
+            item = value
+        item = item.value if isinstance(item, AddressSpace) else item
+        return item == AddressSpace.SHARED_MEMORY.value if item in (0, 1, 2) else None
+
+
+def _names_a_space(symbol: sympy.Symbol) -> bool:
+    return any(word in dim_name(symbol).upper() for word in ("SPACE", "ADDR"))
+
+
+class Memory:
+    """`Memory[*dims, address_space, dtype]` annotates a tensor. The address space is optional."""
+
+    def __class_getitem__(cls, items: Any) -> MemoryType:
+        leading, dtype = split_subscript("Memory", items)
+        return MemoryType(tuple(leading), dtype, caller())
+
+
+def definition_site(function: Callable[..., Any]) -> Location:
+    return Location(function.__code__.co_filename, function.__code__.co_firstlineno)
+
+
+def read_signature(
+    function: Callable[..., Any], scope: Mapping[str, Any]
+) -> dict[str, MemoryType | DataType]:
+    """Each parameter's annotation. Those given as text are evaluated with `scope` in view."""
+    at = definition_site(function)
+    annotations: dict[str, MemoryType | DataType] = {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        annotation = parameter.annotation
+        if isinstance(annotation, str):
+            code = compile("\n" * (at.line - 1) + annotation, at.file, "eval")
+            try:
+                annotation = eval(code, function.__globals__, scope)
+            except KernelError:
+                raise
+            except Exception as error:
+                raise SignatureError(
+                    f"the annotation of {name} cannot be evaluated: {error}",
+                    "define its names before the kernel",
+                    at,
+                ) from error
+        positional = parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
+        if not positional or parameter.default is not parameter.empty:
+            raise SignatureError(
+                f"parameter {name} is not a plain positional parameter",
+                "remove its default, and any * from the signature",
+                at,
+            )
+        if not isinstance(annotation, MemoryType | DataType):
+            raise SignatureError(
+                f"parameter {name} is not annotated as a tensor or a scalar",
+                f"write {name}: tkl.Memory[M, N, tkl.f32], or {name}: tkl.f32",
+                at,
+            )
+        annotations[name] = annotation
+    return annotations

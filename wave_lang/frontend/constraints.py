@@ -1,0 +1,121 @@
+"""The constraints that state a kernel's tiling."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import sympy
+
+from wave_lang._location import caller
+from wave_lang.errors import ConstraintError
+from wave_lang.frontend.symbols import IndexExpr
+
+GRID_AXES = 5
+
+MMAType = Enum(
+    "MMAType",
+    "F32_16x16x16_F16 F32_32x32x8_F16 F32_16x16x32_K8_F16 F32_32x32x16_K8_F16 "
+    "I32_16x16x16_I8 I32_32x32x8_I8 F32_16x16x32_F8 F32_32x32x16_F8 F32_16x16x32_K4_F8 "
+    "F32_32x32x16_K4_F8 I32_16x16x32_I8 I32_32x32x16_I8 F32_32x32x16_BF16 F32_16x16x32_BF16 "
+    "F32_32x32x16_F16 F32_16x16x32_F16 RDNA4_WAVE32_F32_16x16x16_F16 GFX1250_F32_16x16x32_F16",
+)
+
+
+@dataclass
+class Constraint:
+    """The base of all constraints."""
+
+    def __post_init__(self) -> None:
+        self._location = caller()
+        dim = getattr(self, "dim", sympy.Dummy())
+        if not isinstance(dim, sympy.Expr) or dim.is_number:
+            raise ConstraintError(
+                f"the first argument of {type(self).__name__} must be a dimension, not {dim!r}",
+                "pass a symbol such as tkl.sym.M",
+            )
+
+
+@dataclass
+class WorkgroupConstraint(Constraint):
+    """Share `dim` out over grid axis `workgroup_dim`, in tiles of `tile_size`.
+
+    A tile starts at `id * tile_size`, or at `apply_fn(id)`. The axis has enough workgroups to
+    cover `dim`, or `iters`. With `primary=False`, another constraint sizes the axis.
+    """
+
+    dim: IndexExpr
+    tile_size: IndexExpr | int
+    workgroup_dim: int
+    apply_fn: Callable[[IndexExpr], IndexExpr | int] | None = None
+    primary: bool = True
+    iters: IndexExpr | int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.workgroup_dim not in range(GRID_AXES):
+            raise ConstraintError(
+                f"workgroup_dim is {self.workgroup_dim!r}",
+                f"choose a grid axis from 0 to {GRID_AXES - 1}",
+            )
+
+
+@dataclass
+class WaveConstraint(Constraint):
+    """Split a workgroup's tile of `dim` evenly among waves that take `tile_size` each."""
+
+    dim: IndexExpr
+    tile_size: IndexExpr | int
+    wave_id: IndexExpr | None = None
+
+
+@dataclass
+class TilingConstraint(Constraint):
+    """Step `i` of `iterate(dim)` begins at `start + i * tile_size`.
+
+    There are enough steps to cover `dim`, or `iters`.
+    """
+
+    dim: IndexExpr
+    tile_size: IndexExpr | int | None = None
+    induction_var: IndexExpr | None = None
+    iters: IndexExpr | int | None = None
+    start: IndexExpr | int = 0
+
+
+@dataclass
+class HardwareConstraint(Constraint):
+    """What the author had in mind for a GPU. All of it is a wish but a vector shape of 0.
+
+    Such a dimension has one element in each program.
+    """
+
+    threads_per_wave: int
+    waves_per_block: Sequence[int] | None = None
+    workgroups_per_cluster: Sequence[int] | None = None
+    mma_type: MMAType | None = MMAType.F32_16x16x16_F16
+    vector_shapes: Mapping[IndexExpr, Any] | None = None
+    max_bits_per_load: int = 128
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_mma_type(self.mma_type)
+        shapes = self.vector_shapes or {}
+        if not isinstance(shapes, Mapping) or not all(isinstance(d, sympy.Expr) for d in shapes):
+            raise ConstraintError(
+                f"vector_shapes is {shapes!r}", "map dimensions to sizes, as in {B: 0, M: 16}"
+            )
+
+
+@dataclass
+class Assumption(Constraint):
+    """A promise about dynamic sizes. Results never depend on it."""
+
+    expr: IndexExpr
+
+
+def check_mma_type(mma_type: object) -> None:
+    if mma_type is not None and not isinstance(mma_type, MMAType):
+        raise ConstraintError(f"mma_type is {mma_type!r}", "use a member of tkw.MMAType")

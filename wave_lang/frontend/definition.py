@@ -1,0 +1,130 @@
+"""A kernel as its author wrote it, and the way from there to a tile graph."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from wave_lang.errors import MissingSymbolError, OptionError, SignatureError
+from wave_lang.frontend import checks
+from wave_lang.frontend.annotations import MemoryType, definition_site, read_signature
+from wave_lang.frontend.constraints import Constraint
+from wave_lang.frontend.symbols import Resolver
+from wave_lang.frontend.tiling import Tiling
+from wave_lang.frontend.tracer import ACTIVE, MemoryArgument, Tile, Trace
+from wave_lang.ir import ops
+from wave_lang.ir.graph import op_of, walk
+from wave_lang.ir.kernel import Kernel, workgroup_id
+from wave_lang.ir.types import Buffer, Parameter, Scalar
+from wave_lang.ir.verifier import verify
+
+Subs = Mapping[str, Any]
+
+
+class Definition:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        constraints: Sequence[Constraint],
+        scope: Mapping[str, Any],
+    ) -> None:
+        if not inspect.isfunction(function):
+            raise SignatureError(
+                f"@wave cannot make a kernel of {function!r}", "apply it to a plain function"
+            )
+        self.function = function
+        self.name = function.__name__
+        self.constraints = constraints
+        self.location = definition_site(function)
+        self.annotations = read_signature(function, scope)
+
+    def outline(self, subs: Subs) -> Outline:
+        """What can be said of the kernel before the sizes outside `subs` are known."""
+        return Outline(*self._trace(subs))
+
+    def build(
+        self, subs: Subs, dynamic: Collection[str], largest: Mapping[str, int] | None = None
+    ) -> Kernel:
+        """The checked and tiled graph. `largest` holds any known limits of dynamic sizes."""
+        trace, tiling = self._trace({k: v for k, v in subs.items() if k not in dynamic})
+        dimensions, grid, body = tiling.apply(trace, dynamic, largest or {})
+        parameters = tuple(trace.parameters.values())
+        kernel = Kernel(
+            self.name,
+            parameters,
+            body,
+            dimensions,
+            grid,
+            tuple(sorted(dynamic)),
+            tiling.threads_per_wave,
+            location=self.location,
+        )
+        known = {*dynamic, *(str(workgroup_id(axis)) for axis in range(len(grid)))}
+        for name, at in trace.resolver.unresolved.items():
+            if name not in known:
+                raise MissingSymbolError(
+                    f"{name} has no value",
+                    f"give {name} in subs or, if it is a tensor's size, in dynamic_symbols",
+                    at,
+                )
+        for name in dynamic:
+            if kernel.size_source(name) is None:
+                raise OptionError(
+                    f"dynamic_symbols has {name}, which is no dimension of a parameter of "
+                    f"{self.name}, so no argument can give its value",
+                    f"remove {name} from dynamic_symbols, and give it in subs if it is used",
+                )
+        checks.check(kernel, trace, tiling)
+        verify(kernel, after="tracing")
+        return kernel
+
+    def _trace(self, subs: Subs) -> tuple[Trace, Tiling]:
+        resolver = Resolver(subs)
+        tiling = Tiling(self.constraints, resolver, self.location)
+        trace = Trace(resolver, tiling.unit_dims())
+        arguments: list[Any] = []
+        for name, annotation in self.annotations.items():
+            if isinstance(annotation, MemoryType):
+                symbolic, shared = annotation.resolve(name, resolver)
+                dims = trace.dims(symbolic, name, annotation.location)
+                sizes = tuple(resolver.index(dim, annotation.location) for dim in symbolic)
+                buffer = Buffer(name, dims, sizes, annotation.dtype, shared)
+                trace.parameters[name] = replace(buffer, location=annotation.location)
+                arguments.append(MemoryArgument(buffer))
+            else:
+                trace.parameters[name] = Scalar(name, annotation, self.location)
+                arguments.append(Tile(trace.add(ops.Argument(name, annotation))))
+        token = ACTIVE.set(trace)
+        try:
+            result = self.function(*arguments)
+        finally:
+            ACTIVE.reset(token)
+        if result is not None:
+            raise SignatureError(
+                f"{self.name} returns a value",
+                "add a Memory parameter for the result, and tkw.write to it",
+                self.location,
+            )
+        for op in map(op_of, walk(trace.builder.regions[0])):
+            if isinstance(op, ops.Access) and not op.is_permutation:
+                mapped = trace.parameters[op.memory]
+                assert isinstance(mapped, Buffer)
+                trace.parameters[op.memory] = replace(mapped, own_size=True)
+        tiling.complete(trace)
+        return trace, tiling
+
+
+class Outline:
+    """A kernel's parameters, and which of their sizes need a compilation each."""
+
+    def __init__(self, trace: Trace, tiling: Tiling) -> None:
+        operations = [op_of(node) for node in trace.builder.regions[0].nodes]
+        self.parameters: tuple[Parameter, ...] = tuple(trace.parameters.values())
+        self.read = frozenset[str]().union(*(op.reads for op in operations))
+        self.written = frozenset[str]().union(*(op.writes for op in operations))
+        self.tile_sizing = tiling.tile_sizing_symbols(trace)
+        """The symbols that a tile's size or the grid's validity depends on."""
+        self.untiled = tiling.untiled_symbols(trace)
+        """The symbols in the extents of dimensions that one tile holds whole."""

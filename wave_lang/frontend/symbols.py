@@ -1,0 +1,219 @@
+"""Symbols as users write them, in sympy, and their conversion to index expressions."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping
+from functools import reduce
+from typing import Any
+
+import sympy
+
+from wave_lang._location import Location, caller
+from wave_lang.errors import ConstraintError, MissingSymbolError, UnsupportedError
+from wave_lang.ir import index
+from wave_lang.ir.index import ONE, Expr
+
+IndexSymbol = sympy.Symbol
+IndexExpr = sympy.Expr
+
+
+def index_symbol(name: str) -> IndexSymbol:
+    """The symbol of this name. It stands for a whole number that is 0 or more."""
+    return sympy.Symbol(name, integer=True, nonnegative=True)
+
+
+class _SymbolNamespace:
+    """`sym.M` is `index_symbol("M")`."""
+
+    def __getattr__(self, name: str) -> IndexSymbol:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return index_symbol(name)
+
+
+sym = _SymbolNamespace()
+
+
+def get_workgroup_symbol(i: int) -> IndexSymbol:
+    """The id of the running workgroup along grid axis `i`."""
+    return index_symbol(f"$WG{i}")
+
+
+GLOBAL_ADDRESS_SPACE = index_symbol("$GLOBAL_ADDRESS_SPACE")
+SHARED_ADDRESS_SPACE = index_symbol("$SHARED_ADDRESS_SPACE")
+THREAD_IDS = tuple(index_symbol(f"$T{axis}") for axis in range(3))
+THREAD_0, THREAD_1, THREAD_2 = THREAD_IDS
+
+Fraction = tuple[Expr, Expr]
+
+
+class NotAnIndexError(UnsupportedError):
+    """The expression is more than integer arithmetic."""
+
+
+def dim_name(dim: sympy.Expr) -> str:
+    return str(dim.name) if isinstance(dim, sympy.Symbol) else f"({dim})"
+
+
+class Resolver:
+    """Converts sympy to index expressions, replacing the symbols that have values."""
+
+    def __init__(self, subs: Mapping[str, Any]) -> None:
+        self.subs = subs
+        self.unresolved: dict[str, Location | None] = {}
+        """Each symbol that was met without a value, and where it was first met."""
+        self._bound: Mapping[str, Expr] = {}
+        self._at: Location | None = None
+        self._open: list[str] = []
+
+    def fraction(
+        self, value: Any, at: Location | None = None, bound: Mapping[str, Expr] | None = None
+    ) -> Fraction:
+        """A numerator and a denominator. `bound` gives the values of local symbols."""
+        self._at, self._bound, self._open = at or caller(), bound or {}, []
+        return self._fraction(value)
+
+    def index(
+        self, value: Any, at: Location | None = None, bound: Mapping[str, Expr] | None = None
+    ) -> Expr:
+        """The value, rounded down."""
+        top, bottom = self.fraction(value, at, bound)
+        return top // bottom
+
+    def count(self, value: Any, what: str, at: Location | None) -> int:
+        """A whole number of at least 1 that must be known when compiling."""
+        top, bottom = self.fraction(value, at)
+        for name in sorted(top.variables | bottom.variables):
+            raise MissingSymbolError(
+                f"{what} is {value}, and {name} has no value when compiling",
+                f"write a number here, or give {name} in subs and not in dynamic_symbols",
+                at,
+            )
+        if top % bottom != index.ZERO or (top // bottom).offset < 1:
+            found = top // bottom if top % bottom == index.ZERO else f"{top}/{bottom}"
+            raise ConstraintError(
+                f"{what} is {found}" + (f" (from {value})" if str(found) != str(value) else ""),
+                "make it a whole number of at least 1",
+                at,
+            )
+        return (top // bottom).offset
+
+    def expand(self, value: Any) -> sympy.Basic:
+        """The sympy expression with every value put in."""
+        value = sympy.sympify(value)
+        for _ in range(len(self.subs) + 1):
+            known = {s: self.subs[s.name] for s in value.free_symbols if s.name in self.subs}
+            if not known:
+                break
+            value = sympy.sympify(value.xreplace(known))
+        return value
+
+    def _whole(self, value: Any) -> Expr:
+        top, bottom = self._fraction(value)
+        return top // bottom
+
+    def _symbol(self, symbol: sympy.Symbol) -> Fraction:
+        name = symbol.name
+        if name in self._bound:
+            return self._bound[name], ONE
+        if symbol in THREAD_IDS:
+            raise UnsupportedError(
+                f"THREAD_{name[-1]} names a thread, and the available targets work on whole tiles",
+                "use tkw.self_index for coordinates, or WORKGROUP_n for grid ids",
+                self._at,
+            )
+        if name not in self.subs:
+            self.unresolved.setdefault(name, self._at)
+            return index.var(name), ONE
+        if name in self._open:
+            raise MissingSymbolError(
+                f"subs defines {name} in terms of itself", f"give {name} a number", self._at
+            )
+        self._open.append(name)
+        result = self._fraction(self.subs[name])
+        self._open.pop()
+        return result
+
+    def _fraction(self, value: Any) -> Fraction:
+        if isinstance(value, sympy.Symbol):
+            return self._symbol(value)
+        if isinstance(value, numbers.Rational):
+            return index.wrap(int(value.numerator)), index.wrap(int(value.denominator))
+        if isinstance(value, float | sympy.Float) and float(value).is_integer():
+            return index.wrap(int(value)), ONE
+        if value is sympy.true or value is sympy.false:
+            return index.wrap(int(bool(value))), ONE
+        if isinstance(value, sympy.Piecewise):
+            result = index.ZERO
+            for choice, condition in reversed(value.args):
+                result = index.select(self._whole(condition), self._whole(choice), result)
+            return result, ONE
+        if isinstance(value, sympy.Pow) and (power := self.expand(value.exp)).is_Integer:
+            top, bottom = (index.product([x] * abs(power)) for x in self._fraction(value.base))
+            return (top, bottom) if power >= 0 else (bottom, top)
+        if type(value) in _RULES:
+            try:
+                return _RULES[type(value)](*map(self._fraction, value.args))
+            except NotAnIndexError:
+                pass  # ceiling(sqrt(N)), say, which is still whole once N has a value
+        if isinstance(value, sympy.Basic) and (number := self.expand(value)).is_Rational:
+            return self._fraction(number)
+        raise NotAnIndexError(
+            f"{value!r} is not an integer expression",
+            "build it from whole numbers and symbols with + - * / // %, comparisons, "
+            "floor, ceiling, Min, Max and Piecewise",
+            self._at,
+        )
+
+
+def _add(a: Fraction, b: Fraction) -> Fraction:
+    return (a[0] + b[0], a[1]) if a[1] == b[1] else (a[0] * b[1] + b[0] * a[1], a[1] * b[1])
+
+
+def _less(a: Fraction, b: Fraction) -> Expr:
+    sign = ONE if a[1].interval()[0] >= 0 and b[1].interval()[0] >= 0 else a[1] * b[1]
+    return index.less(a[0] * b[1] * sign, b[0] * a[1] * sign)
+
+
+def _equal(a: Fraction, b: Fraction) -> Expr:
+    return index.equal(a[0] * b[1], b[0] * a[1])
+
+
+def _common(function: Any) -> Any:
+    """A rule for a function that commutes with scaling by a positive number."""
+    return lambda *args: reduce(
+        lambda a, b: (function(a[0] * b[1], b[0] * a[1]), a[1] * b[1]), args
+    )
+
+
+def _ceiling(a: Fraction) -> Fraction:
+    top, bottom = a
+    return index.ceildiv(top, bottom) if bottom.interval()[0] > 0 else -(-top // bottom), ONE
+
+
+def _truth(a: Fraction) -> Expr:
+    low, high = a[0].interval()
+    return a[0] if low >= 0 and high <= 1 else 1 - index.equal(a[0], 0)
+
+
+_RULES: dict[type, Any] = {
+    sympy.Add: lambda *args: reduce(_add, args),
+    sympy.Mul: lambda *args: tuple(map(index.product, zip(*args, strict=True))),
+    sympy.floor: lambda a: (a[0] // a[1], ONE),
+    sympy.ceiling: _ceiling,
+    sympy.Mod: _common(Expr.__mod__),
+    sympy.Min: _common(index.minimum),
+    sympy.Max: _common(index.maximum),
+    sympy.Abs: lambda a: tuple(index.maximum(x, -x) for x in a),
+    sympy.Lt: lambda a, b: (_less(a, b), ONE),
+    sympy.Gt: lambda a, b: (_less(b, a), ONE),
+    sympy.Le: lambda a, b: (1 - _less(b, a), ONE),
+    sympy.Ge: lambda a, b: (1 - _less(a, b), ONE),
+    sympy.Eq: lambda a, b: (_equal(a, b), ONE),
+    sympy.Ne: lambda a, b: (1 - _equal(a, b), ONE),
+    sympy.Not: lambda a: (1 - _truth(a), ONE),
+    sympy.And: lambda *args: (index.product(map(_truth, args)), ONE),
+    sympy.Or: lambda *args: (reduce(index.maximum, map(_truth, args)), ONE),
+    sympy.ITE: lambda c, a, b: (index.select(c[0], a[0], b[0]), ONE),
+}

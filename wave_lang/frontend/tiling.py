@@ -1,0 +1,298 @@
+"""From constraints, and defaults for those left out, to a grid and a tile for each dimension."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import sympy
+from torch import fx
+
+from wave_lang._location import Location
+from wave_lang.errors import ConstraintError, MissingSymbolError, UnsupportedError
+from wave_lang.frontend.constraints import (
+    Constraint,
+    HardwareConstraint,
+    TilingConstraint,
+    WaveConstraint,
+    WorkgroupConstraint,
+)
+from wave_lang.frontend.symbols import THREAD_IDS, Resolver, dim_name, get_workgroup_symbol
+from wave_lang.frontend.tracer import Trace
+from wave_lang.ir import index, ops
+from wave_lang.ir.graph import axes_of, domain_of, location_of, map_ops, op_of, walk, walk_nested
+from wave_lang.ir.index import Expr
+from wave_lang.ir.kernel import Dimension, workgroup_id
+
+DEFAULT_TILE = 64
+
+PerDim = TypeVar("PerDim", WorkgroupConstraint, WaveConstraint, TilingConstraint)
+
+
+def _by_dim(constraints: Sequence[Constraint], kind: type[PerDim]) -> dict[str, PerDim]:
+    found: dict[str, PerDim] = {}
+    for constraint in constraints:
+        if isinstance(constraint, kind):
+            dim = dim_name(constraint.dim)
+            if found.setdefault(dim, constraint) != constraint:
+                raise ConstraintError(
+                    f"{dim} has two different {kind.__name__}s", "keep one", constraint._location
+                )
+    return found
+
+
+class Tiling:
+    def __init__(
+        self, constraints: Sequence[Constraint], resolver: Resolver, at: Location | None
+    ) -> None:
+        for constraint in constraints:
+            if not isinstance(constraint, Constraint):
+                raise ConstraintError(
+                    f"the constraints include {constraint!r}",
+                    "give a flat list of constraints, such as tkw.WorkgroupConstraint(M, 64, 0)",
+                    at,
+                )
+        self.resolver = resolver
+        self.workgroups = _by_dim(constraints, WorkgroupConstraint)
+        self.waves = _by_dim(constraints, WaveConstraint)
+        self.loops = _by_dim(constraints, TilingConstraint)
+        hardware = [c for c in constraints if isinstance(c, HardwareConstraint)]
+        if len(hardware) > 1:
+            raise ConstraintError(
+                "a kernel has two HardwareConstraints", "keep one", hardware[1]._location
+            )
+        self.hardware = hardware[0] if hardware else None
+        self.threads_per_wave = None
+        self.vector_shapes: dict[str, Any] = {}
+        if self.hardware:
+            threads, at = self.hardware.threads_per_wave, self.hardware._location
+            self.threads_per_wave = resolver.count(threads, "threads_per_wave", at)
+            shapes = self.hardware.vector_shapes or {}
+            self.vector_shapes = {dim_name(d): resolver.expand(n) for d, n in shapes.items()}
+        self.batch_dims = {dim for dim, size in self.vector_shapes.items() if size == 0}
+        self._supplied: dict[str, int] = {}
+        """The default tile of each dimension that gets a grid axis without asking for one."""
+
+    def _sizing(self, dim: str) -> TilingConstraint | WaveConstraint | WorkgroupConstraint | None:
+        """The constraint that sizes a program's tile."""
+        return self.loops.get(dim) or self.waves.get(dim) or self.workgroups.get(dim)
+
+    def unit_dims(self) -> frozenset[str]:
+        sizing = filter(None, map(self._sizing, {*self.loops, *self.waves, *self.workgroups}))
+        ones = (c for c in sizing if self.resolver.index(_size(c), c._location) == index.ONE)
+        return frozenset(self.batch_dims.union(dim_name(c.dim) for c in ones))
+
+    def complete(self, trace: Trace) -> None:
+        """Supply what is left out. Workgroup and hardware constraints together leave out nothing."""
+        is_whole = bool(self.hardware and self.workgroups)
+        nodes = list(walk_nested(trace.builder.regions[0]))
+        iterated = {op.axis: n for n, _ in nodes if isinstance(op := op_of(n), ops.Iterate)}
+        for dim, node in iterated.items():
+            if dim in self.loops:
+                continue
+            if is_whole or dim in self.workgroups:
+                raise ConstraintError(
+                    f"{dim} is iterated but has no TilingConstraint",
+                    f"add tkw.TilingConstraint({dim}, 32) to the constraints",
+                    location_of(node),
+                )
+            size = 1 if dim in self.batch_dims else DEFAULT_TILE
+            self.loops[dim] = TilingConstraint(trace.symbolic_dims[dim][0], size)
+            for other, loops in nodes:
+                touches = isinstance(op_of(other), ops.Access) and dim in domain_of(other)
+                if touches and dim not in axes_of(loops):
+                    raise ConstraintError(
+                        f"{dim} is iterated, so outside the loop this reaches only its first tile",
+                        f"move it into a tkw.iterate({dim}, ...) loop",
+                        location_of(other),
+                    )
+        for dim, constraint in self.loops.items():
+            if dim not in iterated and dim in _used_dims(trace):
+                raise ConstraintError(
+                    f"{dim} has a TilingConstraint, but the kernel never iterates over it",
+                    f"loop with @tkw.iterate({dim}, init_args=[...]), or drop the constraint",
+                    constraint._location,
+                )
+        if not is_whole:
+            self._supply_grid([node for node, _ in nodes])
+
+    def _supply_grid(self, nodes: Sequence[fx.Node]) -> None:
+        """A dimension can be shared out if every write has it and nothing folds it."""
+        written = [domain_of(n) for n in nodes if isinstance(op_of(n), ops.Write)]
+        folded = {op.dim for op in map(op_of, nodes) if isinstance(op, ops.Fold)}
+        inner = {dim for dims in written for dim in dims[-2:]}
+        for dim in reversed(ops.union(*written)):
+            free = not self._sizing(dim) and dim not in folded and dim not in self.batch_dims
+            if free and all(dim in dims for dims in written):
+                self._supplied[dim] = DEFAULT_TILE if dim in inner else 1
+            elif dim in self.batch_dims and not self._sizing(dim):
+                self._supplied[dim] = 1
+
+    def untiled_symbols(self, trace: Trace) -> frozenset[str]:
+        tiled = {*self.workgroups, *self.loops, *self._supplied, *self.batch_dims}
+        return frozenset[str]().union(
+            *(trace.extent(dim).variables for dim in _used_dims(trace) if dim not in tiled)
+        )
+
+    def tile_sizing_symbols(self, trace: Trace) -> frozenset[str]:
+        constraints: list[Any] = [*self.workgroups.values(), *self.waves.values()]
+        exprs = [self.resolver.index(_size(c)) for c in (*constraints, *self.loops.values())]
+        for op in map(op_of, walk(trace.builder.regions[0])):
+            if isinstance(op, ops.Fold) and op.dim in self.workgroups:
+                exprs.append(trace.extent(op.dim))
+        return frozenset[str]().union(*(expr.variables for expr in exprs))
+
+    def apply(
+        self, trace: Trace, dynamic: Collection[str], largest: Mapping[str, int]
+    ) -> tuple[dict[str, Dimension], tuple[Expr, ...], fx.Graph]:
+        """The dimensions, the grid, and the graph with its loops' counts filled in."""
+        for dim, wave in self.waves.items():
+            if dim not in self.workgroups:
+                raise ConstraintError(
+                    f"{dim} has a WaveConstraint but no WorkgroupConstraint to split",
+                    f"add tkw.WorkgroupConstraint({dim}, tile_size, axis)",
+                    wave._location,
+                )
+        for constraint in self.workgroups.values():
+            trace.dims([constraint.dim], "the constraint", constraint._location)
+        grid = self._declared_grid(trace)
+        dimensions = {}
+        for name in sorted({*_used_dims(trace), *self.workgroups}):
+            dimensions[name] = self._dimension(name, trace, dynamic, largest)
+        for name, tile in self._supplied.items():
+            axis = len(grid)
+            start = workgroup_id(axis) * tile
+            dimensions[name] = replace(dimensions[name], axis=axis, start=start)
+            grid.append(index.ceildiv(dimensions[name].extent, tile))
+
+        def count_steps(op: ops.Op) -> ops.Op:
+            if not isinstance(op, ops.Iterate):
+                return op
+            constraint, dim = self.loops[op.axis], dimensions[op.axis]
+            steps = index.ceildiv(dim.extent, dim.tile)
+            if constraint.iters is not None:
+                steps = self.resolver.index(constraint.iters, constraint._location)
+            start = self.resolver.index(constraint.start, constraint._location)
+            return replace(op, start=start, count=index.ceildiv(steps, op.step))
+
+        body = map_ops(trace.builder.regions[0], count_steps)
+        return dimensions, tuple(grid), body
+
+    def _declared_grid(self, trace: Trace) -> list[Expr]:
+        counts: dict[int, Expr] = {}
+        for dim, constraint in sorted(self.workgroups.items(), key=lambda x: not x[1].primary):
+            axis, at = constraint.workgroup_dim, constraint._location
+            if constraint.primary == (axis in counts):
+                raise ConstraintError(
+                    f"grid axis {axis} is sized by "
+                    + ("two WorkgroupConstraints" if constraint.primary else "no constraint"),
+                    f"give {dim} an axis of its own, or make exactly one of them primary",
+                    at,
+                )
+            if constraint.primary:
+                count = index.ceildiv(trace.extent(dim), self._count(constraint))
+                if constraint.iters is not None:
+                    count = index.maximum(self.resolver.index(constraint.iters, at), 0)
+                if any(name.startswith("$") for name in count.variables):
+                    raise ConstraintError(
+                        f"the size of grid axis {axis} depends on a workgroup id",
+                        "compute it from tensor sizes alone, with iters=",
+                        at,
+                    )
+                counts[axis] = count
+        return [counts.get(axis, index.ONE) for axis in range(max(counts, default=-1) + 1)]
+
+    def _count(self, constraint: WorkgroupConstraint | WaveConstraint | TilingConstraint) -> int:
+        what = f"the tile size in the {type(constraint).__name__} of {constraint.dim}"
+        return self.resolver.count(_size(constraint), what, constraint._location)
+
+    def _dimension(
+        self, name: str, trace: Trace, dynamic: Collection[str], largest: Mapping[str, int]
+    ) -> Dimension:
+        extent = trace.extent(name)
+        if sizing := self._sizing(name):
+            tile = self._count(sizing)
+            if name in self.batch_dims and tile > 1:
+                raise ConstraintError(
+                    f"{name} has tiles of {tile}, but its vector shape of 0 leaves it one element",
+                    "make the tile size 1, or the vector shape more than 0",
+                    sizing._location,
+                )
+        elif name in self._supplied or name in self.batch_dims:
+            tile = self._supplied.get(name, 1)
+        else:
+            tile = self._whole(name, trace, dynamic, largest)
+        dim = Dimension(name, extent, tile, index.wrap(tile))
+        if name not in self.workgroups:
+            return dim
+        group = self.workgroups[name]
+        axis, size = group.workgroup_dim, self._count(group)
+        start = workgroup_id(axis) * size
+        if group.apply_fn is not None:
+            start = self.resolver.index(group.apply_fn(get_workgroup_symbol(axis)), group._location)
+        dim = replace(dim, axis=axis, start=start)
+        return self._with_waves(dim, size) if name in self.waves else dim
+
+    def _whole(
+        self, name: str, trace: Trace, dynamic: Collection[str], largest: Mapping[str, int]
+    ) -> int:
+        symbolic, at = trace.symbolic_dims[name]
+        for other in symbolic.free_symbols:
+            if other != symbolic and self._sizing(other.name) and (symbolic / other).is_number:
+                raise UnsupportedError(
+                    f"{symbolic} is a scaled form of the tiled dimension {other}",
+                    "give it a symbol and a constraint of its own",
+                    at,
+                )
+        extent = trace.extent(name)
+        for symbol in sorted(extent.variables.difference(dynamic)):
+            raise MissingSymbolError(f"{symbol} has no value", f"give {symbol} in subs", at)
+        most = extent.interval({symbol: (0, n) for symbol, n in largest.items()})[1]
+        if math.isinf(most):
+            raise ConstraintError(
+                f"{name} is dynamic, but no constraint tiles it, so one tile would hold all of it",
+                f"loop over it with tkw.iterate({name}, ...), share it out with a "
+                "WorkgroupConstraint, or fix its size",
+                at,
+            )
+        return max(int(most), 1)
+
+    def _with_waves(self, dim: Dimension, workgroup_tile: int) -> Dimension:
+        wave, axis = self.waves[dim.name], dim.axis
+        assert axis is not None
+        stride = self._count(wave)
+        if workgroup_tile % stride:
+            raise ConstraintError(
+                f"the wave tile of {dim.name}, {stride}, "
+                f"does not divide its workgroup tile, {workgroup_tile}",
+                f"choose a divisor of {workgroup_tile}",
+                wave._location,
+            )
+        thread = THREAD_IDS[min(axis, 2)]
+        usual = thread / (self.threads_per_wave or 1) if axis == 0 else thread
+        if wave.wave_id is not None and wave.wave_id not in (usual, sympy.floor(usual)):
+            raise UnsupportedError(
+                f"the wave_id of {dim.name} places waves by thread id",
+                "leave wave_id out",
+                wave._location,
+            )
+        waves = workgroup_tile // stride
+        stated = self.hardware.waves_per_block if self.hardware else None
+        if stated and axis < len(stated) and self.resolver.index(stated[axis]).offset < waves:
+            raise ConstraintError(
+                f"{dim.name} is split among {waves} waves, but waves_per_block is {stated}",
+                "leave waves_per_block out; it follows from the WaveConstraints",
+                wave._location,
+            )
+        return replace(dim, waves=waves, wave_stride=stride)
+
+
+def _size(constraint: WorkgroupConstraint | WaveConstraint | TilingConstraint) -> Any:
+    return 1 if constraint.tile_size is None else constraint.tile_size
+
+
+def _used_dims(trace: Trace) -> set[str]:
+    nodes = list(walk(trace.builder.regions[0]))
+    return {dim for node in nodes for dim in domain_of(node)}.union(axes_of(nodes))

@@ -1,0 +1,230 @@
+"""The state of a trace, and the values that a kernel's Python code handles."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, NoReturn
+
+import sympy
+from torch.fx import Node
+
+from wave_lang._location import Location, caller
+from wave_lang.errors import DTypeError, KernelError, UnsupportedError
+from wave_lang.frontend.annotations import checked_dims
+from wave_lang.frontend.symbols import NotAnIndexError, Resolver, dim_name
+from wave_lang.ir import dtypes, functions, index, ops
+from wave_lang.ir.dtypes import DataType
+from wave_lang.ir.graph import Builder, type_of
+from wave_lang.ir.index import Expr
+from wave_lang.ir.types import Buffer, Dims, Parameter
+
+ACTIVE: ContextVar[Trace] = ContextVar("trace")
+
+
+def current() -> Trace:
+    trace = ACTIVE.get(None)
+    if trace is None:
+        raise KernelError(
+            "a kernel operation was used outside a kernel",
+            "move it into a function decorated with @tkw.wave()",
+        )
+    return trace
+
+
+@dataclass(frozen=True)
+class MemoryArgument:
+    """What a kernel's function receives for a `Memory` parameter."""
+
+    _buffer: Buffer
+
+    def _needs_read(self, *_: object) -> NoReturn:
+        name = self._buffer.name
+        raise DTypeError(
+            f"{name} is memory, not a tile", f"load it with tkw.read({name}); store with tkw.write"
+        )
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _needs_read
+    __truediv__ = __rtruediv__ = __neg__ = __matmul__ = __lt__ = __gt__ = _needs_read
+    __le__ = __ge__ = __getitem__ = __setitem__ = _needs_read
+
+
+def _operator(function: functions.Function, swap: bool = False) -> Callable[..., Tile]:
+    def method(*operands: Any) -> Tile:
+        return current().apply(function, *(operands[::-1] if swap else operands))
+
+    return method
+
+
+def _refused(what: str, cure: str) -> Callable[..., NoReturn]:
+    def method(*_: Any) -> NoReturn:
+        raise UnsupportedError(f"a tile cannot be {what}", cure)
+
+    return method
+
+
+class Tile:
+    """A value in a kernel. Operators work elementwise and broadcast by dimension name."""
+
+    __array_ufunc__ = None  # so that a NumPy scalar on the left defers to us
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    def __repr__(self) -> str:
+        return f"Tile({type_of(self._node)})"
+
+    __hash__ = object.__hash__
+    __add__, __radd__ = _operator(functions.ADD), _operator(functions.ADD, swap=True)
+    __sub__, __rsub__ = _operator(functions.SUB), _operator(functions.SUB, swap=True)
+    __mul__, __rmul__ = _operator(functions.MUL), _operator(functions.MUL, swap=True)
+    __truediv__, __rtruediv__ = _operator(functions.DIV), _operator(functions.DIV, swap=True)
+    __mod__, __rmod__ = _operator(functions.REM), _operator(functions.REM, swap=True)
+    __and__ = __rand__ = _operator(functions.AND)
+    __or__ = __ror__ = _operator(functions.OR)
+    __xor__ = __rxor__ = _operator(functions.XOR)
+    __eq__ = _operator(functions.EQ)  # type: ignore[assignment]
+    __ne__ = _operator(functions.NE)  # type: ignore[assignment]
+    __lt__, __le__ = _operator(functions.LT), _operator(functions.LE)
+    __gt__, __ge__ = _operator(functions.GT), _operator(functions.GE)
+    __neg__, __invert__ = _operator(functions.NEG), _operator(functions.NOT)
+    __abs__ = _operator(functions.ABS)
+
+    __bool__ = _refused(
+        "true or false while the kernel is traced",
+        "use tkw.select for `if`, & and | for `and` and `or`, tkw.maximum for max",
+    )
+    __float__ = __int__ = _refused("a Python number", "use the tkw function, such as tkw.exp")
+    __getitem__ = __iter__ = _refused("indexed or unpacked", "pick elements with an IndexMapping")
+    __matmul__ = _refused("an operand of @", "use tkw.mma(a, b, acc)")
+    __pow__ = __rpow__ = _refused("an operand of **", "multiply, or use tkw.powf or tkw.exp2")
+    __floordiv__ = __rfloordiv__ = _refused(
+        "an operand of //", "use /, which truncates integers, or tkw.apply_expr to round down"
+    )
+
+
+class Trace:
+    """Collects the graph while a kernel's function runs."""
+
+    def __init__(self, resolver: Resolver, unit_dims: frozenset[str]) -> None:
+        self.resolver = resolver
+        self.unit_dims = unit_dims
+        """The dimensions that the constraints give one element per program."""
+        self.builder = Builder()
+        self.parameters: dict[str, Parameter] = {}
+        self.symbolic_dims: dict[str, tuple[sympy.Expr, Location | None]] = {}
+        self.open_axes: list[str] = []
+        self.lane_widths: list[tuple[Node, Any]] = []
+        """The accesses that state their `elements_per_thread`."""
+
+    def add(self, op: ops.Op, *operands: Node) -> Node:
+        self.builder.location = caller()
+        return self.builder.add(op, *operands)
+
+    def dims(self, dims: Any, what: str, at: Location | None = None) -> Dims:
+        """The names of symbolic dimensions, which the trace now knows of."""
+        names = tuple(map(dim_name, checked_dims(dims, what, at)))
+        for name, dim in zip(names, dims, strict=True):
+            if name not in self.symbolic_dims:
+                self.symbolic_dims[name] = dim, at or caller()
+        return names
+
+    def dtype(self, dtype: Any) -> DataType:
+        if not isinstance(dtype, DataType):
+            raise DTypeError(f"{dtype!r} is not a dtype of the language", "use one such as tkl.f32")
+        return dtype
+
+    def extent(self, dim: str) -> Expr:
+        return self.resolver.index(*self.symbolic_dims[dim])
+
+    def node(self, value: Any, what: str) -> Node:
+        """The node of a value that has to be a tile."""
+        if isinstance(value, MemoryArgument):
+            value._needs_read()
+        if not isinstance(value, Tile):
+            raise DTypeError(
+                f"{what} must be a tile, but is of type {type(value).__name__}",
+                "pass tensors as Memory parameters and tkw.read them; "
+                "make constants with tkl.Register[M, N, tkl.f32](0.0)",
+            )
+        if value._node.graph not in self.builder.regions:
+            raise KernelError(
+                f"{what} was computed in a loop that has ended, or in another kernel",
+                "carry it out of the loop through init_args",
+            )
+        return value._node
+
+    def operands(self, values: Sequence[Any], what: str) -> list[Node]:
+        """Nodes for tiles and numbers. The numbers take the dtype of the first tile."""
+        tile = next((value for value in values if not is_number(value)), None)
+        if tile is not None:
+            dtype = type_of(self.node(tile, what)).dtype
+        elif all(isinstance(value, numbers.Integral) for value in values):
+            dtype = dtypes.i32
+        else:
+            dtype = dtypes.f32
+        return [self.number(v, dtype) if is_number(v) else self.node(v, what) for v in values]
+
+    def apply(self, function: functions.Function, *values: Any) -> Tile:
+        operands = self.operands(values, f"an operand of {function}")
+        return Tile(self.add(ops.Elementwise(function), *operands))
+
+    def squeezed(self, node: Node, keep: Dims) -> Node:
+        """The tile without the unit dimensions that are not in `keep`."""
+        for dim in type_of(node).dims:
+            if dim in self.unit_dims and dim not in keep:
+                node = self.add(ops.Squeeze(dim), node)
+        return node
+
+    def number(self, value: Any, dtype: DataType) -> Node:
+        """A rank-0 tile from a Python number or a sympy expression."""
+        dtype = self.dtype(dtype)
+        if not is_number(value):
+            raise DTypeError(
+                f"a value of type {type(value).__name__} cannot fill a tile",
+                "give a number or an expression of symbols",
+            )
+        if isinstance(value, sympy.Basic):
+            expanded = self.resolver.expand(value)
+            if not expanded.is_number:
+                return self._symbolic(expanded, dtype)
+            value = int(expanded) if expanded.is_Integer else float(expanded)
+        if dtypes.is_float(dtype):
+            return self.add(ops.Constant(repr(dtypes.rounded(float(value), dtype)), dtype))
+        low, high = dtypes.limits(dtype)
+        if not math.isfinite(value) or value != int(value) or not low <= int(value) <= high:
+            raise DTypeError(
+                f"{value} is not a value of {dtype}",
+                "convert the tile to a type that holds it, with tkw.cast",
+            )
+        return self.add(ops.Constant(repr(int(value)), dtype))
+
+    def _symbolic(self, value: sympy.Basic, dtype: DataType) -> Node:
+        if not dtypes.is_float(dtype):
+            return self.add(ops.Index(self.resolver.index(value), dtype))
+        wide = dtypes.widened(dtype)
+        try:
+            top, bottom = self.resolver.fraction(value)
+        except NotAnIndexError:
+            if type(value) not in _REAL_FUNCTIONS:
+                raise
+            parts = [self.number(part, wide) for part in value.args]
+            op = ops.Elementwise(_REAL_FUNCTIONS[type(value)])
+            node = reduce(lambda a, b: self.add(op, a, b), parts)
+        else:
+            node = self.add(ops.Index(top, wide))
+            if bottom != index.ONE:
+                divisor = self.add(ops.Index(bottom, wide))
+                node = self.add(ops.Elementwise(functions.DIV), node, divisor)
+        return self.add(ops.Cast(dtype), node)
+
+
+_REAL_FUNCTIONS = {sympy.Add: functions.ADD, sympy.Mul: functions.MUL, sympy.Pow: functions.POW}
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real | sympy.Basic)

@@ -1,0 +1,70 @@
+"""Element types."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+Kind = Literal["float", "int", "bool"]
+Number = int | float
+
+
+@dataclass(frozen=True, repr=False)
+class DataType:
+    name: str
+    _kind: Kind
+    _bits: int
+    _torch: torch.dtype
+
+    def bitwidth(self) -> int:
+        return self._bits
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+i1 = DataType("i1", "bool", 1, torch.bool)
+i8 = DataType("i8", "int", 8, torch.int8)
+i16 = DataType("i16", "int", 16, torch.int16)
+i32 = DataType("i32", "int", 32, torch.int32)
+i64 = DataType("i64", "int", 64, torch.int64)
+index = DataType("index", "int", 64, torch.int64)
+f16 = DataType("f16", "float", 16, torch.float16)
+bf16 = DataType("bf16", "float", 16, torch.bfloat16)
+f32 = DataType("f32", "float", 32, torch.float32)
+f64 = DataType("f64", "float", 64, torch.float64)
+
+FROM_TORCH = {dtype._torch: dtype for dtype in (i1, i8, i16, i32, i64, f16, bf16, f32, f64)}
+
+
+def kind(dtype: DataType) -> Kind:
+    return dtype._kind
+
+
+def is_float(dtype: DataType) -> bool:
+    return dtype._kind == "float"
+
+
+def to_torch(dtype: DataType) -> torch.dtype:
+    return dtype._torch
+
+
+def widened(dtype: DataType) -> DataType:
+    """The type that arithmetic is done in. A narrow float's result is then rounded."""
+    return f32 if is_float(dtype) and dtype._bits < 32 else dtype
+
+
+def limits(dtype: DataType) -> tuple[Number, Number]:
+    """The lowest and the highest value."""
+    if is_float(dtype):
+        return -math.inf, math.inf
+    if dtype == i1:
+        return 0, 1
+    return -(1 << dtype._bits - 1), (1 << dtype._bits - 1) - 1
+
+
+def rounded(value: float, dtype: DataType) -> float:
+    return torch.tensor(value, dtype=torch.float64).to(dtype._torch).item()

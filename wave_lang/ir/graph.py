@@ -1,0 +1,139 @@
+"""Building, walking and rewriting tile graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import cast
+
+from torch import fx
+from torch.fx import Node
+
+from wave_lang._location import Location
+from wave_lang.ir import ops
+from wave_lang.ir.ops import Op
+from wave_lang.ir.types import Dims, TileType
+
+
+def op_of(node: Node) -> Op:
+    return cast(Op, node.target)
+
+
+def operands_of(node: Node) -> tuple[Node, ...]:
+    return cast(tuple[Node, ...], node.args)
+
+
+def type_of(node: Node) -> TileType:
+    return cast(TileType, node.meta["type"])
+
+
+def location_of(node: Node) -> Location | None:
+    return cast(Location | None, node.meta["location"])
+
+
+def domain_of(node: Node) -> Dims:
+    """The dimensions that an operation ranges over, the folded one included."""
+    op = op_of(node)
+    if isinstance(op, ops.Access):
+        return op.dims
+    dims = type_of(node).dims if node.meta["type"] else ()
+    return (*dims, op.folded_dim) if op.folded_dim else dims
+
+
+def infer(op: Op, operands: Sequence[Node]) -> TileType | None:
+    return op.result([type_of(node) for node in operands])
+
+
+def body_of(loop: Node) -> fx.Graph:
+    return op_of(loop).regions[0]
+
+
+def carried_of(loop: Node) -> list[Node]:
+    return [node for node in body_of(loop).nodes if isinstance(node.target, ops.Carried)]
+
+
+def yielded_of(loop: Node) -> tuple[Node, ...]:
+    return operands_of(next(iter(reversed(body_of(loop).nodes))))
+
+
+def walk_nested(
+    graph: fx.Graph, loops: tuple[Node, ...] = ()
+) -> Iterator[tuple[Node, tuple[Node, ...]]]:
+    """Every node in program order, with the loops around it, outermost first."""
+    for node in graph.nodes:
+        yield node, loops
+        for region in op_of(node).regions:
+            yield from walk_nested(region, (*loops, node))
+
+
+def walk(graph: fx.Graph) -> Iterator[Node]:
+    return (node for node, _ in walk_nested(graph))
+
+
+def axes_of(loops: Sequence[Node]) -> Dims:
+    return tuple(op.axis for op in map(op_of, loops) if isinstance(op, ops.Iterate))
+
+
+class Builder:
+    """Appends nodes to the innermost of a stack of regions."""
+
+    def __init__(self) -> None:
+        self.regions = [fx.Graph()]
+        self.location: Location | None = None
+
+    def add(self, op: Op, *operands: Node, depth: int = -1) -> Node:
+        """Append to the region at `depth`. A loop is added after its body is built."""
+        result = infer(op, operands)
+        node = self.regions[depth].create_node("call_function", op, operands, name=op.name + "_")
+        node.meta.update(type=result, location=self.location)
+        return node
+
+    @contextmanager
+    def region(self) -> Iterator[fx.Graph]:
+        self.regions.append(fx.Graph())
+        try:
+            yield self.regions[-1]
+        finally:
+            self.regions.pop()
+
+
+class Rewriter(Builder):
+    """Copies a graph, node by node. A pass overrides `visit` to do something else instead."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.new: dict[Node, Node] = {}
+
+    def run(self, graph: fx.Graph) -> fx.Graph:
+        self.visit_all(graph.nodes)
+        return self.regions[0]
+
+    def visit_all(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            self.location = location_of(node)
+            replacement = self.visit(node, [self.new[old] for old in operands_of(node)])
+            if replacement is not None:
+                self.new[node] = replacement
+
+    def visit(self, node: Node, operands: list[Node]) -> Node | None:
+        """The node that stands for `node` in the new graph. `operands` are already new."""
+        return self.copy(node, op_of(node), operands)
+
+    def copy(self, node: Node, op: Op, operands: Sequence[Node]) -> Node:
+        if isinstance(op, ops.Iterate):
+            with self.region() as body:
+                self.visit_all(op.body.nodes)
+            op = replace(op, body=body)
+            self.location = location_of(node)
+        return self.add(op, *operands)
+
+
+def map_ops(graph: fx.Graph, change: Callable[[Op], Op]) -> fx.Graph:
+    """A copy in which each operation's attributes have passed through `change`."""
+
+    class Changer(Rewriter):
+        def visit(self, node: Node, operands: list[Node]) -> Node:
+            return self.copy(node, change(op_of(node)), operands)
+
+    return Changer().run(graph)

@@ -1,0 +1,285 @@
+"""Integer index expressions, kept as polynomials so that equal sums compare equal.
+
+Division and remainder round down, as in Python and sympy, and a divisor of 0 counts as 1.
+Predicates are 0 or 1.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from typing import Any
+
+Interval = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Var:
+    name: str
+    signed: bool = False
+
+    @property
+    def text(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Call:
+    """One of `FUNCTIONS`, applied to arguments that did not simplify away."""
+
+    function: str
+    args: tuple[Expr, ...]
+
+    @cached_property
+    def text(self) -> str:
+        return f"{self.function}({', '.join(arg.text for arg in self.args)})"
+
+
+Atom = Var | Call
+Monomial = tuple[Atom, ...]
+
+
+class Expr:
+    """A sum of `terms`, each a product of atoms with a coefficient, plus `offset`."""
+
+    def __init__(self, terms: Iterable[tuple[Monomial, int]] = (), offset: int = 0) -> None:
+        named = sorted(("*".join(a.text for a in m), m, c) for m, c in terms if c)
+        self.terms = tuple((monomial, factor) for _, monomial, factor in named)
+        self.offset = offset
+        parts = [{1: text, -1: f"-{text}"}.get(c, f"{c}*{text}") for text, _, c in named]
+        if offset or not parts:
+            parts.append(str(offset))
+        self.text = " + ".join(parts).replace("+ -", "- ")
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Expr) and self.text == other.text
+
+    def __add__(self, other: Expr | int) -> Expr:
+        other = wrap(other)
+        terms = dict(self.terms)
+        for monomial, factor in other.terms:
+            terms[monomial] = terms.get(monomial, 0) + factor
+        return Expr(terms.items(), self.offset + other.offset)
+
+    def __mul__(self, other: Expr | int) -> Expr:
+        other = wrap(other)
+        terms: dict[Monomial, int] = {}
+        for left, a in (*self.terms, ((), self.offset)):
+            for right, b in (*other.terms, ((), other.offset)):
+                monomial = tuple(sorted(left + right, key=lambda atom: atom.text))
+                terms[monomial] = terms.get(monomial, 0) + a * b
+        offset = terms.pop(())
+        return Expr(terms.items(), offset)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Expr:
+        return self * -1
+
+    def __sub__(self, other: Expr | int) -> Expr:
+        return self + -other
+
+    def __rsub__(self, other: int) -> Expr:
+        return -self + other
+
+    def __floordiv__(self, other: Expr | int) -> Expr:
+        return _divide(self, wrap(other))[0]
+
+    def __mod__(self, other: Expr | int) -> Expr:
+        return _divide(self, wrap(other))[1]
+
+    @property
+    def value(self) -> int | None:
+        """The number, if this is one."""
+        return None if self.terms else self.offset
+
+    @property
+    def atom(self) -> Atom | None:
+        """The atom, if this is nothing more than one."""
+        if len(self.terms) == 1 and not self.offset:
+            monomial, factor = self.terms[0]
+            if len(monomial) == 1 and factor == 1:
+                return monomial[0]
+        return None
+
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        names: set[str] = set()
+        for monomial, _ in self.terms:
+            for atom in monomial:
+                if isinstance(atom, Var):
+                    names.add(atom.name)
+                else:
+                    names.update(*(arg.variables for arg in atom.args))
+        return frozenset(names)
+
+    def fold(self, variable: Callable[[Var], Any], call: Callable[..., Any]) -> Any:
+        """Evaluate over any values that have `+` and `*`. A constant gives a plain int."""
+        total: Any = self.offset
+        for monomial, factor in self.terms:
+            term: Any = factor
+            for atom in monomial:
+                if isinstance(atom, Var):
+                    term = term * variable(atom)
+                else:
+                    term = term * call(atom.function, *(a.fold(variable, call) for a in atom.args))
+            total = total + term
+        return total
+
+    def substitute(self, values: Mapping[str, Expr | int]) -> Expr:
+        if self.variables.isdisjoint(values):
+            return self
+        return wrap(
+            self.fold(
+                lambda v: values[v.name] if v.name in values else _lone(v),
+                lambda function, *args: FUNCTIONS[function](*map(wrap, args)),
+            )
+        )
+
+    def slope(self, name: str) -> Expr | None:
+        """How much this grows when the variable grows by one, or None if that varies."""
+        step = self.substitute({name: var(name) + 1}) - self
+        return None if name in step.variables else step
+
+    def interval(self, known: Mapping[str, Interval] | None = None) -> Interval:
+        """Bounds on the value, both inclusive and perhaps infinite."""
+        low: float = self.offset
+        high: float = self.offset
+        for monomial, factor in self.terms:
+            atoms = (_atom_interval(atom, known or {}) for atom in monomial)
+            term = reduce(_interval_product, atoms, (factor, factor))
+            low, high = low + term[0], high + term[1]
+        return low, high
+
+
+def wrap(value: Expr | int) -> Expr:
+    return value if isinstance(value, Expr) else Expr((), value)
+
+
+def var(name: str, signed: bool = False) -> Expr:
+    """A variable, taken to be 0 or more unless it is `signed`."""
+    return _lone(Var(name, signed))
+
+
+ZERO, ONE = wrap(0), wrap(1)
+
+
+def _lone(atom: Atom) -> Expr:
+    return Expr([((atom,), 1)])
+
+
+def _call(function: str, *args: Expr) -> Expr:
+    return _lone(Call(function, args))
+
+
+def _divide(top: Expr, bottom: Expr) -> tuple[Expr, Expr]:
+    by = bottom.value
+    if by is None:
+        if top == ZERO:
+            return ZERO, ZERO
+        return _call("floordiv", top, bottom), _call("mod", top, bottom)
+    if by < 0:
+        quotient, remainder = _divide(-top, -bottom)
+        return quotient, -remainder
+    by = by or 1
+    whole = Expr(((m, c // by) for m, c in top.terms if c % by == 0), top.offset // by)
+    rest = top - whole * by
+    low, high = rest.interval()
+    if low >= 0 and high < by:
+        return whole, rest
+    return whole + _call("floordiv", rest, bottom), _call("mod", rest, bottom)
+
+
+def ceildiv(top: Expr | int, bottom: Expr | int) -> Expr:
+    """Rounds up. The divisor must be positive."""
+    return (wrap(top) + bottom - 1) // bottom
+
+
+def round_up(value: Expr | int, multiple: Expr | int) -> Expr:
+    return ceildiv(value, multiple) * multiple
+
+
+def product(factors: Iterable[Expr | int]) -> Expr:
+    return reduce(Expr.__mul__, factors, ONE)
+
+
+def _extreme(function: str, a: Expr, b: Expr) -> Expr:
+    low, high = (a - b).interval()
+    if high <= 0 or low >= 0:
+        return a if (high <= 0) == (function == "min") else b
+    return _call(function, *sorted((a, b), key=repr))
+
+
+def minimum(a: Expr | int, b: Expr | int) -> Expr:
+    return _extreme("min", wrap(a), wrap(b))
+
+
+def maximum(a: Expr | int, b: Expr | int) -> Expr:
+    return _extreme("max", wrap(a), wrap(b))
+
+
+def less(a: Expr | int, b: Expr | int) -> Expr:
+    low, high = (wrap(a) - b).interval()
+    return ONE if high < 0 else ZERO if low >= 0 else _call("lt", wrap(a), wrap(b))
+
+
+def equal(a: Expr | int, b: Expr | int) -> Expr:
+    low, high = (wrap(a) - b).interval()
+    if low > 0 or high < 0:
+        return ZERO
+    return ONE if low == high else _call("eq", wrap(a), wrap(b))
+
+
+def select(condition: Expr, a: Expr | int, b: Expr | int) -> Expr:
+    """`a` where the condition is not 0, else `b`."""
+    if condition.value is not None or wrap(a) == wrap(b):
+        return wrap(b if condition == ZERO else a)
+    return _call("select", condition, wrap(a), wrap(b))
+
+
+FUNCTIONS: dict[str, Callable[..., Expr]] = {
+    "floordiv": Expr.__floordiv__,
+    "mod": Expr.__mod__,
+    "min": minimum,
+    "max": maximum,
+    "lt": less,
+    "eq": equal,
+    "select": select,
+}
+
+
+def _interval_product(a: Interval, b: Interval) -> Interval:
+    corners = [x * y if x and y else 0 for x in a for y in b]
+    return min(corners), max(corners)
+
+
+def _atom_interval(atom: Atom, known: Mapping[str, Interval]) -> Interval:
+    if isinstance(atom, Var):
+        return known.get(atom.name, (-math.inf if atom.signed else 0, math.inf))
+    if atom.function in ("lt", "eq"):
+        return 0, 1
+    (a_low, a_high), (b_low, b_high) = (arg.interval(known) for arg in atom.args[-2:])
+    if atom.function == "min":
+        return min(a_low, b_low), min(a_high, b_high)
+    if atom.function == "max":
+        return max(a_low, b_low), max(a_high, b_high)
+    if atom.function == "select":
+        return min(a_low, b_low), max(a_high, b_high)
+    if atom.function == "mod":
+        return min(0, b_low + 1), max(0, b_high - 1)
+    if b_low < 0:
+        size = max(abs(a_low), abs(a_high))
+        return -size, size
+    if b_low == b_high > 0:
+        low, high = (x if math.isinf(x) else x // b_low for x in (a_low, a_high))
+        return low, high
+    return min(a_low, 0), max(a_high, 0)

@@ -1,0 +1,101 @@
+"""A whole kernel: its parameters, its graph and how it is tiled."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from torch import fx
+
+from wave_lang._location import Location
+from wave_lang.ir import index
+from wave_lang.ir.graph import op_of, walk
+from wave_lang.ir.index import Expr
+from wave_lang.ir.types import Buffer, Dims, Parameter
+
+THREADS = index.var("$threads")
+"""How many threads will share the grid. A CPU kernel sizes its blocks by it."""
+
+
+def workgroup_id(axis: int) -> Expr:
+    return index.var(f"$WG{axis}")
+
+
+def wave_id(dim: str) -> Expr:
+    return index.var(f"$wave.{dim}")
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """How one named dimension is shared out. A program is one wave of one workgroup."""
+
+    name: str
+    extent: Expr
+    tile: int
+    """The most elements that a tile holds."""
+    span: Expr
+    """The elements that a tile covers: `tile`, unless a target sizes blocks at run time."""
+    axis: int | None = None
+    """The grid axis that it follows."""
+    start: Expr = index.ZERO
+    """The workgroup's first coordinate."""
+    waves: int = 1
+    wave_stride: int = 0
+
+    @property
+    def origin(self) -> Expr:
+        """The program's first coordinate, outside any loop over this dimension."""
+        if self.waves == 1:
+            return self.start
+        return self.start + wave_id(self.name) * self.wave_stride
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    parameters: tuple[Parameter, ...]
+    body: fx.Graph
+    dimensions: Mapping[str, Dimension]
+    grid: tuple[Expr, ...]
+    dynamic: tuple[str, ...]
+    """The sizes that are read from the arguments."""
+    threads_per_wave: int | None = None
+    lanes: Dims = ()
+    """Once a target has chosen: a tile's vector lanes run along the first of these that it has."""
+    derived: Mapping[str, Expr] = field(default_factory=dict)
+    """Variables that are computed once for each launch, in order, from the sizes."""
+    location: Location | None = field(default=None, compare=False)
+
+    @cached_property
+    def buffers(self) -> dict[str, Buffer]:
+        return {p.name: p for p in self.parameters if isinstance(p, Buffer)}
+
+    @cached_property
+    def read(self) -> frozenset[str]:
+        return frozenset().union(*(op_of(node).reads for node in self.body.nodes))
+
+    @cached_property
+    def written(self) -> frozenset[str]:
+        return frozenset().union(*(op_of(node).writes for node in self.body.nodes))
+
+    def expressions(self) -> Iterator[Expr]:
+        """The index expressions of the graph."""
+        for node in walk(self.body):
+            yield from op_of(node).expressions()
+
+    def tiles_exactly(self, dim: Dimension) -> bool:
+        """Whether the programs along the dimension's grid axis cover it once, in order."""
+        if dim.axis is None or (dim.waves > 1 and dim.wave_stride != dim.tile):
+            return False
+        span = dim.span * dim.waves
+        return dim.start == workgroup_id(dim.axis) * span and self.grid[dim.axis] == index.ceildiv(
+            dim.extent, span
+        )
+
+    def size_source(self, symbol: str) -> tuple[Buffer, int] | None:
+        """The parameter and axis that a dynamic size is read from."""
+        for buffer in sorted(self.buffers.values(), key=lambda b: b.own_size):
+            if index.var(symbol) in buffer.declared:
+                return buffer, buffer.declared.index(index.var(symbol))
+        return None

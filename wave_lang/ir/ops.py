@@ -1,0 +1,412 @@
+"""The operations of the tile graph: attributes, type rule and effects, one definition each.
+
+An operation is the `target` of an fx node whose `args` are its operands. Operands broadcast by
+name, so one may lack any dimension of the operation. Index expressions in attributes speak of
+sizes, workgroup ids, `coordinate(dim)`, and integer operands as `operand(i)`. An extent that is
+computed at run time is therefore just an operand in a bound.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from torch import fx
+
+from wave_lang.errors import DTypeError, ShapeError
+from wave_lang.ir import dtypes, index
+from wave_lang.ir.dtypes import DataType, Number
+from wave_lang.ir.functions import Function, Reduction
+from wave_lang.ir.index import Expr
+from wave_lang.ir.types import Dims, TileType, show
+
+Bounds = tuple[tuple[str, Expr], ...]
+"""Pairs of a dimension and a limit. Coordinates at or past the limit take no part."""
+
+
+def coordinate(dim: str) -> Expr:
+    return index.var(f"@{dim}")
+
+
+def coordinates_in(expr: Expr) -> Dims:
+    return tuple(sorted(name[1:] for name in expr.variables if name.startswith("@")))
+
+
+def operand(position: int) -> Expr:
+    return index.var(f"#{position}", signed=True)
+
+
+def union(*groups: Dims) -> Dims:
+    """Every dimension once, in the order of the longest group."""
+    return tuple(dict.fromkeys(d for dims in sorted(groups, key=len, reverse=True) for d in dims))
+
+
+def _same_dtype(what: str, types: Sequence[TileType]) -> DataType:
+    if len({t.dtype for t in types}) > 1:
+        raise DTypeError(
+            f"{what} needs operands of one dtype, but got "
+            + " and ".join(str(t.dtype) for t in types),
+            f"convert one of them, as in tkw.cast(x, tkl.{types[0].dtype})",
+        )
+    return types[0].dtype
+
+
+def _require_within(what: str, tile: TileType, dims: Dims, cure: str) -> None:
+    if extra := [dim for dim in tile.dims if dim not in dims]:
+        raise ShapeError(
+            f"{what} has dimensions {show(tile.dims)}, but {extra[0]} is not among {show(dims)}",
+            cure,
+        )
+
+
+def _require_integers(what: str, types: Sequence[TileType]) -> None:
+    for tile in types:
+        if dtypes.is_float(tile.dtype):
+            raise DTypeError(
+                f"{what} must be an integer tile, but is {tile}",
+                "convert it with tkw.cast(x, tkl.i32)",
+            )
+
+
+class Op:
+    """Also serves as the defaults: no result, no effects, no regions, no index expressions."""
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    def __call__(self, *operands: object) -> None:
+        raise TypeError("a tile graph is run by a target, not by fx")
+
+    def result(self, operands: Sequence[TileType]) -> TileType | None:
+        """The result's type. Raises a `KernelError` if the operands do not fit."""
+        return None
+
+    def expressions(self) -> Iterator[Expr]:
+        return iter(())
+
+    @property
+    def reads(self) -> frozenset[str]:
+        return frozenset()
+
+    @property
+    def writes(self) -> frozenset[str]:
+        return frozenset()
+
+    @property
+    def regions(self) -> tuple[fx.Graph, ...]:
+        return ()
+
+    @property
+    def folded_dim(self) -> str | None:
+        """The dimension whose tile this folds away, which makes that tile's size matter."""
+        return None
+
+    @property
+    def is_structural(self) -> bool:
+        """Whether this is part of a region's structure, and so stays where it is."""
+        return bool(self.regions)
+
+
+@dataclass(frozen=True)
+class Constant(Op):
+    text: str
+    """The value's `repr`, so that 0.0 and -0.0 differ and NaN equals itself."""
+    dtype: DataType
+
+    @property
+    def value(self) -> Number:
+        return float(self.text) if dtypes.is_float(self.dtype) else int(self.text)
+
+    def result(self, operands: Sequence[TileType]) -> TileType:
+        return TileType((), self.dtype)
+
+
+@dataclass(frozen=True)
+class Argument(Op):
+    """The value of a scalar parameter."""
+
+    parameter: str
+    dtype: DataType
+
+    def result(self, operands: Sequence[TileType]) -> TileType:
+        return TileType((), self.dtype)
+
+
+@dataclass(frozen=True)
+class Index(Op):
+    """An index expression, evaluated in 64 bits for each element and then cast."""
+
+    expr: Expr
+    dtype: DataType
+
+    def result(self, operands: Sequence[TileType]) -> TileType:
+        _require_integers("an operand of apply_expr", operands)
+        return TileType(union(*(t.dims for t in operands), coordinates_in(self.expr)), self.dtype)
+
+    def expressions(self) -> Iterator[Expr]:
+        yield self.expr
+
+
+@dataclass(frozen=True)
+class Elementwise(Op):
+    function: Function
+
+    @property
+    def name(self) -> str:
+        return self.function.name
+
+    def result(self, operands: Sequence[TileType]) -> TileType:
+        dtype = _same_dtype(self.name, operands)
+        if dtypes.kind(dtype) not in self.function.kinds:
+            wanted = "f32" if "float" in self.function.kinds else "i32"
+            raise DTypeError(
+                f"{self.name} is not defined for {dtype}",
+                f"convert the operand with tkw.cast(x, tkl.{wanted})",
+            )
+        dims = union(*(t.dims for t in operands))
+        return TileType(dims, dtypes.i1 if self.function.is_predicate else dtype)
+
+
+@dataclass(frozen=True)
+class Select(Op):
+    def result(self, operands: Sequence[TileType]) -> TileType:
+        condition, *choices = operands
+        if condition.dtype != dtypes.i1:
+            raise DTypeError(
+                f"the condition of select must be i1, but is {condition.dtype}",
+                "use a comparison, or tkw.cast(condition, tkw.i1)",
+            )
+        dims = union(*(t.dims for t in (*choices, condition)))
+        return TileType(dims, _same_dtype("select", choices))
+
+
+@dataclass(frozen=True)
+class Cast(Op):
+    dtype: DataType
+
+    def result(self, operands: Sequence[TileType]) -> TileType:
+        return TileType(operands[0].dims, self.dtype)
+
+
+@dataclass(frozen=True)
+class Broadcast(Op):
+    """Adds and reorders dimensions. No data moves."""
+
+    dims: Dims
+
+    def result(self, operands: Sequence[TileType]) -> TileType:
+        _require_within("the tile", operands[0], self.dims, "list every one of its dimensions")
+        return TileType(self.dims, operands[0].dtype)
+
+
+@dataclass(frozen=True)
+class Squeeze(Op):
+    """Drops a dimension whose tile has one element."""
+
+    dim: str
+
+    def result(self, operands: Sequence[TileType]) -> TileType:
+        return TileType(tuple(d for d in operands[0].dims if d != self.dim), operands[0].dtype)
+
+    @property
+    def folded_dim(self) -> str:
+        return self.dim
+
+
+@dataclass(frozen=True)
+class Pack(Op):
+    """The same tile, laid out anew so that `lane` is innermost."""
+
+    lane: str | None
+    panels: bool = False
+
+    def result(self, operands: Sequence[TileType]) -> TileType:
+        return operands[0]
+
+
+@dataclass(frozen=True)
+class Access(Op):
+    """Touches `memory[index]` for each element of a tile that is within `bounds`.
+
+    An element out of bounds, or whose address is outside the tensor, reads 0 and writes nothing.
+    """
+
+    memory: str
+    dtype: DataType
+    dims: Dims
+    index: tuple[Expr, ...]
+    bounds: Bounds
+
+    def expressions(self) -> Iterator[Expr]:
+        yield from self.index
+        yield from (limit for _, limit in self.bounds)
+
+    @property
+    def is_permutation(self) -> bool:
+        own = {coordinate(dim) for dim in self.dims}
+        return len(self.index) == len(own) and set(self.index) == own
+
+    def _check_dynamic_values(self, values: Sequence[TileType]) -> None:
+        _require_integers("a dynamic value", values)
+        for tile in values:
+            _require_within("a dynamic value", tile, self.dims, "index it like the tile")
+
+
+@dataclass(frozen=True)
+class Read(Access):
+    def result(self, operands: Sequence[TileType]) -> TileType:
+        self._check_dynamic_values(operands)
+        return TileType(self.dims, self.dtype)
+
+    @property
+    def reads(self) -> frozenset[str]:
+        return frozenset([self.memory])
+
+
+@dataclass(frozen=True)
+class Write(Access):
+    """The value is the last operand."""
+
+    def result(self, operands: Sequence[TileType]) -> None:
+        *dynamic, value = operands
+        self._check_dynamic_values(dynamic)
+        _require_within(
+            f"the value written to {self.memory}",
+            value,
+            self.dims,
+            "reduce that dimension first, or add it to the Memory annotation",
+        )
+        if value.dtype != self.dtype:
+            raise DTypeError(
+                f"cannot write {value.dtype} to {self.memory}, which holds {self.dtype}",
+                f"convert the value with tkw.cast(x, tkl.{self.dtype})",
+            )
+
+    @property
+    def writes(self) -> frozenset[str]:
+        return frozenset([self.memory])
+
+
+@dataclass(frozen=True)
+class Fold(Op):
+    """Combines the coordinates of `dim` that are in the tile and below `limit`."""
+
+    dim: str
+    limit: Expr
+
+    def expressions(self) -> Iterator[Expr]:
+        yield self.limit
+
+    @property
+    def folded_dim(self) -> str:
+        return self.dim
+
+
+@dataclass(frozen=True)
+class Reduce(Fold):
+    """Over one wave's tile or, with `block`, over the tiles of the workgroup's waves."""
+
+    reduction: Reduction
+    block: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.reduction.name
+
+    def result(self, operands: Sequence[TileType]) -> TileType:
+        tile = operands[0]
+        if tile.dtype == dtypes.i1:
+            raise DTypeError(
+                f"{self.name} is not defined for i1", "count with tkw.select(condition, 1, 0)"
+            )
+        return TileType(tuple(d for d in tile.dims if d != self.dim), tile.dtype)
+
+
+@dataclass(frozen=True)
+class Mma(Fold):
+    """`acc + sum(lhs * rhs)` along `dim`, in the precision of `acc` or better."""
+
+    dims: Dims
+    instruction: str | None = None
+    """The matrix instruction that the author wished for."""
+
+    def result(self, operands: Sequence[TileType]) -> TileType:
+        lhs, rhs, acc = operands
+        dtype = _same_dtype("mma", [lhs, rhs])
+        narrower = acc.dtype != dtype and acc.dtype.bitwidth() <= dtype.bitwidth()
+        if dtype == dtypes.i1 or dtypes.kind(dtype) != dtypes.kind(acc.dtype) or narrower:
+            wide = dtypes.widened(dtype) if dtypes.is_float(dtype) else dtypes.i64
+            raise DTypeError(
+                f"mma cannot accumulate {dtype} products in {acc.dtype}",
+                f"use number operands and an accumulator at least as wide, such as {wide}",
+            )
+        cure = "add that dimension to the accumulator"
+        _require_within("the left operand of mma", lhs, (*self.dims, self.dim), cure)
+        _require_within("the right operand of mma", rhs, (*self.dims, self.dim), cure)
+        _require_within("the accumulator of mma", acc, self.dims, cure)
+        return TileType(self.dims, acc.dtype)
+
+
+@dataclass(frozen=True)
+class Iterate(Op):
+    """A counted loop. In step `i`, the tile of `axis` is moved by `start + i * step * span`.
+
+    The operands are the first carried values. `body` begins with a `Carried` for each, ends with
+    `Yield`, and may use any value defined before the loop. Where a carried value has the loop's
+    axis, its elements past the axis's extent keep their old values.
+    """
+
+    axis: str
+    body: fx.Graph = field(repr=False)
+    step: int = 1
+    start: Expr = index.ZERO
+    count: Expr = index.ZERO
+
+    def expressions(self) -> Iterator[Expr]:
+        yield self.start
+        yield self.count
+
+    @property
+    def reads(self) -> frozenset[str]:
+        return frozenset().union(*(node.target.reads for node in self.body.nodes))
+
+    @property
+    def writes(self) -> frozenset[str]:
+        return frozenset().union(*(node.target.writes for node in self.body.nodes))
+
+    @property
+    def regions(self) -> tuple[fx.Graph, ...]:
+        return (self.body,)
+
+
+@dataclass(frozen=True)
+class _Slot(Op):
+    position: int
+    type: TileType = field(repr=False)
+
+    def result(self, operands: Sequence[TileType]) -> TileType:
+        return self.type
+
+    @property
+    def is_structural(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class Carried(_Slot):
+    """A carried value at the start of a step."""
+
+
+@dataclass(frozen=True)
+class Result(_Slot):
+    """A carried value after the loop that is the operand."""
+
+
+@dataclass(frozen=True)
+class Yield(Op):
+    """Ends a loop's body with the next carried values."""
+
+    @property
+    def is_structural(self) -> bool:
+        return True

@@ -1,0 +1,100 @@
+"""The types of tiles and of a kernel's parameters."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from wave_lang._location import Location
+from wave_lang.ir import index
+from wave_lang.ir.dtypes import DataType
+from wave_lang.ir.index import Expr
+
+Dims = tuple[str, ...]
+
+
+def show(dims: Dims) -> str:
+    return f"[{', '.join(dims)}]"
+
+
+@dataclass(frozen=True)
+class TileType:
+    """A tile's axes are matched by name; their sizes are in `Kernel.dimensions`."""
+
+    dims: Dims
+    dtype: DataType
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{show(self.dims)}"
+
+
+@dataclass(frozen=True)
+class Dense:
+    """Row-major, with no gaps."""
+
+
+@dataclass(frozen=True)
+class Strided:
+    """Strides arrive at run time, except along `unit_axis`, where the stride is 1."""
+
+    unit_axis: int | None
+
+
+@dataclass(frozen=True)
+class Panels:
+    """Row-major panels that hold `width` entries of `axis`, innermost. The last is zero-filled."""
+
+    axis: int
+    width: int
+
+
+Layout = Dense | Strided | Panels
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A tensor parameter."""
+
+    name: str
+    dims: Dims
+    declared: tuple[Expr, ...]
+    dtype: DataType
+    shared: bool = False
+    """A hint to stage reads through a GPU's shared memory."""
+    own_size: bool = False
+    """The argument's sizes may differ from the declared ones."""
+    layout: Layout = field(default_factory=Dense)
+    constant: bool = False
+    """The data is known when compiling, so a target may ask for any layout."""
+    location: Location | None = field(default=None, repr=False, compare=False)
+
+    def actual_size(self, axis: int) -> Expr:
+        return index.var(f"{self.name}.size{axis}")
+
+    def actual_stride(self, axis: int) -> Expr:
+        return index.var(f"{self.name}.stride{axis}")
+
+    @property
+    def shape(self) -> tuple[Expr, ...]:
+        if not self.own_size:
+            return self.declared
+        return tuple(map(self.actual_size, range(len(self.dims))))
+
+    @property
+    def strides(self) -> tuple[Expr, ...]:
+        axes = range(len(self.dims))
+        if isinstance(self.layout, Strided):
+            unit = self.layout.unit_axis
+            return tuple(index.ONE if axis == unit else self.actual_stride(axis) for axis in axes)
+        return tuple(index.product(self.shape[axis + 1 :]) for axis in axes)
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A number passed at run time."""
+
+    name: str
+    dtype: DataType
+    location: Location | None = field(default=None, repr=False, compare=False)
+
+
+Parameter = Buffer | Scalar

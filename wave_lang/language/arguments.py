@@ -1,0 +1,161 @@
+"""Checks a call's arguments, and says which one is at fault."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wave_lang.errors import ArgumentError, MissingSymbolError
+from wave_lang.ir import dtypes
+from wave_lang.ir.types import Buffer, Dense, Layout, Parameter, Scalar, Strided, show
+from wave_lang.launch.overlap import repeats_elements, share_elements
+
+
+def bind(
+    kernel: str, parameters: Sequence[Parameter], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The arguments by name, in order. Their types, dtypes and ranks are right."""
+    names = [p.name for p in parameters]
+    usage = f"call {kernel}({', '.join(names)})"
+    if len(args) > len(names):
+        raise ArgumentError(f"{kernel} takes {len(names)} arguments, but got {len(args)}", usage)
+    given = dict(zip(names, args, strict=False))
+    for name in kwargs:
+        if name in given or name not in names:
+            problem = "got two values for" if name in given else "has no parameter"
+            raise ArgumentError(f"{kernel} {problem} '{name}'", usage)
+    given.update(kwargs)
+    for name in names:
+        if name not in given:
+            raise ArgumentError(
+                f"{kernel} takes {len(names)} arguments, and argument '{name}' is missing", usage
+            )
+    return {p.name: _checked(kernel, p, given[p.name]) for p in parameters}
+
+
+def _checked(kernel: str, parameter: Parameter, value: Any) -> Any:
+    what = f"argument '{parameter.name}' of {kernel}"
+    if isinstance(parameter, Scalar):
+        return _checked_scalar(what, parameter, value)
+    if not isinstance(value, Tensor):
+        raise ArgumentError(f"{what} is of type {type(value).__name__}", "pass a torch.Tensor")
+    wanted = dtypes.to_torch(parameter.dtype)
+    if value.dtype != wanted:
+        raise ArgumentError(
+            f"{what} has dtype {value.dtype}, but is declared {parameter.dtype}",
+            f"convert it with .to({wanted})",
+        )
+    if value.layout != torch.strided or value.is_nested:
+        raise ArgumentError(f"{what} is sparse or nested", "pass an ordinary dense tensor")
+    if value.ndim != len(parameter.dims):
+        raise ArgumentError(
+            f"{what} has shape {tuple(value.shape)}, but is declared {show(parameter.dims)}",
+            f"pass a tensor with {len(parameter.dims)} dimensions",
+        )
+    return value
+
+
+def _checked_scalar(what: str, parameter: Scalar, value: Any) -> int | float:
+    dtype = parameter.dtype
+    if dtypes.is_float(dtype) and isinstance(value, numbers.Real | torch.SymFloat | torch.SymInt):
+        return float(value)
+    low, high = dtypes.limits(dtype)
+    if isinstance(value, numbers.Integral | torch.SymInt) and low <= int(value) <= high:
+        return bool(value) if dtype == dtypes.i1 else int(value)
+    shown = "a tensor" if isinstance(value, Tensor) else repr(value)
+    raise ArgumentError(
+        f"{what} is {shown}, but is declared {dtype}",
+        "pass a number" if dtypes.is_float(dtype) else f"pass an int from {low} to {high}",
+    )
+
+
+def read_sizes(
+    parameters: Sequence[Parameter], shapes: Mapping[str, Sequence[Any]]
+) -> dict[str, tuple[Any, str]]:
+    """The value of each symbol that is a dimension by itself, and the argument that gives it."""
+    sizes: dict[str, tuple[Any, str]] = {}
+    buffers = [p for p in parameters if isinstance(p, Buffer) and p.name in shapes]
+    for buffer in sorted(buffers, key=lambda b: b.own_size):
+        for declared, actual in zip(buffer.declared, shapes[buffer.name], strict=True):
+            if declared.variables == {str(declared)}:
+                sizes.setdefault(str(declared), (actual, buffer.name))
+    return sizes
+
+
+def check_shapes(
+    kernel: str, parameters: Sequence[Parameter], arguments: Mapping[str, Any]
+) -> dict[str, int]:
+    """The value of each size symbol, once all the arguments agree on it."""
+    buffers = [p for p in parameters if isinstance(p, Buffer) and p.name in arguments]
+    sources = read_sizes(buffers, {b.name: arguments[b.name].shape for b in buffers})
+    sizes = {symbol: size for symbol, (size, _) in sources.items()}
+    for buffer in (b for b in buffers if not b.own_size):
+        shape = tuple(arguments[buffer.name].shape)
+        for dim, declared, actual in zip(buffer.dims, buffer.declared, shape, strict=True):
+            for symbol in sorted(declared.variables - sizes.keys()):
+                raise MissingSymbolError(
+                    f"{symbol} has no value, as no argument has it as a dimension by itself",
+                    f"give {symbol} in subs",
+                    buffer.location,
+                )
+            expected = declared.substitute(sizes).offset
+            if actual != expected:
+                others = sorted({f"'{sources[symbol][1]}'" for symbol in declared.variables})
+                reason = f"argument {' and '.join(others)} has" if others else "it is compiled for"
+                raise ArgumentError(
+                    f"argument '{buffer.name}' of {kernel} has shape {shape}, so {dim} = {actual}, "
+                    f"but {reason} {dim} = {expected}",
+                    f"make the sizes of {dim} agree"
+                    + ("" if others else ", or list it in dynamic_symbols"),
+                )
+    return sizes
+
+
+def prepare_tensors(kernel: str, arguments: dict[str, Any], written: Collection[str]) -> None:
+    """Refuses tensors that cannot be used in place, and copies inputs that an output overlaps."""
+    tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
+    for name, tensor in tensors.items():
+        if problem := _unusable(tensor, name in written):
+            raise ArgumentError(f"argument '{name}' of {kernel} {problem[0]}", problem[1])
+    for name, tensor in tensors.items():
+        shared = [o for o in sorted(written) if o != name and share_elements(tensor, tensors[o])]
+        if shared and name in written:
+            raise ArgumentError(
+                f"arguments '{name}' and '{shared[0]}' of {kernel} share memory, and both are written",
+                "pass separate tensors",
+            )
+        if shared or tensor.is_neg():
+            arguments[name] = tensor.detach().resolve_neg().clone()
+
+
+def _unusable(tensor: Tensor, is_written: bool) -> tuple[str, str] | None:
+    if tensor.device.type != "cpu":
+        return f"is on device {tensor.device}, but the kernel runs on the CPU", "move it with .cpu()"
+    try:
+        holds_data = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and (
+            tensor.data_ptr() != 0 or tensor.numel() == 0
+        )
+    except RuntimeError:
+        holds_data = False
+    if not holds_data:
+        return "has no data of its own", "under export, vmap or tracing, call tkw.torch_op(kernel)"
+    if not is_written:
+        return None
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return "is written, but requires grad", "pass tensor.detach(), or use torch.no_grad()"
+    if tensor.is_neg():
+        return "is written, but is a negated view", "pass tensor.resolve_neg()"
+    if not tensor.is_contiguous() and repeats_elements(tensor):
+        return "is written, but some of its elements share memory", "pass tensor.contiguous()"
+    return None
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    if tensor.is_contiguous():
+        return Dense()
+    axes = reversed(range(tensor.ndim))
+    return Strided(next((i for i in axes if tensor.stride(i) == 1 and tensor.size(i) > 1), None))

@@ -1,0 +1,265 @@
+"""`wave` and `wave_compile`, and the callables that they return.
+
+A call goes straight to the native launcher. It comes back to `_call_slowly` when an argument is
+wrong or unusual, or needs a variant of the kernel that has not been compiled yet.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from wave_lang._files import replacing
+from wave_lang.compiler import iree_compile
+from wave_lang.compiler.binary import Binary, compile_binary, lower
+from wave_lang.compiler.options import (
+    WaveCompileOptions,
+    cpu_name,
+    named_subs,
+    symbol_name,
+    target_of,
+)
+from wave_lang.compiler.pipeline import run_passes
+from wave_lang.errors import (
+    ArgumentError,
+    CompileError,
+    ConstraintError,
+    MissingSymbolError,
+    OptionError,
+    SignatureError,
+)
+from wave_lang.frontend.constraints import Constraint
+from wave_lang.frontend.definition import Definition, Outline
+from wave_lang.ir import dtypes
+from wave_lang.ir.kernel import Kernel
+from wave_lang.ir.printer import print_kernel
+from wave_lang.ir.types import Buffer, Parameter
+from wave_lang.language import arguments as checks
+from wave_lang.language.watch import Watched, has_changed, watch
+from wave_lang.launch import host
+from wave_lang.launch._native import Launcher
+from wave_lang.targets.cpu.machine import Machine, machine_for
+from wave_lang.targets.interpreter.grid import interpret
+
+_DLPACK_CODES = {"int": 0, "float": 2, "bool": 6}
+_DLPACK_BFLOAT = 4
+
+
+class _Compiling:
+    """One thread compiles at a time. A forked child has no other thread, so it starts afresh."""
+
+    lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=lambda: setattr(_Compiling, "lock", threading.RLock()))
+
+
+def _native_parameter(parameter: Parameter, written: frozenset[str]) -> tuple[int, int, int, bool]:
+    dtype = parameter.dtype
+    code = _DLPACK_BFLOAT if dtype == dtypes.bf16 else _DLPACK_CODES[dtypes.kind(dtype)]
+    rank = len(parameter.dims) if isinstance(parameter, Buffer) else -1
+    return rank, code, max(dtype.bitwidth(), 8), parameter.name in written
+
+
+class _Callable(Launcher):
+    _watched: Watched = ()
+    _result: str | None = None
+
+    def __init__(self, name: str, options: WaveCompileOptions) -> None:
+        super().__init__()
+        self._name, self._options = name, options
+
+    def __deepcopy__(self, memo: object) -> _Callable:
+        return self
+
+    def _signature(self) -> Kernel | Outline:
+        raise NotImplementedError
+
+    def _graph(self, sizes: Mapping[str, int]) -> Kernel:
+        raise NotImplementedError
+
+    @functools.cached_property
+    def _machine(self) -> Machine:
+        return machine_for(cpu_name(self._options.target_cpu))
+
+    def _start(self, signature: Kernel | Outline) -> None:
+        parameters = [_native_parameter(p, signature.written) for p in signature.parameters]
+        self._reset(parameters, self._result)
+
+    def _load(self, b: Binary) -> None:
+        if missing := host.missing_features(self._machine.cpu):
+            raise OptionError(
+                f"{self._name} is compiled for {self._machine.cpu}, "
+                f"and this CPU lacks {', '.join(missing)}",
+                'use target_cpu="host" to run it here',
+            )
+        try:
+            self._add_variant(b.image, b.dense, b.zeros, b.derived, b.words, b.workgroups, b.cycles)
+        except RuntimeError as error:
+            raise CompileError(f"the binary of {self._name} cannot be loaded: {error}") from None
+
+    def _call_slowly(self, /, *args: Any, **kwargs: Any) -> str | None:
+        signature = self._signature()
+        arguments = checks.bind(self._name, signature.parameters, args, kwargs)
+        checks.prepare_tensors(self._name, arguments, signature.written)
+        sizes = checks.check_shapes(self._name, signature.parameters, arguments)
+        if target_of(self._options) == "interpreter":
+            with torch.no_grad():
+                for name, result in interpret(self._graph(sizes), arguments, sizes).items():
+                    arguments[name].copy_(result)
+            return self._result
+        launch = functools.partial(self._launch, tuple(arguments.values()), True)
+        try:
+            if not launch():
+                with _Compiling.lock:
+                    # Another thread may have compiled the variant while this one waited.
+                    if not launch():
+                        self._add_variant_for(self._graph(sizes), arguments)
+                        if not launch():
+                            raise CompileError(f"the launcher refuses the arguments of {self._name}")
+        except OverflowError:
+            raise ArgumentError(
+                f"with sizes {sizes}, {self._name} needs 2**32 workgroups or more",
+                "use larger tiles",
+            ) from None
+        return self._result
+
+    def _add_variant_for(self, kernel: Kernel, arguments: Mapping[str, Any]) -> None:
+        parameters = tuple(
+            replace(p, layout=checks.layout_of(arguments[p.name])) if isinstance(p, Buffer) else p
+            for p in kernel.parameters
+        )
+        kernel = replace(kernel, parameters=parameters)
+        self._load(compile_binary(kernel, self._machine, self._options))
+
+
+class WaveKernel(_Callable):
+    """What `@wave` returns. Call it with tensors: sizes come from them, and outputs are written."""
+
+    def __init__(self, definition: Definition, subs: Mapping[str, Any]) -> None:
+        super().__init__(definition.name, WaveCompileOptions())
+        functools.update_wrapper(self, definition.function, updated=())
+        self._definition, self._subs = definition, subs
+        self._outline: Outline | None = None
+
+    def __reduce__(self) -> str:
+        return self._definition.function.__qualname__
+
+    def __repr__(self) -> str:
+        return f"<wave kernel {self._name}>"
+
+    def _signature(self) -> Outline:
+        with _Compiling.lock:
+            if self._outline is None or has_changed(self._watched):
+                self._outline = self._definition.outline(self._subs)
+                self._start(self._outline)
+                self._watched = watch(self._definition.function)
+            return self._outline
+
+    def _graph(self, sizes: Mapping[str, int]) -> Kernel:
+        outline = self._signature()
+        fixed = {s: n for s, n in sizes.items() if s in outline.tile_sizing | outline.untiled}
+        try:
+            return self._definition.build({**self._subs, **fixed}, sizes.keys() - fixed.keys())
+        except MissingSymbolError as error:
+            raise MissingSymbolError(
+                error.problem,
+                "a call takes only sizes from its tensors: write a number in place of the symbol, "
+                "or give it in the subs of wave_compile or tkw.torch_op",
+                error.location,
+            ) from None
+
+
+class CompiledKernel(_Callable):
+    """What `wave_compile` returns. A call writes the outputs and returns `asm`."""
+
+    def __init__(self, kernel: Kernel, options: WaveCompileOptions) -> None:
+        super().__init__(kernel.name, options)
+        self._kernel = kernel
+        binary = None
+        if target_of(options) == "interpreter":
+            run_passes(kernel, [], options.print_ir_before, options.print_ir_after)
+            self._result = print_kernel(kernel)
+        elif options.compile_to_mlir:
+            self._result = lower(kernel, self._machine, options).text
+        else:
+            binary = compile_binary(kernel, self._machine, options)
+            self._result = binary.mlir
+        self._start(kernel)
+        if binary and not host.missing_features(self._machine.cpu):
+            self._load(binary)
+
+    @property
+    def asm(self) -> str:
+        """The MLIR text or, for the interpreter, the tile graph."""
+        assert self._result is not None
+        return self._result
+
+    @functools.cached_property
+    def isa(self) -> str:
+        """The machine's assembly."""
+        if target_of(self._options) == "interpreter":
+            raise OptionError("an interpreted kernel has no assembly", 'use target="cpu"')
+        return iree_compile.assembly_of(self.asm, self._machine.iree_flags, self._name)
+
+    def _signature(self) -> Kernel:
+        if self._options.compile_to_mlir:
+            raise OptionError(
+                f"{self._name} was compiled only as far as MLIR", "leave compile_to_mlir out"
+            )
+        return self._kernel
+
+    def _graph(self, sizes: Mapping[str, int]) -> Kernel:
+        return self._kernel
+
+
+def wave(
+    constraints: Sequence[Constraint] | None = None,
+) -> Callable[[Callable[..., Any]], WaveKernel]:
+    """Make a kernel of a function. The compiler supplies the tiling that `constraints` omit."""
+    scope = dict(sys._getframe(1).f_locals)
+    if callable(constraints):
+        raise SignatureError("@wave is missing its parentheses", "write @tkw.wave()")
+    if not isinstance(constraints, Sequence | None):
+        raise ConstraintError(f"the constraints are {constraints!r}", "give a list of them")
+    listed = [] if constraints is None else constraints
+    return lambda function: WaveKernel(Definition(function, listed, scope), {})
+
+
+def definition_of(kernel: Any, where: str) -> Definition:
+    if not isinstance(kernel, WaveKernel):
+        raise SignatureError(
+            f"{where} needs a kernel, but got {kernel!r}", "pass a function decorated with @tkw.wave()"
+        )
+    return kernel._definition
+
+
+def wave_compile(
+    options: WaveCompileOptions, kernel: WaveKernel, schedule: object = None
+) -> CompiledKernel:
+    """Compile for the sizes in `options.subs`; `options.dynamic_symbols` come from each call.
+
+    A manual `schedule` only reorders work on a GPU, so it is a hint.
+    """
+    target = target_of(options)
+    options = copy.copy(options)
+    options.target = target
+    if not isinstance(options.dynamic_symbols, list | tuple | set | frozenset | None):
+        raise OptionError(f"dynamic_symbols is {options.dynamic_symbols!r}", "give a list, like [M]")
+    dynamic = {symbol_name(s, "dynamic_symbols") for s in options.dynamic_symbols or ()}
+    graph = definition_of(kernel, "wave_compile").build(named_subs(options.subs), dynamic)
+    compiled = CompiledKernel(graph, options)
+    if options.print_mlir:
+        print(compiled.asm)
+    if options.print_mlir_file:
+        with replacing(options.print_mlir_file) as draft:
+            draft.write_text(compiled.asm)
+    return compiled

@@ -1,0 +1,1 @@
+"""Loads and launches compiled code. Private."""

@@ -1,0 +1,17 @@
+from collections.abc import Sequence
+from typing import Any
+
+class Launcher:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+    def _reset(self, parameters: Sequence[tuple[int, int, int, bool]], result: str | None) -> None: ...
+    def _add_variant(
+        self,
+        image: bytes,
+        dense: int,
+        zeros: Sequence[Sequence[int]],
+        derived: Sequence[Sequence[int]],
+        words: Sequence[int],
+        workgroups: Sequence[int],
+        cycles: Sequence[int],
+    ) -> None: ...
+    def _launch(self, arguments: tuple[Any, ...], vetted: bool) -> bool: ...

@@ -1,0 +1,42 @@
+"""What the CPU of this machine can run."""
+
+from __future__ import annotations
+
+import functools
+import platform
+from pathlib import Path
+
+_V2 = frozenset(["cx16", "lahf_lm", "popcnt", "pni", "ssse3", "sse4_1", "sse4_2"])
+_V3 = _V2 | {"abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe"}
+_V4 = _V3 | {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}
+
+FEATURES = {"x86-64-v4": _V4, "x86-64-v3": _V3, "x86-64-v2": _V2, "aarch64": frozenset(["asimd"])}
+"""Each CPU that can be targeted, best first, and what it needs, as Linux names it."""
+
+_USUAL_L2_BYTES = 512 << 10
+
+
+@functools.cache
+def features() -> frozenset[str]:
+    if platform.system() != "Linux":
+        return frozenset()
+    with open("/proc/cpuinfo") as lines:
+        listing = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    return frozenset(listing.split())
+
+
+def missing_features(cpu: str) -> list[str]:
+    return sorted(FEATURES[cpu] - features())
+
+
+def best_cpu() -> str | None:
+    return next((cpu for cpu in FEATURES if not missing_features(cpu)), None)
+
+
+@functools.cache
+def l2_bytes() -> int:
+    try:
+        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip()
+        return int(size.removesuffix("K")) << 10 or _USUAL_L2_BYTES
+    except (OSError, ValueError):
+        return _USUAL_L2_BYTES

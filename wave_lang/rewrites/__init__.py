@@ -1,0 +1,1 @@
+"""From a model's FX graph to one that calls library operators. Private."""

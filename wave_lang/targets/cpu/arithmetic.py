@@ -1,0 +1,181 @@
+"""Elementwise operations and casts on scalars and vectors.
+
+A narrow float is held as the f32 of the same value, and is rounded again after each operation.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from wave_lang.ir import dtypes
+from wave_lang.ir import functions as f
+from wave_lang.ir.dtypes import DataType
+from wave_lang.targets.cpu import vector_math
+from wave_lang.targets.mlir import Code, Value
+
+Rule = Callable[..., Value]
+
+
+def register_type(dtype: DataType) -> str:
+    return "i64" if dtype == dtypes.index else dtypes.widened(dtype).name
+
+
+def memory_type(dtype: DataType) -> str:
+    return {dtypes.i1: "i8", dtypes.bf16: "i16", dtypes.index: "i64"}.get(dtype, dtype.name)
+
+
+def from_memory(code: Code, x: Value, dtype: DataType) -> Value:
+    if dtype == dtypes.i1:
+        return code.compare("ne", x, 0)
+    if dtype == dtypes.bf16:
+        bits = code.op("arith.shli", code.convert("extui", x, "i32"), 16)
+        return code.convert("bitcast", bits, "f32")
+    return code.convert("extf", x, register_type(dtype))
+
+
+def to_memory(code: Code, x: Value, dtype: DataType) -> Value:
+    if dtype == dtypes.i1:
+        return code.convert("extui", x, "i8")
+    if dtype == dtypes.bf16:
+        bits = code.op("arith.shrui", code.convert("bitcast", x, "i32"), 16)
+        return code.convert("trunci", bits, "i16")
+    return code.convert("truncf", x, memory_type(dtype))
+
+
+def rounded(code: Code, x: Value, dtype: DataType) -> Value:
+    """The nearest value of the dtype, ties to even."""
+    if dtype == dtypes.f16:
+        return from_memory(code, to_memory(code, x, dtype), dtype)
+    if dtype != dtypes.bf16:
+        return x
+    bits = code.convert("bitcast", x, "i32")
+    is_odd = code.op("arith.andi", code.op("arith.shrui", bits, 16), 1)
+    bits = code.op("arith.addi", bits, code.op("arith.addi", is_odd, 0x7FFF))
+    nearest = code.convert("bitcast", code.op("arith.andi", bits, -0x10000), "f32")
+    return code.select(code.compare("uno", x, x), math.nan, nearest)
+
+
+def cast(code: Code, x: Value, source: DataType, target: DataType) -> Value:
+    element = register_type(target)
+    if dtypes.is_float(target):
+        if not dtypes.is_float(source):
+            name = "uitofp" if source == dtypes.i1 else "sitofp"
+        else:
+            name = "truncf" if source == dtypes.f64 else "extf"
+        return rounded(code, code.convert(name, x, element), target)
+    if dtypes.is_float(source):
+        source = dtypes.i64 if target == dtypes.i1 else target
+        x = _saturated(code, x, source)
+    return code.convert("extsi" if target.bitwidth() > source.bitwidth() else "trunci", x, element)
+
+
+def _saturated(code: Code, x: Value, target: DataType) -> Value:
+    low, high = dtypes.limits(target)
+    whole = code.convert("fptosi", x, register_type(target))
+    whole = code.select(code.compare("ole", x, low), low, whole)
+    whole = code.select(code.compare("oge", x, -low), high, whole)
+    return code.select(code.compare("uno", x, x), 0, whole)
+
+
+def _op(name: str) -> Rule:
+    return lambda code, *operands: code.op(name, *operands)
+
+
+def _compare(predicate: str) -> Rule:
+    return lambda code, a, b: code.compare(predicate, a, b)
+
+
+def _float_extreme(code: Code, a: Value, b: Value, predicate: str) -> Value:
+    """NaN wins: the select keeps one in `a`, and setting every bit makes one for `b`.
+
+    That is three instructions, where `arith.maximumf` takes six to tell 0.0 from -0.0 as well.
+    """
+    integer = "i" + a.element[1:]
+    best = code.convert("bitcast", code.select(code.compare(predicate, b, a), b, a), integer)
+    is_nan = code.convert("extsi", code.compare("uno", b, b), integer)
+    return code.convert("bitcast", code.op("arith.ori", best, is_nan), a.element)
+
+
+def _round_away(code: Code, x: Value) -> Value:
+    size = code.op("math.absf", x)
+    whole = code.op("math.floor", size)
+    is_half_over = code.compare("oge", code.op("arith.subf", size, whole), 0.5)
+    return code.op("math.copysign", code.select(is_half_over, code.op("arith.addf", whole, 1.0), whole), x)
+
+
+def _remainder(code: Code, a: Value, b: Value) -> Value:
+    traps = code.op("arith.ori", code.compare("eq", b, 0), code.compare("eq", b, -1))
+    return code.op("arith.remsi", a, code.select(traps, 1, b))
+
+
+_FLOAT: dict[f.Function, Rule] = {
+    f.ADD: _op("arith.addf"),
+    f.SUB: _op("arith.subf"),
+    f.MUL: _op("arith.mulf"),
+    f.DIV: _op("arith.divf"),
+    f.MAXIMUM: partial(_float_extreme, predicate="ogt"),
+    f.MINIMUM: partial(_float_extreme, predicate="olt"),
+    f.EQ: _compare("oeq"),
+    f.NE: _compare("one"),
+    f.LT: _compare("olt"),
+    f.LE: _compare("ole"),
+    f.GT: _compare("ogt"),
+    f.GE: _compare("oge"),
+    f.NEG: _op("arith.negf"),
+    f.ABS: _op("math.absf"),
+    f.SQRT: _op("math.sqrt"),
+    f.RSQRT: lambda code, x: code.op("arith.divf", 1.0, code.op("math.sqrt", x)),
+    f.RECIPROCAL: lambda code, x: code.op("arith.divf", 1.0, x),
+    f.ROUND: _round_away,
+    f.ROUNDEVEN: lambda code, x: code.intrinsic("roundeven", x),
+}
+_SINGLE: dict[f.Function, Rule] = _FLOAT | {
+    f.REM: _op("arith.remf"),
+    f.POW: lambda code, a, b: code.intrinsic("pow", a, b),
+    f.ATAN2: vector_math.atan2,
+    f.EXP: vector_math.exp,
+    f.EXP2: vector_math.exp2,
+    f.ERF: vector_math.erf,
+    f.LOG: partial(vector_math.logarithm, base=math.e),
+    f.LOG2: partial(vector_math.logarithm, base=2),
+    f.LOG10: partial(vector_math.logarithm, base=10),
+    f.CBRT: vector_math.cbrt,
+    f.SIN: partial(vector_math.sine, quarter_turns=0),
+    f.COS: partial(vector_math.sine, quarter_turns=1),
+    f.SINH: vector_math.sinh,
+    f.TANH: _op("math.tanh"),
+}
+_INTEGER: dict[f.Function, Rule] = {
+    f.ADD: _op("arith.addi"),
+    f.SUB: _op("arith.subi"),
+    f.MUL: _op("arith.muli"),
+    f.DIV: lambda code, a, b: code.signed_quotient("arith.divsi", a, b),
+    f.REM: _remainder,
+    f.MAXIMUM: _op("arith.maxsi"),
+    f.MINIMUM: _op("arith.minsi"),
+    f.AND: _op("arith.andi"),
+    f.OR: _op("arith.ori"),
+    f.XOR: _op("arith.xori"),
+    f.EQ: _compare("eq"),
+    f.NE: _compare("ne"),
+    f.LT: _compare("slt"),
+    f.LE: _compare("sle"),
+    f.GT: _compare("sgt"),
+    f.GE: _compare("sge"),
+    f.NEG: lambda code, x: code.op("arith.subi", 0, x),
+    f.NOT: lambda code, x: code.op("arith.xori", x, -1),
+    f.ABS: lambda code, x: code.op("arith.maxsi", x, code.op("arith.subi", 0, x)),
+}
+
+
+def rules_for(dtype: DataType) -> dict[f.Function, Rule]:
+    if not dtypes.is_float(dtype):
+        return _INTEGER
+    return _FLOAT if dtype == dtypes.f64 else _SINGLE
+
+
+def apply(code: Code, function: f.Function, dtype: DataType, operands: Sequence[Value]) -> Value:
+    """The function's result, not yet rounded to a narrow float."""
+    return rules_for(dtype)[function](code, *operands)

@@ -1,0 +1,171 @@
+"""Replaces GPU-sized tiles by blocks that suit the caches, along the dimensions that allow it.
+
+A block's capacity is fixed here. Its span is worked out at run time, so that the blocks of any
+extent come out even, and so that every thread gets the same number of them.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from wave_lang.ir import index, ops
+from wave_lang.ir.graph import domain_of, map_ops, op_of, operands_of, type_of, walk
+from wave_lang.ir.index import Expr
+from wave_lang.ir.kernel import THREADS, Kernel, workgroup_id
+from wave_lang.passes.simplify import inline_single_steps
+from wave_lang.targets.cpu.lanes import lane_of, resizable_dims
+from wave_lang.targets.cpu.layout import consecutive_dim
+from wave_lang.targets.cpu.machine import Machine
+from wave_lang.targets.cpu.schedule import schedule
+from wave_lang.targets.cpu.scratch import Scratch
+import os
+_DEPTH = int(os.environ.get("KC", 256))
+_ROWS = int(os.environ.get("MC", 1024))
+_STREAMING_LANES = int(os.environ.get("SL", 64))
+_L1_ELEMENTS = 2048
+
+
+@dataclass
+class _Block:
+    capacity: int
+    granule: int = 1
+    """The span is a multiple of this."""
+    least: int = 0
+    """If not 0, the span shrinks as far as this to give every thread work."""
+
+
+def coarsen(kernel: Kernel, machine: Machine) -> Kernel:
+    resizable = resizable_dims(kernel)
+    multiplies = any(isinstance(op_of(node), ops.Mma) for node in walk(kernel.body))
+    wanted = (_matrix_blocks if multiplies else _row_blocks)(kernel, machine, resizable)
+    blocks = {dim: block for dim, block in wanted.items() if dim in resizable}
+    for name, block in blocks.items():
+        extent = kernel.dimensions[name].extent.value
+        if extent is not None:
+            block.capacity = min(block.capacity, _round_up(max(extent, 1), block.granule))
+    while True:
+        coarse = inline_single_steps(_retile(kernel, blocks))
+        shrinkable = [block for block in blocks.values() if block.capacity >= 2 * block.granule]
+        if not shrinkable or Scratch(schedule(coarse), machine).bytes <= machine.scratch_bytes:
+            return coarse
+        largest = max(shrinkable, key=lambda block: block.capacity)
+        largest.capacity = _round_up(largest.capacity // 2, largest.granule)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def _matrix_blocks(kernel: Kernel, machine: Machine, resizable: list[str]) -> dict[str, _Block]:
+    """The packed factor fills half of L2, and is used for as many rows as possible.
+
+    A loop that cannot be coarsened sweeps its tiles again in each short step. Then the lanes are
+    kept few, and those tiles near L1.
+    """
+    operations = [op_of(node) for node in walk(kernel.body)]
+    streams = any(isinstance(op, ops.Iterate) and op.axis not in resizable for op in operations)
+    streams |= any(isinstance(op, ops.Reduce) for op in operations)
+    lanes: dict[str, _Block] = {}
+    others: dict[str, _Block] = {}
+    for node in walk(kernel.body):
+        op, lane = op_of(node), lane_of(kernel, node)
+        if not isinstance(op, ops.Mma):
+            continue
+        depth = kernel.dimensions[op.dim].tile
+        if op.dim in resizable:
+            depth = min(kernel.dimensions[op.dim].extent.value or _DEPTH, _DEPTH)
+            others[op.dim] = _Block(_DEPTH, machine.lanes)
+        factors = [type_of(x).dims for x in operands_of(node)[:2]]
+        for dim in op.dims:
+            if all(dim in dims for dims in factors) and dim != lane:
+                others.setdefault(dim, _Block(1))
+            elif dim != lane:
+                rows = _ROWS // 4 if streams else _ROWS
+                others.setdefault(dim, _Block(rows, 2, 4 * machine.block_rows))
+        if lane is not None:
+            width = _STREAMING_LANES if streams else min(int(os.environ.get("NB",machine.l2_bytes // 2)) // (4 * depth), 1024)
+            width = max(width // machine.panel, 1) * machine.panel
+            lanes.setdefault(lane, _Block(width, machine.panel, machine.panel))
+    return lanes | {dim: block for dim, block in others.items() if dim not in lanes}
+
+
+def _row_blocks(kernel: Kernel, machine: Machine, resizable: list[str]) -> dict[str, _Block]:
+    """The largest tile fits in L1 several times over, and grows along the lanes first."""
+    nodes = list(walk(kernel.body))
+    sizes = {name: 1 if name in resizable else dim.tile for name, dim in kernel.dimensions.items()}
+    widest = max(nodes, key=lambda node: len(domain_of(node)))
+    accesses = [node for node in nodes if isinstance(op_of(node), ops.Access)]
+    consecutive = {consecutive_dim(kernel, node) for node in accesses if domain_of(node) == domain_of(widest)}
+    lane = lane_of(kernel, widest)
+    transposes = bool(consecutive - {lane, None})
+    blocks = {}
+    for name in sorted(
+        (dim for dim in kernel.lanes if dim in resizable),
+        key=lambda dim: (dim != lane, dim not in consecutive, kernel.dimensions[dim].axis or 0),
+    ):
+        domains = [dims for dims in map(domain_of, nodes) if name in dims]
+        held = max((math.prod(sizes[d] for d in dims) for dims in domains), default=1)
+        granule = machine.lanes if name == lane or name in consecutive else 1
+        capacity = max(_L1_ELEMENTS // held // granule, 1) * granule
+        if transposes and name == lane:
+            capacity = min(capacity, 32)
+        shares = name == lane and kernel.dimensions[name].axis is not None
+        folds = any(isinstance(op_of(node), ops.Iterate) for node in nodes)
+        blocks[name] = _Block(capacity, granule, 4 * granule if shares and folds else 0)
+        sizes[name] = min(capacity, kernel.dimensions[name].extent.value or capacity)
+    return blocks
+
+
+def _retile(kernel: Kernel, blocks: dict[str, _Block]) -> Kernel:
+    dimensions, grid, derived = dict(kernel.dimensions), list(kernel.grid), dict(kernel.derived)
+
+    def let(name: str, expr: Expr) -> Expr:
+        """A variable for the expression, or 1 if that is more."""
+        if expr.value is None:
+            derived[name], expr = expr, index.var(name)
+        return index.maximum(expr, 1)
+
+    for name, block in blocks.items():
+        if (axis := dimensions[name].axis) is not None:
+            grid[axis] = index.ceildiv(dimensions[name].extent, block.capacity)
+    for name, block in blocks.items():
+        dim = dimensions[name]
+        count = index.ceildiv(dim.extent, block.capacity)
+        span = index.wrap(block.capacity)
+        if dim.axis is not None and block.least:
+            others = index.product(n for axis, n in enumerate(grid) if axis != dim.axis)
+            count = _shared_count(dim.extent, count, others, block)
+        if dim.axis is None or block.least:
+            granules = index.ceildiv(dim.extent, let(f"${name}.blocks", count) * block.granule)
+            span = let(f"${name}.granules", granules) * block.granule
+        dim = replace(dim, tile=span.value or block.capacity, span=span)
+        if dim.axis is not None:
+            dim = replace(dim, start=workgroup_id(dim.axis) * span)
+            grid[dim.axis] = index.ceildiv(dim.extent, span)
+        dimensions[name] = dim
+
+    def count_steps(op: ops.Op) -> ops.Op:
+        if not isinstance(op, ops.Iterate) or op.axis not in blocks:
+            return op
+        # A step over nothing changes nothing, and with one step assured the first can start
+        # the accumulators and the last can finish them.
+        dim = dimensions[op.axis]
+        return replace(op, count=index.maximum(index.ceildiv(dim.extent, dim.span), 1))
+
+    return replace(
+        kernel,
+        dimensions=dimensions,
+        grid=tuple(grid),
+        derived=derived,
+        body=map_ops(kernel.body, count_steps),
+        lanes=tuple(dim for dim in kernel.lanes if dimensions[dim].tile > 1),
+    )
+
+
+def _shared_count(extent: Expr, needed: Expr, others: Expr, block: _Block) -> Expr:
+    """At least `needed` blocks, and more if the threads would otherwise get uneven shares."""
+    total = needed * others
+    is_even = index.maximum(index.equal(total % THREADS, 0), index.less(8 * THREADS, total))
+    more = index.minimum(index.round_up(needed, THREADS), extent // block.least)
+    return index.select(is_even, needed, index.maximum(needed, more))

@@ -1,0 +1,118 @@
+"""Which tile sizes can change without changing what a kernel computes, rounding aside."""
+
+from __future__ import annotations
+
+from torch.fx import Node
+
+from wave_lang.ir import index, ops
+from wave_lang.ir.graph import (
+    axes_of,
+    body_of,
+    carried_of,
+    domain_of,
+    op_of,
+    operands_of,
+    type_of,
+    walk,
+    walk_nested,
+    yielded_of,
+)
+from wave_lang.ir.kernel import Kernel, workgroup_id
+
+
+def exposed_dims(kernel: Kernel) -> set[str]:
+    """The dimensions along which a value in the padding can reach memory."""
+    exposed = set()
+    for op in map(op_of, walk(kernel.body)):
+        if isinstance(op, ops.Write):
+            exposed |= {d for d in op.dims if (d, kernel.dimensions[d].extent) not in op.bounds}
+        elif isinstance(op, ops.Squeeze):
+            exposed.add(op.dim)
+    return exposed
+
+
+def free_grid_dims(kernel: Kernel) -> list[str]:
+    """Those that the grid covers exactly, that nothing folds, and whose ids are not used."""
+    nodes = list(walk(kernel.body))
+    pinned = {op_of(node).folded_dim for node in nodes}.union(axes_of(nodes), exposed_dims(kernel))
+    free = []
+    for name, dim in kernel.dimensions.items():
+        if dim.axis is None or name in pinned or not kernel.tiles_exactly(dim):
+            continue
+        others = [d for d in kernel.dimensions.values() if d is not dim]
+        exprs = [*kernel.expressions(), *(d.start for d in others)]
+        exprs += (d.extent for d in kernel.dimensions.values())
+        used = any(str(workgroup_id(dim.axis)) in expr.variables for expr in exprs)
+        if not used and all(d.axis != dim.axis for d in others):
+            free.append(name)
+    return free
+
+
+def free_loop_dims(kernel: Kernel) -> list[str]:
+    """Those whose every loop covers them exactly and only accumulates along them."""
+    candidates = dict.fromkeys(axes_of(list(walk(kernel.body))))
+    pinned = exposed_dims(kernel)
+    for node, loops in walk_nested(kernel.body):
+        op = op_of(node)
+        pinned.update(set(domain_of(node)) - set(axes_of(loops)))
+        if isinstance(op, ops.Iterate) and not _steps_can_merge(kernel, node, op):
+            pinned.add(op.axis)
+    return [dim for dim in candidates if dim not in pinned]
+
+
+def covers_exactly(kernel: Kernel, loop: ops.Iterate) -> bool:
+    dim = kernel.dimensions[loop.axis]
+    whole = index.ceildiv(dim.extent, dim.span)
+    return dim.axis is None and (loop.start, loop.step, loop.count) == (index.ZERO, 1, whole)
+
+
+def _steps_can_merge(kernel: Kernel, loop: Node, op: ops.Iterate) -> bool:
+    if not covers_exactly(kernel, op) or op.reads & op.writes:
+        return False
+    accumulating: set[Node] = set()
+    for slot, last in zip(carried_of(loop), yielded_of(loop), strict=True):
+        folds = _accumulation(slot, last, op.axis)
+        if folds is None or op.axis in type_of(slot).dims:
+            return False
+        accumulating |= folds
+    written = []
+    for node in walk(body_of(loop)):
+        inner = op_of(node)
+        if inner.folded_dim == op.axis and node not in accumulating:
+            return False
+        if isinstance(inner, ops.Write):
+            if op.axis not in inner.dims or not inner.is_permutation or inner.memory in written:
+                return False
+            written.append(inner.memory)
+    return True
+
+
+def _only_user(node: Node) -> Node | None:
+    uses = [user for user in node.users for operand in operands_of(user) if operand is node]
+    return uses[0] if len(uses) == 1 else None
+
+
+def _accumulation(slot: Node, last: Node, axis: str) -> set[Node] | None:
+    """The folds along `axis` that lead from `slot` to `last`, if nothing sees a partial result."""
+    folds, combiners = set(), set()
+    value = slot
+    while (user := _only_user(value)) is not None and user.graph is slot.graph:
+        op = op_of(user)
+        if value is last:
+            return folds if isinstance(op, ops.Yield) and len(combiners) <= 1 else None
+        if isinstance(op, ops.Mma) and op.dim == axis and operands_of(user)[2] is value:
+            folds.add(user)
+            combiners.add("add")
+        elif isinstance(op, ops.Elementwise) and len(operands_of(user)) == 2:
+            (part,) = (x for x in operands_of(user) if x is not value)
+            fold = op_of(part)
+            if not isinstance(fold, ops.Reduce) or _only_user(part) is not user:
+                return None
+            if (fold.dim, fold.reduction.combine) != (axis, op.function):
+                return None
+            folds.add(part)
+            combiners.add(op.name)
+        else:
+            return None
+        value = user
+    return None

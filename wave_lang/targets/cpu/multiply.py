@@ -1,0 +1,148 @@
+"""The loop nest of an mma: outer products into a block of accumulators held in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from torch.fx import Node
+
+from wave_lang.ir import dtypes, index, ops
+from wave_lang.ir.graph import op_of, operands_of, type_of
+from wave_lang.ir.index import Expr
+from wave_lang.targets.cpu import access, arithmetic, vector_math
+from wave_lang.targets.cpu.access import Point
+from wave_lang.targets.cpu.nests import Nest
+from wave_lang.targets.cpu.program import Program
+from wave_lang.targets.cpu.schedule import Stage
+from wave_lang.targets.cpu.values import Values
+from wave_lang.targets.mlir import Value
+
+import os
+_UNROLL = 4
+
+
+class MultiplyingNest(Nest):
+    def __init__(self, program: Program, stage: Stage) -> None:
+        super().__init__(program, stage)
+        assert stage.mma is not None
+        self.mma, op = stage.mma, op_of(stage.mma)
+        assert isinstance(op, ops.Mma)
+        self.depth = op.dim
+        self.limits[op.dim] = op.limit
+        *self.factors, self.acc = operands_of(self.mma)
+        self.dtype = type_of(self.mma).dtype
+        in_lanes = [type_of(x).dims for x in self.factors if stage.lane in type_of(x).dims]
+        # Rows that share the factor in the lanes share its loads.
+        self.rows = max(
+            (dim for dim in stage.dims if dim != stage.lane),
+            key=lambda d: (all(d not in dims for dims in in_lanes), program.kernel.dimensions[d].tile),
+            default=None,
+        )
+
+    def emit(self) -> None:
+        vectors = self.program.machine.block_vectors
+        groups = [size for size in (4, 2) if size <= vectors]
+
+        def plane(point: Point) -> None:
+            def strip(rows: list[dict[str, Expr]]) -> None:
+                self.sweep(point, groups, lambda columns, _: self._block(rows, columns))
+
+            def panel(columns: list[Point], _: object) -> None:
+                self._row_blocks(lambda rows: self._block(rows, columns))
+
+            if os.environ.get("ORDER") == "panel":
+                self.sweep(point, groups, panel)
+            else:
+                self._row_blocks(strip)
+
+        self.outer_loops([self.rows], plane)
+
+    def _row_blocks(self, body: Callable[[list[dict[str, Expr]]], None]) -> None:
+        """Blocks of 6, 4 and 1 rows. Single rows are slow, so 6 + 2 is done as 4 + 4."""
+        dim, most = self.rows, self.program.machine.block_rows
+        if dim is None:
+            return body([{}])
+        count = self.count(dim)
+        lends = index.equal(count % most // 2, 1) * index.less(most, count)
+        full = self.code.abbreviate(index.maximum(count // most - lends, 0))
+        rest = self.code.abbreviate(index.maximum(count - full * most, 0))
+        done = index.ZERO
+        for size, blocks in ((most, full), (4, rest // 4), (1, rest % 4)):
+
+            def block(i: Expr, _: object, first: Expr = done, size: int = size) -> None:
+                body([{dim: first + i * size + row} for row in range(size)])
+
+            self.code.loop(blocks, block)
+            done += blocks * size
+
+    def _block(self, rows: list[dict[str, Expr]], columns: list[Point]) -> None:
+        points = [Point({**c.at, **row}, c.lane, c.active) for row in rows for c in columns]
+        count = self.count(self.depth)
+        unroll = _UNROLL if len(points) >= 8 else 1
+        whole = count // unroll
+
+        def steps(first: Expr, size: int, totals: Sequence[Value]) -> Sequence[Value]:
+            for k in range(size):
+                totals = self._outer_product(points, first + k, totals)
+            return totals
+
+        totals = self._start(points)
+        totals = self.code.loop(whole, lambda i, t: steps(i * unroll, unroll, t), totals)
+        totals = self.code.loop(count % unroll, lambda i, t: steps(whole * unroll + i, 1, t), totals)
+        self._finish(points, [arithmetic.rounded(self.code, t, self.dtype) for t in totals])
+
+    def _pinned_values(self) -> Values:
+        """For loads that should stay where they are, since registers are short."""
+        return Values(self.program, self.limits, None)
+
+    def _start(self, points: list[Point]) -> Sequence[Value]:
+        def tile(node: Node) -> list[Value]:
+            values, lanes = self._pinned_values(), self.width if self.stage.lane else 0
+            return [self.code.splat(values.get(node, point), lanes) for point in points]
+
+        contraction = self.stage.contraction
+        if contraction is None:
+            return tile(self.acc)
+        step, _ = self.program.steps[contraction.loop]
+        is_first = self.code.holds(index.equal(step, 0))
+        return self.code.branch(is_first, lambda: tile(contraction.first), lambda: tile(self.acc))
+
+    def _outer_product(self, points: list[Point], k: Expr, totals: Sequence[Value]) -> list[Value]:
+        code, values, results = self.code, self._pinned_values(), []
+        wide = dtypes.widened(self.dtype)
+        for point, total in zip(points, totals, strict=True):
+            a, b = (
+                arithmetic.cast(code, values.get(x, point.moved(self.depth, k)), type_of(x).dtype, wide)
+                for x in self.factors
+            )
+            if dtypes.is_float(wide):
+                results.append(vector_math.fma(code, a, b, total))
+            else:
+                results.append(code.op("arith.addi", code.op("arith.muli", a, b), total))
+        return results
+
+    def _finish(self, points: list[Point], totals: list[Value]) -> None:
+        stage, contraction = self.stage, self.stage.contraction
+
+        def epilogue() -> None:
+            values = self._pinned_values()
+            results = [self.mma, *(contraction.loop.users if contraction else ())]
+            for point, total in zip(points, totals, strict=True):
+                for node in results:
+                    values.set(node, point, total)
+            values.run(stage, points)
+
+        if contraction is None:
+            return epilogue()
+
+        def keep() -> None:
+            for point, total in zip(points, totals, strict=True):
+                access.store_tile(self.program, contraction.slot, point, total)
+
+        def finish() -> None:
+            if any(result in self.program.loaded for result in contraction.loop.users):
+                keep()
+            epilogue()
+
+        step, count = self.program.steps[contraction.loop]
+        self.code.branch(self.code.holds(index.equal(step + 1, count)), finish, keep)

@@ -1,0 +1,104 @@
+"""Lays out the factors of each mma for its innermost loop.
+
+The factor that has the lane is packed into panels. The other is broadcast from where it lies,
+unless it first has to be computed or widened.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from torch.fx import Node
+
+from wave_lang.ir import dtypes, index, ops
+from wave_lang.ir.graph import Rewriter, op_of, operands_of, type_of, walk
+from wave_lang.ir.kernel import Kernel
+from wave_lang.ir.types import Panels
+from wave_lang.targets.cpu.lanes import lane_of, resizable_dims
+from wave_lang.targets.cpu.layout import Pattern, consecutive_dim, pattern
+from wave_lang.targets.cpu.machine import Machine
+
+
+def pack_operands(kernel: Kernel, machine: Machine) -> Kernel:
+    packer = _Packer(kernel, machine)
+    body = packer.run(kernel.body)
+    parameters = tuple(packer.buffers.get(p.name, p) for p in kernel.parameters)
+    return replace(kernel, body=body, parameters=parameters)
+
+
+class _Packer(Rewriter):
+    def __init__(self, kernel: Kernel, machine: Machine) -> None:
+        super().__init__()
+        self.kernel, self.machine = kernel, machine
+        self.buffers = dict(kernel.buffers)
+        self.resizable = resizable_dims(kernel)
+
+    def visit(self, node: Node, operands: list[Node]) -> Node:
+        op = op_of(node)
+        if isinstance(op, ops.Mma):
+            for position, factor in enumerate(operands_of(node)[:2]):
+                if pack := self._pack_for(node, op, factor):
+                    operands[position] = self.add(pack, operands[position])
+        if isinstance(op, ops.Yield):
+            # Carried values are updated in place, so two that trade places need a copy.
+            for position, value in enumerate(operands):
+                source = op_of(value)
+                if isinstance(source, ops.Carried) and source.position != position:
+                    operands[position] = self.add(ops.Pack(None), value)
+        return self.copy(node, op, operands)
+
+    def _pack_for(self, mma: Node, op: ops.Mma, factor: Node) -> ops.Pack | None:
+        lane, read = lane_of(self.kernel, mma), _read_behind(factor)
+        plain = read is not None and self._is_plain(read)
+        if lane not in type_of(factor).dims:
+            dtype = type_of(factor).dtype
+            if plain and read is factor and dtype == dtypes.widened(dtype):
+                return None
+            along = consecutive_dim(self.kernel, read) if read is not None else None
+            return ops.Pack(along if along in self.kernel.lanes else None)
+        assert lane is not None
+        if read is not None and plain:
+            if len(read.users) == len(factor.users) == 1 and self._store_in_panels(read, lane):
+                return None
+            others = (d for d in op.dims if d not in type_of(factor).dims)
+            reused = any(dim in self.kernel.lanes for dim in others)
+            if not reused and pattern(self.kernel, read, lane) == Pattern.DIRECT:
+                return None
+        return ops.Pack(lane, panels=True)
+
+    def _is_plain(self, read: Node) -> bool:
+        """Whether it can be repeated at any time, and needs no check within the extents."""
+        op = op_of(read)
+        assert isinstance(op, ops.Read)
+        extents = tuple(self.kernel.dimensions[dim].extent for dim in op.dims)
+        shape = self.buffers[op.memory].shape
+        return (
+            op.is_permutation
+            and op.memory not in self.kernel.written
+            and op.bounds == tuple(zip(op.dims, extents, strict=True))
+            and all(shape[op.index.index(ops.coordinate(d))] == e for d, e in op.bounds)
+        )
+
+    def _store_in_panels(self, read: Node, lane: str) -> bool:
+        """Ask for a constant to be packed ahead of time, if no other access would mind."""
+        op = op_of(read)
+        assert isinstance(op, ops.Read)
+        buffer = self.buffers[op.memory]
+        readers = [n for n in walk(self.kernel.body) if getattr(n.target, "memory", "") == op.memory]
+        aligned = lane in self.resizable and self.kernel.dimensions[lane].axis is not None
+        static = all(size.value is not None for size in buffer.shape)
+        by_name = op.index == tuple(map(ops.coordinate, buffer.dims))
+        if not (buffer.constant and readers == [read] and aligned and static and by_name):
+            return False
+        if index.product(buffer.shape) == index.ZERO:
+            return False
+        layout = Panels(buffer.dims.index(lane), self.machine.panel)
+        self.buffers[op.memory] = replace(buffer, layout=layout)
+        return True
+
+
+def _read_behind(node: Node) -> Node | None:
+    """The read that the node is, or is a cast of."""
+    while isinstance(op_of(node), ops.Cast | ops.Squeeze):
+        (node,) = operands_of(node)
+    return node if isinstance(op_of(node), ops.Read) else None

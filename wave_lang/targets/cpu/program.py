@@ -1,0 +1,72 @@
+"""What the code of one workgroup has in hand: its memory, and where its tiles lie."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from torch.fx import Node
+
+from wave_lang.ir import index, ops
+from wave_lang.ir.index import Expr
+from wave_lang.targets.cpu import freedom
+from wave_lang.targets.cpu.arithmetic import register_type
+from wave_lang.targets.cpu.machine import Machine
+from wave_lang.targets.cpu.schedule import Schedule, stages_in
+from wave_lang.targets.cpu.scratch import Scratch
+from wave_lang.targets.mlir import Code, MemRef, Value
+
+
+class Program:
+    def __init__(
+        self,
+        code: Code,
+        plan: Schedule,
+        scratch: Scratch,
+        machine: Machine,
+        bindings: Mapping[str, MemRef],
+        scalars: Mapping[str, Value],
+    ) -> None:
+        self.code, self.plan, self.kernel, self.machine = code, plan, plan.kernel, machine
+        self.bindings, self.scalars = bindings, scalars
+        self.places = scratch.places
+        self.loaded = {node for stage in stages_in(plan.steps) for node in stage.uses}
+        self.arenas = {t: code.scratch(register_type(t), n) for t, n in scratch.sizes.items()}
+        dimensions = self.kernel.dimensions.values()
+        self.origins = {dim.name: code.abbreviate(dim.origin) for dim in dimensions}
+        self.steps: dict[Node, tuple[Expr, Expr]] = {}
+        """The current step and the number of steps of each open loop."""
+        self.open_axes: set[str] = set()
+        self._spans = {dim.name: code.abbreviate(dim.span) for dim in dimensions}
+        self._exposed = freedom.exposed_dims(self.kernel)
+        self._inside = {dim.name: self.kernel.tiles_exactly(dim) for dim in dimensions}
+        """Whether a tile is sure to begin before its dimension's extent."""
+
+    def limit(self, dim: str) -> Expr | None:
+        """Where loops over the dimension stop, or None if the padding must be computed too."""
+        return None if dim in self._exposed else self.kernel.dimensions[dim].extent
+
+    def count(self, dim: str, limit: Expr | None) -> Expr:
+        """How many of the current tile's coordinates are below `limit`."""
+        span = self._spans[dim]
+        if limit is None:
+            return span
+        if self._inside[dim] and limit == self.kernel.dimensions[dim].extent:
+            if span.value and limit % span == index.ZERO:
+                return span
+        count = index.maximum(index.minimum(span, limit - self.origins[dim]), 0)
+        return self.code.abbreviate(count)
+
+    @contextmanager
+    def step(self, loop: Node, op: ops.Iterate, step: Expr) -> Iterator[None]:
+        """Moves the tile of the loop's axis for the length of one step."""
+        axis = op.axis
+        before = self.origins[axis], self._inside[axis]
+        offset = op.start + step * self._spans[axis] * op.step
+        self.origins[axis] = self.code.abbreviate(before[0] + offset)
+        self._inside[axis] = freedom.covers_exactly(self.kernel, op)
+        self.steps[loop] = step, op.count
+        self.open_axes.add(axis)
+        yield
+        self.open_axes.remove(axis)
+        self.origins[axis], self._inside[axis] = before

@@ -1,0 +1,134 @@
+"""Computes nodes at one point of a stage, loading anchors and recomputing the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import singledispatchmethod
+
+from torch.fx import Node
+
+from wave_lang.errors import UnsupportedError
+from wave_lang.ir import dtypes, ops
+from wave_lang.ir.graph import location_of, op_of, operands_of, type_of
+from wave_lang.ir.index import Expr
+from wave_lang.targets.cpu import access, arithmetic
+from wave_lang.targets.cpu.access import Point
+from wave_lang.targets.cpu.program import Program
+from wave_lang.targets.cpu.schedule import Stage
+from wave_lang.targets.mlir import Value
+
+
+class Values:
+    """Remembers what it has computed, so it must not outlive the scope that it is made in."""
+
+    def __init__(self, program: Program, limits: Mapping[str, Expr | None], floor: int | None) -> None:
+        self.program, self.code = program, program.code
+        self.limits, self.floor = limits, floor
+        self._known: dict[tuple[object, ...], Value] = {}
+
+    def _key(self, node: Node, point: Point) -> tuple[object, ...]:
+        dims = type_of(node).dims
+        return node, point.lane if point.lane in dims else None, *map(point.at.get, dims)
+
+    def set(self, node: Node, point: Point, value: Value) -> None:
+        self._known[self._key(node, point)] = value
+
+    def get(self, node: Node, point: Point) -> Value:
+        key = self._key(node, point)
+        if key not in self._known:
+            if node in self.program.plan.anchors:
+                self._known[key] = access.load_tile(self.program, node, point, self.floor)
+            else:
+                self._known[key] = self._rule(op_of(node), node, point)
+        return self._known[key]
+
+    def compute(self, anchor: Node, point: Point) -> Value:
+        key = self._key(anchor, point)
+        if key not in self._known:
+            self._known[key] = self._rule(op_of(anchor), anchor, point)
+        return self._known[key]
+
+    def _operands(self, node: Node, point: Point) -> list[Value]:
+        return [self.get(operand, point) for operand in operands_of(node)]
+
+    def write(self, node: Node, point: Point, value: Value) -> None:
+        op = op_of(node)
+        assert isinstance(op, ops.Write)
+        dynamic = [self.get(operand, point) for operand in operands_of(node)[:-1]]
+        target = access.tensor_target(self.program, op, point, dynamic, self.limits)
+        target.store(arithmetic.to_memory(self.code, value, op.dtype))
+
+    def run(self, stage: Stage, points: Sequence[Point], skip: Sequence[Node] = ()) -> None:
+        """The stage's elementwise work. Carried values change last, when nothing needs them."""
+        program = self.program
+        for point in points:
+            for node in stage.nodes:
+                op = op_of(node)
+                if node in skip or isinstance(op, ops.Reduce):
+                    continue
+                if isinstance(op, ops.Write):
+                    self.write(node, point, self.get(operands_of(node)[-1], point))
+                    continue
+                value = self.compute(node, point)
+                if node in program.places:
+                    access.store_tile(program, node, point, value)
+            updates = [(slot, self.get(value, point)) for slot, value in stage.updates]
+            for slot, value in updates:
+                access.store_tile(program, slot, point, value, point.lane in program.open_axes)
+
+    @singledispatchmethod
+    def _rule(self, op: ops.Op, node: Node, point: Point) -> Value:
+        raise UnsupportedError(
+            f"the cpu target has no rule for {op.name}",
+            'use target="interpreter"',
+            location_of(node),
+        )
+
+    @_rule.register
+    def _constant(self, op: ops.Constant, node: Node, point: Point) -> Value:
+        return self.code.constant(op.value, arithmetic.register_type(op.dtype))
+
+    @_rule.register
+    def _argument(self, op: ops.Argument, node: Node, point: Point) -> Value:
+        return self.program.scalars[op.parameter]
+
+    @_rule.register
+    def _index(self, op: ops.Index, node: Node, point: Point) -> Value:
+        operands = self._operands(node, point)
+        dims = ops.coordinates_in(op.expr)
+        coordinates, local = access.index_variables(self.program, point, dims, operands)
+        expr = op.expr.substitute(coordinates)
+        if op.dtype == dtypes.i32 and (narrow := access.consecutive(self.code, expr, local)):
+            return narrow
+        wide = self.code.convert("index_cast", self.code.index(expr, local), "i64")
+        return arithmetic.cast(self.code, wide, dtypes.i64, op.dtype)
+
+    @_rule.register
+    def _elementwise(self, op: ops.Elementwise, node: Node, point: Point) -> Value:
+        dtype = type_of(operands_of(node)[0]).dtype
+        if op.function not in arithmetic.rules_for(dtype):
+            raise UnsupportedError(
+                f"the cpu target has no {op.name} for {dtype}",
+                'compute it in f32, or use target="interpreter"',
+                location_of(node),
+            )
+        result = arithmetic.apply(self.code, op.function, dtype, self._operands(node, point))
+        return arithmetic.rounded(self.code, result, type_of(node).dtype)
+
+    @_rule.register
+    def _select(self, op: ops.Select, node: Node, point: Point) -> Value:
+        return self.code.select(*self._operands(node, point))
+
+    @_rule.register
+    def _cast(self, op: ops.Cast, node: Node, point: Point) -> Value:
+        (source,) = operands_of(node)
+        return arithmetic.cast(self.code, self.get(source, point), type_of(source).dtype, op.dtype)
+
+    @_rule.register
+    def _same(self, op: ops.Broadcast | ops.Squeeze | ops.Pack, node: Node, point: Point) -> Value:
+        return self.get(operands_of(node)[0], point)
+
+    @_rule.register
+    def _read(self, op: ops.Read, node: Node, point: Point) -> Value:
+        target = access.tensor_target(self.program, op, point, self._operands(node, point), self.limits)
+        return arithmetic.from_memory(self.code, target.load(), op.dtype)

@@ -1,0 +1,1 @@
+def torch_op(): pass
