@@ -59,6 +59,7 @@ class Definition:
             grid,
             tuple(sorted(dynamic)),
             tiling.threads_per_wave,
+            {name: most for name, most in (largest or {}).items() if name in dynamic},
             location=self.location,
         )
         known = {*dynamic, *(str(workgroup_id(axis)) for axis in range(len(grid)))}
@@ -124,7 +125,7 @@ class Outline:
         self.parameters: tuple[Parameter, ...] = tuple(trace.parameters.values())
         self.read = frozenset[str]().union(*(op.reads for op in operations))
         self.written = frozenset[str]().union(*(op.writes for op in operations))
-        self.tile_sizing = tiling.tile_sizing_symbols(trace)
-        """The symbols that a tile's size or the grid's validity depends on."""
         self.untiled = tiling.untiled_symbols(trace)
         """The symbols in the extents of dimensions that one tile holds whole."""
+        self.fixed = self.untiled | tiling.tile_sizing_symbols(trace)
+        """Those, and any that a tile's size or the grid's validity depends on."""

@@ -12,6 +12,7 @@ from wave_lang._location import Location
 from wave_lang.ir import index
 from wave_lang.ir.graph import op_of, walk
 from wave_lang.ir.index import Expr
+from wave_lang.ir.ops import Iterate
 from wave_lang.ir.types import Buffer, Dims, Parameter
 
 THREADS = index.var("$threads")
@@ -61,6 +62,8 @@ class Kernel:
     dynamic: tuple[str, ...]
     """The sizes that are read from the arguments."""
     threads_per_wave: int | None = None
+    largest: Mapping[str, int] = field(default_factory=dict)
+    """Limits on dynamic sizes that the tiling relies on."""
     lanes: Dims = ()
     """Once a target has chosen: a tile's vector lanes run along the first of these that it has."""
     derived: Mapping[str, Expr] = field(default_factory=dict)
@@ -92,6 +95,12 @@ class Kernel:
         return dim.start == workgroup_id(dim.axis) * span and self.grid[dim.axis] == index.ceildiv(
             dim.extent, span
         )
+
+    def steps_exactly(self, loop: Iterate) -> bool:
+        """Whether the loop's steps cover its axis once, in order."""
+        dim = self.dimensions[loop.axis]
+        whole = index.ceildiv(dim.extent, dim.span)
+        return dim.axis is None and (loop.start, loop.step, loop.count) == (index.ZERO, 1, whole)
 
     def size_source(self, symbol: str) -> tuple[Buffer, int] | None:
         """The parameter and axis that a dynamic size is read from."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,8 +11,19 @@ from torch import Tensor
 
 from wave_lang.errors import ArgumentError, MissingSymbolError
 from wave_lang.ir import dtypes
+from wave_lang.ir.index import Expr
 from wave_lang.ir.types import Buffer, Dense, Layout, Parameter, Scalar, Strided, show
 from wave_lang.launch.overlap import repeats_elements, share_elements
+
+_SIZE_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "floordiv": lambda a, b: a // (b or 1),
+    "mod": lambda a, b: a % (b or 1),
+    "min": torch.sym_min,
+    "max": torch.sym_max,
+    "lt": lambda a, b: 1 if a < b else 0,
+    "eq": lambda a, b: 1 if a == b else 0,
+    "select": lambda condition, a, b: a if condition else b,
+}
 
 
 def bind(
@@ -59,12 +70,14 @@ def _checked(kernel: str, parameter: Parameter, value: Any) -> Any:
     return value
 
 
-def _checked_scalar(what: str, parameter: Scalar, value: Any) -> int | float:
+def _checked_scalar(what: str, parameter: Scalar, value: Any) -> Any:
     dtype = parameter.dtype
-    if dtypes.is_float(dtype) and isinstance(value, numbers.Real | torch.SymFloat | torch.SymInt):
+    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return value
+    if dtypes.is_float(dtype) and isinstance(value, numbers.Real):
         return float(value)
     low, high = dtypes.limits(dtype)
-    if isinstance(value, numbers.Integral | torch.SymInt) and low <= int(value) <= high:
+    if isinstance(value, numbers.Integral) and low <= int(value) <= high:
         return bool(value) if dtype == dtypes.i1 else int(value)
     shown = "a tensor" if isinstance(value, Tensor) else repr(value)
     raise ArgumentError(
@@ -86,6 +99,11 @@ def read_sizes(
     return sizes
 
 
+def evaluate(expr: Expr, sizes: Mapping[str, Any]) -> Any:
+    """The expression's value. Sizes may be `torch.SymInt`s."""
+    return expr.fold(lambda v: sizes[v.name], lambda name, *args: _SIZE_FUNCTIONS[name](*args))
+
+
 def check_shapes(
     kernel: str, parameters: Sequence[Parameter], arguments: Mapping[str, Any]
 ) -> dict[str, int]:
@@ -102,7 +120,7 @@ def check_shapes(
                     f"give {symbol} in subs",
                     buffer.location,
                 )
-            expected = declared.substitute(sizes).offset
+            expected = evaluate(declared, sizes)
             if actual != expected:
                 others = sorted({f"'{sources[symbol][1]}'" for symbol in declared.variables})
                 reason = f"argument {' and '.join(others)} has" if others else "it is compiled for"

@@ -166,7 +166,7 @@ class WaveKernel(_Callable):
 
     def _graph(self, sizes: Mapping[str, int]) -> Kernel:
         outline = self._signature()
-        fixed = {s: n for s, n in sizes.items() if s in outline.tile_sizing | outline.untiled}
+        fixed = {s: n for s, n in sizes.items() if s in outline.fixed}
         try:
             return self._definition.build({**self._subs, **fixed}, sizes.keys() - fixed.keys())
         except MissingSymbolError as error:

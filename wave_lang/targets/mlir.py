@@ -7,11 +7,12 @@ vectors by themselves where the two meet.
 from __future__ import annotations
 
 import itertools
+import json
 import math
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from wave_lang.ir import index
 from wave_lang.ir.index import Atom, Expr, Var
@@ -41,6 +42,17 @@ class MemRef:
     type: str
 
 
+@dataclass(frozen=True)
+class TensorValue:
+    name: str
+    shape: tuple[int | None, ...]
+    element: str
+
+    @property
+    def type(self) -> str:
+        return f"tensor<{''.join('?x' if n is None else f'{n}x' for n in self.shape)}{self.element}>"
+
+
 Operand = Value | int | float
 Body = Callable[[Expr, Sequence[Value]], Sequence[Value] | None]
 
@@ -52,7 +64,7 @@ def vector_type(element: str, lanes: int) -> str:
 def _literal(number: float, element: str) -> str:
     if element == "i1":
         return "true" if number else "false"
-    if not element.startswith("f"):
+    if "f" not in element:
         return str(int(number))
     if math.isfinite(number):
         return f"{number:.17e}"
@@ -284,6 +296,49 @@ class Code:
     def prefetch(self, memory: MemRef, at: Value, locality: int) -> None:
         place = f"{memory.name}[{at}]"
         self.statement(f"memref.prefetch {place}, read, locality<{locality}>, data : {memory.type}")
+
+    # Tensors, in host code
+
+    def tensor(self, text: str, shape: tuple[int | None, ...], element: str) -> TensorValue:
+        return TensorValue(self._fixed(text, element).name, shape, element)
+
+    def tensor_size(self, x: TensorValue, axis: int) -> Value:
+        return self.pure(f"tensor.dim {x.name}, {self.index(axis)} : {x.type}", "index", 0)
+
+    def _sizes(self, x: TensorValue, sizes: Sequence[Value] = ()) -> str:
+        axes = [axis for axis, size in enumerate(x.shape) if size is None]
+        dynamic = [sizes[axis] if sizes else self.tensor_size(x, axis) for axis in axes]
+        return f"{{{_names(dynamic)}}}" if dynamic else ""
+
+    def new_tensor(
+        self, shape: tuple[int | None, ...], element: str, sizes: Sequence[Value], zeroed: bool
+    ) -> TensorValue:
+        like = TensorValue("", shape, element)
+        how = f"splat {self.constant(0, element)}" if zeroed else "empty"
+        return self.tensor(f"flow.tensor.{how} : {like.type}{self._sizes(like, sizes)}", shape, element)
+
+    def dispatch(
+        self,
+        symbol: str,
+        workgroups: Value,
+        constants: Sequence[Value],
+        operands: Sequence[TensorValue],
+        written: Sequence[TensorValue],
+    ) -> list[TensorValue]:
+        """Runs an executable, and returns the new values of the operands that it writes."""
+        names = ", ".join(x.name for x in (*constants, *operands))
+        types = [x.type for x in constants] + [x.type + self._sizes(x) for x in operands]
+        tied = ", ".join(x.name + self._sizes(x) for x in written)
+        results = [replace(x, name=self._fresh()) for x in written]
+        self.statement(
+            f"{', '.join(x.name for x in results)} = flow.dispatch @{symbol}::@{symbol}"
+            f"[{workgroups}]({names}) : ({', '.join(types)}) -> ({tied})"
+        )
+        return results
+
+    def require(self, condition: Expr, message: str) -> None:
+        if condition != index.ONE:
+            self.statement(f"cf.assert {self.holds(condition)}, {json.dumps(message, ensure_ascii=False)}")
 
     # Control flow
 

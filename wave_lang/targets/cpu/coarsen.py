@@ -84,7 +84,10 @@ def _matrix_blocks(kernel: Kernel, machine: Machine, resizable: list[str]) -> di
                 rows = _ROWS // 4 if streams else _ROWS
                 others.setdefault(dim, _Block(rows, 2, 4 * machine.block_rows))
         if lane is not None:
-            width = _STREAMING_LANES if streams else min(int(os.environ.get("NB",machine.l2_bytes // 2)) // (4 * depth), 1024)
+            width = min(int(os.environ.get("NB",machine.l2_bytes // 2)) // (4 * depth), _ROWS)
+            # An mma that lacks the dimension is repeated for each of its blocks.
+            if streams and all(lane in x.dims for x in operations if isinstance(x, ops.Mma)):
+                width = _STREAMING_LANES
             width = max(width // machine.panel, 1) * machine.panel
             lanes.setdefault(lane, _Block(width, machine.panel, machine.panel))
     return lanes | {dim: block for dim, block in others.items() if dim not in lanes}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch.fx import Node
 
-from wave_lang.ir import index, ops
+from wave_lang.ir import ops
 from wave_lang.ir.graph import (
     axes_of,
     body_of,
@@ -60,14 +60,8 @@ def free_loop_dims(kernel: Kernel) -> list[str]:
     return [dim for dim in candidates if dim not in pinned]
 
 
-def covers_exactly(kernel: Kernel, loop: ops.Iterate) -> bool:
-    dim = kernel.dimensions[loop.axis]
-    whole = index.ceildiv(dim.extent, dim.span)
-    return dim.axis is None and (loop.start, loop.step, loop.count) == (index.ZERO, 1, whole)
-
-
 def _steps_can_merge(kernel: Kernel, loop: Node, op: ops.Iterate) -> bool:
-    if not covers_exactly(kernel, op) or op.reads & op.writes:
+    if not kernel.steps_exactly(op) or op.reads & op.writes:
         return False
     accumulating: set[Node] = set()
     for slot, last in zip(carried_of(loop), yielded_of(loop), strict=True):

@@ -23,7 +23,7 @@ from wave_lang.targets.cpu.machine import Machine
 _DYNAMIC_EXTENT = 1024  # a guess, used only to weigh one order against another
 _FREE_TILE = 256
 # Rough cycles, where a vector operation takes one.
-_TRANSPOSE_PER_VECTOR, _GATHER_PER_ELEMENT, _ACROSS_LANES = 2.0, 1.5, 10.0
+_PACK_PER_VECTOR, _TRANSPOSE_PER_VECTOR, _GATHER_PER_ELEMENT, _ACROSS_LANES = 1.0, 2.0, 1.5, 10.0
 
 
 def first_of(order: Dims, dims: Dims) -> str | None:
@@ -102,7 +102,7 @@ class _CostModel:
         if op.is_structural:
             return 0.0
         if lane is None:
-            return 1.0 / self.width if node in self.feeds else 1.0
+            return 0.0 if node in self.feeds else 1.0
         per_vector = math.ceil(self.reach[lane] / self.width) / self.reach[lane]
         if isinstance(op, ops.Reduce) and op.dim == lane:
             return per_vector + _ACROSS_LANES / self.reach[lane]
@@ -111,4 +111,6 @@ class _CostModel:
             if across is None or min(self.reach[across], self.reach[lane]) < self.width:
                 return _GATHER_PER_ELEMENT
             return per_vector * (1 + _TRANSPOSE_PER_VECTOR)
+        if isinstance(op, ops.Read) and node in self.feeds:
+            return per_vector * (1 + _PACK_PER_VECTOR)
         return per_vector / 2 if isinstance(op, ops.Mma) else per_vector

@@ -83,10 +83,17 @@ class MultiplyingNest(Nest):
 
         def steps(first: Expr, size: int, totals: Sequence[Value]) -> Sequence[Value]:
             for k in range(size):
+                if self.pf and size > 1:
+                  for x in self.factors:
+                    op = op_of(x)
+                    if isinstance(op, ops.Read) and self.stage.lane in op.dims:
+                        t = access.tensor_target(self.program, op, points[0].moved(self.depth, first + k), [], self.limits)
+                        self.code.prefetch(t.memory, self.code.index(t.address.substitute({"$lane": 0}) + self.pf), int(os.environ.get("LOC", 2)))
                 totals = self._outer_product(points, first + k, totals)
             return totals
 
         totals = self._start(points)
+        self.pf = int(os.environ.get("PF", 0))
         totals = self.code.loop(whole, lambda i, t: steps(i * unroll, unroll, t), totals)
         totals = self.code.loop(count % unroll, lambda i, t: steps(whole * unroll + i, 1, t), totals)
         self._finish(points, [arithmetic.rounded(self.code, t, self.dtype) for t in totals])

@@ -64,7 +64,7 @@ class Program:
         before = self.origins[axis], self._inside[axis]
         offset = op.start + step * self._spans[axis] * op.step
         self.origins[axis] = self.code.abbreviate(before[0] + offset)
-        self._inside[axis] = freedom.covers_exactly(self.kernel, op)
+        self._inside[axis] = self.kernel.steps_exactly(op)
         self.steps[loop] = step, op.count
         self.open_axes.add(axis)
         yield

@@ -1,6 +1,6 @@
 """Checks each kernel against PyTorch, then times both in the same run.
 
-Usage: python benchmarks/kernels.py [--seed N] [suite ...]
+Usage: python benchmarks/kernel_speed.py [--seed N] [suite ...]
 """
 
 import argparse
@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import sources
@@ -125,17 +126,16 @@ def call():
 
 def compile_once():
     """Run in a process of its own by `compiling`."""
-    import time
-
-    start = time.perf_counter()
+    kernel = sources.attention(causal=True)
     options = WaveCompileOptions(subs={K1: 64, N: 64}, dynamic_symbols=[B, M, K2])
-    wave_compile(options, sources.attention(causal=True))
+    start = time.perf_counter()
+    wave_compile(options, kernel)
     print(time.perf_counter() - start)
 
 
 def compiling():
     def seconds(cache):
-        command = [sys.executable, "-c", "import kernels; kernels.compile_once()"]
+        command = [sys.executable, "-c", "import kernel_speed; kernel_speed.compile_once()"]
         env = {**os.environ, "WAVE_CACHE_DIR": cache}
         return float(subprocess.check_output(command, env=env, cwd=Path(__file__).parent))
 

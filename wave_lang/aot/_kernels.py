@@ -1,0 +1,174 @@
+"""Puts kernels into a model's module: first as plain bodies, and at last as executables."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.fx import Graph, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from wave_lang.aot._mlir import KernelCall, Module, TorchType
+from wave_lang.compiler.pipeline import cpu_passes, run_passes
+from wave_lang.ir.types import Buffer, Panels
+from wave_lang.language.arguments import read_sizes
+from wave_lang.passes.coverage import writes_all_of
+from wave_lang.rewrites.editing import value
+from wave_lang.targets.cpu.dispatch import dispatch
+from wave_lang.targets.cpu.emit import Executable, emit
+from wave_lang.targets.cpu.machine import Machine
+from wave_lang.targets.mlir import Code, TensorValue, Value
+from wave_lang.torch_ops.operator import KernelOperator, operator_named
+
+_SCALARS = {"!torch.int": "i64", "!torch.float": "f64", "!torch.bool": "i1"}
+
+
+def _kernel_nodes(program: ExportedProgram) -> Iterator[tuple[Node, KernelOperator]]:
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes:
+            if node.op == "call_function" and (operator := operator_named(str(node.target))):
+                yield node, operator
+
+
+def bound_sizes(program: ExportedProgram) -> None:
+    """Tell each kernel the largest value of any dynamic size that one of its tiles must hold."""
+    for node, operator in _kernel_nodes(program):
+        pairs = zip(operator.inputs, map(value, node.args), strict=True)
+        shapes = {p.name: x.shape for p, x in pairs if isinstance(p, Buffer)}
+        largest = {}
+        for symbol, (size, _) in read_sizes(operator.inputs, shapes).items():
+            if symbol in operator.outline.untiled and isinstance(size, torch.SymInt):
+                most = size.node.shape_env.bound_sympy(size.node.expr).upper
+                if isinstance(most, sympy.Integer):
+                    largest[symbol] = int(most)
+        if largest:
+            node.target = _bounded(operator, tuple(largest.items())).overload
+
+
+@functools.cache
+def _bounded(operator: KernelOperator, largest: tuple[tuple[str, int], ...]) -> KernelOperator:
+    return KernelOperator(operator.definition, operator.subs, dict(largest), operator.reference)
+
+
+def trace_plain_bodies(program: ExportedProgram) -> list[tuple[str, Graph]]:
+    """What each library operator does, in PyTorch's operators, for each set of types it is given."""
+    bodies: dict[tuple[object, ...], tuple[str, Graph]] = {}
+    for node, operator in _kernel_nodes(program):
+        if operator.reference is None:
+            continue
+        inputs = [value(x) for x in node.args]
+        key = (operator, *(tuple(n if isinstance(n, int) else None for n in x.shape) for x in inputs))
+        if key not in bodies:
+            with inputs[0].fake_mode:
+                fresh = [torch.empty(x.shape, dtype=x.dtype) for x in inputs]
+            graph = make_fx(operator.reference, tracing_mode="symbolic")(*fresh).graph
+            graph.eliminate_dead_code()
+            bodies[key] = f"torch.{node.target}".removesuffix(".default"), graph
+    return list(bodies.values())
+
+
+def attach_plain_bodies(module: Module, bodies: list[tuple[str, Graph]]) -> None:
+    calls = module.kernel_calls(operator_named)
+    functions = {}
+    for operator, graph in bodies:
+        name, types = module.add_plain_body(graph, operator)
+        functions[operator, types] = name
+    for call in calls:
+        if function := functions.get((call.operator, call.operand_types)):
+            module.redirect(call, function)
+
+
+def expand_kernels(module: Module, machine: Machine, library_too: bool) -> int:
+    """Compile kernels into the module. Returns the most scratch memory that one needs."""
+    expanded: dict[tuple[object, ...], tuple[str, Executable]] = {}
+    for call in module.kernel_calls(operator_named):
+        operator = operator_named(call.operator)
+        assert operator is not None
+        if operator.reference is not None and not library_too:
+            continue
+        key = (operator, call.operand_types, *call.constants)
+        if key not in expanded:
+            expanded[key] = _expand(module, call, operator, machine)
+        function, executable = expanded[key]
+        packings = [
+            (position, functools.partial(_pack, layout=layout), layout)
+            for position, layout in _packed_operands(operator, executable).items()
+        ]
+        module.redirect(call, function, packings)
+    module.remove_unused()
+    return max((executable.scratch_bytes for _, executable in expanded.values()), default=0)
+
+
+def _packed_operands(operator: KernelOperator, executable: Executable) -> dict[int, Panels]:
+    buffers = (executable.kernel.buffers.get(p.name) for p in operator.inputs)
+    return {i: b.layout for i, b in enumerate(buffers) if b and isinstance(b.layout, Panels)}
+
+
+def _pack(tensor: Tensor, layout: Panels) -> Tensor:
+    tensor = tensor.movedim(layout.axis, -1)
+    padded = torch.nn.functional.pad(tensor, (0, -tensor.shape[-1] % layout.width))
+    return padded.unflatten(-1, (-1, layout.width)).movedim(-2, 0).contiguous()
+
+
+def _expand(
+    module: Module, call: KernelCall, operator: KernelOperator, machine: Machine
+) -> tuple[str, Executable]:
+    """Adds the executable, and a function with the operator's types that dispatches it."""
+    types = dict(zip((p.name for p in operator.inputs), call.operand_types, strict=True))
+    shapes: dict[str, Any] = {name: t.shape for name, t in types.items() if t.shape is not None}
+    sizes = {symbol: size for symbol, (size, _) in read_sizes(operator.inputs, shapes).items()}
+    kernel = operator.build(sizes)
+    zeroed = {name for name in kernel.written if not writes_all_of(kernel, name)}
+    constant = {operator.inputs[position].name for position in call.constants} - kernel.written
+    parameters = tuple(
+        replace(p, constant=True) if isinstance(p, Buffer) and p.name in constant else p
+        for p in kernel.parameters
+    )
+    kernel = run_passes(replace(kernel, parameters=parameters), cpu_passes(machine))
+    function = module.unused_name(f"call_{operator.name}")
+    executable = emit(kernel, machine, function.removeprefix("call_"))
+
+    for position, layout in _packed_operands(operator, executable).items():
+        name = operator.inputs[position].name
+        shape = list(_pack(call.constants[position].to("meta"), layout).shape)
+        types[name] = TorchType(f"!torch.vtensor<{shape},{types[name].element}>".replace(" ", ""))
+    code = Code()
+    inputs = {name: _from_torch(code, f"%arg{i}", t) for i, (name, t) in enumerate(types.items())}
+    wanted = {b.name: t.shape or () for b, t in zip(operator.results, call.result_types, strict=True)}
+    threads = int(os.environ.get("TH", max(os.cpu_count() or 1, 1)))
+    tensors = dispatch(code, executable, inputs, wanted, zeroed, threads)
+    results = [
+        code.tensor(f"torch_c.from_builtin_tensor {x.name} : {x.type} -> {t.text}", x.shape, x.element).name
+        for x, t in zip(tensors, call.result_types, strict=True)
+    ]
+    declared = ", ".join(f"%arg{i}: {t.text}" for i, t in enumerate(types.values()))
+    result_types = ", ".join(t.text for t in call.result_types)
+    module.merge(
+        "\n".join(
+            [
+                executable.text.replace("source public", "source private", 1),
+                f"func.func private @{function}({declared}) -> ({result_types}) {{",
+                *code.lines,
+                f"return {', '.join(results)} : {result_types}",
+                "}",
+            ]
+        )
+    )
+    return function, executable
+
+
+def _from_torch(code: Code, name: str, kind: TorchType) -> TensorValue | Value:
+    if kind.shape is None:
+        element = _SCALARS[kind.text]
+        x = code.pure(f"torch_c.to_{element} {name}", element, 0)
+        return code.convert("extui", x, "i64") if element == "i1" else x
+    builtin = TensorValue(name, kind.shape, kind.element).type
+    text = f"torch_c.to_builtin_tensor {name} : {kind.text} -> {builtin}"
+    return code.tensor(text, kind.shape, kind.element)

@@ -1,0 +1,59 @@
+"""Decomposes an exported program, and hands its heavy operations to the library's kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Graph, Node
+
+from wave_lang.rewrites.attention import rewrite_attention
+from wave_lang.rewrites.editing import arguments, aten, source, value
+from wave_lang.rewrites.linear import rewrite_addmm, rewrite_linear
+from wave_lang.rewrites.norms import rewrite_layer_norm
+
+_ATTENTION = aten.scaled_dot_product_attention.default
+
+# Each leaves the graph as it was if its conditions do not hold.
+_REWRITES: dict[Any, Callable[[Node], None]] = {
+    aten.linear.default: rewrite_linear,
+    aten.addmm.default: rewrite_addmm,
+    aten.layer_norm.default: rewrite_layer_norm,
+    _ATTENTION: rewrite_attention,
+}
+
+
+def rewrite_model(program: ExportedProgram) -> ExportedProgram:
+    """A new program that computes the same, and can still be run by PyTorch."""
+    table = torch.export.default_decompositions()
+    for kept in (*_REWRITES, aten.silu.default):
+        if kept in table:
+            table.pop(kept)
+    program = program.run_decompositions(table)
+    graph = program.graph
+    for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
+        graph.erase_node(node)
+    with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
+        for node in list(graph.nodes):
+            if node.target in _REWRITES:
+                _REWRITES[node.target](node)
+        _cancel_permutations(graph)
+    # A kernel's result is dense, whatever strides the operator that it replaces would have given.
+    for node in graph.find_nodes(op="call_function", target=aten.view.default):
+        node.target = aten.reshape.default
+    graph.eliminate_dead_code()
+    program.graph_module.recompile()
+    if graph.find_nodes(op="call_function", target=_ATTENTION):
+        program = program.run_decompositions()
+    return program
+
+
+def _cancel_permutations(graph: Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=aten.permute.default):
+        inner = source(arguments(node)["self"])
+        if inner.target == aten.permute.default:
+            rank, first = value(node).ndim, arguments(inner)["dims"]
+            if [first[axis] % rank for axis in arguments(node)["dims"]] == list(range(rank)):
+                node.replace_all_uses_with(arguments(inner)["self"])

@@ -1,0 +1,70 @@
+"""Host code that runs a kernel's executable on tensors, inside an IREE module."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+from wave_lang.ir import dtypes, index
+from wave_lang.ir.kernel import THREADS
+from wave_lang.ir.types import Buffer, Panels, Scalar
+from wave_lang.targets.cpu.emit import Executable, scalar_word
+from wave_lang.targets.mlir import Code, TensorValue, Value
+
+
+def dispatch(
+    code: Code,
+    executable: Executable,
+    inputs: Mapping[str, TensorValue | Value],
+    results: Mapping[str, tuple[int | None, ...]],
+    zeroed: Collection[str],
+    threads: int,
+) -> list[TensorValue]:
+    """The written tensors. `results` gives their shapes, and scalars are i64 or f64."""
+    kernel = executable.kernel
+    tensors = {name: x for name, x in inputs.items() if isinstance(x, TensorValue)}
+    _define_sizes(code, executable, tensors)
+    code.variables[str(THREADS)] = code.index(threads)
+    for name, expr in kernel.derived.items():
+        code.variables[name] = code.index(expr)
+    for name, shape in results.items():
+        if name not in tensors:
+            buffer = kernel.buffers[name]
+            sizes = [code.index(size) for size in buffer.declared]
+            tensors[name] = code.new_tensor(shape, _element(buffer), sizes, name in zeroed)
+            code.variables.update(zip(map(str, map(buffer.actual_size, range(len(sizes)))), sizes, strict=True))
+
+    scalars = {scalar_word(p.name): inputs[p.name] for p in kernel.parameters if isinstance(p, Scalar)}
+    constants = []
+    for word in executable.words:
+        x = scalars.get(word) or code.variables[word]
+        assert isinstance(x, Value)
+        wide = code.convert("bitcast" if x.element == "f64" else "index_cast", x, "i64")
+        halves = wide, code.op("arith.shrui", wide, 32)
+        constants += (code.convert("trunci", half, "i32") for half in halves)
+    operands = [tensors[name] for name in kernel.buffers]
+    workgroups = code.index(executable.workgroups)
+    return code.dispatch(executable.symbol, workgroups, constants, operands, [tensors[name] for name in results])
+
+
+def _element(buffer: Buffer) -> str:
+    return dtypes.FROM_TORCH[dtypes.to_torch(buffer.dtype)].name
+
+
+def _define_sizes(code: Code, executable: Executable, tensors: Mapping[str, TensorValue]) -> None:
+    """Reads the dynamic sizes, and checks them, since the kernel trusts them with its addresses."""
+    kernel = executable.kernel
+    given = [kernel.buffers[name] for name in tensors]
+    given = [buffer for buffer in given if not isinstance(buffer.layout, Panels)]
+    for buffer in sorted(given, key=lambda b: b.own_size):
+        for axis, declared in enumerate(buffer.declared):
+            size = code.tensor_size(tensors[buffer.name], axis)
+            code.variables[str(buffer.actual_size(axis))] = size
+            if str(declared) in kernel.dynamic:
+                code.variables.setdefault(str(declared), size)
+    for buffer in given:
+        for axis, (dim, size) in enumerate(zip(buffer.dims, buffer.shape, strict=True)):
+            message = f"kernel {kernel.name}: argument '{buffer.name}' has the wrong size for {dim}"
+            code.require(index.equal(buffer.actual_size(axis), size), message)
+    for name, most in kernel.largest.items():
+        message = f"kernel {kernel.name}: {name} is more than {most}"
+        code.require(index.less(index.var(name), most + 1), message)
