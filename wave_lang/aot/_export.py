@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 # The compiler is imported inside the functions, so that a server that only loads can do without.
 
-_SCRATCH_BYTES = int(os.environ.get("SB", 128)) << 10  # the least that IREE's runtime gives a worker
+_SCRATCH_BYTES = 128 << 10  # the least that IREE's runtime gives a worker
 _FLAGS = ["--iree-input-type=torch", "--iree-input-demote-f64-to-f32=false"]
 
 FilePath = str | os.PathLike[str]
@@ -143,5 +143,5 @@ class ExportOutput:
                 return memory_output(path.read_bytes())
         with replacing(save_to) as draft:
             module, flags = self._expanded(target_cpu, library_too=True)
-            compile_to(draft, module.bytecode(), [*flags, *_FLAGS, *os.environ.get("XF","").split()], "the model")
+            compile_to(draft, module.bytecode(), [*flags, *_FLAGS], "the model")
         return None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -142,7 +141,7 @@ def _expand(
     code = Code()
     inputs = {name: _from_torch(code, f"%arg{i}", t) for i, (name, t) in enumerate(types.items())}
     wanted = {b.name: t.shape or () for b, t in zip(operator.results, call.result_types, strict=True)}
-    threads = int(os.environ.get("TH", max(os.cpu_count() or 1, 1)))
+    threads = torch.get_num_threads()
     tensors = dispatch(code, executable, inputs, wanted, zeroed, threads)
     results = [
         code.tensor(f"torch_c.from_builtin_tensor {x.name} : {x.type} -> {t.text}", x.shape, x.element).name

@@ -16,7 +16,7 @@ from wave_lang.launch import host
 class LoadedModel:
     """Called like the model that was exported. Only `load` makes one."""
 
-    def __init__(self, data: bytes | memoryview, what: str) -> None:
+    def __init__(self, data: bytes, what: str) -> None:
         from wave_lang.launch.runtime import Function, Vmfb
 
         damaged = f"{what} is truncated, damaged or not a VMFB", "export the model again"
@@ -54,8 +54,13 @@ def load(source: str | os.PathLike[str] | bytes | memoryview) -> LoadedModel:
 
     The file holds machine code, so load only what you would run as a program.
     """
-    if isinstance(source, bytes | memoryview):
-        return LoadedModel(source, "the VMFB")
-    if not isinstance(source, str | os.PathLike):
-        raise LoadError(f"load cannot read a {type(source).__name__}", "give a path, or bytes")
-    return LoadedModel(Path(source).read_bytes(), os.fspath(source))
+    if isinstance(source, str | os.PathLike):
+        return LoadedModel(Path(source).read_bytes(), os.fspath(source))
+    try:
+        data = bytes(memoryview(source))
+    except TypeError:
+        raise LoadError(
+            f"load cannot read a {type(source).__name__}",
+            "give a path, bytes, or compile(None).map_memory()",
+        ) from None
+    return LoadedModel(data, "the VMFB")

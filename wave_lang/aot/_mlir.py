@@ -73,7 +73,7 @@ class _Weights(FxImporterHooks):  # type: ignore[misc]
             data = prepare(tensor.detach())
             kind = ir.RankedTensorType.get(list(data.shape), ir.Type.parse(element))
             buffer = data.reshape(-1).view(torch.uint8).numpy()
-            attribute = ir.DenseResourceElementsAttr.get_from_buffer(buffer, "weight", kind, alignment=64)
+            attribute = ir.DenseResourceElementsAttr.get_from_buffer(buffer, "weight", kind, alignment=data.itemsize)
             self._seen[key] = tensor, attribute  # the tensor is held so that its address stays its own
             self.data[attribute] = data
         attribute = self._seen[key][1]

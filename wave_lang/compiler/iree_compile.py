@@ -27,8 +27,11 @@ def version() -> str:
 
 
 def compile_to(output: Path, source: bytes, flags: Sequence[str], what: str) -> None:
-    command = [str(_package() / "_mlir_libs" / "iree-compile"), "-", *flags, "-o", str(output)]
-    done = subprocess.run(command, input=source, capture_output=True, check=False)
+    with tempfile.NamedTemporaryFile(suffix=".mlir") as file:
+        file.write(source)
+        file.flush()
+        command = [_package() / "_mlir_libs" / "iree-compile", file.name, *flags, "-o", output]
+        done = subprocess.run(command, capture_output=True, check=False)
     if done.returncode:
         lines = done.stderr.decode(errors="replace").splitlines()
         report = "\n".join(line[:400] for line in lines[:12])

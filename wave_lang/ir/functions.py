@@ -19,7 +19,10 @@ _ANY: tuple[Kind, ...] = ("float", "int", "bool")
 
 @dataclass(frozen=True, repr=False)
 class Function:
-    """A function of operands of one dtype. Narrow floats reach `reference` widened to f32."""
+    """A function of operands of one dtype.
+
+    `reference` gets narrow floats widened to f32, and its result is rounded to the dtype.
+    """
 
     name: str
     kinds: tuple[Kind, ...]
@@ -39,7 +42,9 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _remainder(a: Tensor, b: Tensor) -> Tensor:
-    return torch.fmod(a, b if a.is_floating_point() else torch.where((b == 0) | (b == -1), 1, b))
+    if a.is_floating_point():
+        return torch.fmod(a.double(), b.double())  # in f32, PyTorch's overflows on a large quotient
+    return torch.fmod(a, torch.where((b == 0) | (b == -1), 1, b))
 
 
 def _round_away(x: Tensor) -> Tensor:
@@ -48,7 +53,7 @@ def _round_away(x: Tensor) -> Tensor:
 
 
 def _cbrt(x: Tensor) -> Tensor:
-    return x.double().abs().pow(1 / 3).to(x.dtype).copysign(x)
+    return x.double().abs().pow(1 / 3).copysign(x)
 
 
 ADD = Function("add", _NUMBER, torch.add)
@@ -84,7 +89,7 @@ CBRT = Function("cbrt", _FLOAT, _cbrt)
 RECIPROCAL = Function("reciprocal", _FLOAT, torch.reciprocal)
 SIN = Function("sin", _FLOAT, torch.sin)
 COS = Function("cos", _FLOAT, torch.cos)
-SINH = Function("sinh", _FLOAT, torch.sinh)
+SINH = Function("sinh", _FLOAT, lambda x: x.double().sinh())
 TANH = Function("tanh", _FLOAT, torch.tanh)
 ROUND = Function("round", _FLOAT, _round_away)
 ROUNDEVEN = Function("roundeven", _FLOAT, torch.round)

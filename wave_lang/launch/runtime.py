@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_SPIN_MICROSECONDS = int(os.environ.get("SPIN", 0))
 _LEAST_SCRATCH_BYTES = 1 << 20
 _ELEMENT_TYPES = {
     torch.bool: "BOOL_8",
@@ -42,7 +41,6 @@ def _device(process: int, threads: int, scratch_bytes: int) -> Any:
     settings = {
         "task_topology_group_count": threads,
         "task_worker_local_memory": scratch_bytes,
-        "task_worker_spin_us": _SPIN_MICROSECONDS,
     }
     rt.flags.parse_flags(*(f"--{name}={value}" for name, value in settings.items()))
     try:
@@ -54,7 +52,7 @@ def _device(process: int, threads: int, scratch_bytes: int) -> Any:
 class Vmfb:
     """Opening one runs none of its code."""
 
-    def __init__(self, data: bytes | memoryview) -> None:
+    def __init__(self, data: bytes) -> None:
         self._module = rt.VmModule.copy_buffer(_instance(), data)
 
     def find_attribute(self, key: str) -> tuple[str, str] | None:

@@ -93,7 +93,7 @@ def inline_single_steps(kernel: Kernel) -> Kernel:
             self.visit_all(n for n in body if not isinstance(n.target, ops.Carried | ops.Yield))
             return None
 
-    return replace(kernel, body=Inliner().run(kernel.body))
+    return remove_dead_code(replace(kernel, body=Inliner().run(kernel.body)))
 
 
 def _runs_once(node: Node) -> bool:

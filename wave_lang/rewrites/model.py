@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -23,15 +24,13 @@ _REWRITES: dict[Any, Callable[[Node], None]] = {
     aten.layer_norm.default: rewrite_layer_norm,
     _ATTENTION: rewrite_attention,
 }
+# IREE takes these, but not what PyTorch would decompose them into.
+_KEPT_FOR_IREE = (aten.squeeze.default, aten.squeeze.dim)
 
 
 def rewrite_model(program: ExportedProgram) -> ExportedProgram:
     """A new program that computes the same, and can still be run by PyTorch."""
-    table = torch.export.default_decompositions()
-    for kept in (*_REWRITES, aten.silu.default):
-        if kept in table:
-            table.pop(kept)
-    program = program.run_decompositions(table)
+    program = _decomposed(program, keep=[*_REWRITES, aten.silu.default])
     graph = program.graph
     for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
         graph.erase_node(node)
@@ -46,8 +45,19 @@ def rewrite_model(program: ExportedProgram) -> ExportedProgram:
     graph.eliminate_dead_code()
     program.graph_module.recompile()
     if graph.find_nodes(op="call_function", target=_ATTENTION):
-        program = program.run_decompositions()
+        program = _decomposed(program, keep=[])
     return program
+
+
+def _decomposed(program: ExportedProgram, keep: list[Any]) -> ExportedProgram:
+    table = torch.export.default_decompositions()
+    for operator in (*keep, *_KEPT_FOR_IREE):
+        if operator in table:
+            table.pop(operator)
+    with warnings.catch_warnings():
+        # PyTorch warns of its own use of this class.
+        warnings.filterwarnings("ignore", message=".*LeafSpec", category=FutureWarning)
+        return program.run_decompositions(table)
 
 
 def _cancel_permutations(graph: Graph) -> None:

@@ -293,9 +293,8 @@ class Code:
         name = "vector.scatter" if at.lanes else "vector.maskedstore"
         self.statement(f"{name} {self._masked(memory, at, mask, x)}")
 
-    def prefetch(self, memory: MemRef, at: Value, locality: int) -> None:
-        place = f"{memory.name}[{at}]"
-        self.statement(f"memref.prefetch {place}, read, locality<{locality}>, data : {memory.type}")
+    def prefetch(self, memory: MemRef, at: Value) -> None:
+        self.statement(f"memref.prefetch {memory.name}[{at}], read, locality<2>, data : {memory.type}")
 
     # Tensors, in host code
 

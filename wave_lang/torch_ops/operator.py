@@ -22,6 +22,7 @@ from wave_lang.passes.coverage import writes_all_of
 
 NAMESPACE = "wave_kernels"
 _LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
+_SCALARS = {"int": "SymInt", "float": "float", "bool": "bool"}
 _OPERATORS: dict[str, KernelOperator] = {}
 
 
@@ -122,7 +123,7 @@ def _overload(name: str) -> Any:
 
 def _schema(inputs: Sequence[Parameter], results: int, mutated: Sequence[str]) -> str:
     def declare(position: int, parameter: Parameter) -> str:
-        kind = "Tensor" if isinstance(parameter, Buffer) else dtypes.kind(parameter.dtype)
+        kind = "Tensor" if isinstance(parameter, Buffer) else _SCALARS[dtypes.kind(parameter.dtype)]
         if parameter.name in mutated:
             kind += f"(a{position}!)"
         return f"{kind} {parameter.name if parameter.name.isascii() else f'arg{position}'}"

@@ -96,6 +96,9 @@ class Target:
             lambda: [code.masked_load(memory, at, mask)],
         )[0]
 
+    def prefetch(self, ahead: int) -> None:
+        self.code.prefetch(self.memory, self.code.index(self.address.substitute({_LANE: ahead})))
+
     def store(self, x: Value) -> None:
         code, memory = self.code, self.memory
         at, lanes, mask = self._resolve()

@@ -17,12 +17,14 @@ from wave_lang.passes.simplify import inline_single_steps
 from wave_lang.targets.cpu.lanes import lane_of, resizable_dims
 from wave_lang.targets.cpu.layout import consecutive_dim
 from wave_lang.targets.cpu.machine import Machine
+from wave_lang.targets.cpu.pack import packed_constants
 from wave_lang.targets.cpu.schedule import schedule
 from wave_lang.targets.cpu.scratch import Scratch
-import os
-_DEPTH = int(os.environ.get("KC", 256))
-_ROWS = int(os.environ.get("MC", 1024))
-_STREAMING_LANES = int(os.environ.get("SL", 64))
+
+_DEPTH = 256
+_PACKED_DEPTH = 2048  # with no packing to keep in cache, fewer steps spare the accumulators
+_ROWS = 1024
+_STREAMING_LANES = 64
 _L1_ELEMENTS = 2048
 
 
@@ -74,8 +76,9 @@ def _matrix_blocks(kernel: Kernel, machine: Machine, resizable: list[str]) -> di
             continue
         depth = kernel.dimensions[op.dim].tile
         if op.dim in resizable:
-            depth = min(kernel.dimensions[op.dim].extent.value or _DEPTH, _DEPTH)
-            others[op.dim] = _Block(_DEPTH, machine.lanes)
+            most = _PACKED_DEPTH if packed_constants(kernel, node) else _DEPTH
+            depth = min(kernel.dimensions[op.dim].extent.value or most, most)
+            others[op.dim] = _Block(most, machine.lanes)
         factors = [type_of(x).dims for x in operands_of(node)[:2]]
         for dim in op.dims:
             if all(dim in dims for dims in factors) and dim != lane:
@@ -84,7 +87,7 @@ def _matrix_blocks(kernel: Kernel, machine: Machine, resizable: list[str]) -> di
                 rows = _ROWS // 4 if streams else _ROWS
                 others.setdefault(dim, _Block(rows, 2, 4 * machine.block_rows))
         if lane is not None:
-            width = min(int(os.environ.get("NB",machine.l2_bytes // 2)) // (4 * depth), _ROWS)
+            width = min(machine.l2_bytes // 2 // (4 * depth), _ROWS)
             # An mma that lacks the dimension is repeated for each of its blocks.
             if streams and all(lane in x.dims for x in operations if isinstance(x, ops.Mma)):
                 width = _STREAMING_LANES

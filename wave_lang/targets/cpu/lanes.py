@@ -33,7 +33,7 @@ def first_of(order: Dims, dims: Dims) -> str | None:
 def lane_of(kernel: Kernel, node: Node) -> str | None:
     """The lane of the loop that computes the node."""
     op = op_of(node)
-    if isinstance(op, ops.Pack) and op.lane:
+    if isinstance(op, ops.Pack) and op.lane in kernel.lanes and op.lane in domain_of(node):
         return op.lane
     return first_of(kernel.lanes, op.dims if isinstance(op, ops.Mma) else domain_of(node))
 

@@ -1,4 +1,7 @@
-"""The loop nest of an mma: outer products into a block of accumulators held in registers."""
+"""The loop nest of an mma: outer products into a block of accumulators held in registers.
+
+A strip of rows stays in L1 while it meets each panel of the other factor, which comes from L2.
+"""
 
 from __future__ import annotations
 
@@ -12,13 +15,14 @@ from wave_lang.ir.index import Expr
 from wave_lang.targets.cpu import access, arithmetic, vector_math
 from wave_lang.targets.cpu.access import Point
 from wave_lang.targets.cpu.nests import Nest
+from wave_lang.targets.cpu.pack import packed_constants
 from wave_lang.targets.cpu.program import Program
 from wave_lang.targets.cpu.schedule import Stage
 from wave_lang.targets.cpu.values import Values
 from wave_lang.targets.mlir import Value
 
-import os
 _UNROLL = 4
+_LINE_BYTES, _PREFETCH_BYTES = 64, 2048
 
 
 class MultiplyingNest(Nest):
@@ -31,6 +35,7 @@ class MultiplyingNest(Nest):
         self.limits[op.dim] = op.limit
         *self.factors, self.acc = operands_of(self.mma)
         self.dtype = type_of(self.mma).dtype
+        self.streamed = packed_constants(program.kernel, self.mma)
         in_lanes = [type_of(x).dims for x in self.factors if stage.lane in type_of(x).dims]
         # Rows that share the factor in the lanes share its loads.
         self.rows = max(
@@ -47,13 +52,7 @@ class MultiplyingNest(Nest):
             def strip(rows: list[dict[str, Expr]]) -> None:
                 self.sweep(point, groups, lambda columns, _: self._block(rows, columns))
 
-            def panel(columns: list[Point], _: object) -> None:
-                self._row_blocks(lambda rows: self._block(rows, columns))
-
-            if os.environ.get("ORDER") == "panel":
-                self.sweep(point, groups, panel)
-            else:
-                self._row_blocks(strip)
+            self._row_blocks(strip)
 
         self.outer_loops([self.rows], plane)
 
@@ -83,20 +82,22 @@ class MultiplyingNest(Nest):
 
         def steps(first: Expr, size: int, totals: Sequence[Value]) -> Sequence[Value]:
             for k in range(size):
-                if self.pf and size > 1:
-                  for x in self.factors:
-                    op = op_of(x)
-                    if isinstance(op, ops.Read) and self.stage.lane in op.dims:
-                        t = access.tensor_target(self.program, op, points[0].moved(self.depth, first + k), [], self.limits)
-                        self.code.prefetch(t.memory, self.code.index(t.address.substitute({"$lane": 0}) + self.pf), int(os.environ.get("LOC", 2)))
+                self._prefetch(points[0].moved(self.depth, first + k))
                 totals = self._outer_product(points, first + k, totals)
             return totals
 
         totals = self._start(points)
-        self.pf = int(os.environ.get("PF", 0))
         totals = self.code.loop(whole, lambda i, t: steps(i * unroll, unroll, t), totals)
         totals = self.code.loop(count % unroll, lambda i, t: steps(whole * unroll + i, 1, t), totals)
         self._finish(points, [arithmetic.rounded(self.code, t, self.dtype) for t in totals])
+
+    def _prefetch(self, point: Point) -> None:
+        """A constant in panels comes straight from memory, and is read in order."""
+        for op in self.streamed:
+            target = access.tensor_target(self.program, op, point, [], self.limits)
+            size = op.dtype.bitwidth() // 8
+            for offset in range(0, self.program.machine.panel * size, _LINE_BYTES):
+                target.prefetch((_PREFETCH_BYTES + offset) // size)
 
     def _pinned_values(self) -> Values:
         """For loads that should stay where they are, since registers are short."""

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from torch.fx import Node
 
-from wave_lang.ir import dtypes, index, ops
+from wave_lang.ir import dtypes, ops
 from wave_lang.ir.graph import Rewriter, op_of, operands_of, type_of, walk
 from wave_lang.ir.kernel import Kernel
 from wave_lang.ir.types import Panels
@@ -55,7 +55,7 @@ class _Packer(Rewriter):
             if plain and read is factor and dtype == dtypes.widened(dtype):
                 return None
             along = consecutive_dim(self.kernel, read) if read is not None else None
-            return ops.Pack(along if along in self.kernel.lanes else None)
+            return ops.Pack(along)
         assert lane is not None
         if read is not None and plain:
             if len(read.users) == len(factor.users) == 1 and self._store_in_panels(read, lane):
@@ -86,15 +86,19 @@ class _Packer(Rewriter):
         buffer = self.buffers[op.memory]
         readers = [n for n in walk(self.kernel.body) if getattr(n.target, "memory", "") == op.memory]
         aligned = lane in self.resizable and self.kernel.dimensions[lane].axis is not None
-        static = all(size.value is not None for size in buffer.shape)
+        static = all(size.value for size in buffer.shape)
         by_name = op.index == tuple(map(ops.coordinate, buffer.dims))
         if not (buffer.constant and readers == [read] and aligned and static and by_name):
-            return False
-        if index.product(buffer.shape) == index.ZERO:
             return False
         layout = Panels(buffer.dims.index(lane), self.machine.panel)
         self.buffers[op.memory] = replace(buffer, layout=layout)
         return True
+
+
+def packed_constants(kernel: Kernel, mma: Node) -> list[ops.Read]:
+    """The reads by which the mma takes a factor that was packed ahead of time."""
+    reads = (op_of(read) for read in map(_read_behind, operands_of(mma)[:2]) if read)
+    return [op for op in reads if isinstance(op, ops.Read) and isinstance(kernel.buffers[op.memory].layout, Panels)]
 
 
 def _read_behind(node: Node) -> Node | None:

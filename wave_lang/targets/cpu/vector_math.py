@@ -32,6 +32,10 @@ def _polynomial(code: Code, x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
+def _odd_polynomial(code: Code, x: Value, coefficients: Sequence[float]) -> Value:
+    return code.op("arith.mulf", x, _polynomial(code, code.op("arith.mulf", x, x), coefficients))
+
+
 def _clamp(code: Code, x: Value, low: float, high: float) -> Value:
     """Keeps NaN, and is one instruction for each side."""
     x = code.select(code.compare("ogt", low, x), low, x)
@@ -60,7 +64,7 @@ def exp(code: Code, x: Value) -> Value:
 
 def erf(code: Code, x: Value) -> Value:
     square = code.op("arith.mulf", x, x)
-    top = code.op("arith.mulf", x, _polynomial(code, square, _ERF_TOP))
+    top = _odd_polynomial(code, x, _ERF_TOP)
     near = code.op("arith.divf", top, _polynomial(code, square, _ERF_BOTTOM))
     is_far = code.compare("ogt", square, _ERF_LIMIT**2)
     return code.select(is_far, code.op("math.copysign", 1.0, x), near)
@@ -70,7 +74,7 @@ def sinh(code: Code, x: Value) -> Value:
     """A series near 0, where the exponentials would cancel."""
     size = code.op("math.absf", x)
     series = [1 / math.factorial(n) for n in range(1, 12, 2)]
-    near = code.op("arith.mulf", x, _polynomial(code, code.op("arith.mulf", x, x), series))
+    near = _odd_polynomial(code, x, series)
     root = exp(code, code.op("arith.mulf", size, 0.5))
     half = code.op("arith.mulf", code.op("arith.mulf", root, 0.5), root)
     far = code.op("math.copysign", code.op("arith.subf", half, code.op("arith.divf", 0.25, half)), x)
@@ -87,7 +91,7 @@ def sine(code: Code, x: Value, quarter_turns: int) -> Value:
     rest = fma(code, offset, high - math.pi - math.sin(math.pi), fma(code, offset, -high, wide))
     angle = _clamp(code, code.convert("truncf", rest, "f32"), -1.6, 1.6)
     series = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)]
-    result = code.op("arith.mulf", angle, _polynomial(code, code.op("arith.mulf", angle, angle), series))
+    result = _odd_polynomial(code, angle, series)
     halved = code.op("arith.mulf", turns, 0.5)
     is_even = code.compare("oeq", halved, code.op("math.floor", halved))
     return code.select(is_even, result, code.op("arith.negf", result))
@@ -102,7 +106,7 @@ def logarithm(code: Code, x: Value, base: float) -> Value:
     power = code.select(is_tiny, code.op("arith.subi", power, 24), power)
     ratio = code.op("arith.divf", code.op("arith.subf", mantissa, 1.0), code.op("arith.addf", mantissa, 1.0))
     series = [2 / n / math.log(base) for n in range(1, 10, 2)]
-    rest = code.op("arith.mulf", ratio, _polynomial(code, code.op("arith.mulf", ratio, ratio), series))
+    rest = _odd_polynomial(code, ratio, series)
     result = fma(code, code.convert("sitofp", power, "f32"), math.log(2, base), rest)
     result = code.select(code.compare("oeq", x, math.inf), math.inf, result)
     result = code.select(code.compare("oeq", x, 0.0), -math.inf, result)
@@ -118,11 +122,22 @@ def cbrt(code: Code, x: Value) -> Value:
     return code.select(code.compare("oeq", code.op("arith.addf", x, x), x), x, root)
 
 
+def _atan(code: Code, x: Value) -> Value:
+    """For x from 0 to infinity, by a series around 0, pi / 4 or pi / 2."""
+    is_low, is_high = code.compare("olt", x, 2**0.5 - 1), code.compare("ogt", x, 2**0.5 + 1)
+    top = code.select(is_low, x, code.select(is_high, -1.0, code.op("arith.subf", x, 1.0)))
+    bottom = code.select(is_low, 1.0, code.select(is_high, x, code.op("arith.addf", x, 1.0)))
+    centre = code.select(is_high, code.constant(math.pi / 2, "f32"), math.pi / 4)
+    series = [(-1) ** n / (2 * n + 1) for n in range(9)]
+    near = _odd_polynomial(code, code.op("arith.divf", top, bottom), series)
+    return code.op("arith.addf", code.select(is_low, 0.0, centre), near)
+
+
 def atan2(code: Code, y: Value, x: Value) -> Value:
     height, width = code.op("math.absf", y), code.op("math.absf", x)
     # Equal sides cover 0/0 and inf/inf.
     ratio = code.select(code.compare("oeq", height, width), 1.0, code.op("arith.divf", height, width))
-    angle = code.op("math.atan", ratio)
+    angle = _atan(code, ratio)
     angle = code.select(code.compare("oeq", code.op("arith.addf", height, width), 0.0), 0.0, angle)
     is_left = code.compare("slt", code.convert("bitcast", x, "i32"), 0)
     angle = code.select(is_left, code.op("arith.subf", math.pi, angle), angle)

@@ -1,0 +1,54 @@
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+
+from wave_lang.language import kernel as kernel_module
+from wave_lang.launch import host
+from wave_lang.targets.cpu.machine import machine_for
+
+# Each has a vector width and a register count of its own.
+CPUS = ["x86-64-v4", "x86-64-v3", "aarch64"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    for name in [name for name in os.environ if name.startswith("WAVE_")]:
+        del os.environ[name]
+    os.environ["WAVE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def _use_schedule_of(cpu, monkeypatch):
+    """A host that lacks the CPU's instructions runs its schedule, with LLVM adapting the vectors."""
+    machine = machine_for(cpu)
+    if host.missing_features(cpu):
+        machine = replace(machine, cpu=host.best_cpu())
+    monkeypatch.setattr(kernel_module, "machine_for", lambda name: machine)
+
+
+@pytest.fixture(params=["interpreter", "cpu"])
+def target(request):
+    return request.param
+
+
+@pytest.fixture(params=["interpreter", *CPUS])
+def any_target(request, monkeypatch):
+    """The interpreter, and the CPU target with every vector width."""
+    if request.param == "interpreter":
+        return "interpreter"
+    _use_schedule_of(request.param, monkeypatch)
+    return "cpu"
+
+
+@pytest.fixture
+def threads():
+    """Sets the number of PyTorch's threads until the test ends."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -1,0 +1,228 @@
+import math
+import operator
+
+import pytest
+import sympy
+import torch
+from helpers import TORCH, M, N, build, close, elementwise, run, same
+
+import wave_lang.kernel.lang as tkl
+import wave_lang.kernel.wave as tkw
+from wave_lang.errors import UnsupportedError
+from wave_lang.ir import dtypes, functions
+from wave_lang.targets.cpu import arithmetic
+
+SPECIAL = [0.0, -0.0, 0.5, -0.5, 1.0, -1.0, 1.5, 2.5, -2.5, 0.49999997, 1e-20, 1e-40, 88.5, 127.9]
+SPECIAL += [-200.0, 8388609.0, 1e30, -1e30, math.inf, -math.inf, math.nan]
+
+
+def apply(function, target, *inputs, result=None):
+    names = {value: key for key, value in TORCH.items()}
+    result = result or inputs[0].dtype
+    kernel = elementwise(function, *(names[x.dtype] for x in inputs), names[result])
+    return run(build(kernel, target, dynamic=[N]), *inputs, shape=len(inputs[0]), dtype=result)
+
+
+def pairs(values, dtype):
+    return torch.cartesian_prod(*[torch.tensor(values, dtype=dtype)] * 2).T.contiguous()
+
+
+UNARY = {
+    "abs": torch.abs,
+    "cbrt": lambda x: x.abs().pow(1 / 3).copysign(x),
+    "cos": torch.cos,
+    "erf": torch.erf,
+    "exp": torch.exp,
+    "exp2": torch.exp2,
+    "log": torch.log,
+    "log2": torch.log2,
+    "log10": torch.log10,
+    "reciprocal": torch.reciprocal,
+    "round": lambda x: (x.abs() + 0.5).floor().copysign(x),
+    "roundeven": torch.round,
+    "rsqrt": torch.rsqrt,
+    "sin": torch.sin,
+    "sinh": torch.sinh,
+    "softsign": lambda x: x / (1 + (x / 30).abs()),
+    "sqrt": torch.sqrt,
+    "tanh": torch.tanh,
+    "tanh_approx": torch.tanh,
+}
+
+
+@pytest.mark.parametrize("name", UNARY)
+def test_function_is_accurate_over_the_whole_range(name, target):
+    sizes = torch.logspace(-30, 7, 4001)
+    x = torch.cat([torch.tensor(SPECIAL), sizes, -sizes, torch.linspace(-90, 90, 20001)])
+    if name in ("sin", "cos"):
+        x = x[(x.abs() < 2**26) | ~x.isfinite()]
+    actual, expected = apply(getattr(tkw, name), target, x), UNARY[name](x.double()).float()
+    torch.testing.assert_close(actual, expected, rtol=6e-7, atol=2e-38, equal_nan=True)
+
+
+BINARY = {
+    "add": (operator.add, torch.add),
+    "sub": (operator.sub, torch.sub),
+    "mul": (operator.mul, torch.mul),
+    "div": (operator.truediv, torch.div),
+    "rem": (tkw.remf, torch.fmod),
+    "maximum": (tkw.maximum, torch.maximum),
+    "minimum": (tkw.minimum, torch.minimum),
+    "atan2": (tkw.atan2, torch.atan2),
+    "powf": (tkw.powf, torch.pow),
+}
+
+
+@pytest.mark.parametrize("name", BINARY)
+def test_binary_function_on_special_values(name, target):
+    a, b = torch.cat([pairs(SPECIAL, torch.float32), torch.randn(2, 500) * 5], dim=1)
+    ours, reference = BINARY[name]
+    expected = reference(a.double(), b.double()).float()
+    torch.testing.assert_close(apply(ours, target, a, b), expected, rtol=1e-6, atol=1e-37, equal_nan=True)
+
+
+def test_comparisons_are_all_false_on_nan(target):
+    a, b = pairs([1.0, 2.0, math.nan], torch.float32)
+    tests = [operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge]
+
+    def flags(x, y):
+        return sum(tkw.select(test(x, y), 1 << i, 0) for i, test in enumerate(tests))
+
+    expected = sum(test(a, b).int() << i for i, test in enumerate(tests)) * ~(a + b).isnan()
+    same(apply(flags, target, a, b, result=torch.int32), expected)
+
+
+def test_floats_are_not_treated_as_reals(target):
+    x = torch.tensor([math.inf, 3.0])
+    same(apply(lambda a: a * 0, target, x), torch.tensor([math.nan, 0]))
+    same(apply(lambda a: a - a, target, x), torch.tensor([math.nan, 0]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_narrow_floats_round_after_every_operation(dtype, any_target):
+    a, b = torch.cat([pairs(SPECIAL, dtype), torch.randn(2, 5001).to(dtype)], dim=1)
+
+    def formula(x, y):
+        return (x * y + x) / y - x * x
+
+    same(apply(formula, any_target, a, b), formula(a, b))
+
+
+@pytest.mark.parametrize("dtype", [tkl.f16, tkl.bf16])
+def test_casts_round_to_nearest_even(dtype, target):
+    ties = 1 + torch.arange(4096) / 4096
+    x = torch.cat([torch.tensor(SPECIAL), ties, ties * 6e4, ties * 1e-7, ties * 1.7e38])
+    same(apply(lambda a: tkw.cast(a, dtype), target, x, result=TORCH[dtype]), x.to(TORCH[dtype]))
+
+
+@pytest.mark.parametrize(
+    ("source", "values", "result", "expected"),
+    [
+        (tkl.f32, [1.9, -1.9, 1e20, -1e20, math.nan], tkl.i32, [1, -1, 2**31 - 1, -(2**31), 0]),
+        (tkl.f16, [300, -300, 5.5], tkl.i8, [127, -128, 5]),
+        (tkl.f64, [1e30, -1e30, 2.0**40], tkl.i64, [2**63 - 1, -(2**63), 2**40]),
+        (tkl.i32, [257, -1, 128], tkl.i8, [1, -1, -128]),
+        (tkl.i8, [-3, 3], tkl.i64, [-3, 3]),
+        (tkl.i32, [2, 3, -1], tkl.bool, [False, True, True]),
+        (tkl.f32, [2.0, 3.5], tkl.bool, [False, True]),
+        (tkl.bool, [True, False], tkl.i32, [-1, 0]),
+        (tkl.bool, [True, False], tkl.bf16, [1, 0]),
+        (tkl.i64, [2**40, -7], tkl.f32, [2.0**40, -7]),
+        (tkl.f64, [0.1], tkl.f32, [0.1]),
+    ],
+)
+def test_cast(source, values, result, expected, target):
+    x = torch.tensor(values, dtype=TORCH[source])
+    actual = apply(lambda a: tkw.cast(a, result), target, x, result=TORCH[result])
+    same(actual, torch.tensor(expected, dtype=TORCH[result]))
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int16, torch.int32, torch.int64])
+def test_integers_wrap_truncate_and_never_trap(dtype, target):
+    info = torch.iinfo(dtype)
+    a, b = pairs([info.min, -7, -2, -1, 0, 1, 2, 7, info.max], dtype)
+
+    def wrapped(values):
+        return torch.tensor([(x - info.min) % 2**info.bits + info.min for x in values], dtype=dtype)
+
+    exact = [sympy.Rational(x, y or 1) for x, y in zip(a.tolist(), b.tolist(), strict=True)]
+    quotient = wrapped(int(x) for x in exact)
+    same(apply(operator.truediv, target, a, b), quotient)
+    same(apply(operator.mod, target, a, b), a - quotient * torch.where(b == 0, 1, b))
+
+    def formula(x, y, space):
+        return space.maximum(x * y + abs(x), -y) ^ space.minimum(x - y, ~x & y | x)
+
+    same(apply(lambda x, y: formula(x, y, tkw), target, a, b), formula(a, b, torch))
+
+
+def test_bool_tensors(target):
+    a, b = pairs([True, False], torch.bool)
+    same(apply(lambda x, y: (x & ~y) | (x == y), target, a, b), (a & ~b) | (a == b))
+
+
+def test_f64_keeps_its_precision(target):
+    a, b = torch.rand(2, 37, dtype=torch.float64)
+    actual = apply(lambda x, y: tkw.maximum(tkw.sqrt(x), y) / 3 + tkw.roundeven(x), target, a, b)
+    close(actual, torch.maximum(a.sqrt(), b) / 3 + a.round(), 1e-15)
+
+
+def test_every_function_is_lowered_for_the_cpu_or_refused_by_name():
+    for function in functions.ALL:
+        for dtype in (tkl.f32, tkl.f16, tkl.i32, tkl.bool):
+            assert dtypes.kind(dtype) not in function.kinds or function in arithmetic.rules_for(dtype)
+    with pytest.raises(UnsupportedError, match="no erf for f64"):
+        apply(tkw.erf, "cpu", torch.ones(1, dtype=torch.float64))
+
+
+def test_index_expressions_round_down(target):
+    x = torch.arange(-9, 10, dtype=torch.int32)
+
+    def formula(a):
+        return 100 * (a // 2) + 10 * (a % 2) + (a // -3) * (a % 5)
+
+    same(apply(lambda a: tkw.apply_expr(a, formula), target, x), formula(x))
+    a, b = pairs([-7, -2, 2, 7], torch.int64)
+    both = apply(lambda *xs: tkw.apply_expr(xs, lambda p, q: 10 * (p // q) + p % q), target, a, b)
+    same(both, 10 * (a // b) + a % b)
+
+
+def test_constant_index_expressions_round_down(target):
+    @tkw.wave()
+    def kernel(out: tkl.Memory[N, tkl.i32]):
+        tkw.write(tkw.scalar((M - 10) // 2, tkl.i32) * 10 + tkw.scalar((M - 10) % 2, tkl.i32), out)
+
+    assert run(build(kernel, target, {M: 3, N: 1}), shape=1, dtype=torch.int32).item() == -39
+
+
+def test_self_index_piecewise_and_symbolic_numbers(any_target):
+    @tkw.wave()
+    def kernel(out: tkl.Memory[M, N, tkl.f32]):
+        i, j = tkw.self_index(M, tkl.i64), tkw.self_index(N, tkl.i32)
+        band = tkw.apply_expr(
+            [j, i], lambda y, x: sympy.Piecewise((y - x, (y >= x) & (y < x + M)), (-1, True))
+        )
+        tkw.write(tkw.cast(band, tkl.f32) * (1 / sympy.sqrt(N)) + M / N, out)
+
+    distance = torch.arange(70) - torch.arange(5)[:, None]
+    band = torch.where((distance >= 0) & (distance < 5), distance, -1)
+    close(run(build(kernel, any_target, dynamic=[M, N]), shape=(5, 70)), band / 70**0.5 + 5 / 70)
+
+
+def test_scalar_arguments(target):
+    @tkw.wave()
+    def kernel(a: tkl.f32, x: tkl.Memory[N, tkl.f32], n: tkl.i64, on: tkl.bool, out: tkl.Memory[N, tkl.f32]):
+        tkw.write(tkw.select(on, a * tkw.read(x), 0.0) + tkw.cast(n, tkl.f32), out)
+
+    compiled, x = build(kernel, target, dynamic=[N]), torch.randn(9)
+    close(run(compiled, 1.5, x, -3, True, shape=9), 1.5 * x - 3)
+    close(run(compiled, 2, x, 2**40, False, shape=9), torch.full((9,), 2.0**40))
+
+
+def test_a_chain_of_thousands_of_operations(target):
+    def chain(x):
+        for _ in range(1500):
+            x = 1 - x
+        return x
+
+    same(apply(chain, target, torch.arange(20, dtype=torch.int32)), torch.arange(20, dtype=torch.int32))

@@ -1,0 +1,134 @@
+"""Random kernels and tilings: the CPU target must agree with the interpreter.
+
+The kernels use integers, which wrap in the same way however a sum is ordered, so the two must
+agree exactly. Set GENERATED_KERNELS to try more of them.
+"""
+
+import operator
+import os
+import random
+
+import pytest
+import torch
+from helpers import B, K, M, N, build, same
+
+import wave_lang.kernel.lang as tkl
+import wave_lang.kernel.wave as tkw
+from wave_lang.language import kernel as kernel_module
+from wave_lang.launch import host
+from wave_lang.targets.cpu.machine import Machine
+
+BINARY = [operator.add, operator.sub, operator.mul, operator.xor, tkw.maximum]
+
+
+class Generator:
+    """B and M are shared out, K is iterated, and one tile holds all of N."""
+
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.pool = []
+
+    def pick(self, within=(B, M, N, K), having=()):
+        fitting = [v for v in self.pool if set(having) <= v[1] <= set(within)]
+        return self.random.choice(fitting[-6:]) if fitting else None
+
+    def grow(self, steps, memories, dims):
+        choice = self.random.choice
+        for _ in range(steps):
+            kind = choice(["read", "read", "binary", "binary", "index", "reduce", "mma", "select"])
+            if kind == "read" or not self.pool:
+                memory, own = choice([m for m in memories if m[1] <= dims])
+                self.pool.append((tkw.read(memory), own))
+            elif kind == "index":
+                dim = choice(sorted(dims, key=str))
+                self.pool.append((tkw.self_index(dim, tkl.i32), {dim}))
+            elif kind in ("binary", "select"):
+                (a, a_dims), (b, b_dims) = self.pick(), self.pick()
+                value = choice(BINARY)(a, b) if kind == "binary" else tkw.select(a > b, a, b + 1)
+                self.pool.append((value, a_dims | b_dims))
+            else:
+                self.fold(kind, choice([d for d in (N, K) if d in dims]))
+
+    def fold(self, kind, dim):
+        first, second = self.pick(having=[dim]), self.pick(having=[dim])
+        if first and kind == "reduce":
+            reduce = self.random.choice([tkw.sum, tkw.max, tkw.min])
+            self.pool.append((reduce(first[0], dim=dim), first[1] - {dim}))
+        elif first:
+            dims = (first[1] | second[1]) - {dim}
+            self.pool.append((tkw.mma(first[0], second[0], self.start(dims)), dims))
+
+    def start(self, dims):
+        value = self.pick(within=dims)
+        return tkw.broadcast(value[0] if value else tkw.scalar(1, tkl.i32), sorted(dims, key=str))
+
+    def loop(self, memories):
+        shapes = [{M, N}, {B, M}, {M}, {B, M, N}, {M, K}]
+        slots = self.random.choices(shapes, k=self.random.choice([1, 1, 2, 3]))
+        outside = list(self.pool)
+
+        @tkw.iterate(K, init_args=[self.start(dims) for dims in slots])
+        def results(*carried):
+            if self.random.random() < 0.4:
+                self.pool += zip(carried, slots, strict=True)
+            self.grow(self.random.randint(2, 7), memories, {B, M, N, K})
+            return [self.advance(*pair) for pair in zip(carried, slots, strict=True)]
+
+        results = results if isinstance(results, tuple) else (results,)
+        self.pool = outside
+        for value, dims in zip(results, slots, strict=True):
+            self.pool.append((tkw.sum(value, dim=K) if K in dims else value, dims - {K}))
+
+    def advance(self, old, dims):
+        terms = [self.pick(dims | {K}, [K]) for _ in range(2)]
+        if K in dims or not terms[0] or self.random.random() < 0.2:
+            return old + self.start(dims) if self.random.random() < 0.7 else self.start(dims)
+        if self.random.random() < 0.6:
+            return tkw.mma(terms[0][0], terms[1][0], old)
+        return self.random.choice([tkw.sum, tkw.max])(terms[0][0], old, dim=K)
+
+
+def generate(seed):
+    rng = random.Random(seed)
+    shapes = [(M, K), (N, K), (B, M, N), (N,), (B, K, N), (B, M, N), (B, M)]
+    shapes = [tuple(rng.sample(dims, len(dims))) if rng.random() < 0.4 else dims for dims in shapes]
+    t0, t1, t2, t3, t4, t5, t6 = (tkl.Memory[dims, tkl.i32] for dims in shapes)
+    tile = rng.choice([1, 2, 8, 24])
+    constraints = [
+        tkw.WorkgroupConstraint(M, 2 * tile, 0),
+        tkw.WaveConstraint(M, rng.choice([tile, 2 * tile])),
+        tkw.WorkgroupConstraint(B, rng.choice([1, 1, 3]), 1),
+        tkw.TilingConstraint(K, rng.choice([1, 5, 16, 32])),
+    ]
+
+    @tkw.wave(constraints)
+    def generated(a: t0, b: t1, c: t2, d: t3, e: t4, out: t5, other: t6):
+        memories = [(x, set(dims)) for x, dims in zip((a, b, c, d, e), shapes, strict=False)]
+        generator = Generator(seed)
+        for _ in range(generator.random.choice([1, 1, 2])):
+            generator.grow(generator.random.randint(0, 3), memories, {B, M, N})
+            generator.loop(memories)
+        last = generator.pool[-1][0]
+        generator.grow(generator.random.randint(0, 4), memories, {B, M, N})
+        tkw.write(last + generator.pool[-1][0], out)
+        tkw.write(generator.start({B, M}), other)
+
+    return generated, shapes
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("GENERATED_KERNELS", 60))))
+def test_generated_kernel(seed, monkeypatch):
+    rng = random.Random(seed)
+    lanes, registers = rng.choice([(4, 32), (8, 16), (16, 32)])
+    machine = Machine(host.best_cpu(), lanes, registers, 512 << 10, rng.choice([16, 4096]) << 10)
+    monkeypatch.setattr(kernel_module, "machine_for", lambda name: machine)
+    kernel, shapes = generate(seed)
+    choices = {B: [1, 4], M: [1, 7, 32, 70], N: [1, 5, 16, 37], K: [0, 3, 32, 77, 300]}
+    sizes = {dim: rng.choice(options) for dim, options in choices.items()}
+    dynamic = [dim for dim in (B, M, K) if rng.random() < 0.6]
+    inputs = [torch.randint(-9, 9, [sizes[d] for d in dims], dtype=torch.int32) for dims in shapes]
+    results = []
+    for target in ("interpreter", "cpu"):
+        results.append([x.clone() for x in inputs])
+        build(kernel, target, sizes, dynamic)(*results[-1])
+    same(*results)
