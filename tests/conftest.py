@@ -25,7 +25,7 @@ def seed():
 
 
 def _use_schedule_of(cpu, monkeypatch):
-    """A host that lacks the CPU's instructions runs its schedule, with LLVM adapting the vectors."""
+    """A host that lacks the CPU's instructions runs its schedule on the vectors that it has."""
     machine = machine_for(cpu)
     if host.missing_features(cpu):
         machine = replace(machine, cpu=host.best_cpu())

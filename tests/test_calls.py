@@ -27,7 +27,9 @@ SCALE = 2.0
 def compilations(monkeypatch):
     """The kernels that were compiled or fetched from the cache."""
     seen, compile_binary = [], kernel_module.compile_binary
-    monkeypatch.setattr(kernel_module, "compile_binary", lambda *a: seen.append(a) or compile_binary(*a))
+    monkeypatch.setattr(
+        kernel_module, "compile_binary", lambda *a: seen.append(a) or compile_binary(*a)
+    )
     return seen
 
 
@@ -122,8 +124,10 @@ def test_dense_tensors_take_the_native_path_and_are_not_copied(monkeypatch):
 def test_rebinding_a_global_a_closure_value_or_a_helper_is_seen(monkeypatch):
     offset = 0.0
 
-    def helper(x):
+    def scale(x):
         return x * SCALE
+
+    helper = scale
 
     @tkw.wave()
     def kernel(x: tkl.Memory[N, tkl.f32], out: tkl.Memory[N, tkl.f32]):
@@ -155,7 +159,9 @@ def test_a_program_in_waves_style():
 
     subs = {N: 200, block_m: 1, block_n: 128, width: block_n / 64, space: GLOBAL_ADDRESS_SPACE}
     subs.update(get_default_scheduling_params())
-    compiled = build(copy_kernel, None, subs, [M], canonicalize=True, schedule=SchedulingType.MODULO)
+    compiled = build(
+        copy_kernel, None, subs, [M], canonicalize=True, schedule=SchedulingType.MODULO
+    )
     a, b = torch.randn(2, 9, 200).half()
     assert compiled(a, b) == compiled.asm
     same(b, a)

@@ -78,7 +78,9 @@ def test_binary_function_on_special_values(name, target):
     a, b = torch.cat([pairs(SPECIAL, torch.float32), torch.randn(2, 500) * 5], dim=1)
     ours, reference = BINARY[name]
     expected = reference(a.double(), b.double()).float()
-    torch.testing.assert_close(apply(ours, target, a, b), expected, rtol=1e-6, atol=1e-37, equal_nan=True)
+    torch.testing.assert_close(
+        apply(ours, target, a, b), expected, rtol=1e-6, atol=1e-37, equal_nan=True
+    )
 
 
 def test_comparisons_are_all_false_on_nan(target):
@@ -170,7 +172,9 @@ def test_f64_keeps_its_precision(target):
 def test_every_function_is_lowered_for_the_cpu_or_refused_by_name():
     for function in functions.ALL:
         for dtype in (tkl.f32, tkl.f16, tkl.i32, tkl.bool):
-            assert dtypes.kind(dtype) not in function.kinds or function in arithmetic.rules_for(dtype)
+            assert dtypes.kind(dtype) not in function.kinds or function in arithmetic.rules_for(
+                dtype
+            )
     with pytest.raises(UnsupportedError, match="no erf for f64"):
         apply(tkw.erf, "cpu", torch.ones(1, dtype=torch.float64))
 
@@ -211,7 +215,9 @@ def test_self_index_piecewise_and_symbolic_numbers(any_target):
 
 def test_scalar_arguments(target):
     @tkw.wave()
-    def kernel(a: tkl.f32, x: tkl.Memory[N, tkl.f32], n: tkl.i64, on: tkl.bool, out: tkl.Memory[N, tkl.f32]):
+    def kernel(
+        a: tkl.f32, x: tkl.Memory[N, tkl.f32], n: tkl.i64, on: tkl.bool, out: tkl.Memory[N, tkl.f32]
+    ):
         tkw.write(tkw.select(on, a * tkw.read(x), 0.0) + tkw.cast(n, tkl.f32), out)
 
     compiled, x = build(kernel, target, dynamic=[N]), torch.randn(9)
@@ -225,4 +231,7 @@ def test_a_chain_of_thousands_of_operations(target):
             x = 1 - x
         return x
 
-    same(apply(chain, target, torch.arange(20, dtype=torch.int32)), torch.arange(20, dtype=torch.int32))
+    same(
+        apply(chain, target, torch.arange(20, dtype=torch.int32)),
+        torch.arange(20, dtype=torch.int32),
+    )

@@ -83,7 +83,9 @@ def run_with_stock_iree(path, folder, x):
     np.save(folder / "same.npy", np.ones(len(x), dtype=bool))
     flags = [f"--input=@{folder}/x.npy", f"--input=@{folder}/same.npy", "--input=f32=2"]
     flags += [f"--output=@{folder}/{i}.npy" for i in range(5)]
-    subprocess.run([TOOLS / "iree-run-module", f"--module={path}", "--function=main", *flags], check=True)
+    subprocess.run(
+        [TOOLS / "iree-run-module", f"--module={path}", "--function=main", *flags], check=True
+    )
     return [torch.from_numpy(np.load(folder / f"{i}.npy")) for i in range(2)]
 
 
@@ -167,7 +169,7 @@ def test_a_failed_compile_keeps_the_old_file(tmp_path):
     path = tmp_path / "model.vmfb"
     path.write_text("old")
     exported = aot.export(Function(torch.special.bessel_j0), args=(torch.ones(3),))
-    with pytest.raises(CompileError, match="torch.operator"):
+    with pytest.raises(CompileError, match="bessel_j0"):
         exported.compile(path)
     assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [("model.vmfb", "old")]
 
@@ -194,7 +196,9 @@ def test_a_users_gemm_takes_packed_weights_or_an_input():
 
 def test_a_kernel_with_a_scalar_an_update_and_a_partly_written_result():
     @tkw.wave()
-    def kernel(state: tkl.Memory[N, tkl.f32], step: tkl.i32, gain: tkl.bf16, out: tkl.Memory[N, tkl.bf16]):
+    def kernel(
+        state: tkl.Memory[N, tkl.f32], step: tkl.i32, gain: tkl.bf16, out: tkl.Memory[N, tkl.bf16]
+    ):
         tkw.write(tkw.read(state) + tkw.cast(step, tkl.f32), state)
         tkw.write(gain, out, bounds={N: 2})
 
@@ -229,3 +233,34 @@ def test_derived_sizes_are_checked():
 def test_a_model_that_keeps_state_is_refused():
     with pytest.raises(ExportError, match="changes 'running_mean' in place"):
         aot.export(nn.BatchNorm1d(3), args=(torch.ones(4, 3),))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8, torch.bool])
+def test_reshapes_of_several_dynamic_sizes(dtype):
+    def merge(x):
+        rows = x.permute(2, 0, 1, 3).reshape(x.shape[2] * x.shape[0], 32)
+        return rows, rows.view(-1, x.shape[0], 2, 16).flip(0)
+
+    model, free = Function(merge), {0: Dim.DYNAMIC, 2: Dim.DYNAMIC}
+    loaded = compiled(model, torch.ones(2, 4, 5, 8, dtype=dtype), shapes=(free,))
+    x = torch.randint(0, 2, (3, 4, 7, 8)).to(dtype)
+    same(loaded(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("function", "lowest"),
+    [
+        (lambda table, i: F.embedding(i, table), 0),
+        (lambda table, i: table.T.index_select(1, i), 0),
+        (lambda table, i: table.gather(0, i[:, None]), 0),
+        (lambda table, i: table.T[:, i], -5),
+        (lambda table, i: table.index_put([i], table[:2] + 1), -5),
+    ],
+)
+def test_an_index_out_of_range_is_an_error(function, lowest):
+    table, good = torch.randn(5, 3), torch.tensor([4, lowest])
+    loaded = compiled(Function(function), table, good)
+    for bad in (5, lowest - 1, 10**12):
+        with pytest.raises(ArgumentError, match="out of range for size 5"):
+            loaded(table, torch.tensor([0, bad]))
+        same(loaded(table, good), function(table, good))

@@ -151,7 +151,9 @@ def a_reduced_dim_shared_among_workgroups():
 
 @mistake(errors.ConstraintError, "cover 128 of the 256 elements")
 def too_few_elements_per_thread():
-    compile_body(lambda a, b, c: tkw.write(0.0, c, 2), [tkw.WorkgroupConstraint(M, 1, 1), HARDWARE])  # here
+    compile_body(
+        lambda a, b, c: tkw.write(0.0, c, 2), [tkw.WorkgroupConstraint(M, 1, 1), HARDWARE]
+    )  # here
 
 
 @mistake(errors.DTypeError, "mma needs operands of one dtype, but got f16 and f32")

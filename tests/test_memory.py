@@ -50,7 +50,12 @@ def test_gather_and_scatter_by_dynamic_values(any_target):
     scatter = tkw.IndexMapping(2, {M: i, N: j}, {M: i, B: row}, dynamic_val_mappings={N: j})
 
     @tkw.wave()
-    def kernel(table: tkl.Memory[K, N, tkl.f32], rows: tkl.Memory[M, tkl.i32], columns: tkl.Memory[N, tkl.i64], out: tkl.Memory[M, B, tkl.f32]):
+    def kernel(
+        table: tkl.Memory[K, N, tkl.f32],
+        rows: tkl.Memory[M, tkl.i32],
+        columns: tkl.Memory[N, tkl.i64],
+        out: tkl.Memory[M, B, tkl.f32],
+    ):
         picked = tkw.read(table, mapping=gather, mapping_dynamic_vals=(tkw.read(rows),))
         tkw.write(picked, out, mapping=scatter, mapping_dynamic_vals=(tkw.read(columns),))
 
@@ -72,7 +77,9 @@ def test_a_mapped_argument_keeps_its_own_size(target):
         tkw.write(tkw.read(offsets, mapping=following) - tkw.read(offsets), out)
 
     offsets = torch.tensor([0, 3, 4, 9], dtype=torch.int32)
-    assert run(build(lengths, target, dynamic=[M]), offsets, shape=3, dtype=torch.int32).tolist() == [3, 1, 5]
+    assert run(
+        build(lengths, target, dynamic=[M]), offsets, shape=3, dtype=torch.int32
+    ).tolist() == [3, 1, 5]
 
 
 def test_bounds_replace_the_mask_of_their_own_access(target):
@@ -185,7 +192,9 @@ def against_unmapped_page(values):
     memory = mmap.mmap(-1, size + mmap.PAGESIZE)
     address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
     assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(address + size), mmap.PAGESIZE, 0) == 0
-    tensor = torch.frombuffer(memory, dtype=values.dtype, count=values.numel(), offset=size - values.nbytes)
+    tensor = torch.frombuffer(
+        memory, dtype=values.dtype, count=values.numel(), offset=size - values.nbytes
+    )
     return tensor.view(values.shape).copy_(values)
 
 

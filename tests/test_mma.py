@@ -3,7 +3,23 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import K1, K2, TORCH, B, K, M, N, attention, build, close, gemm, gemm_tiling, product, run, same
+from helpers import (
+    K1,
+    K2,
+    TORCH,
+    B,
+    K,
+    M,
+    N,
+    attention,
+    build,
+    close,
+    gemm,
+    gemm_tiling,
+    product,
+    run,
+    same,
+)
 
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
@@ -18,7 +34,9 @@ def test_dynamic_gemm(any_target):
         close(run(kernel, a, b, shape=(m, n)), a @ b.T)
 
 
-@pytest.mark.parametrize("shape", [(64, 64, 64), (1, 100, 384), (100, 1, 17), (3, 5, 0), (70, 90, 777)])
+@pytest.mark.parametrize(
+    "shape", [(64, 64, 64), (1, 100, 384), (100, 1, 17), (3, 5, 0), (70, 90, 777)]
+)
 def test_static_gemm(shape, target):
     m, n, k = shape
     a, b = torch.randn(m, k), torch.randn(n, k)
@@ -52,18 +70,29 @@ def test_exact_types(dtype, total, target):
 
 def test_bias_activation_and_a_narrow_result(any_target):
     @tkw.wave(gemm_tiling())
-    def kernel(a: tkl.Memory[M, K, tkl.f32], b: tkl.Memory[N, K, tkl.f32], bias: tkl.Memory[N, tkl.f32], c: tkl.Memory[M, N, tkl.f16]):
+    def kernel(
+        a: tkl.Memory[M, K, tkl.f32],
+        b: tkl.Memory[N, K, tkl.f32],
+        bias: tkl.Memory[N, tkl.f32],
+        c: tkl.Memory[M, N, tkl.f16],
+    ):
         y = product(a, b) + tkw.broadcast(tkw.read(bias), [M, N])
         tkw.write(tkw.maximum(y, tkl.Register[M, N, tkl.f32](0.0)), c)
 
     a, b, bias = torch.randn(20, 520), torch.randn(75, 520), torch.randn(75)
-    out = run(build(kernel, any_target, dynamic=[M, N, K]), a, b, bias, shape=(20, 75), dtype=torch.half)
+    out = run(
+        build(kernel, any_target, dynamic=[M, N, K]), a, b, bias, shape=(20, 75), dtype=torch.half
+    )
     close(out, F.linear(a, b, bias).relu().half(), 2e-3)
 
 
 def test_operands_in_any_order_with_a_batch(target):
     @tkw.wave()
-    def kernel(a: tkl.Memory[K, B, M, tkl.f32], b: tkl.Memory[B, K, N, tkl.f32], c: tkl.Memory[N, M, B, tkl.f32]):
+    def kernel(
+        a: tkl.Memory[K, B, M, tkl.f32],
+        b: tkl.Memory[B, K, N, tkl.f32],
+        c: tkl.Memory[N, M, B, tkl.f32],
+    ):
         @tkw.iterate(K, init_args=[tkl.Register[B, M, N, tkl.f32](1.0)])
         def total(acc):
             return tkw.mma(tkw.read(a), tkw.read(b), acc)
@@ -77,7 +106,9 @@ def test_operands_in_any_order_with_a_batch(target):
 
 def test_padding_is_skipped_even_when_it_is_not_zero(target):
     @tkw.wave(gemm_tiling())
-    def kernel(a: tkl.Memory[M, K, tkl.f32], b: tkl.Memory[N, K, tkl.f32], c: tkl.Memory[M, N, tkl.f32]):
+    def kernel(
+        a: tkl.Memory[M, K, tkl.f32], b: tkl.Memory[N, K, tkl.f32], c: tkl.Memory[M, N, tkl.f32]
+    ):
         @tkw.iterate(K, init_args=[tkl.Register[M, N, tkl.f32](0.0)])
         def total(acc):
             return tkw.mma(1 / tkw.read(a), tkw.exp(tkw.read(b)), acc)
@@ -90,7 +121,9 @@ def test_padding_is_skipped_even_when_it_is_not_zero(target):
 
 def test_accumulating_into_an_in_out_argument(target):
     @tkw.wave()
-    def kernel(a: tkl.Memory[M, K, tkl.f32], b: tkl.Memory[N, K, tkl.f32], c: tkl.Memory[M, N, tkl.f32]):
+    def kernel(
+        a: tkl.Memory[M, K, tkl.f32], b: tkl.Memory[N, K, tkl.f32], c: tkl.Memory[M, N, tkl.f32]
+    ):
         @tkw.iterate(K, init_args=[tkw.read(c)])
         def total(acc):
             return tkw.mma(tkw.read(a), tkw.read(b), acc)
@@ -103,7 +136,9 @@ def test_accumulating_into_an_in_out_argument(target):
 
 def test_two_accumulators_of_different_shapes(target):
     @tkw.wave()
-    def kernel(a: tkl.Memory[M, K, tkl.f32], b: tkl.Memory[N, K, tkl.f32], c: tkl.Memory[M, N, tkl.f32]):
+    def kernel(
+        a: tkl.Memory[M, K, tkl.f32], b: tkl.Memory[N, K, tkl.f32], c: tkl.Memory[M, N, tkl.f32]
+    ):
         @tkw.iterate(K, init_args=[tkl.Register[M, N, tkl.f32](0.0), tkl.Register[M, tkl.f32](0.0)])
         def totals(acc, squares):
             x = tkw.read(a)
@@ -117,7 +152,12 @@ def test_two_accumulators_of_different_shapes(target):
 
 def test_a_product_is_reduced_and_multiplied_again(any_target):
     @tkw.wave()
-    def kernel(a: tkl.Memory[M, K, tkl.f32], b: tkl.Memory[N, K, tkl.f32], c: tkl.Memory[B, N, tkl.f32], out: tkl.Memory[M, B, tkl.f32]):
+    def kernel(
+        a: tkl.Memory[M, K, tkl.f32],
+        b: tkl.Memory[N, K, tkl.f32],
+        c: tkl.Memory[B, N, tkl.f32],
+        out: tkl.Memory[M, B, tkl.f32],
+    ):
         y = product(a, b)
         y = y - tkw.max(y, dim=N)
         tkw.write(tkw.mma(y, tkw.read(c), tkl.Register[M, B, tkl.f32](0.0)), out)
@@ -134,7 +174,11 @@ def test_a_write_in_the_loop_sees_each_partial_product(target):
     by_step = tkw.IndexMapping(3, inputs={K: i, M: j, N: k}, outputs={step: i // 32, M: j, N: k})
 
     @tkw.wave(gemm_tiling())
-    def kernel(a: tkl.Memory[M, K, tkl.f32], b: tkl.Memory[N, K, tkl.f32], c: tkl.Memory[step, M, N, tkl.f32]):
+    def kernel(
+        a: tkl.Memory[M, K, tkl.f32],
+        b: tkl.Memory[N, K, tkl.f32],
+        c: tkl.Memory[step, M, N, tkl.f32],
+    ):
         @tkw.iterate(K, init_args=[tkl.Register[M, N, tkl.f32](0.0)])
         def total(acc):
             acc = tkw.mma(tkw.read(a), tkw.read(b), acc)
@@ -155,11 +199,16 @@ def test_matrix_times_vector(target):
     close(run(build(kernel, target, {K: 17}, [M]), a, x, shape=70), a @ x)
 
 
-@pytest.mark.parametrize(("dtype", "causal", "tolerance"), [(tkl.f32, False, 1e-5), (tkl.f16, True, 2e-3)])
+@pytest.mark.parametrize(
+    ("dtype", "causal", "tolerance"), [(tkl.f32, False, 1e-5), (tkl.f16, True, 2e-3)]
+)
 def test_flash_attention(dtype, causal, tolerance, any_target):
     kernel = build(attention(dtype, causal), any_target, {K1: 40}, [B, M, N, K2])
     for batch, queries, keys, depth in [(2, 128, 128, 64), (3, 1, 1, 5), (1, 150, 77, 80)]:
-        q, k, v = (torch.randn(batch, *s).to(TORCH[dtype]) for s in [(queries, 40), (keys, 40), (keys, depth)])
+        q, k, v = (
+            torch.randn(batch, *s).to(TORCH[dtype])
+            for s in [(queries, 40), (keys, 40), (keys, depth)]
+        )
         expected = F.scaled_dot_product_attention(q.float(), k.float(), v.float(), is_causal=causal)
         close(run(kernel, q, k, v, shape=(batch, queries, depth)), expected, tolerance)
 
@@ -175,7 +224,11 @@ def test_attention_needs_no_more_scratch_for_longer_sequences():
 
 @pytest.mark.parametrize(
     ("cpu", "instruction"),
-    [("x86-64-v4", r"vfmadd\w+ps.*zmm"), ("x86-64-v3", r"vfmadd\w+ps.*ymm"), ("aarch64", r"fmla\s+v\d+\.4s")],
+    [
+        ("x86-64-v4", r"vfmadd\w+ps.*zmm"),
+        ("x86-64-v3", r"vfmadd\w+ps.*ymm"),
+        ("aarch64", r"fmla\s+v\d+\.4s"),
+    ],
 )
 def test_each_cpu_gets_its_own_instructions(cpu, instruction):
     kernel = build(attention(tkl.f16), subs={K1: 64, N: 64}, dynamic=[B, M, K2], target_cpu=cpu)

@@ -15,7 +15,7 @@ sdpa = F.scaled_dot_product_attention
 
 
 def check(model, args, expected, tolerance=1e-4):
-    """The rewritten graph calls just `expected` (kernels in capitals); it and the VMFB are right."""
+    """The new graph calls just `expected` (kernels in capitals); it and the VMFB are right."""
     model = model.eval().requires_grad_(False)
     program = rewrite_model(torch.export.export(model, args))
     called = [str(n.target).split(".")[:2] for n in program.graph.nodes if n.op == "call_function"]
@@ -26,10 +26,14 @@ def check(model, args, expected, tolerance=1e-4):
 
 
 @pytest.mark.parametrize(
-    "activation", [nn.ReLU(), nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.Sigmoid(), nn.Tanh()], ids=str
+    "activation",
+    [nn.ReLU(), nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.Sigmoid(), nn.Tanh()],
+    ids=str,
 )
 def test_bias_activation_and_residual_are_fused(activation):
-    model = Function(lambda f, drop, x, r: r + drop(activation(f(x))), nn.Linear(70, 33), nn.Dropout())
+    model = Function(
+        lambda f, drop, x, r: r + drop(activation(f(x))), nn.Linear(70, 33), nn.Dropout()
+    )
     check(model, (torch.randn(2, 5, 70) * 30, torch.randn(2, 5, 33)), ["LINEAR"])
 
 

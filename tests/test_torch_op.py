@@ -12,13 +12,18 @@ def test_written_only_parameters_become_results():
     close(op(a, b), a @ b.T)
     assert op(a.to("meta"), b.to("meta")).shape == (5, 3)
     torch.library.opcheck(op, (a, b))
-    with pytest.raises(ArgumentError, match="'b' of gemm .* K = 6, but argument 'a' has K = 7"):
+    with pytest.raises(ArgumentError, match=r"'b' of gemm .* K = 6, but argument 'a' has K = 7"):
         op(a, b[:, 1:])
 
 
 def test_several_results_a_scalar_and_an_update_in_place():
     @tkw.wave()
-    def step(state: tkl.Memory[M, N, tkl.f32], rate: tkl.f32, top: tkl.Memory[M, tkl.f32], signs: tkl.Memory[N, M, tkl.bool]):
+    def step(
+        state: tkl.Memory[M, N, tkl.f32],
+        rate: tkl.f32,
+        top: tkl.Memory[M, tkl.f32],
+        signs: tkl.Memory[N, M, tkl.bool],
+    ):
         x = tkw.read(state)
         tkw.write(x * rate, state)
         tkw.write(tkw.max(x, dim=N), top)

@@ -100,14 +100,18 @@ class ExportOutput:
     def _expanded(self, target_cpu: str | None, library_too: bool) -> tuple[Module, list[str]]:
         """A copy with the kernels compiled in, and the flags for their CPU."""
         from wave_lang.aot._kernels import expand_kernels
+        from wave_lang.aot._lowering import lower_operations
         from wave_lang.compiler.options import cpu_name
         from wave_lang.targets.cpu.machine import machine_for
 
         machine = machine_for(cpu_name(target_cpu), _SCRATCH_BYTES)
         module = self._module.clone()
         scratch = expand_kernels(module, machine, library_too)
+        lower_operations(module)
         features = sorted(host.FEATURES[machine.cpu])
-        signature = replace(self._signature, cpu=machine.cpu, features=features, scratch_bytes=scratch)
+        signature = replace(
+            self._signature, cpu=machine.cpu, features=features, scratch_bytes=scratch
+        )
         module.reflect(self._function, ATTRIBUTE, signature.dumps())
         return module, machine.iree_flags
 
@@ -135,7 +139,9 @@ class ExportOutput:
         if target_backends not in (None, "llvm-cpu", ("llvm-cpu",), ["llvm-cpu"]):
             raise OptionError(f"target_backends is {target_backends!r}", 'use "llvm-cpu"')
         if not isinstance(save_to, str | os.PathLike | None):
-            raise OptionError(f"save_to is of type {type(save_to).__name__}", "give a path, or None")
+            raise OptionError(
+                f"save_to is of type {type(save_to).__name__}", "give a path, or None"
+            )
         if save_to is None:
             with tempfile.TemporaryDirectory() as folder:
                 path = Path(folder, "model.vmfb")

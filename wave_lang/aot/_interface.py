@@ -24,7 +24,9 @@ def take_signature(program: ExportedProgram) -> Signature:
                 "call model.eval(), or take the old value as an argument and return the new one",
             )
     graph, call = program.graph, program.call_spec
-    specs = zip(graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    specs = zip(
+        graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
+    )
     given = [node for node, spec in specs if spec.kind == InputKind.USER_INPUT]
     args, kwargs = call.in_spec.unflatten(range(len(given)))
     recorded = program.module_call_graph[0].signature
@@ -85,7 +87,9 @@ def _size(size: Any, program: ExportedProgram, ranges: dict[str, list[int | None
             f"an argument's size is {expr} of the others", "state it as a Dim, or as a * Dim + b"
         )
     bounds = program.range_constraints.get(symbol) or size.node.shape_env.var_to_range[symbol]
-    low, high = (int(x) if isinstance(x, sympy.Integer) else None for x in (bounds.lower, bounds.upper))
+    low, high = (
+        int(x) if isinstance(x, sympy.Integer) else None for x in (bounds.lower, bounds.upper)
+    )
     # Tracing assumes 2 or more of a size that is given no minimum, and the graph holds for 1 too.
     ranges[symbol.name] = [1 if low == 2 else low, high]
     return [symbol.name, int(factor), int(offset)]

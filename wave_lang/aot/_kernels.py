@@ -14,7 +14,8 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from wave_lang.aot._mlir import KernelCall, Module, TorchType
+from wave_lang.aot._bridge import bridged_function
+from wave_lang.aot._mlir import Module, TorchType, Use
 from wave_lang.compiler.pipeline import cpu_passes, run_passes
 from wave_lang.ir.types import Buffer, Panels
 from wave_lang.language.arguments import read_sizes
@@ -23,10 +24,8 @@ from wave_lang.rewrites.editing import value
 from wave_lang.targets.cpu.dispatch import dispatch
 from wave_lang.targets.cpu.emit import Executable, emit
 from wave_lang.targets.cpu.machine import Machine
-from wave_lang.targets.mlir import Code, TensorValue, Value
+from wave_lang.targets.mlir_host import HostCode, TensorValue
 from wave_lang.torch_ops.operator import KernelOperator, operator_named
-
-_SCALARS = {"!torch.int": "i64", "!torch.float": "f64", "!torch.bool": "i1"}
 
 
 def _kernel_nodes(program: ExportedProgram) -> Iterator[tuple[Node, KernelOperator]]:
@@ -57,13 +56,16 @@ def _bounded(operator: KernelOperator, largest: tuple[tuple[str, int], ...]) -> 
 
 
 def trace_plain_bodies(program: ExportedProgram) -> list[tuple[str, Graph]]:
-    """What each library operator does, in PyTorch's operators, for each set of types it is given."""
+    """What each library operator does, in PyTorch's operators, for each set of operand types."""
     bodies: dict[tuple[object, ...], tuple[str, Graph]] = {}
     for node, operator in _kernel_nodes(program):
         if operator.reference is None:
             continue
         inputs = [value(x) for x in node.args]
-        key = (operator, *(tuple(n if isinstance(n, int) else None for n in x.shape) for x in inputs))
+        key = (
+            operator,
+            *(tuple(n if isinstance(n, int) else None for n in x.shape) for x in inputs),
+        )
         if key not in bodies:
             with inputs[0].fake_mode:
                 fresh = [torch.empty(x.shape, dtype=x.dtype) for x in inputs]
@@ -74,7 +76,7 @@ def trace_plain_bodies(program: ExportedProgram) -> list[tuple[str, Graph]]:
 
 
 def attach_plain_bodies(module: Module, bodies: list[tuple[str, Graph]]) -> None:
-    calls = module.kernel_calls(operator_named)
+    calls = module.uses(operator_named)
     functions = {}
     for operator, graph in bodies:
         name, types = module.add_plain_body(graph, operator)
@@ -87,7 +89,7 @@ def attach_plain_bodies(module: Module, bodies: list[tuple[str, Graph]]) -> None
 def expand_kernels(module: Module, machine: Machine, library_too: bool) -> int:
     """Compile kernels into the module. Returns the most scratch memory that one needs."""
     expanded: dict[tuple[object, ...], tuple[str, Executable]] = {}
-    for call in module.kernel_calls(operator_named):
+    for call in module.uses(operator_named):
         operator = operator_named(call.operator)
         assert operator is not None
         if operator.reference is not None and not library_too:
@@ -113,11 +115,11 @@ def _packed_operands(operator: KernelOperator, executable: Executable) -> dict[i
 def _pack(tensor: Tensor, layout: Panels) -> Tensor:
     tensor = tensor.movedim(layout.axis, -1)
     padded = torch.nn.functional.pad(tensor, (0, -tensor.shape[-1] % layout.width))
-    return padded.unflatten(-1, (-1, layout.width)).movedim(-2, 0).contiguous()
+    return torch.unflatten(padded, -1, (-1, layout.width)).movedim(-2, 0).contiguous()
 
 
 def _expand(
-    module: Module, call: KernelCall, operator: KernelOperator, machine: Machine
+    module: Module, call: Use, operator: KernelOperator, machine: Machine
 ) -> tuple[str, Executable]:
     """Adds the executable, and a function with the operator's types that dispatches it."""
     types = dict(zip((p.name for p in operator.inputs), call.operand_types, strict=True))
@@ -138,36 +140,14 @@ def _expand(
         name = operator.inputs[position].name
         shape = list(_pack(call.constants[position].to("meta"), layout).shape)
         types[name] = TorchType(f"!torch.vtensor<{shape},{types[name].element}>".replace(" ", ""))
-    code = Code()
-    inputs = {name: _from_torch(code, f"%arg{i}", t) for i, (name, t) in enumerate(types.items())}
-    wanted = {b.name: t.shape or () for b, t in zip(operator.results, call.result_types, strict=True)}
-    threads = torch.get_num_threads()
-    tensors = dispatch(code, executable, inputs, wanted, zeroed, threads)
-    results = [
-        code.tensor(f"torch_c.from_builtin_tensor {x.name} : {x.type} -> {t.text}", x.shape, x.element).name
-        for x, t in zip(tensors, call.result_types, strict=True)
-    ]
-    declared = ", ".join(f"%arg{i}: {t.text}" for i, t in enumerate(types.values()))
-    result_types = ", ".join(t.text for t in call.result_types)
-    module.merge(
-        "\n".join(
-            [
-                executable.text.replace("source public", "source private", 1),
-                f"func.func private @{function}({declared}) -> ({result_types}) {{",
-                *code.lines,
-                f"return {', '.join(results)} : {result_types}",
-                "}",
-            ]
-        )
-    )
+    wanted = {
+        b.name: t.shape or () for b, t in zip(operator.results, call.result_types, strict=True)
+    }
+
+    def body(code: HostCode, operands: list[Any]) -> list[TensorValue]:
+        inputs = dict(zip(types, operands, strict=True))
+        return dispatch(code, executable, inputs, wanted, zeroed, torch.get_num_threads())
+
+    module.merge(executable.text.replace("source public", "source private", 1))
+    module.merge(bridged_function(function, list(types.values()), call.result_types, body))
     return function, executable
-
-
-def _from_torch(code: Code, name: str, kind: TorchType) -> TensorValue | Value:
-    if kind.shape is None:
-        element = _SCALARS[kind.text]
-        x = code.pure(f"torch_c.to_{element} {name}", element, 0)
-        return code.convert("extui", x, "i64") if element == "i1" else x
-    builtin = TensorValue(name, kind.shape, kind.element).type
-    text = f"torch_c.to_builtin_tensor {name} : {kind.text} -> {builtin}"
-    return code.tensor(text, kind.shape, kind.element)

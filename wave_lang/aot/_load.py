@@ -45,7 +45,8 @@ class LoadedModel:
         try:
             results = self._function(inputs, self._dtypes)
         except (ValueError, RuntimeError, IndexError) as error:
-            raise ArgumentError(f"{self._what} refused its arguments: {error}") from None
+            reason = str(error).split("; ")[1:2] or [str(error)]  # after IREE's status code
+            raise ArgumentError(f"{self._what} refused its arguments: {reason[0]}") from None
         return self._caller.unflatten(results)
 
 

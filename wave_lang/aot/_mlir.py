@@ -33,22 +33,26 @@ class TorchType:
         match = re.match(r"!torch\.vtensor<\[(.*)\]", self.text)
         if match is None:
             return None
-        return tuple(None if size == "?" else int(size) for size in filter(None, match[1].split(",")))
+        return tuple(
+            None if size == "?" else int(size) for size in filter(None, match[1].split(","))
+        )
 
     @property
     def element(self) -> str:
         """The builtin type of a tensor's elements."""
-        return self.text.rpartition(",")[2].removesuffix(">").removeprefix("s")
+        return self.text.rpartition(",")[2].removesuffix(">").lstrip("su")
 
 
 @dataclass
-class KernelCall:
-    """A use of a kernel's operator. `constants` has the data of the operands that are weights."""
+class Use:
+    """A use of an operator. Lists among its operands are spread out, and strings set apart."""
 
     operator: str
     operand_types: tuple[TorchType, ...]
     result_types: tuple[TorchType, ...]
     constants: dict[int, Tensor]
+    """The data of the operands that are weights."""
+    strings: tuple[str, ...]
     _op: Any
 
 
@@ -61,11 +65,17 @@ class _Weights(FxImporterHooks):  # type: ignore[misc]
 
     def resolve_literal(self, importer: Any, literal: Any, info: Any = None) -> Any:
         is_matrix = isinstance(literal, Tensor) and literal.ndim > 1 and literal.numel() > 1
-        if not is_matrix or not literal.is_floating_point() or literal.dtype not in dtypes.FROM_TORCH:
+        if (
+            not is_matrix
+            or not literal.is_floating_point()
+            or literal.dtype not in dtypes.FROM_TORCH
+        ):
             return None
         return self.literal(literal, lambda x: x.clone(memory_format=torch.contiguous_format))
 
-    def literal(self, tensor: Tensor, prepare: Callable[[Tensor], Tensor], form: object = None) -> Any:
+    def literal(
+        self, tensor: Tensor, prepare: Callable[[Tensor], Tensor], form: object = None
+    ) -> Any:
         """A constant that holds `prepare(tensor)`. Its data is shared by all of the same `form`."""
         key = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, form)
         element = dtypes.FROM_TORCH[tensor.dtype].name
@@ -73,12 +83,19 @@ class _Weights(FxImporterHooks):  # type: ignore[misc]
             data = prepare(tensor.detach())
             kind = ir.RankedTensorType.get(list(data.shape), ir.Type.parse(element))
             buffer = data.reshape(-1).view(torch.uint8).numpy()
-            attribute = ir.DenseResourceElementsAttr.get_from_buffer(buffer, "weight", kind, alignment=data.itemsize)
-            self._seen[key] = tensor, attribute  # the tensor is held so that its address stays its own
+            attribute = ir.DenseResourceElementsAttr.get_from_buffer(
+                buffer, "weight", kind, alignment=data.itemsize
+            )
+            self._seen[key] = (
+                tensor,
+                attribute,
+            )  # the tensor is held so that its address stays its own
             self.data[attribute] = data
         attribute = self._seen[key][1]
         kind = ir.Type.parse(f"!torch.vtensor<{list(self.data[attribute].shape)},{element}>")
-        return ir.Operation.create("torch.vtensor.literal", [kind], attributes={"value": attribute}).result
+        return ir.Operation.create(
+            "torch.vtensor.literal", [kind], attributes={"value": attribute}
+        ).result
 
 
 def _nested(op: Any) -> Iterator[Any]:
@@ -87,6 +104,20 @@ def _nested(op: Any) -> Iterator[Any]:
             for inner in list(block.operations):
                 yield inner.operation
                 yield from _nested(inner)
+
+
+def _defined_by(value: Any, name: str) -> bool:
+    return isinstance(value, ir.OpResult) and value.owner.name == name
+
+
+def _operands(op: Any) -> list[Any]:
+    operands: list[Any] = []
+    for value in op.operands:
+        if _defined_by(value, "torch.prim.ListConstruct"):
+            operands += value.owner.operands
+        elif not _defined_by(value, "torch.constant.str"):
+            operands.append(value)
+    return operands
 
 
 def _types(values: Any) -> tuple[TorchType, ...]:
@@ -126,30 +157,38 @@ class Module:
         table = ir.SymbolTable(self.operation)
         return next(name for n in itertools.count() if (name := f"{stem}_{n}") not in table)
 
-    def kernel_calls(self, is_kernel: Callable[[str], Any]) -> list[KernelCall]:
-        """Operators that `is_kernel` accepts by name, and calls of marked functions."""
-        calls = []
+    def uses(self, wanted: Callable[[str], Any]) -> list[Use]:
+        """The uses of the operators that are `wanted`, by name. A marked function's call is one."""
+        found = []
         for op in _nested(self.operation):
-            name = None
-            if op.name == "torch.operator":
+            name = op.name
+            if name == "torch.operator":
                 name = op.attributes["name"].value
-            elif op.name == "func.call":
+            elif name == "func.call":
                 marks = self._function(op.attributes["callee"].value).attributes
-                name = marks[_MARK].value if _MARK in marks else None
-            if name and is_kernel(name):
-                constants = {i: x for i, v in enumerate(op.operands) if (x := self._data(v)) is not None}
-                calls.append(KernelCall(name, _types(op.operands), _types(op.results), constants, op))
-        return calls
+                name = marks[_MARK].value if _MARK in marks else name
+            if not wanted(name):
+                continue
+            operands = _operands(op)
+            texts = (value for value in op.operands if _defined_by(value, "torch.constant.str"))
+            strings = [value.owner.attributes["value"].value for value in texts]
+            constants = {i: x for i, v in enumerate(operands) if (x := self._data(v)) is not None}
+            found.append(
+                Use(name, _types(operands), _types(op.results), constants, tuple(strings), op)
+            )
+        return found
 
     def _data(self, value: Any) -> Tensor | None:
-        if not isinstance(value, ir.OpResult) or value.owner.name != "torch.vtensor.literal":
+        if not _defined_by(value, "torch.vtensor.literal"):
             return None
         return self._weights.data.get(value.owner.attributes["value"])
 
     def add_plain_body(self, graph: Graph, operator: str) -> tuple[str, tuple[TorchType, ...]]:
         """A marked function that does the operator's work. Returns its name and operand types."""
         name = self.unused_name(operator.rpartition(".")[2])
-        function = self._importer.import_stateless_graph(graph, func_name=name, func_visibility="private")
+        function = self._importer.import_stateless_graph(
+            graph, func_name=name, func_visibility="private"
+        )
         function.attributes[_MARK] = ir.StringAttr.get(operator, self.operation.context)
         return name, _types(function.arguments)
 
@@ -159,11 +198,11 @@ class Module:
             self.operation.regions[0].blocks[0].append(op)
 
     def redirect(
-        self, call: KernelCall, function: str, packings: Sequence[tuple[int, Any, Any]] = ()
+        self, call: Use, function: str, packings: Sequence[tuple[int, Any, Any]] = ()
     ) -> None:
         """Call `function` instead. A packing is an operand's position, a function and a key."""
         op = call._op
-        operands = list(op.operands)
+        operands = _operands(op)
         with op.context, op.location, ir.InsertionPoint(op):
             for position, pack, form in packings:
                 operands[position] = self._weights.literal(call.constants[position], pack, form)
@@ -179,7 +218,9 @@ class Module:
         called = {op.attributes["callee"].value for op in everything if op.name == "func.call"}
         for op in reversed(everything):
             is_unused_weight = op.name == "torch.vtensor.literal" and not list(op.result.uses)
-            if is_unused_weight or (_MARK in op.attributes and op.attributes["sym_name"].value not in called):
+            if is_unused_weight or (
+                _MARK in op.attributes and op.attributes["sym_name"].value not in called
+            ):
                 op.erase()
 
     def reflect(self, function: str, key: str, text: str) -> None:

@@ -76,7 +76,9 @@ class Caller:
         usage = f"call it with ({', '.join(self._names)})"
         given = dict(zip(self._names, args, strict=False))
         if len(args) > len(self._names):
-            raise ArgumentError(f"the model takes {len(self._names)} arguments, but got {len(args)}", usage)
+            raise ArgumentError(
+                f"the model takes {len(self._names)} arguments, but got {len(args)}", usage
+            )
         for name in kwargs:
             if name in given or name not in self._names:
                 raise ArgumentError(f"argument '{name}' is repeated, or was not exported", usage)
@@ -125,7 +127,9 @@ class Caller:
                     "pass such a size, or export with dynamic_shapes that allow this one",
                 )
 
-    def _mismatch(self, declared: Any, size: int, name: str, sizes: dict[str, tuple[int, str]]) -> str | None:
+    def _mismatch(
+        self, declared: Any, size: int, name: str, sizes: dict[str, tuple[int, str]]
+    ) -> str | None:
         """What the size should have been, if it is wrong."""
         if isinstance(declared, int):
             return None if size == declared else str(declared)
@@ -145,7 +149,9 @@ class Caller:
 
     def unflatten(self, tensors: Sequence[Tensor]) -> Any:
         results = iter(tensors)
-        leaves = [next(results) if "dtype" in leaf else leaf["value"] for leaf in self.signature.outputs]
+        leaves = [
+            next(results) if "dtype" in leaf else leaf["value"] for leaf in self.signature.outputs
+        ]
         return self._outputs.unflatten(leaves)
 
 

@@ -31,7 +31,7 @@ def compile_to(output: Path, source: bytes, flags: Sequence[str], what: str) -> 
         file.write(source)
         file.flush()
         command = [_package() / "_mlir_libs" / "iree-compile", file.name, *flags, "-o", output]
-        done = subprocess.run(command, capture_output=True, check=False)
+        done = subprocess.run(list(map(str, command)), capture_output=True, check=False)
     if done.returncode:
         lines = done.stderr.decode(errors="replace").splitlines()
         report = "\n".join(line[:400] for line in lines[:12])

@@ -94,7 +94,9 @@ def symbol_name(symbol: Any, where: str) -> str:
     if isinstance(symbol, sympy.Symbol):
         return str(symbol.name)
     if not isinstance(symbol, str):
-        raise OptionError(f"{where} has {symbol!r} where a symbol belongs", "use one like tkl.sym.M")
+        raise OptionError(
+            f"{where} has {symbol!r} where a symbol belongs", "use one like tkl.sym.M"
+        )
     return symbol
 
 
@@ -105,6 +107,7 @@ def named_subs(subs: Mapping[Any, Any] | None) -> dict[str, Any]:
     for name, value in named.items():
         if not isinstance(value, numbers.Real | sympy.Basic | AddressSpace):
             raise OptionError(
-                f"subs gives {name} the value {value!r}", "give a number or an expression of symbols"
+                f"subs gives {name} the value {value!r}",
+                "give a number or an expression of symbols",
             )
     return named

@@ -84,7 +84,9 @@ def _check_partial_results(kernel: Kernel) -> None:
             if isinstance(op, ops.Result):
                 sources = (carried_of(sources[0])[op.position],)
             elif isinstance(op, ops.Iterate):
-                for slot, first, last in zip(carried_of(node), sources, yielded_of(node), strict=True):
+                for slot, first, last in zip(
+                    carried_of(node), sources, yielded_of(node), strict=True
+                ):
                     partial[slot].update(partial[first] | partial[last])
             for source in sources:
                 folds.update(partial[source])

@@ -83,7 +83,7 @@ def apply_mapping(
         if not _symbols_named(_ITERATOR, value) or not value.is_Symbol or value.name in bound:
             raise MappingError(
                 f"{where} has {dim}: {value} in its {tile_name}, which here describe the tile",
-                f"give each dimension there an iterator of its own; arithmetic goes in {memory_name}",
+                f"give each dimension there its own iterator; do arithmetic in {memory_name}",
             )
         bound[value.name] = ops.coordinate(dim_name(dim))
     for side in mapping._dynamic:

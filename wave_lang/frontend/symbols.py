@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import reduce
-from typing import Any
+from typing import Any, TypeAlias
 
 import sympy
 
@@ -14,8 +14,8 @@ from wave_lang.errors import ConstraintError, MissingSymbolError, UnsupportedErr
 from wave_lang.ir import index
 from wave_lang.ir.index import ONE, Expr
 
-IndexSymbol = sympy.Symbol
-IndexExpr = sympy.Expr
+IndexSymbol: TypeAlias = sympy.Symbol
+IndexExpr: TypeAlias = sympy.Expr
 
 
 def index_symbol(name: str) -> IndexSymbol:
@@ -197,15 +197,15 @@ def _truth(a: Fraction) -> Expr:
     return a[0] if low >= 0 and high <= 1 else 1 - index.equal(a[0], 0)
 
 
-_RULES: dict[type, Any] = {
+_RULES: dict[type, Callable[..., Fraction]] = {
     sympy.Add: lambda *args: reduce(_add, args),
-    sympy.Mul: lambda *args: tuple(map(index.product, zip(*args, strict=True))),
+    sympy.Mul: lambda *args: (index.product(a[0] for a in args), index.product(a[1] for a in args)),
     sympy.floor: lambda a: (a[0] // a[1], ONE),
     sympy.ceiling: _ceiling,
     sympy.Mod: _common(Expr.__mod__),
     sympy.Min: _common(index.minimum),
     sympy.Max: _common(index.maximum),
-    sympy.Abs: lambda a: tuple(index.maximum(x, -x) for x in a),
+    sympy.Abs: lambda a: (index.maximum(a[0], -a[0]), index.maximum(a[1], -a[1])),
     sympy.Lt: lambda a, b: (_less(a, b), ONE),
     sympy.Gt: lambda a, b: (_less(b, a), ONE),
     sympy.Le: lambda a, b: (1 - _less(b, a), ONE),

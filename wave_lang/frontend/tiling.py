@@ -85,7 +85,7 @@ class Tiling:
         return frozenset(self.batch_dims.union(dim_name(c.dim) for c in ones))
 
     def complete(self, trace: Trace) -> None:
-        """Supply what is left out. Workgroup and hardware constraints together leave out nothing."""
+        """Supply what is left out, unless both workgroups and hardware are constrained."""
         is_whole = bool(self.hardware and self.workgroups)
         nodes = list(walk_nested(trace.builder.regions[0]))
         iterated = {op.axis: n for n, _ in nodes if isinstance(op := op_of(n), ops.Iterate)}

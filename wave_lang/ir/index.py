@@ -156,7 +156,7 @@ class Expr:
         high: float = self.offset
         for monomial, factor in self.terms:
             atoms = (_atom_interval(atom, known or {}) for atom in monomial)
-            term = reduce(_interval_product, atoms, (factor, factor))
+            term = reduce(_interval_product, [(factor, factor), *atoms])
             low, high = low + term[0], high + term[1]
         return low, high
 

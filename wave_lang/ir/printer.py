@@ -42,7 +42,9 @@ def _parameter(parameter: Parameter) -> str:
     text = f"parameter {parameter.name}: {parameter.dtype}"
     if isinstance(parameter, Buffer):
         text += str(list(parameter.declared))
-        text += "".join(f" {f}" for f in ("shared", "own_size", "constant") if getattr(parameter, f))
+        text += "".join(
+            f" {f}" for f in ("shared", "own_size", "constant") if getattr(parameter, f)
+        )
         if parameter.layout != Dense():
             text += f" {parameter.layout}"
     return text

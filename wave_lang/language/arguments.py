@@ -143,8 +143,8 @@ def prepare_tensors(kernel: str, arguments: dict[str, Any], written: Collection[
         shared = [o for o in sorted(written) if o != name and share_elements(tensor, tensors[o])]
         if shared and name in written:
             raise ArgumentError(
-                f"arguments '{name}' and '{shared[0]}' of {kernel} share memory, and both are written",
-                "pass separate tensors",
+                f"arguments '{name}' and '{shared[0]}' of {kernel} share memory",
+                "pass separate tensors, since both are written",
             )
         if shared or tensor.is_neg():
             arguments[name] = tensor.detach().resolve_neg().clone()
@@ -152,7 +152,10 @@ def prepare_tensors(kernel: str, arguments: dict[str, Any], written: Collection[
 
 def _unusable(tensor: Tensor, is_written: bool) -> tuple[str, str] | None:
     if tensor.device.type != "cpu":
-        return f"is on device {tensor.device}, but the kernel runs on the CPU", "move it with .cpu()"
+        return (
+            f"is on device {tensor.device}, but the kernel runs on the CPU",
+            "move it with .cpu()",
+        )
     try:
         holds_data = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and (
             tensor.data_ptr() != 0 or tensor.numel() == 0

@@ -124,7 +124,9 @@ class _Callable(Launcher):
                     if not launch():
                         self._add_variant_for(self._graph(sizes), arguments)
                         if not launch():
-                            raise CompileError(f"the launcher refuses the arguments of {self._name}")
+                            raise CompileError(
+                                f"the launcher refuses the arguments of {self._name}"
+                            )
         except OverflowError:
             raise ArgumentError(
                 f"with sizes {sizes}, {self._name} needs 2**32 workgroups or more",
@@ -237,7 +239,8 @@ def wave(
 def definition_of(kernel: Any, where: str) -> Definition:
     if not isinstance(kernel, WaveKernel):
         raise SignatureError(
-            f"{where} needs a kernel, but got {kernel!r}", "pass a function decorated with @tkw.wave()"
+            f"{where} needs a kernel, but got {kernel!r}",
+            "pass a function decorated with @tkw.wave()",
         )
     return kernel._definition
 
@@ -253,7 +256,9 @@ def wave_compile(
     options = copy.copy(options)
     options.target = target
     if not isinstance(options.dynamic_symbols, list | tuple | set | frozenset | None):
-        raise OptionError(f"dynamic_symbols is {options.dynamic_symbols!r}", "give a list, like [M]")
+        raise OptionError(
+            f"dynamic_symbols is {options.dynamic_symbols!r}", "give a list, like [M]"
+        )
     dynamic = {symbol_name(s, "dynamic_symbols") for s in options.dynamic_symbols or ()}
     graph = definition_of(kernel, "wave_compile").build(named_subs(options.subs), dynamic)
     compiled = CompiledKernel(graph, options)

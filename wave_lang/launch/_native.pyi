@@ -3,7 +3,9 @@ from typing import Any
 
 class Launcher:
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
-    def _reset(self, parameters: Sequence[tuple[int, int, int, bool]], result: str | None) -> None: ...
+    def _reset(
+        self, parameters: Sequence[tuple[int, int, int, bool]], result: str | None
+    ) -> None: ...
     def _add_variant(
         self,
         image: bytes,

@@ -84,13 +84,22 @@ class Function:
             arguments.push_ref(self._to_device(tensor))
         with self._lock:
             self._context.invoke(self._function, arguments, results)
-        return [_to_host(results.get_as_object(i, rt.HalBufferView), t) for i, t in enumerate(dtypes)]
+        return [
+            _to_host(results.get_as_object(i, rt.HalBufferView), t) for i, t in enumerate(dtypes)
+        ]
 
     def _to_device(self, tensor: Tensor) -> Any:
         data = tensor.detach().resolve_conj().resolve_neg().contiguous().reshape(-1)
-        raw = data.as_strided(data.shape, (1,)).view(torch.uint8).numpy() if data.numel() else np.zeros(1, np.uint8)
+        raw = (
+            data.as_strided(data.shape, (1,)).view(torch.uint8).numpy()
+            if data.numel()
+            else np.zeros(1, np.uint8)
+        )
         buffer = self._device.allocator.allocate_buffer_copy(
-            rt.MemoryType.DEVICE_LOCAL | rt.MemoryType.HOST_VISIBLE, rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING, self._device, raw
+            rt.MemoryType.DEVICE_LOCAL | rt.MemoryType.HOST_VISIBLE,
+            rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING,
+            self._device,
+            raw,
         )
         element = getattr(rt.HalElementType, _ELEMENT_TYPES[tensor.dtype])
         return rt.HalBufferView(buffer, list(tensor.shape), element)

@@ -20,17 +20,17 @@ Declaration = tuple[Sequence[str], DataType]
 
 def make_operator(
     body: Callable[..., None],
-    reference: Callable[..., Tensor],
+    reference: Callable[..., Any],
     parameters: Mapping[str, Declaration | None],
     constraints: Sequence[Constraint] = (),
 ) -> KernelOperator:
-    """Both functions take the parameters that are not None, by keyword. The last is the result."""
+    """Both functions take the parameters that are not None, by keyword. Results come last."""
     present = {name: declared for name, declared in parameters.items() if declared}
 
     def kernel(*arguments: Any) -> None:
         body(**dict(zip(present, arguments, strict=True)))
 
-    def positional_reference(*inputs: Tensor) -> Tensor:
+    def positional_reference(*inputs: Tensor) -> Any:
         return reference(**dict(zip(present, inputs, strict=False)))
 
     signature = [

@@ -68,7 +68,9 @@ def remove_dead_code(kernel: Kernel) -> Kernel:
             live.add(node)
             pending += operands_of(node)
             for region in op_of(node).regions:
-                pending += (n for n in region.nodes if isinstance(n.target, ops.Carried | ops.Yield))
+                pending += (
+                    n for n in region.nodes if isinstance(n.target, ops.Carried | ops.Yield)
+                )
 
     class Remover(Rewriter):
         def visit_all(self, nodes: Iterable[Node]) -> None:

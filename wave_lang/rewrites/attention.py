@@ -28,7 +28,11 @@ def rewrite_attention(node: Node) -> None:
     given = arguments(node)
     query, key, values, mask = (given[name] for name in ("query", "key", "value", "attn_mask"))
     shapes = [value(x).shape for x in (query, key, values)]
-    dtype, batch, depth = common_dtype(query, key, values), _BATCH_DIMS.get(len(shapes[0])), shapes[0][-1]
+    dtype, batch, depth = (
+        common_dtype(query, key, values),
+        _BATCH_DIMS.get(len(shapes[0])),
+        shapes[0][-1],
+    )
     if dtype is None or batch is None or given["dropout_p"] or not is_fixed(depth):
         return
     if not all(same_sizes(shape[:-2], shapes[0][:-2]) for shape in shapes):
@@ -52,7 +56,9 @@ def rewrite_attention(node: Node) -> None:
     key, key_dims = _unpermuted(key, batch + "KD")
     values, value_dims = _unpermuted(values, batch + "KV")
     out_dims = _wanted_order(node, batch + "QV")
-    form = Attention(dtype, query_dims, key_dims, value_dims, out_dims, scale, given["is_causal"], mask_form)
+    form = Attention(
+        dtype, query_dims, key_dims, value_dims, out_dims, scale, given["is_causal"], mask_form
+    )
     result = new.call(attention_operator(form).overload, *filter(None, (query, key, values, mask)))
     if out_dims != batch + "QV":
         result = new.call(aten.permute.default, result, [out_dims.index(d) for d in batch + "QV"])

@@ -32,12 +32,16 @@ def arguments(node: Node) -> dict[str, Any]:
 def common_dtype(*nodes: Node | None) -> DataType | None:
     """The one dtype of the tensors, if the library's kernels take it."""
     found = {dtypes.FROM_TORCH.get(value(node).dtype) for node in nodes if node is not None}
-    return found.pop() if len(found) == 1 and found <= {dtypes.f32, dtypes.f16, dtypes.bf16} else None
+    return (
+        found.pop() if len(found) == 1 and found <= {dtypes.f32, dtypes.f16, dtypes.bf16} else None
+    )
 
 
 def same_sizes(a: Sequence[Any], b: Sequence[Any]) -> bool:
     """Whether they are equal for every input."""
-    return len(a) == len(b) and all(statically_known_true(x == y) for x, y in zip(a, b, strict=True))
+    return len(a) == len(b) and all(
+        statically_known_true(x == y) for x, y in zip(a, b, strict=True)
+    )
 
 
 def is_fixed(*sizes: Any) -> bool:
@@ -72,12 +76,14 @@ class Replacement:
     def __init__(self, old: Node) -> None:
         self.old = old
 
-    def call(self, target: Any, *args: Any) -> Node:
+    def call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
         with self.old.graph.inserting_before(self.old):
-            node = self.old.graph.call_function(target, args)
-        node.meta = {k: v for k, v in self.old.meta.items() if k in ("stack_trace", "nn_module_stack")}
+            node = self.old.graph.call_function(target, args, kwargs)
+        node.meta = {
+            k: v for k, v in self.old.meta.items() if k in ("stack_trace", "nn_module_stack")
+        }
         with value(self.old).fake_mode:
-            node.meta["val"] = target(*map_arg(args, value))
+            node.meta["val"] = target(*map_arg(args, value), **kwargs)
         return node
 
     def sizes(self, node: Node) -> list[Any]:

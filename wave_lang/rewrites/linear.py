@@ -45,7 +45,9 @@ def _rewrite(node: Node, x: Node, weight: Node, bias: Node | None, transposed: b
         return
     last, activation = _activation(node)
     last, residual = _residual(last)
-    operator = linear_operator(dtype, transposed, bias is not None, activation, residual is not None)
+    operator = linear_operator(
+        dtype, transposed, bias is not None, activation, residual is not None
+    )
 
     new = Replacement(last)
     rows = [new.as_rows(x, depth), weight, bias, residual and new.as_rows(residual, columns)]
@@ -69,6 +71,8 @@ def _residual(node: Node) -> tuple[Node, Node | None]:
         return node, None
     total, own = use
     others = [x for x in total.all_input_nodes if x is not own]
-    if len(others) != 1 or not same_sizes(getattr(value(others[0]), "shape", ()), value(node).shape):
+    if len(others) != 1 or not same_sizes(
+        getattr(value(others[0]), "shape", ()), value(node).shape
+    ):
         return node, None
     return (total, others[0]) if common_dtype(node, others[0]) else (node, None)

@@ -7,11 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._decomp import get_decompositions
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
 from wave_lang.rewrites.attention import rewrite_attention
 from wave_lang.rewrites.editing import arguments, aten, source, value
+from wave_lang.rewrites.indices import guard_indices
 from wave_lang.rewrites.linear import rewrite_addmm, rewrite_linear
 from wave_lang.rewrites.norms import rewrite_layer_norm
 
@@ -26,6 +28,7 @@ _REWRITES: dict[Any, Callable[[Node], None]] = {
 }
 # IREE takes these, but not what PyTorch would decompose them into.
 _KEPT_FOR_IREE = (aten.squeeze.default, aten.squeeze.dim)
+_LACKING_IN_IREE = [aten._native_batch_norm_legit_no_training, aten._native_batch_norm_legit]
 
 
 def rewrite_model(program: ExportedProgram) -> ExportedProgram:
@@ -46,18 +49,23 @@ def rewrite_model(program: ExportedProgram) -> ExportedProgram:
     program.graph_module.recompile()
     if graph.find_nodes(op="call_function", target=_ATTENTION):
         program = _decomposed(program, keep=[])
+    for module in program.graph_module.modules():
+        guard_indices(module.graph)
+        module.recompile()
     return program
 
 
 def _decomposed(program: ExportedProgram, keep: list[Any]) -> ExportedProgram:
     table = torch.export.default_decompositions()
+    table.update(get_decompositions(_LACKING_IN_IREE))
     for operator in (*keep, *_KEPT_FOR_IREE):
         if operator in table:
             table.pop(operator)
     with warnings.catch_warnings():
         # PyTorch warns of its own use of this class.
         warnings.filterwarnings("ignore", message=".*LeafSpec", category=FutureWarning)
-        return program.run_decompositions(table)
+        decomposed: ExportedProgram = program.run_decompositions(table)
+    return decomposed
 
 
 def _cancel_permutations(graph: Graph) -> None:

@@ -1,4 +1,4 @@
-"""Writes MLIR functions as text. The syntax of `arith`, `scf`, `memref` and `vector` is here alone.
+"""Writes MLIR functions as text. The syntax of `arith`, `scf`, `memref` and `vector` is here.
 
 A pure operation is written once, in the outermost scope that has its operands. Scalars become
 vectors by themselves where the two meet.
@@ -7,12 +7,11 @@ vectors by themselves where the two meet.
 from __future__ import annotations
 
 import itertools
-import json
 import math
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from wave_lang.ir import index
 from wave_lang.ir.index import Atom, Expr, Var
@@ -42,17 +41,6 @@ class MemRef:
     type: str
 
 
-@dataclass(frozen=True)
-class TensorValue:
-    name: str
-    shape: tuple[int | None, ...]
-    element: str
-
-    @property
-    def type(self) -> str:
-        return f"tensor<{''.join('?x' if n is None else f'{n}x' for n in self.shape)}{self.element}>"
-
-
 Operand = Value | int | float
 Body = Callable[[Expr, Sequence[Value]], Sequence[Value] | None]
 
@@ -71,7 +59,7 @@ def _literal(number: float, element: str) -> str:
     return "0x" + struct.pack({"f16": ">e", "f32": ">f", "f64": ">d"}[element], number).hex()
 
 
-def _names(values: Sequence[Value]) -> str:
+def listed(values: Sequence[Value]) -> str:
     return ", ".join(value.name for value in values)
 
 
@@ -145,13 +133,13 @@ class Code:
         """An operation whose operands and result all have one type."""
         values = self._alike(operands)
         first = values[0]
-        text = f"{name} {_names(values)} : {first.type}"
+        text = f"{name} {listed(values)} : {first.type}"
         return self.pure(text, first.element, first.lanes, *values)
 
     def intrinsic(self, name: str, *operands: Value) -> Value:
         values = self._alike(operands)
         first = values[0]
-        text = f"llvm.intr.{name}({_names(values)}) : ({_types(values)}) -> {first.type}"
+        text = f"llvm.intr.{name}({listed(values)}) : ({_types(values)}) -> {first.type}"
         return self.pure(text, first.element, first.lanes, *values)
 
     def compare(self, predicate: str, a: Operand, b: Operand) -> Value:
@@ -253,9 +241,11 @@ class Code:
 
     def scratch(self, element: str, size: int) -> MemRef:
         kind = f"memref<{size}x{element}, #iree_codegen.workgroup_local>"
-        return MemRef(self._fixed(f"memref.alloc() alignment = 64 : {kind}", element).name, element, kind)
+        return MemRef(
+            self.fixed(f"memref.alloc() alignment = 64 : {kind}", element).name, element, kind
+        )
 
-    def _fixed(self, text: str, element: str, lanes: int = 0) -> Value:
+    def fixed(self, text: str, element: str, lanes: int = 0) -> Value:
         value = Value(self._fresh(), element, lanes, self.depth)
         self.statement(f"{value} = {text}")
         return value
@@ -267,7 +257,7 @@ class Code:
             kind = vector_type(memory.element, lanes)
             text = f"vector.load {memory.name}[{at}] : {memory.type}, {kind}"
         if floor is None:
-            return self._fixed(text, memory.element, lanes)
+            return self.fixed(text, memory.element, lanes)
         return self.pure(text, memory.element, lanes, at, floor=floor)
 
     def store(self, memory: MemRef, at: Value, x: Value) -> None:
@@ -287,57 +277,16 @@ class Code:
         zero = self.constant(0, memory.element, mask.lanes)
         name = "vector.gather" if at.lanes else "vector.maskedload"
         text = f"{name} {self._masked(memory, at, mask, zero)} into {zero.type}"
-        return self._fixed(text, memory.element, mask.lanes)
+        return self.fixed(text, memory.element, mask.lanes)
 
     def masked_store(self, memory: MemRef, at: Value, mask: Value, x: Value) -> None:
         name = "vector.scatter" if at.lanes else "vector.maskedstore"
         self.statement(f"{name} {self._masked(memory, at, mask, x)}")
 
     def prefetch(self, memory: MemRef, at: Value) -> None:
-        self.statement(f"memref.prefetch {memory.name}[{at}], read, locality<2>, data : {memory.type}")
-
-    # Tensors, in host code
-
-    def tensor(self, text: str, shape: tuple[int | None, ...], element: str) -> TensorValue:
-        return TensorValue(self._fixed(text, element).name, shape, element)
-
-    def tensor_size(self, x: TensorValue, axis: int) -> Value:
-        return self.pure(f"tensor.dim {x.name}, {self.index(axis)} : {x.type}", "index", 0)
-
-    def _sizes(self, x: TensorValue, sizes: Sequence[Value] = ()) -> str:
-        axes = [axis for axis, size in enumerate(x.shape) if size is None]
-        dynamic = [sizes[axis] if sizes else self.tensor_size(x, axis) for axis in axes]
-        return f"{{{_names(dynamic)}}}" if dynamic else ""
-
-    def new_tensor(
-        self, shape: tuple[int | None, ...], element: str, sizes: Sequence[Value], zeroed: bool
-    ) -> TensorValue:
-        like = TensorValue("", shape, element)
-        how = f"splat {self.constant(0, element)}" if zeroed else "empty"
-        return self.tensor(f"flow.tensor.{how} : {like.type}{self._sizes(like, sizes)}", shape, element)
-
-    def dispatch(
-        self,
-        symbol: str,
-        workgroups: Value,
-        constants: Sequence[Value],
-        operands: Sequence[TensorValue],
-        written: Sequence[TensorValue],
-    ) -> list[TensorValue]:
-        """Runs an executable, and returns the new values of the operands that it writes."""
-        names = ", ".join(x.name for x in (*constants, *operands))
-        types = [x.type for x in constants] + [x.type + self._sizes(x) for x in operands]
-        tied = ", ".join(x.name + self._sizes(x) for x in written)
-        results = [replace(x, name=self._fresh()) for x in written]
         self.statement(
-            f"{', '.join(x.name for x in results)} = flow.dispatch @{symbol}::@{symbol}"
-            f"[{workgroups}]({names}) : ({', '.join(types)}) -> ({tied})"
+            f"memref.prefetch {memory.name}[{at}], read, locality<2>, data : {memory.type}"
         )
-        return results
-
-    def require(self, condition: Expr, message: str) -> None:
-        if condition != index.ONE:
-            self.statement(f"cf.assert {self.holds(condition)}, {json.dumps(message, ensure_ascii=False)}")
 
     # Control flow
 
@@ -353,12 +302,12 @@ class Code:
         self._scopes.append(_Scope())
         results = list(body() or ())
         if results:
-            self.statement(f"scf.yield {_names(results)} : {_types(results)}")
+            self.statement(f"scf.yield {listed(results)} : {_types(results)}")
         return [f"  {line}" for line in self._scopes.pop().lines], results
 
     def _compound(self, head: str, lines: list[str], like: Sequence[Value]) -> list[Value]:
         results = [Value(self._fresh(), x.element, x.lanes, self.depth) for x in like]
-        head = f"{_names(results)} = {head}" if results else head
+        head = f"{listed(results)} = {head}" if results else head
         self._scopes[-1].lines += [head + " {", *lines, "}"]
         return results
 

@@ -37,14 +37,16 @@ class KernelOperator:
         definition: Definition,
         subs: Mapping[str, Any],
         largest: Mapping[str, int] | None = None,
-        reference: Callable[..., Tensor] | None = None,
+        reference: Callable[..., Any] | None = None,
     ) -> None:
         self.definition, self.subs, self.reference = definition, subs, reference
         self.largest = largest or {}
         self.outline = outline = definition.outline(subs)
         write_only = outline.written - outline.read
         self.inputs = [p for p in outline.parameters if p.name not in write_only]
-        self.results = [p for p in outline.parameters if isinstance(p, Buffer) and p.name in outline.written]
+        self.results = [
+            p for p in outline.parameters if isinstance(p, Buffer) and p.name in outline.written
+        ]
         self._check_result_sizes()
         self._kernel = WaveKernel(definition, subs)
         self._covered: dict[tuple[object, ...], set[str]] = {}
@@ -54,14 +56,20 @@ class KernelOperator:
         self.name = next(name for name in numbered if name not in _OPERATORS)
         _OPERATORS[self.name] = self
         schema = _schema(self.inputs, len(self.results), mutated=())
-        custom = torch.library.custom_op(f"{NAMESPACE}::{self.name}", self._run, mutates_args=(), schema=schema)
+        custom = torch.library.custom_op(
+            f"{NAMESPACE}::{self.name}", self._run, mutates_args=(), schema=schema
+        )
         custom.register_fake(self._empty_results)
         self.overload = _overload(self.name)
 
     def _check_result_sizes(self) -> None:
-        given = checks.read_sizes(self.inputs, {p.name: p.declared for p in self.inputs if isinstance(p, Buffer)})
+        given = checks.read_sizes(
+            self.inputs, {p.name: p.declared for p in self.inputs if isinstance(p, Buffer)}
+        )
         for buffer in self.results:
-            for symbol in sorted({v for size in buffer.declared for v in size.variables} - given.keys()):
+            for symbol in sorted(
+                {v for size in buffer.declared for v in size.variables} - given.keys()
+            ):
                 raise MissingSymbolError(
                     f"the shape of the result {buffer.name} needs {symbol}, which no input has",
                     f"give it a value, as in tkw.torch_op(kernel, subs={{{symbol}: 128}})",
@@ -79,7 +87,9 @@ class KernelOperator:
         arguments = checks.bind(name, self.inputs, args, {})
         return arguments, checks.check_shapes(name, self.inputs, arguments)
 
-    def _empty(self, buffer: Buffer, arguments: Mapping[str, Any], sizes: Mapping[str, Any]) -> Tensor:
+    def _empty(
+        self, buffer: Buffer, arguments: Mapping[str, Any], sizes: Mapping[str, Any]
+    ) -> Tensor:
         if buffer.name in arguments:
             shape = arguments[buffer.name].shape
         else:

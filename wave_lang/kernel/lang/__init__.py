@@ -3,7 +3,28 @@
 from wave_lang.frontend.annotations import AddressSpace, Memory
 from wave_lang.frontend.mapping import IndexMapping
 from wave_lang.frontend.symbols import IndexExpr, IndexSymbol, sym
-from wave_lang.ir.dtypes import DataType, bf16, f16, f32, f64, i1, i1 as bool, i8, i16, i32, i64, index
+from wave_lang.ir.dtypes import DataType, bf16, f16, f32, f64, i1, i8, i16, i32, i64, index
+from wave_lang.ir.dtypes import i1 as bool
 from wave_lang.language.tiles import Register
 
-__all__ = ["AddressSpace", "DataType", "IndexExpr", "IndexMapping", "IndexSymbol", "Memory", "Register", "bf16", "bool", "f16", "f32", "f64", "i1", "i16", "i32", "i64", "i8", "index", "sym"]
+__all__ = [
+    "AddressSpace",
+    "DataType",
+    "IndexExpr",
+    "IndexMapping",
+    "IndexSymbol",
+    "Memory",
+    "Register",
+    "bf16",
+    "bool",
+    "f16",
+    "f32",
+    "f64",
+    "i1",
+    "i8",
+    "i16",
+    "i32",
+    "i64",
+    "index",
+    "sym",
+]

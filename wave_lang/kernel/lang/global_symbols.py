@@ -2,7 +2,15 @@
 
 import sympy
 
-from wave_lang.frontend.symbols import GLOBAL_ADDRESS_SPACE, SHARED_ADDRESS_SPACE, THREAD_0, THREAD_1, THREAD_2, get_workgroup_symbol, index_symbol
+from wave_lang.frontend.symbols import (
+    GLOBAL_ADDRESS_SPACE,
+    SHARED_ADDRESS_SPACE,
+    THREAD_0,
+    THREAD_1,
+    THREAD_2,
+    get_workgroup_symbol,
+    index_symbol,
+)
 
 WORKGROUP_0, WORKGROUP_1, WORKGROUP_2 = map(get_workgroup_symbol, range(3))
 
@@ -21,4 +29,29 @@ MMA_UNITS = index_symbol("$MMA_UNITS")
 VALU_UNITS = index_symbol("$VALU_UNITS")
 SHUFFLE_UNITS = index_symbol("$SHUFFLE_UNITS")
 
-__all__ = ["GLOBAL_ADDRESS_SPACE", "GLOBAL_MEMORY_UNITS", "GLOBAL_TO_SHARED_DELAY", "MMA_DELAY", "MMA_UNITS", "READ_GLOBAL_DELAY", "READ_SHARED_DELAY", "SHARED_ADDRESS_SPACE", "SHARED_MEMORY_UNITS", "SHUFFLE_DELAY", "SHUFFLE_UNITS", "THREAD_0", "THREAD_1", "THREAD_2", "VALU_DELAY", "VALU_UNITS", "WORKGROUP_0", "WORKGROUP_1", "WORKGROUP_2", "WRITE_GLOBAL_DELAY", "WRITE_SHARED_DELAY", "get_workgroup_symbol", "index_symbol", "sympy"]
+__all__ = [
+    "GLOBAL_ADDRESS_SPACE",
+    "GLOBAL_MEMORY_UNITS",
+    "GLOBAL_TO_SHARED_DELAY",
+    "MMA_DELAY",
+    "MMA_UNITS",
+    "READ_GLOBAL_DELAY",
+    "READ_SHARED_DELAY",
+    "SHARED_ADDRESS_SPACE",
+    "SHARED_MEMORY_UNITS",
+    "SHUFFLE_DELAY",
+    "SHUFFLE_UNITS",
+    "THREAD_0",
+    "THREAD_1",
+    "THREAD_2",
+    "VALU_DELAY",
+    "VALU_UNITS",
+    "WORKGROUP_0",
+    "WORKGROUP_1",
+    "WORKGROUP_2",
+    "WRITE_GLOBAL_DELAY",
+    "WRITE_SHARED_DELAY",
+    "get_workgroup_symbol",
+    "index_symbol",
+    "sympy",
+]

@@ -1,5 +1,21 @@
 """The constraints."""
 
-from wave_lang.frontend.constraints import Assumption, Constraint, HardwareConstraint, MMAType, TilingConstraint, WaveConstraint, WorkgroupConstraint
+from wave_lang.frontend.constraints import (
+    Assumption,
+    Constraint,
+    HardwareConstraint,
+    MMAType,
+    TilingConstraint,
+    WaveConstraint,
+    WorkgroupConstraint,
+)
 
-__all__ = ["Assumption", "Constraint", "HardwareConstraint", "MMAType", "TilingConstraint", "WaveConstraint", "WorkgroupConstraint"]
+__all__ = [
+    "Assumption",
+    "Constraint",
+    "HardwareConstraint",
+    "MMAType",
+    "TilingConstraint",
+    "WaveConstraint",
+    "WorkgroupConstraint",
+]

@@ -34,7 +34,11 @@ class Point:
 
     def positions(self) -> dict[str, Expr]:
         """The position of every lane."""
-        return dict(self.moved(self.lane, self.at[self.lane] + index.var(_LANE)).at if self.lane else self.at)
+        return dict(
+            self.moved(self.lane, self.at[self.lane] + index.var(_LANE)).at
+            if self.lane
+            else self.at
+        )
 
 
 def lanes_below(code: Code, count: Expr, lanes: int) -> Value:

@@ -102,7 +102,9 @@ def _round_away(code: Code, x: Value) -> Value:
     size = code.op("math.absf", x)
     whole = code.op("math.floor", size)
     is_half_over = code.compare("oge", code.op("arith.subf", size, whole), 0.5)
-    return code.op("math.copysign", code.select(is_half_over, code.op("arith.addf", whole, 1.0), whole), x)
+    return code.op(
+        "math.copysign", code.select(is_half_over, code.op("arith.addf", whole, 1.0), whole), x
+    )
 
 
 def _remainder(code: Code, a: Value, b: Value) -> Value:

@@ -102,7 +102,9 @@ def _row_blocks(kernel: Kernel, machine: Machine, resizable: list[str]) -> dict[
     sizes = {name: 1 if name in resizable else dim.tile for name, dim in kernel.dimensions.items()}
     widest = max(nodes, key=lambda node: len(domain_of(node)))
     accesses = [node for node in nodes if isinstance(op_of(node), ops.Access)]
-    consecutive = {consecutive_dim(kernel, node) for node in accesses if domain_of(node) == domain_of(widest)}
+    consecutive = {
+        consecutive_dim(kernel, node) for node in accesses if domain_of(node) == domain_of(widest)
+    }
     lane = lane_of(kernel, widest)
     transposes = bool(consecutive - {lane, None})
     blocks = {}
@@ -147,8 +149,8 @@ def _retile(kernel: Kernel, blocks: dict[str, _Block]) -> Kernel:
             span = let(f"${name}.granules", granules) * block.granule
         dim = replace(dim, tile=span.value or block.capacity, span=span)
         if dim.axis is not None:
-            dim = replace(dim, start=workgroup_id(dim.axis) * span)
             grid[dim.axis] = index.ceildiv(dim.extent, span)
+            dim = replace(dim, start=workgroup_id(dim.axis) * span)
         dimensions[name] = dim
 
     def count_steps(op: ops.Op) -> ops.Op:

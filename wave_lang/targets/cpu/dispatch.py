@@ -8,11 +8,12 @@ from wave_lang.ir import dtypes, index
 from wave_lang.ir.kernel import THREADS
 from wave_lang.ir.types import Buffer, Panels, Scalar
 from wave_lang.targets.cpu.emit import Executable, scalar_word
-from wave_lang.targets.mlir import Code, TensorValue, Value
+from wave_lang.targets.mlir import Value
+from wave_lang.targets.mlir_host import HostCode, TensorValue
 
 
 def dispatch(
-    code: Code,
+    code: HostCode,
     executable: Executable,
     inputs: Mapping[str, TensorValue | Value],
     results: Mapping[str, tuple[int | None, ...]],
@@ -31,10 +32,14 @@ def dispatch(
             buffer = kernel.buffers[name]
             sizes = [code.index(size) for size in buffer.declared]
             tensors[name] = code.new_tensor(shape, _element(buffer), sizes, name in zeroed)
-            code.variables.update(zip(map(str, map(buffer.actual_size, range(len(sizes)))), sizes, strict=True))
+            code.variables.update(
+                zip(map(str, map(buffer.actual_size, range(len(sizes)))), sizes, strict=True)
+            )
 
-    scalars = {scalar_word(p.name): inputs[p.name] for p in kernel.parameters if isinstance(p, Scalar)}
-    constants = []
+    scalars = {
+        scalar_word(p.name): inputs[p.name] for p in kernel.parameters if isinstance(p, Scalar)
+    }
+    constants: list[Value] = []
     for word in executable.words:
         x = scalars.get(word) or code.variables[word]
         assert isinstance(x, Value)
@@ -43,14 +48,18 @@ def dispatch(
         constants += (code.convert("trunci", half, "i32") for half in halves)
     operands = [tensors[name] for name in kernel.buffers]
     workgroups = code.index(executable.workgroups)
-    return code.dispatch(executable.symbol, workgroups, constants, operands, [tensors[name] for name in results])
+    return code.dispatch(
+        executable.symbol, workgroups, constants, operands, [tensors[name] for name in results]
+    )
 
 
 def _element(buffer: Buffer) -> str:
     return dtypes.FROM_TORCH[dtypes.to_torch(buffer.dtype)].name
 
 
-def _define_sizes(code: Code, executable: Executable, tensors: Mapping[str, TensorValue]) -> None:
+def _define_sizes(
+    code: HostCode, executable: Executable, tensors: Mapping[str, TensorValue]
+) -> None:
     """Reads the dynamic sizes, and checks them, since the kernel trusts them with its addresses."""
     kernel = executable.kernel
     given = [kernel.buffers[name] for name in tensors]
@@ -62,9 +71,9 @@ def _define_sizes(code: Code, executable: Executable, tensors: Mapping[str, Tens
             if str(declared) in kernel.dynamic:
                 code.variables.setdefault(str(declared), size)
     for buffer in given:
-        for axis, (dim, size) in enumerate(zip(buffer.dims, buffer.shape, strict=True)):
+        for axis, (dim, expected) in enumerate(zip(buffer.dims, buffer.shape, strict=True)):
             message = f"kernel {kernel.name}: argument '{buffer.name}' has the wrong size for {dim}"
-            code.require(index.equal(buffer.actual_size(axis), size), message)
+            code.require(index.equal(buffer.actual_size(axis), expected), message)
     for name, most in kernel.largest.items():
         message = f"kernel {kernel.name}: {name} is more than {most}"
         code.require(index.less(index.var(name), most + 1), message)

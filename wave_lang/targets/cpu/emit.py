@@ -58,7 +58,7 @@ def emit(kernel: Kernel, machine: Machine, name: str) -> Executable:
         raise ConstraintError(
             f"the tiles of {kernel.name} need {scratch.bytes >> 20} MiB for each thread, "
             f"and the limit is {MOST_SCRATCH_BYTES >> 20} MiB",
-            f"make the tile of {widest.name} smaller than {widest.tile}, looping over it if need be",
+            f"make the tile of {widest.name} smaller than {widest.tile}, with a loop if need be",
             kernel.location,
         )
     code, words = Code(), _words(kernel)
@@ -105,7 +105,11 @@ def _load_words(code: Code, kernel: Kernel, words: Sequence[str], layout: str) -
     loaded = {}
     for position, name in enumerate(words):
         low, high = (
-            code.convert("extui", code.pure(f"hal.interface.constant.load {layout} ordinal({i}) : i32", "i32", 0), "i64")
+            code.convert(
+                "extui",
+                code.pure(f"hal.interface.constant.load {layout} ordinal({i}) : i32", "i32", 0),
+                "i64",
+            )
             for i in (2 * position, 2 * position + 1)
         )
         loaded[name] = code.op("arith.ori", low, code.op("arith.shli", high, 32))

@@ -88,7 +88,8 @@ def _only_user(node: Node) -> Node | None:
 
 def _accumulation(slot: Node, last: Node, axis: str) -> set[Node] | None:
     """The folds along `axis` that lead from `slot` to `last`, if nothing sees a partial result."""
-    folds, combiners = set(), set()
+    folds: set[Node] = set()
+    combiners: set[str] = set()
     value = slot
     while (user := _only_user(value)) is not None and user.graph is slot.graph:
         op = op_of(user)

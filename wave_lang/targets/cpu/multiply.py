@@ -40,7 +40,10 @@ class MultiplyingNest(Nest):
         # Rows that share the factor in the lanes share its loads.
         self.rows = max(
             (dim for dim in stage.dims if dim != stage.lane),
-            key=lambda d: (all(d not in dims for dims in in_lanes), program.kernel.dimensions[d].tile),
+            key=lambda d: (
+                all(d not in dims for dims in in_lanes),
+                program.kernel.dimensions[d].tile,
+            ),
             default=None,
         )
 
@@ -88,7 +91,9 @@ class MultiplyingNest(Nest):
 
         totals = self._start(points)
         totals = self.code.loop(whole, lambda i, t: steps(i * unroll, unroll, t), totals)
-        totals = self.code.loop(count % unroll, lambda i, t: steps(whole * unroll + i, 1, t), totals)
+        totals = self.code.loop(
+            count % unroll, lambda i, t: steps(whole * unroll + i, 1, t), totals
+        )
         self._finish(points, [arithmetic.rounded(self.code, t, self.dtype) for t in totals])
 
     def _prefetch(self, point: Point) -> None:
@@ -120,7 +125,9 @@ class MultiplyingNest(Nest):
         wide = dtypes.widened(self.dtype)
         for point, total in zip(points, totals, strict=True):
             a, b = (
-                arithmetic.cast(code, values.get(x, point.moved(self.depth, k)), type_of(x).dtype, wide)
+                arithmetic.cast(
+                    code, values.get(x, point.moved(self.depth, k)), type_of(x).dtype, wide
+                )
                 for x in self.factors
             )
             if dtypes.is_float(wide):

@@ -62,7 +62,7 @@ class Nest:
     def sweep(
         self, point: Point, groups: Sequence[int], body: Sweep, carried: Sequence[Value] = ()
     ) -> Sequence[Value]:
-        """Covers the lane with groups of whole vectors, largest first, then one masked at a time."""
+        """Covers the lane with groups of whole vectors, largest first, and then masked ones."""
         lane, width = self.stage.lane, self.width
         if lane is None:
             return body([point], carried) or ()
@@ -71,7 +71,9 @@ class Nest:
         for size in groups:
             first = done
 
-            def group(i: Expr, carried: Sequence[Value], first: Expr = first, size: int = size) -> Sequence[Value] | None:
+            def group(
+                i: Expr, carried: Sequence[Value], first: Expr = first, size: int = size
+            ) -> Sequence[Value] | None:
                 starts = (first + (i * size + j) * width for j in range(size))
                 return body([point.moved(lane, start) for start in starts], carried)
 

@@ -84,7 +84,9 @@ class _Packer(Rewriter):
         op = op_of(read)
         assert isinstance(op, ops.Read)
         buffer = self.buffers[op.memory]
-        readers = [n for n in walk(self.kernel.body) if getattr(n.target, "memory", "") == op.memory]
+        readers = [
+            n for n in walk(self.kernel.body) if getattr(n.target, "memory", "") == op.memory
+        ]
         aligned = lane in self.resizable and self.kernel.dimensions[lane].axis is not None
         static = all(size.value for size in buffer.shape)
         by_name = op.index == tuple(map(ops.coordinate, buffer.dims))
@@ -98,7 +100,11 @@ class _Packer(Rewriter):
 def packed_constants(kernel: Kernel, mma: Node) -> list[ops.Read]:
     """The reads by which the mma takes a factor that was packed ahead of time."""
     reads = (op_of(read) for read in map(_read_behind, operands_of(mma)[:2]) if read)
-    return [op for op in reads if isinstance(op, ops.Read) and isinstance(kernel.buffers[op.memory].layout, Panels)]
+    return [
+        op
+        for op in reads
+        if isinstance(op, ops.Read) and isinstance(kernel.buffers[op.memory].layout, Panels)
+    ]
 
 
 def _read_behind(node: Node) -> Node | None:

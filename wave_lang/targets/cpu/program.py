@@ -51,9 +51,9 @@ class Program:
         span = self._spans[dim]
         if limit is None:
             return span
-        if self._inside[dim] and limit == self.kernel.dimensions[dim].extent:
-            if span.value and limit % span == index.ZERO:
-                return span
+        divides = span.value and limit % span == index.ZERO
+        if divides and self._inside[dim] and limit == self.kernel.dimensions[dim].extent:
+            return span
         count = index.maximum(index.minimum(span, limit - self.origins[dim]), 0)
         return self.code.abbreviate(count)
 

@@ -127,7 +127,9 @@ def schedule(kernel: Kernel) -> Schedule:
 def _looped(kernel: Kernel, dims: Dims) -> Dims:
     """The dimensions without those that have exactly one element in every program."""
     tiled = kernel.dimensions
-    return tuple(d for d in dims if tiled[d].span != index.ONE or not kernel.tiles_exactly(tiled[d]))
+    return tuple(
+        d for d in dims if tiled[d].span != index.ONE or not kernel.tiles_exactly(tiled[d])
+    )
 
 
 def _find_anchors(plan: Schedule) -> None:
@@ -142,13 +144,12 @@ def _find_anchors(plan: Schedule) -> None:
         if fixed or op.is_structural or isinstance(op, ops.Fold | ops.Pack):
             plan.anchors.add(node)
             free.add(node)
-        elif isinstance(op, ops.Constant | ops.Argument) or (
-            isinstance(op, ops.Cast | ops.Squeeze) and operands[0] in free
+        elif (
+            isinstance(op, ops.Constant | ops.Argument)
+            or (isinstance(op, ops.Cast | ops.Squeeze) and operands[0] in free)
+            or (isinstance(op, ops.Index) and op.expr.atom and not operands)
+            or (isinstance(op, ops.Read) and op.is_permutation)
         ):
-            free.add(node)
-        elif isinstance(op, ops.Index) and op.expr.atom and not operands:
-            free.add(node)
-        elif isinstance(op, ops.Read) and op.is_permutation:
             free.add(node)
 
     sinks: dict[Node, set[Node]] = {}
@@ -164,7 +165,9 @@ def _find_anchors(plan: Schedule) -> None:
         in_deeper_loop = any(len(loops_around[sink]) > depth for sink in sinks[node])
         computed = [sink for sink in sinks[node] if not op_of(sink).is_structural]
         if isinstance(op, ops.Read):
-            awkward = [s for s in computed if pattern(kernel, node, lane_of(kernel, s)) != Pattern.DIRECT]
+            awkward = [
+                s for s in computed if pattern(kernel, node, lane_of(kernel, s)) != Pattern.DIRECT
+            ]
             repeated = len(sinks[node]) > 1 or in_deeper_loop
             if any(repeated or op_of(s).folded_dim for s in awkward):
                 plan.anchors.add(node)

@@ -21,7 +21,9 @@ from wave_lang.targets.mlir import Value
 class Values:
     """Remembers what it has computed, so it must not outlive the scope that it is made in."""
 
-    def __init__(self, program: Program, limits: Mapping[str, Expr | None], floor: int | None) -> None:
+    def __init__(
+        self, program: Program, limits: Mapping[str, Expr | None], floor: int | None
+    ) -> None:
         self.program, self.code = program, program.code
         self.limits, self.floor = limits, floor
         self._known: dict[tuple[object, ...], Value] = {}
@@ -130,5 +132,7 @@ class Values:
 
     @_rule.register
     def _read(self, op: ops.Read, node: Node, point: Point) -> Value:
-        target = access.tensor_target(self.program, op, point, self._operands(node, point), self.limits)
+        target = access.tensor_target(
+            self.program, op, point, self._operands(node, point), self.limits
+        )
         return arithmetic.from_memory(self.code, target.load(), op.dtype)

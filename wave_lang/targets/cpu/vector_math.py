@@ -77,7 +77,9 @@ def sinh(code: Code, x: Value) -> Value:
     near = _odd_polynomial(code, x, series)
     root = exp(code, code.op("arith.mulf", size, 0.5))
     half = code.op("arith.mulf", code.op("arith.mulf", root, 0.5), root)
-    far = code.op("math.copysign", code.op("arith.subf", half, code.op("arith.divf", 0.25, half)), x)
+    far = code.op(
+        "math.copysign", code.op("arith.subf", half, code.op("arith.divf", 0.25, half)), x
+    )
     return code.select(code.compare("olt", size, 1.0), near, far)
 
 
@@ -100,11 +102,17 @@ def sine(code: Code, x: Value, quarter_turns: int) -> Value:
 def logarithm(code: Code, x: Value, base: float) -> Value:
     """From the series of 2 atanh((m - 1) / (m + 1)), with the mantissa m brought near 1."""
     is_tiny = code.compare("olt", x, 2.0**-126)
-    bits = code.convert("bitcast", code.select(is_tiny, code.op("arith.mulf", x, 2.0**24), x), "i32")
+    bits = code.convert(
+        "bitcast", code.select(is_tiny, code.op("arith.mulf", x, 2.0**24), x), "i32"
+    )
     power = code.op("arith.shrsi", code.op("arith.subi", bits, 0x3F3504F3), 23)  # sqrt(1/2)
-    mantissa = code.convert("bitcast", code.op("arith.subi", bits, code.op("arith.shli", power, 23)), "f32")
+    mantissa = code.convert(
+        "bitcast", code.op("arith.subi", bits, code.op("arith.shli", power, 23)), "f32"
+    )
     power = code.select(is_tiny, code.op("arith.subi", power, 24), power)
-    ratio = code.op("arith.divf", code.op("arith.subf", mantissa, 1.0), code.op("arith.addf", mantissa, 1.0))
+    ratio = code.op(
+        "arith.divf", code.op("arith.subf", mantissa, 1.0), code.op("arith.addf", mantissa, 1.0)
+    )
     series = [2 / n / math.log(base) for n in range(1, 10, 2)]
     rest = _odd_polynomial(code, ratio, series)
     result = fma(code, code.convert("sitofp", power, "f32"), math.log(2, base), rest)
@@ -117,7 +125,9 @@ def cbrt(code: Code, x: Value) -> Value:
     """An estimate from the logarithm, and one Newton step."""
     size = code.op("math.absf", x)
     root = exp2(code, code.op("arith.mulf", logarithm(code, size, 2), 1 / 3))
-    error = code.op("arith.subf", code.op("arith.divf", size, code.op("arith.mulf", root, root)), root)
+    error = code.op(
+        "arith.subf", code.op("arith.divf", size, code.op("arith.mulf", root, root)), root
+    )
     root = code.op("math.copysign", fma(code, error, 1 / 3, root), x)
     return code.select(code.compare("oeq", code.op("arith.addf", x, x), x), x, root)
 
@@ -136,7 +146,9 @@ def _atan(code: Code, x: Value) -> Value:
 def atan2(code: Code, y: Value, x: Value) -> Value:
     height, width = code.op("math.absf", y), code.op("math.absf", x)
     # Equal sides cover 0/0 and inf/inf.
-    ratio = code.select(code.compare("oeq", height, width), 1.0, code.op("arith.divf", height, width))
+    ratio = code.select(
+        code.compare("oeq", height, width), 1.0, code.op("arith.divf", height, width)
+    )
     angle = _atan(code, ratio)
     angle = code.select(code.compare("oeq", code.op("arith.addf", height, width), 0.0), 0.0, angle)
     is_left = code.compare("slt", code.convert("bitcast", x, "i32"), 0)

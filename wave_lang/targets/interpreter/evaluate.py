@@ -87,7 +87,7 @@ class Programs:
         def call(function: str, *args: Any) -> Tensor:
             return _INDEX_FUNCTIONS[function](*map(torch.as_tensor, args))
 
-        return expr.fold(variable, call) + torch.zeros([1] * (len(dims) + 1), dtype=torch.long)
+        return torch.zeros([1] * (len(dims) + 1), dtype=torch.long).add(expr.fold(variable, call))
 
     def _below(self, dim: str, limit: Expr, dims: Dims, operands: Sequence[Node] = ()) -> Tensor:
         return self._coordinates(dim, dims) < self._index(limit, dims, operands)
@@ -186,7 +186,9 @@ class Programs:
     @_evaluate.register
     def _iterate(self, op: ops.Iterate, node: Node) -> list[Tensor]:
         slots, dim = carried_of(node), self.kernel.dimensions[op.axis]
-        state = [self._get(x, type_of(s).dims) for x, s in zip(operands_of(node), slots, strict=True)]
+        state = [
+            self._get(x, type_of(s).dims) for x, s in zip(operands_of(node), slots, strict=True)
+        ]
         counts, origin, running = self._scalar(op.count), self.origins[op.axis], self.running
         for step in range(int(counts.max())):
             self.origins[op.axis] = origin + self._scalar(op.start + dim.span * op.step * step)

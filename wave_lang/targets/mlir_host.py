@@ -1,0 +1,82 @@
+"""Writes MLIR host code, which handles whole tensors and dispatches executables."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from wave_lang.ir import index
+from wave_lang.ir.index import Expr
+from wave_lang.targets.mlir import Code, Value, listed
+
+
+@dataclass(frozen=True)
+class TensorValue:
+    name: str
+    shape: tuple[int | None, ...]
+    element: str
+
+    @property
+    def type(self) -> str:
+        return (
+            f"tensor<{''.join('?x' if n is None else f'{n}x' for n in self.shape)}{self.element}>"
+        )
+
+
+class HostCode(Code):
+    def tensor(self, text: str, shape: tuple[int | None, ...], element: str) -> TensorValue:
+        return TensorValue(self.fixed(text, element).name, shape, element)
+
+    def tensor_size(self, x: TensorValue, axis: int) -> Value:
+        return self.pure(f"tensor.dim {x.name}, {self.index(axis)} : {x.type}", "index", 0)
+
+    def _sizes(self, x: TensorValue, sizes: Sequence[Value] = ()) -> str:
+        axes = [axis for axis, size in enumerate(x.shape) if size is None]
+        dynamic = [sizes[axis] if sizes else self.tensor_size(x, axis) for axis in axes]
+        return f"{{{listed(dynamic)}}}" if dynamic else ""
+
+    def new_tensor(
+        self, shape: tuple[int | None, ...], element: str, sizes: Sequence[Value], zeroed: bool
+    ) -> TensorValue:
+        like = TensorValue("", shape, element)
+        how = f"splat {self.constant(0, element)}" if zeroed else "empty"
+        return self.tensor(
+            f"flow.tensor.{how} : {like.type}{self._sizes(like, sizes)}", shape, element
+        )
+
+    def reshape(
+        self, x: TensorValue, shape: tuple[int | None, ...], sizes: Sequence[Value]
+    ) -> TensorValue:
+        like = replace(x, shape=shape)
+        types = f"{x.type}{self._sizes(x)} -> {like.type}{self._sizes(like, sizes)}"
+        return self.tensor(f"flow.tensor.reshape {x.name} : {types}", shape, x.element)
+
+    def only_element(self, x: TensorValue) -> Value:
+        zeros = listed([self.index(0)] * len(x.shape))
+        return self.fixed(f"tensor.extract {x.name}[{zeros}] : {x.type}", x.element)
+
+    def dispatch(
+        self,
+        symbol: str,
+        workgroups: Value,
+        constants: Sequence[Value],
+        operands: Sequence[TensorValue],
+        written: Sequence[TensorValue],
+    ) -> list[TensorValue]:
+        """Runs an executable, and returns the new values of the operands that it writes."""
+        names = ", ".join([x.name for x in constants] + [x.name for x in operands])
+        types = [x.type for x in constants] + [x.type + self._sizes(x) for x in operands]
+        tied = ", ".join(x.name + self._sizes(x) for x in written)
+        results = [replace(x, name=self._fresh()) for x in written]
+        self.statement(
+            f"{', '.join(x.name for x in results)} = flow.dispatch @{symbol}::@{symbol}"
+            f"[{workgroups}]({names}) : ({', '.join(types)}) -> ({tied})"
+        )
+        return results
+
+    def require(self, condition: Expr, message: str) -> None:
+        if condition != index.ONE:
+            self.statement(
+                f"cf.assert {self.holds(condition)}, {json.dumps(message, ensure_ascii=False)}"
+            )
