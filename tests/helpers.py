@@ -157,7 +157,6 @@ def attention(dtype=tkl.f32, causal=False):
             scores = tkw.mma(tkw.read(k), tkw.read(q), tkl.Register[B, K2, M, tkl.f32](0.0))
             keys = tkw.self_index(K2, tkl.i32)
             seen = tkw.broadcast(tkw.apply_expr(keys, lambda x: x < K2), [M, K2])
-            seen = tkw.cast(seen, tkw.i1)
             if causal:
                 seen = seen & (tkw.broadcast(tkw.self_index(M, tkl.i32), [M, K2]) >= keys)
             scores = tkw.permute(scores, [B, M, K2]) * scale + tkw.select(seen, zero, hidden)

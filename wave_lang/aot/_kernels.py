@@ -146,7 +146,7 @@ def _expand(
 
     def body(code: HostCode, operands: list[Any]) -> list[TensorValue]:
         inputs = dict(zip(types, operands, strict=True))
-        return dispatch(code, executable, inputs, wanted, zeroed, torch.get_num_threads())
+        return dispatch(code, executable, inputs, wanted, zeroed)
 
     module.merge(executable.text.replace("source public", "source private", 1))
     module.merge(bridged_function(function, list(types.values()), call.result_types, body))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -17,7 +18,6 @@ from wave_lang.frontend.symbols import (
     SHARED_ADDRESS_SPACE,
     IndexExpr,
     Resolver,
-    dim_name,
 )
 from wave_lang.ir.dtypes import DataType
 
@@ -101,7 +101,7 @@ class MemoryType:
 
 
 def _names_a_space(symbol: sympy.Symbol) -> bool:
-    return any(word in dim_name(symbol).upper() for word in ("SPACE", "ADDR"))
+    return re.search(r"ADDR.*SPACE|_SPACE(_\w+)?$", symbol.name, re.IGNORECASE) is not None
 
 
 class Memory:

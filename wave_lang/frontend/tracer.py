@@ -118,12 +118,22 @@ class Trace:
         self.parameters: dict[str, Parameter] = {}
         self.symbolic_dims: dict[str, tuple[sympy.Expr, Location | None]] = {}
         self.open_axes: list[str] = []
+        self.predicates: set[Node] = set()
+        """Truth values from `apply_expr`. They have its operand's dtype, yet also serve as i1."""
         self.lane_widths: list[tuple[Node, Any]] = []
         """The accesses that state their `elements_per_thread`."""
 
     def add(self, op: ops.Op, *operands: Node) -> Node:
         self.builder.location = caller()
-        return self.builder.add(op, *operands)
+        node = self.builder.add(op, *operands)
+        is_logic = getattr(op, "function", None) in _LOGIC
+        keeps_truth = is_logic or isinstance(op, ops.Broadcast | ops.Squeeze)
+        if keeps_truth and self.predicates.issuperset(operands):
+            self.predicates.add(node)
+        return node
+
+    def as_condition(self, node: Node) -> Node:
+        return self.add(ops.Cast(dtypes.i1), node) if node in self.predicates else node
 
     def dims(self, dims: Any, what: str, at: Location | None = None) -> Dims:
         """The names of symbolic dimensions, which the trace now knows of."""
@@ -171,6 +181,8 @@ class Trace:
 
     def apply(self, function: functions.Function, *values: Any) -> Tile:
         operands = self.operands(values, f"an operand of {function}")
+        if function in _LOGIC and any(type_of(x).dtype == dtypes.i1 for x in operands):
+            operands = list(map(self.as_condition, operands))
         return Tile(self.add(ops.Elementwise(function), *operands))
 
     def squeezed(self, node: Node, keep: Dims) -> Node:
@@ -223,6 +235,7 @@ class Trace:
         return self.add(ops.Cast(dtype), node)
 
 
+_LOGIC = (functions.AND, functions.OR, functions.XOR, functions.NOT)
 _REAL_FUNCTIONS = {sympy.Add: functions.ADD, sympy.Mul: functions.MUL, sympy.Pow: functions.POW}
 
 

@@ -95,6 +95,6 @@ def cast(arg: Tile, dtype: DataType, *, tag: str | None = None) -> Tile:
 def select(cond: Tile, if_true: Any, if_false: Any, *, tag: str | None = None) -> Tile:
     """`if_true` where the `i1` tile `cond` holds, else `if_false`."""
     trace = current()
-    condition = trace.node(cond, "the condition of select")
+    condition = trace.as_condition(trace.node(cond, "the condition of select"))
     choices = trace.operands([if_true, if_false], "a choice of select")
     return Tile(trace.add(ops.Select(), condition, *choices))

@@ -82,7 +82,12 @@ def apply_expr(
     bound = {f"$operand{i}": ops.operand(i) for i in range(len(nodes))}
     result = expr(*(sympy.Symbol(name, integer=True) for name in bound))
     op = ops.Index(trace.resolver.index(result, bound=bound), type_of(nodes[0]).dtype)
-    return Tile(trace.add(op, *nodes))
+    node = trace.add(op, *nodes)
+    if isinstance(result, sympy.logic.boolalg.Boolean | bool) and not getattr(
+        result, "is_Symbol", 0
+    ):
+        trace.predicates.add(node)
+    return Tile(node)
 
 
 def _reduce(reduction: functions.Reduction, arg: Tile, init: Any, dim: Any, block: bool) -> Tile:

@@ -56,6 +56,16 @@ class HostCode(Code):
         zeros = listed([self.index(0)] * len(x.shape))
         return self.fixed(f"tensor.extract {x.name}[{zeros}] : {x.type}", x.element)
 
+    def worker_count(self) -> Value:
+        """The number of threads that share a dispatch, wherever the module is run."""
+        device = self.fixed(f"hal.devices.get {self.index(0)} : !hal.device", "!hal.device")
+        found, count = self._fresh(), Value(self._fresh(), "i64")
+        self.statement(
+            f"{found}, {count} = hal.device.query<{device} : !hal.device> "
+            'key("hal.dispatch" :: "concurrency") : i1, i64 = 1 : i64'
+        )
+        return self.convert("index_cast", count, "index")
+
     def dispatch(
         self,
         symbol: str,

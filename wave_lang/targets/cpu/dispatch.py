@@ -18,13 +18,12 @@ def dispatch(
     inputs: Mapping[str, TensorValue | Value],
     results: Mapping[str, tuple[int | None, ...]],
     zeroed: Collection[str],
-    threads: int,
 ) -> list[TensorValue]:
     """The written tensors. `results` gives their shapes, and scalars are i64 or f64."""
     kernel = executable.kernel
     tensors = {name: x for name, x in inputs.items() if isinstance(x, TensorValue)}
     _define_sizes(code, executable, tensors)
-    code.variables[str(THREADS)] = code.index(threads)
+    code.variables[str(THREADS)] = code.worker_count()
     for name, expr in kernel.derived.items():
         code.variables[name] = code.index(expr)
     for name, shape in results.items():

@@ -87,7 +87,7 @@ def emit(kernel: Kernel, machine: Machine, name: str) -> Executable:
   }}
 }}
 """
-    workgroups = index.product(kernel.grid)
+    workgroups = index.product(index.maximum(count, 0) for count in kernel.grid)
     return Executable(symbol, text, kernel, words, workgroups, _cycles(kernel), scratch.bytes)
 
 

@@ -26,7 +26,7 @@ def interpret(
         for p in kernel.parameters
     }
     counts = {
-        str(workgroup_id(axis)): count.substitute(sizes).offset
+        str(workgroup_id(axis)): max(count.substitute(sizes).offset, 0)
         for axis, count in enumerate(kernel.grid)
     }
     workgroups = math.prod(counts.values())
