@@ -6,7 +6,6 @@ Usage: python benchmarks/kernel_speed.py [--seed N] [suite ...]
 import argparse
 import os
 import random
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -143,8 +142,8 @@ def compiling():
     for _ in range(3):
         with tempfile.TemporaryDirectory() as cache:
             pairs.append((seconds(cache), seconds(cache)))
-    cold, warm = map(statistics.median, zip(*pairs, strict=True))
-    report("compiling attention against 3 s", cold, 3.0, 1.0)
+    cold, warm = zip(*pairs, strict=True)
+    report("compiling attention against 3 s", cold, [3.0] * len(cold), 1.0)
     report("a cache hit against compiling", warm, cold, 15.0)
 
 

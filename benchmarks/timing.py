@@ -22,7 +22,7 @@ def _seconds(function, calls):
 
 
 def race(functions, rounds=15, burst=0.02, pause=0.0):
-    """Each function's median seconds per call, over rounds of about `burst` seconds each.
+    """Each function's seconds per call in each of the rounds of about `burst` seconds each.
 
     A pause lets the threads of one runtime stop spinning before the next is timed.
     """
@@ -34,7 +34,7 @@ def race(functions, rounds=15, burst=0.02, pause=0.0):
                 time.sleep(pause)
                 function()
             samples.append(_seconds(function, count))
-    return [statistics.median(samples) for samples in times]
+    return times
 
 
 def show_time(seconds):
@@ -42,8 +42,8 @@ def show_time(seconds):
 
 
 def report(name, ours, peer, goal):
-    """Prints how many times as fast as the peer we are."""
-    ratio = peer / ours
+    """Prints how many times as fast as the peer we are: the median over the rounds."""
+    ratio = statistics.median(b / a for a, b in zip(ours, peer, strict=True))
     verdict = "" if ratio >= goal else "  MISSED"
-    times = f"{show_time(ours)}  peer {show_time(peer)}"
+    times = f"{show_time(statistics.median(ours))}  peer {show_time(statistics.median(peer))}"
     print(f"{name:40}{times}  {ratio:5.2f}x  (goal {goal:.2f}x){verdict}", flush=True)

@@ -5,7 +5,9 @@ import statistics
 import time
 from pathlib import Path
 
+import huggingface_hub as hub
 import torch
+import transformers
 
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
@@ -95,23 +97,37 @@ def run_kernel_alone():
     compare(tkw.torch_op(masked_mean), torch_masked_mean, tokens, mask)
 
 
+def is_available():
+    """Asks once. Left to itself, transformers would retry for a minute."""
+    if isinstance(hub.try_to_load_from_cache(MODEL, "model.safetensors"), str):
+        return True
+    try:
+        hub.get_hf_file_metadata(hub.hf_hub_url(MODEL, "config.json"), timeout=20)
+    except Exception:
+        return False
+    return True
+
+
+def load(loader):
+    try:
+        return loader.from_pretrained(MODEL, local_files_only=True)
+    except OSError:
+        return loader.from_pretrained(MODEL)
+
+
 @torch.no_grad()
 def main():
-    import transformers
-
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("query", nargs="?", default=QUERY)
     parser.add_argument("sentences", nargs="*", default=SENTENCES)
     parser.add_argument("--output", type=Path, default=Path("minilm.vmfb"), help="the VMFB")
     options = parser.parse_args()
 
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-        encoder = transformers.AutoModel.from_pretrained(MODEL).eval()
-    except OSError:
+    if not is_available():
         print(f"{MODEL} cannot be downloaded: there seems to be no network.")
         print("Running the pooling kernel alone, on random data.")
         return run_kernel_alone()
+    tokenizer, encoder = load(transformers.AutoTokenizer), load(transformers.AutoModel).eval()
 
     print(f"Exporting {MODEL} to {options.output} ...", flush=True)
     start = time.perf_counter()

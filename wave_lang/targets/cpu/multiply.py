@@ -15,14 +15,13 @@ from wave_lang.ir.index import Expr
 from wave_lang.targets.cpu import access, arithmetic, vector_math
 from wave_lang.targets.cpu.access import Point
 from wave_lang.targets.cpu.nests import Nest
-from wave_lang.targets.cpu.pack import packed_constants
+from wave_lang.targets.cpu.prefetch import Prefetcher
 from wave_lang.targets.cpu.program import Program
 from wave_lang.targets.cpu.schedule import Stage
 from wave_lang.targets.cpu.values import Values
 from wave_lang.targets.mlir import Value
 
 _UNROLL = 4
-_LINE_BYTES, _PREFETCH_BYTES = 64, 2048
 
 
 class MultiplyingNest(Nest):
@@ -35,7 +34,6 @@ class MultiplyingNest(Nest):
         self.limits[op.dim] = op.limit
         *self.factors, self.acc = operands_of(self.mma)
         self.dtype = type_of(self.mma).dtype
-        self.streamed = packed_constants(program.kernel, self.mma)
         in_lanes = [type_of(x).dims for x in self.factors if stage.lane in type_of(x).dims]
         # Rows that share the factor in the lanes share its loads.
         self.rows = max(
@@ -46,6 +44,7 @@ class MultiplyingNest(Nest):
             ),
             default=None,
         )
+        self.prefetcher = Prefetcher(program, stage, self.rows, self.depth)
 
     def emit(self) -> None:
         vectors = self.program.machine.block_vectors
@@ -85,10 +84,12 @@ class MultiplyingNest(Nest):
 
         def steps(first: Expr, size: int, totals: Sequence[Value]) -> Sequence[Value]:
             for k in range(size):
-                self._prefetch(points[0].moved(self.depth, first + k))
+                self.prefetcher.before_step(points[0].moved(self.depth, first + k))
                 totals = self._outer_product(points, first + k, totals)
             return totals
 
+        if len(columns) == self.program.machine.block_vectors:
+            self.prefetcher.before_block(points[:: len(columns)], self._in_last_step)
         totals = self._start(points)
         totals = self.code.loop(whole, lambda i, t: steps(i * unroll, unroll, t), totals)
         totals = self.code.loop(
@@ -96,13 +97,13 @@ class MultiplyingNest(Nest):
         )
         self._finish(points, [arithmetic.rounded(self.code, t, self.dtype) for t in totals])
 
-    def _prefetch(self, point: Point) -> None:
-        """A constant in panels comes straight from memory, and is read in order."""
-        for op in self.streamed:
-            target = access.tensor_target(self.program, op, point, [], self.limits)
-            size = op.dtype.bitwidth() // 8
-            for offset in range(0, self.program.machine.panel * size, _LINE_BYTES):
-                target.prefetch((_PREFETCH_BYTES + offset) // size)
+    def _in_last_step(
+        self, then: Callable[[], None], otherwise: Callable[[], None] = lambda: None
+    ) -> None:
+        if self.stage.contraction is None:
+            return then()
+        step, count = self.program.steps[self.stage.contraction.loop]
+        self.code.branch(self.code.holds(index.equal(step + 1, count)), then, otherwise)
 
     def _pinned_values(self) -> Values:
         """For loads that should stay where they are, since registers are short."""
@@ -138,26 +139,20 @@ class MultiplyingNest(Nest):
 
     def _finish(self, points: list[Point], totals: list[Value]) -> None:
         stage, contraction = self.stage, self.stage.contraction
-
-        def epilogue() -> None:
-            values = self._pinned_values()
-            results = [self.mma, *(contraction.loop.users if contraction else ())]
-            for point, total in zip(points, totals, strict=True):
-                for node in results:
-                    values.set(node, point, total)
-            values.run(stage, points)
-
-        if contraction is None:
-            return epilogue()
+        results = list(contraction.loop.users) if contraction else []
 
         def keep() -> None:
+            assert contraction is not None
             for point, total in zip(points, totals, strict=True):
                 access.store_tile(self.program, contraction.slot, point, total)
 
-        def finish() -> None:
-            if any(result in self.program.loaded for result in contraction.loop.users):
+        def epilogue() -> None:
+            if not self.program.loaded.isdisjoint(results):
                 keep()
-            epilogue()
+            values = self._pinned_values()
+            for point, total in zip(points, totals, strict=True):
+                for node in (self.mma, *results):
+                    values.set(node, point, total)
+            values.run(stage, points)
 
-        step, count = self.program.steps[contraction.loop]
-        self.code.branch(self.code.holds(index.equal(step + 1, count)), finish, keep)
+        self._in_last_step(epilogue, keep)
