@@ -25,6 +25,7 @@ constexpr int64_t kCyclesForThreads = 16'000, kCyclesToRelease = 16'000;
 struct {
   const ExchangeApi* exchange;
   PyObject *tensor_type, *parameter_type, *get_num_threads, *increment_version;
+  PyObject *is_tracing, *count_modes;
   PyObject *is_neg, *requires_grad, *call_slowly, *watched;
 } torch;
 
@@ -112,6 +113,12 @@ bool nothing_changed(PyObject* self) {
   return true;
 }
 
+// A tracer would not see the launch.
+bool may_be_traced() {
+  return !is_false(PyObject_CallNoArgs(torch.is_tracing)) ||
+         nb::cast<int>(nb::handle(torch.count_modes)()) > 0;
+}
+
 class Launcher {
  public:
   using Code = std::vector<int64_t>;
@@ -163,7 +170,8 @@ class Launcher {
     try {
       Launcher& launcher = *nb::inst_ptr<Launcher>(self);
       if (nb::inst_ready(self) && (!keywords || !PyDict_GET_SIZE(keywords)) &&
-          nothing_changed(self) && launcher.launch(nb::borrow<nb::tuple>(objects), false))
+          !may_be_traced() && nothing_changed(self) &&
+          launcher.launch(nb::borrow<nb::tuple>(objects), false))
         return Py_NewRef(launcher.result_.ptr());
     } catch (nb::python_error& error) {
       error.restore();
@@ -269,6 +277,8 @@ void find_torch() {
            keep(module.attr("nn").attr("Parameter")),
            keep(module.attr("get_num_threads")),
            keep(core.attr("_increment_version")),
+           keep(core.attr("_is_tracing")),
+           keep(core.attr("_len_torch_dispatch_stack")),
            PyUnicode_InternFromString("is_neg"),
            PyUnicode_InternFromString("requires_grad"),
            PyUnicode_InternFromString("_call_slowly"),

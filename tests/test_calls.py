@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import K, M, N, adder, build, close, gemm, output_of, python, run, same, softmax
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
@@ -83,6 +84,20 @@ def test_scalars_are_checked():
     for value in (128, 2**70, 1.5, torch.tensor(1)):
         with pytest.raises(ArgumentError, match="'value' of fill"):
             run(fill, value, shape=2, dtype=torch.int8)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_direct_call_cannot_be_left_out_of_a_trace():
+    kernel = adder()
+
+    def function(x):
+        return run(kernel, x, x, shape=(4, 6))
+
+    function(A)
+    with pytest.raises(ArgumentError, match="records a graph"):
+        make_fx(function)(A)
+    with pytest.raises(ArgumentError, match="records a graph"):
+        torch.jit.trace(function, A)
 
 
 def test_keywords_parameters_and_inference_tensors():

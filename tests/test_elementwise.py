@@ -206,7 +206,7 @@ def test_self_index_piecewise_and_symbolic_numbers(any_target):
         band = tkw.apply_expr(
             [j, i], lambda y, x: sympy.Piecewise((y - x, (y >= x) & (y < x + M)), (-1, True))
         )
-        tkw.write(tkw.cast(band, tkl.f32) * (1 / sympy.sqrt(N)) + M / N, out)
+        tkw.write(1 / sympy.sqrt(N) * tkw.cast(band, tkl.f32) + M / N, out)
 
     distance = torch.arange(70) - torch.arange(5)[:, None]
     band = torch.where((distance >= 0) & (distance < 5), distance, -1)

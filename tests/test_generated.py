@@ -116,6 +116,14 @@ def generate(seed):
     return generated, shapes
 
 
+def scattered_copy(x, rng):
+    """The same values, with gaps between them and the axes in another order."""
+    order, step = rng.sample(range(x.ndim), x.ndim), rng.choice([1, 1, 2])
+    base = torch.zeros([x.shape[axis] * step + 1 for axis in order], dtype=x.dtype)
+    view = base[(slice(1, None, step),) * x.ndim]
+    return view.permute([order.index(axis) for axis in range(x.ndim)]).copy_(x)
+
+
 @pytest.mark.parametrize("seed", range(int(os.environ.get("GENERATED_KERNELS", 60))))
 def test_generated_kernel(seed, monkeypatch):
     rng = random.Random(seed)
@@ -132,3 +140,7 @@ def test_generated_kernel(seed, monkeypatch):
         results.append([x.clone() for x in inputs])
         build(kernel, target, sizes, dynamic)(*results[-1])
     same(*results)
+    if rng.random() < 0.3:
+        views = [scattered_copy(x, rng) for x in inputs]
+        build(kernel, "cpu", sizes, dynamic)(*views)
+        same(views, results[0])

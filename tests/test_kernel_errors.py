@@ -151,9 +151,8 @@ def a_reduced_dim_shared_among_workgroups():
 
 @mistake(errors.ConstraintError, "cover 128 of the 256 elements")
 def too_few_elements_per_thread():
-    compile_body(
-        lambda a, b, c: tkw.write(0.0, c, 2), [tkw.WorkgroupConstraint(M, 1, 1), HARDWARE]
-    )  # here
+    rows = [tkw.WorkgroupConstraint(M, 1, 1), HARDWARE]
+    compile_body(lambda a, b, c: tkw.write(0.0, c, 2), rows)  # here
 
 
 @mistake(errors.DTypeError, "mma needs operands of one dtype, but got f16 and f32")
@@ -222,6 +221,14 @@ def branching_on_a_tile():
 @mistake(errors.UnsupportedError, "a Python number")
 def math_on_a_tile():
     compile_body(lambda a, b, c: math.exp(tkw.read(a)))  # here
+
+
+@mistake(errors.KernelError, "cannot determine truth value")
+def branching_in_apply_expr():
+    def body(a, b, c):
+        tkw.apply_expr(tkw.self_index(M, tkl.i32), lambda m: max(m, 3))  # here
+
+    compile_body(body)
 
 
 @mistake(errors.UnsupportedError, "THREAD_0 names a thread")

@@ -157,6 +157,13 @@ def test_one_kernel_takes_each_layout_in_turn():
         same(run(kernel, a, a, shape=(20, 20)), a + a)
 
 
+def test_short_rows_and_long_ones():
+    kernel = adder((B, M, N))
+    for shape in [(2, 1000, 3), (3, 70, 100), (2, 3, 5000), (2, 5, 0)]:
+        a, b = torch.randn(2, *shape)
+        same(run(kernel, a, b, shape=shape), a + b)
+
+
 def test_a_negated_view_is_read_as_it_appears():
     kernel, z = adder([N]), torch.randn(9, dtype=torch.complex64)
     same(run(kernel, z.imag, z.imag, shape=9), 2 * z.imag)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from numbers import Integral
 from typing import Any
 
 import sympy
@@ -55,7 +56,7 @@ class WorkgroupConstraint(Constraint):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.workgroup_dim not in range(GRID_AXES):
+        if not isinstance(self.workgroup_dim, Integral) or not 0 <= self.workgroup_dim < GRID_AXES:
             raise ConstraintError(
                 f"workgroup_dim is {self.workgroup_dim!r}",
                 f"choose a grid axis from 0 to {GRID_AXES - 1}",

@@ -138,10 +138,10 @@ class Resolver:
     def _fraction(self, value: Any) -> Fraction:
         if isinstance(value, sympy.Symbol):
             return self._symbol(value)
-        if isinstance(value, numbers.Rational):
+        if isinstance(value, numbers.Rational) and abs(value.numerator) < 2**63:
             return index.wrap(int(value.numerator)), index.wrap(int(value.denominator))
         if isinstance(value, float | sympy.Float) and float(value).is_integer():
-            return index.wrap(int(value)), ONE
+            return self._fraction(int(value))
         if value is sympy.true or value is sympy.false:
             return index.wrap(int(bool(value))), ONE
         if isinstance(value, sympy.Piecewise):
@@ -157,10 +157,11 @@ class Resolver:
                 return _RULES[type(value)](*map(self._fraction, value.args))
             except NotAnIndexError:
                 pass  # ceiling(sqrt(N)), say, which is still whole once N has a value
-        if isinstance(value, sympy.Basic) and (number := self.expand(value)).is_Rational:
+        is_symbolic = isinstance(value, sympy.Basic) and not value.is_Rational
+        if is_symbolic and (number := self.expand(value)).is_Rational:
             return self._fraction(number)
         raise NotAnIndexError(
-            f"{value!r} is not an integer expression",
+            f"{value!r} is not an expression of 64-bit integers",
             "build it from whole numbers and symbols with + - * / // %, comparisons, "
             "floor, ceiling, Min, Max and Piecewise",
             self._at,

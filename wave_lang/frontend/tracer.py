@@ -78,6 +78,10 @@ class Tile:
     def __repr__(self) -> str:
         return f"Tile({type_of(self._node)})"
 
+    def _sympy_(self) -> NoReturn:
+        """Makes a sympy expression on the left of an operator defer to us."""
+        raise sympy.SympifyError(self)
+
     __hash__ = object.__hash__
     __add__, __radd__ = _operator(functions.ADD), _operator(functions.ADD, swap=True)
     __sub__, __rsub__ = _operator(functions.SUB), _operator(functions.SUB, swap=True)

@@ -135,6 +135,11 @@ def check_shapes(
 
 def prepare_tensors(kernel: str, arguments: dict[str, Any], written: Collection[str]) -> None:
     """Refuses tensors that cannot be used in place, and copies inputs that an output overlaps."""
+    if torch.jit.is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
+        raise ArgumentError(
+            f"{kernel} is called directly while PyTorch records a graph, which would leave it out",
+            f"call tkw.torch_op({kernel}) instead",
+        )
     tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
     for name, tensor in tensors.items():
         if problem := _unusable(tensor, name in written):

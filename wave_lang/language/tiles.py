@@ -9,7 +9,7 @@ from typing import Any
 
 import sympy
 
-from wave_lang.errors import ShapeError
+from wave_lang.errors import KernelError, ShapeError
 from wave_lang.frontend.annotations import split_subscript
 from wave_lang.frontend.constraints import MMAType, check_mma_type
 from wave_lang.frontend.symbols import IndexExpr
@@ -80,7 +80,14 @@ def apply_expr(
     values = register_ if isinstance(register_, list | tuple) and register_ else [register_]
     nodes = [trace.node(value, "an operand of apply_expr") for value in values]
     bound = {f"$operand{i}": ops.operand(i) for i in range(len(nodes))}
-    result = expr(*(sympy.Symbol(name, integer=True) for name in bound))
+    try:
+        result = expr(*(sympy.Symbol(name, integer=True) for name in bound))
+    except TypeError as error:
+        raise KernelError(
+            f"the function of apply_expr failed on {len(nodes)} sympy symbols: {error}",
+            "take one parameter for each tile, and use sympy.Piecewise, Min, Max, & and | "
+            "in place of Python's if, min, max, and, or",
+        ) from error
     op = ops.Index(trace.resolver.index(result, bound=bound), type_of(nodes[0]).dtype)
     node = trace.add(op, *nodes)
     if isinstance(result, sympy.logic.boolalg.Boolean | bool) and not getattr(

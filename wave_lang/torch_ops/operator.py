@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from wave_lang.compiler.options import named_subs
-from wave_lang.errors import MissingSymbolError
+from wave_lang.errors import ArgumentError, MissingSymbolError
 from wave_lang.frontend.definition import Definition
 from wave_lang.ir import dtypes
 from wave_lang.ir.kernel import Kernel
@@ -94,6 +94,11 @@ class KernelOperator:
             shape = arguments[buffer.name].shape
         else:
             shape = [checks.evaluate(size, sizes) for size in buffer.declared]
+            if any(isinstance(size, int) and size < 0 for size in shape):
+                raise ArgumentError(
+                    f"the result '{buffer.name}' of {self.definition.name} would have shape {shape}",
+                    "pass larger inputs",
+                )
         devices = (x.device for x in arguments.values() if isinstance(x, Tensor))
         return torch.empty(shape, dtype=dtypes.to_torch(buffer.dtype), device=next(devices, "cpu"))
 

@@ -26,6 +26,8 @@ _PACKED_DEPTH = 2048  # with no packing to keep in cache, fewer steps spare the 
 _ROWS = 1024
 _STREAMING_LANES = 64
 _L1_ELEMENTS = 2048
+_TRANSPOSED_LANES = 32
+_SHORT_ROWS = 64
 
 
 @dataclass
@@ -35,6 +37,8 @@ class _Block:
     """The span is a multiple of this."""
     least: int = 0
     """If not 0, the span shrinks as far as this to give every thread work."""
+    wanted: Expr | None = None
+    """The span, where that is not to follow from the dimension's own extent."""
 
 
 def coarsen(kernel: Kernel, machine: Machine) -> Kernel:
@@ -98,30 +102,36 @@ def _matrix_blocks(kernel: Kernel, machine: Machine, resizable: list[str]) -> di
 
 def _row_blocks(kernel: Kernel, machine: Machine, resizable: list[str]) -> dict[str, _Block]:
     """The largest tile fits in L1 several times over, and grows along the lanes first."""
-    nodes = list(walk(kernel.body))
-    sizes = {name: 1 if name in resizable else dim.tile for name, dim in kernel.dimensions.items()}
+    nodes, dimensions = list(walk(kernel.body)), kernel.dimensions
     widest = max(nodes, key=lambda node: len(domain_of(node)))
-    accesses = [node for node in nodes if isinstance(op_of(node), ops.Access)]
-    consecutive = {
-        consecutive_dim(kernel, node) for node in accesses if domain_of(node) == domain_of(widest)
-    }
-    lane = lane_of(kernel, widest)
-    transposes = bool(consecutive - {lane, None})
-    blocks = {}
+    lane, dims = lane_of(kernel, widest), set(domain_of(widest))
+    accesses = (n for n in nodes if isinstance(op_of(n), ops.Access) and set(domain_of(n)) == dims)
+    consecutive = {consecutive_dim(kernel, node) for node in accesses}
+    has_loop = any(isinstance(op_of(node), ops.Iterate) for node in nodes)
+
+    sizes = {name: 1 if name in resizable else dim.tile for name, dim in dimensions.items()}
+    blocks: dict[str, _Block] = {}
     for name in sorted(
         (dim for dim in kernel.lanes if dim in resizable),
-        key=lambda dim: (dim != lane, dim not in consecutive, kernel.dimensions[dim].axis or 0),
+        key=lambda dim: (dim != lane, dim not in consecutive, dimensions[dim].axis or 0),
     ):
-        domains = [dims for dims in map(domain_of, nodes) if name in dims]
-        held = max((math.prod(sizes[d] for d in dims) for dims in domains), default=1)
+        domains = [domain for domain in map(domain_of, nodes) if name in domain]
+        held = max((math.prod(sizes[d] for d in domain) for domain in domains), default=1)
         granule = machine.lanes if name == lane or name in consecutive else 1
-        capacity = max(_L1_ELEMENTS // held // granule, 1) * granule
-        if transposes and name == lane:
-            capacity = min(capacity, 32)
-        shares = name == lane and kernel.dimensions[name].axis is not None
-        folds = any(isinstance(op_of(node), ops.Iterate) for node in nodes)
-        blocks[name] = _Block(capacity, granule, 4 * granule if shares and folds else 0)
-        sizes[name] = min(capacity, kernel.dimensions[name].extent.value or capacity)
+        block = _Block(max(_L1_ELEMENTS // held // granule, 1) * granule, granule)
+        is_shared_out = dimensions[name].axis is not None
+        if name == lane and consecutive - {lane, None}:
+            block.capacity = min(block.capacity, _TRANSPOSED_LANES)
+        if name == lane and is_shared_out and has_loop:
+            block.least = 4 * granule
+        sizes[name] = min(block.capacity, dimensions[name].extent.value or block.capacity)
+        if lane is not None and list(blocks) == [lane] and is_shared_out and granule == 1:
+            # Rows of a dynamic length may turn out far shorter than their capacity.
+            room = block.capacity * sizes[lane]
+            if dimensions[lane].extent.value is None and block.capacity < _SHORT_ROWS:
+                length = index.minimum(dimensions[lane].extent, sizes[lane])
+                block = _Block(_SHORT_ROWS, wanted=index.wrap(room) // length)
+        blocks[name] = block
     return blocks
 
 
@@ -147,6 +157,8 @@ def _retile(kernel: Kernel, blocks: dict[str, _Block]) -> Kernel:
         if dim.axis is None or block.least:
             granules = index.ceildiv(dim.extent, let(f"${name}.blocks", count) * block.granule)
             span = let(f"${name}.granules", granules) * block.granule
+        elif block.wanted is not None:
+            span = let(f"${name}.span", index.minimum(block.wanted, block.capacity))
         dim = replace(dim, tile=span.value or block.capacity, span=span)
         if dim.axis is not None:
             grid[dim.axis] = index.ceildiv(dim.extent, span)

@@ -1,7 +1,7 @@
 """Lays out the factors of each mma for its innermost loop.
 
 The factor that has the lane is packed into panels. The other is broadcast from where it lies,
-unless it first has to be computed or widened.
+unless it first has to be computed, widened or transposed.
 """
 
 from __future__ import annotations
@@ -52,9 +52,11 @@ class _Packer(Rewriter):
         plain = read is not None and self._is_plain(read)
         if lane not in type_of(factor).dims:
             dtype = type_of(factor).dtype
+            along = consecutive_dim(self.kernel, read) if read is not None else None
+            if read is not None and along != op.dim and op.dim in self.resizable:
+                return ops.Pack(op.dim)  # each of many steps would touch another cache line
             if plain and read is factor and dtype == dtypes.widened(dtype):
                 return None
-            along = consecutive_dim(self.kernel, read) if read is not None else None
             return ops.Pack(along)
         assert lane is not None
         if read is not None and plain:
