@@ -7,7 +7,7 @@ from support import GPU_TILES, MK, MN, NK, B, M, N, product, show, tkl, tkw
 # CHECK: dim K: extent=1024 tile=32
 # CHECK: dim M: extent=M tile=32 axis=0 start=64*$WG0 waves=2 wave_stride=32
 # CHECK: grid [floordiv(M + 63, 64), 16]
-# CHECK: iterate {{.*}} axis=K count=32
+# CHECK: iterate {{.*}} axis=K limit=1024 count=32
 # CHECK: read a[@M, @K] if(@M < M, @K < 1024) : f32[M, K]
 # CHECK: mma {{.*}} dim=K limit=1024 : f32[M, N]
 @show("tracing", GPU_TILES, dynamic=[M])

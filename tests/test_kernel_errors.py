@@ -246,7 +246,7 @@ def a_carried_value_that_grows():
     compile_body(lambda a, b, c: tkw.iterate(K, [zeros(M)])(lambda acc: acc + tkw.read(a)))  # here
 
 
-@mistake(errors.KernelError, "a loop that has ended")
+@mistake(errors.KernelError, "that has ended")
 def a_value_that_escapes_its_loop():
     def body(a, b, c):
         inside = []
@@ -271,6 +271,35 @@ def too_few_iterators():
 def a_missing_dynamic_value():
     mapping = tkw.IndexMapping(2, {M: tkw.IndexMapping.dynamic_val(0), K: j}, {M: i, K: j})
     compile_body(lambda a, b, c: tkw.read(a, mapping=mapping))  # here
+
+
+@mistake(errors.MappingError, "target has M, which is not an iterator")
+def unbound_iterators():
+    compile_body(lambda a, b, c: tkw.read(a, source=(M, K), target=(M, K)))  # here
+
+
+@mistake(errors.ShapeError, "must have one element, but has dimensions [M]")
+def setting_a_symbol_to_a_whole_tile():
+    compile_body(lambda a, b, c: tkw.set_symbol(B, tkw.self_index(M, tkl.i32)))  # here
+
+
+@mistake(errors.DTypeError, "must be an integer tile")
+def setting_a_symbol_to_a_float():
+    compile_body(lambda a, b, c: tkw.set_symbol(B, zeros()))  # here
+
+
+@mistake(errors.KernelError, "a conditional has no results")
+def a_conditional_with_a_result():
+    compile_body(lambda a, b, c: tkw.conditional(M > 1)(zeros))  # here
+
+
+@mistake(errors.SignatureError, "x is written, but is declared as input only")
+def writing_an_input_buffer():
+    @tkw.wave()
+    def kernel(x: tkl.InputBuffer[M, tkl.f32]):
+        tkw.write(0.0, x)  # here
+
+    build(kernel, subs=SIZES)
 
 
 @mistake(errors.SignatureError, "parameter x is not annotated")

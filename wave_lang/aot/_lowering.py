@@ -35,14 +35,14 @@ def lower_operations(module: Module) -> None:
 def _reshape(code: HostCode, use: Use, x: TensorValue, *given: Any) -> Sequence[TensorValue]:
     """IREE's own lowering guesses which dynamic sizes pair up, and can silently take one for 1."""
     old = [code.variable(code.tensor_size(x, axis)) for axis in range(len(x.shape))]
-    new = [code.variable(code.convert("index_cast", size, "index"), signed=True) for size in given]
+    new = [code.variable(code.to_index(size), signed=True) for size in given]
     inferred = index.product(old) // index.product(index.maximum(size, 1) for size in new)
     sizes = [code.index(index.select(index.less(size, 0), inferred, size)) for size in new]
     return [code.reshape(x, use.result_types[0].shape or (), sizes)]
 
 
 def _assertion(code: HostCode, use: Use, condition: TensorValue) -> Sequence[TensorValue]:
-    truth = code.convert("index_castui", code.only_element(condition), "index")
+    truth = code.to_index(code.only_element(condition))
     code.require(code.variable(truth), use.strings[0])
     return []
 

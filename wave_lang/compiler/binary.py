@@ -13,8 +13,8 @@ from wave_lang.ir import index
 from wave_lang.ir.index import Expr
 from wave_lang.ir.kernel import THREADS, Kernel
 from wave_lang.ir.printer import print_kernel
-from wave_lang.ir.types import Buffer, Dense, Parameter, Strided
-from wave_lang.targets.cpu.emit import Executable, emit, scalar_word
+from wave_lang.ir.types import Buffer, Dense, Parameter, Scalar, Strided
+from wave_lang.targets.cpu.emit import Executable, emit
 from wave_lang.targets.cpu.machine import Machine
 
 
@@ -49,7 +49,7 @@ def compile_binary(kernel: Kernel, machine: Machine, options: WaveCompileOptions
     binary = Binary(
         mlir=executable.text,
         dense=sum(1 << i for i, buffer in enumerate(buffers) if buffer.layout == Dense()),
-        zeros=[formula(e, facts) for buffer in buffers for e in _mismatches(buffer) if e.terms],
+        zeros=[formula(e, facts) for p in kernel.parameters for e in _mismatches(p) if e.terms],
         derived=[formula(expr, facts) for expr in executable.kernel.derived.values()],
         words=[facts[word] for word in executable.words],
         workgroups=formula(executable.workgroups, facts),
@@ -65,9 +65,8 @@ def _fact_positions(kernel: Kernel) -> dict[str, int]:
     names = [*_facts(kernel.parameters), *kernel.derived]
     positions = {name: position for position, name in enumerate(names)}
     for symbol in kernel.dynamic:
-        source = kernel.size_source(symbol)
-        assert source is not None
-        positions[symbol] = positions[str(source[0].actual_size(source[1]))]
+        if symbol not in positions and (source := kernel.size_source(symbol)):
+            positions[symbol] = positions[str(source[0].actual_size(source[1]))]
     return positions
 
 
@@ -78,19 +77,23 @@ def _facts(parameters: Sequence[Parameter]) -> list[str]:
             axes = range(len(p.dims))
             names += map(str, (*map(p.actual_size, axes), *map(p.actual_stride, axes)))
         else:
-            names.append(scalar_word(p.name))
+            names.append(p.word)
     return [*names, str(THREADS)]
 
 
-def _mismatches(buffer: Buffer) -> list[Expr]:
+def _mismatches(parameter: Parameter) -> list[Expr]:
     """Expressions that are all 0 if an argument has the shape and the layout compiled for."""
-    found = [buffer.actual_size(axis) - size for axis, size in enumerate(buffer.shape)]
-    if isinstance(buffer.layout, Strided):
-        for axis in range(len(buffer.dims)):
-            is_long = index.less(1, buffer.actual_size(axis))
-            is_unit = index.equal(buffer.actual_stride(axis), 1) * is_long
-            if buffer.layout.unit_axis is None:
+    if isinstance(parameter, Scalar):
+        return (
+            [index.less(index.var(parameter.word, signed=True), 0)] if parameter.is_symbol else []
+        )
+    found = [parameter.actual_size(axis) - size for axis, size in enumerate(parameter.shape)]
+    if isinstance(parameter.layout, Strided):
+        for axis in range(len(parameter.dims)):
+            is_long = index.less(1, parameter.actual_size(axis))
+            is_unit = index.equal(parameter.actual_stride(axis), 1) * is_long
+            if parameter.layout.unit_axis is None:
                 found.append(is_unit)
-            elif buffer.layout.unit_axis == axis:
+            elif parameter.layout.unit_axis == axis:
                 found.append(is_unit - 1)
     return found

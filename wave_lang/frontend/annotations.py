@@ -19,7 +19,9 @@ from wave_lang.frontend.symbols import (
     IndexExpr,
     Resolver,
 )
+from wave_lang.ir import dtypes
 from wave_lang.ir.dtypes import DataType
+from wave_lang.ir.index import Expr
 
 _SPACES = {GLOBAL_ADDRESS_SPACE: False, SHARED_ADDRESS_SPACE: True}
 
@@ -28,6 +30,22 @@ class AddressSpace(Enum):
     REGISTER = 0
     SHARED_MEMORY = 1
     GLOBAL_MEMORY = 2
+
+
+class KernelBufferUsage(Enum):
+    """An `INPUT` may not be written, and an `OUTPUT` may not be read."""
+
+    NONE = 0
+    INPUT = 1
+    OUTPUT = 2
+    TEMPORARY = 3
+
+
+@dataclass(frozen=True)
+class MemoryLayout:
+    """A tensor's real shape, where that is not its dimensions' extents. None is any size."""
+
+    shape: Sequence[Any]
 
 
 def checked_dims(dims: Any, what: str, at: Location | None = None) -> tuple[IndexExpr, ...]:
@@ -70,6 +88,23 @@ class MemoryType:
     items: tuple[Any, ...]
     dtype: DataType
     location: Location | None
+    layout: MemoryLayout | None = None
+    usage: KernelBufferUsage = KernelBufferUsage.NONE
+
+    def physical(self, name: str, rank: int, resolver: Resolver) -> tuple[Expr | None, ...]:
+        """The sizes that the layout fixes. The first affects no stride, so it is left free."""
+        if self.layout is None:
+            return ()
+        if not isinstance(self.layout.shape, Sequence) or len(self.layout.shape) != rank:
+            raise ShapeError(
+                f"{name} has {rank} dimensions, but its layout's shape is {self.layout.shape}",
+                "give a size, or None, for each dimension",
+                self.location,
+            )
+        return tuple(
+            None if axis == 0 or size is None else resolver.index(size, self.location)
+            for axis, size in enumerate(self.layout.shape)
+        )
 
     def resolve(self, name: str, resolver: Resolver) -> tuple[tuple[IndexExpr, ...], bool]:
         """The dimensions, and whether reads should be staged through shared memory."""
@@ -105,23 +140,60 @@ def _names_a_space(symbol: sympy.Symbol) -> bool:
 
 
 class Memory:
-    """`Memory[*dims, address_space, dtype]` annotates a tensor. The address space is optional."""
+    """`Memory[*dims, address_space, dtype, layout, usage]` annotates a tensor.
+
+    The address space, the `MemoryLayout` and the `KernelBufferUsage` are each optional.
+    """
+
+    _usage = KernelBufferUsage.NONE
 
     def __class_getitem__(cls, items: Any) -> MemoryType:
-        leading, dtype = split_subscript("Memory", items)
-        return MemoryType(tuple(leading), dtype, caller())
+        items = list(items) if isinstance(items, tuple) else [items]
+        usage = items.pop() if items and isinstance(items[-1], KernelBufferUsage) else cls._usage
+        layout = items.pop() if items and isinstance(items[-1], MemoryLayout | None) else None
+        leading, dtype = split_subscript(cls.__name__, tuple(items))
+        return MemoryType(tuple(leading), dtype, caller(), layout, usage)
+
+
+class KernelBuffer(Memory):
+    """`Memory`, by another name."""
+
+
+class InputBuffer(Memory):
+    _usage = KernelBufferUsage.INPUT
+
+
+class OutputBuffer(Memory):
+    _usage = KernelBufferUsage.OUTPUT
+
+
+class TemporaryBuffer(Memory):
+    _usage = KernelBufferUsage.TEMPORARY
+
+
+@dataclass(frozen=True)
+class SymbolBind:
+    """`NAME: SymbolBind[i32]` is a scalar parameter that also gives the symbol `NAME` its value."""
+
+    dtype: DataType
+
+    def __class_getitem__(cls, dtype: Any) -> SymbolBind:
+        if not isinstance(dtype, DataType) or dtypes.kind(dtype) != "int":
+            raise SignatureError(f"a symbol cannot be a {dtype}", "write SymbolBind[tkl.i32]")
+        return cls(dtype)
+
+
+Annotation = MemoryType | DataType | SymbolBind
 
 
 def definition_site(function: Callable[..., Any]) -> Location:
     return Location(function.__code__.co_filename, function.__code__.co_firstlineno)
 
 
-def read_signature(
-    function: Callable[..., Any], scope: Mapping[str, Any]
-) -> dict[str, MemoryType | DataType]:
+def read_signature(function: Callable[..., Any], scope: Mapping[str, Any]) -> dict[str, Annotation]:
     """Each parameter's annotation. Those given as text are evaluated with `scope` in view."""
     at = definition_site(function)
-    annotations: dict[str, MemoryType | DataType] = {}
+    annotations: dict[str, Annotation] = {}
     for name, parameter in inspect.signature(function).parameters.items():
         annotation = parameter.annotation
         if isinstance(annotation, str):
@@ -143,7 +215,7 @@ def read_signature(
                 "remove its default, and any * from the signature",
                 at,
             )
-        if not isinstance(annotation, MemoryType | DataType):
+        if not isinstance(annotation, Annotation):
             raise SignatureError(
                 f"parameter {name} is not annotated as a tensor or a scalar",
                 f"write {name}: tkl.Memory[M, N, tkl.f32], or {name}: tkl.f32",

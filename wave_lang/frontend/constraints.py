@@ -12,7 +12,7 @@ import sympy
 
 from wave_lang._location import caller
 from wave_lang.errors import ConstraintError
-from wave_lang.frontend.symbols import IndexExpr
+from wave_lang.frontend.symbols import IndexExpr, IndexSymbol
 
 GRID_AXES = 5
 
@@ -23,6 +23,22 @@ MMAType = Enum(
     "F32_32x32x16_K4_F8 I32_16x16x32_I8 I32_32x32x16_I8 F32_32x32x16_BF16 F32_16x16x32_BF16 "
     "F32_32x32x16_F16 F32_16x16x32_F16 RDNA4_WAVE32_F32_16x16x16_F16 GFX1250_F32_16x16x32_F16",
 )
+
+
+class MMAOperand(Enum):
+    M = 0
+    N = 1
+    K = 2
+
+
+@dataclass(frozen=True)
+class GenericDot:
+    """As an `mma_type`, the wish for an mma that uses no matrix cores."""
+
+    out_vec_size: int = 1
+    k_vec_size: int = 4
+    k_mult: int = 1
+    along_dim: MMAOperand = MMAOperand.N
 
 
 @dataclass
@@ -56,11 +72,7 @@ class WorkgroupConstraint(Constraint):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not isinstance(self.workgroup_dim, Integral) or not 0 <= self.workgroup_dim < GRID_AXES:
-            raise ConstraintError(
-                f"workgroup_dim is {self.workgroup_dim!r}",
-                f"choose a grid axis from 0 to {GRID_AXES - 1}",
-            )
+        _check_axis(self.workgroup_dim)
 
 
 @dataclass
@@ -96,13 +108,15 @@ class HardwareConstraint(Constraint):
     threads_per_wave: int
     waves_per_block: Sequence[int] | None = None
     workgroups_per_cluster: Sequence[int] | None = None
-    mma_type: MMAType | None = MMAType.F32_16x16x16_F16
+    mma_type: Any = MMAType.F32_16x16x16_F16
     vector_shapes: Mapping[IndexExpr, Any] | None = None
     max_bits_per_load: int = 128
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_mma_type(self.mma_type)
+        is_pair = isinstance(self.mma_type, tuple | list)  # attention's, for its two products
+        for mma_type in self.mma_type if is_pair else [self.mma_type]:
+            check_mma_type(mma_type)
         shapes = self.vector_shapes or {}
         if not isinstance(shapes, Mapping) or not all(isinstance(d, sympy.Expr) for d in shapes):
             raise ConstraintError(
@@ -117,6 +131,50 @@ class Assumption(Constraint):
     expr: IndexExpr
 
 
+@dataclass
+class ReorderingConstraint(Constraint):
+    """Replace the id of a grid axis, where it places tiles, by an expression of the ids."""
+
+    reordered_equation: IndexExpr
+    workgroup_dim: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_axis(self.workgroup_dim)
+
+
+@dataclass
+class DeviceConstraint(Constraint):
+    """Split `dim` over devices. One device does all the work, so results never depend on it."""
+
+    dim: IndexExpr
+    tile_size: IndexExpr | int | None = None
+    device_dim: int = 0
+
+
+@dataclass
+class IteratorBindings(Constraint):
+    """Names the dimension that each symbol in `source=` and `target=` iterates over."""
+
+    bindings: Mapping[IndexSymbol, IndexExpr]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.bindings, Mapping) or not all(
+            isinstance(symbol, sympy.Symbol) for symbol in self.bindings
+        ):
+            raise ConstraintError(
+                f"the bindings are {self.bindings!r}", "map symbols to dimensions, as in {m: M}"
+            )
+
+
+def _check_axis(axis: object) -> None:
+    if not isinstance(axis, Integral) or not 0 <= int(axis) < GRID_AXES:
+        raise ConstraintError(
+            f"workgroup_dim is {axis!r}", f"choose a grid axis from 0 to {GRID_AXES - 1}"
+        )
+
+
 def check_mma_type(mma_type: object) -> None:
-    if mma_type is not None and not isinstance(mma_type, MMAType):
+    if mma_type is not None and not isinstance(mma_type, MMAType | GenericDot):
         raise ConstraintError(f"mma_type is {mma_type!r}", "use a member of tkw.MMAType")

@@ -9,7 +9,7 @@ from typing import Any
 
 from wave_lang.errors import MissingSymbolError, OptionError, SignatureError
 from wave_lang.frontend import checks
-from wave_lang.frontend.annotations import MemoryType, definition_site, read_signature
+from wave_lang.frontend.annotations import MemoryType, SymbolBind, definition_site, read_signature
 from wave_lang.frontend.constraints import Constraint
 from wave_lang.frontend.symbols import Resolver
 from wave_lang.frontend.tiling import Tiling
@@ -39,15 +39,19 @@ class Definition:
         self.constraints = constraints
         self.location = definition_site(function)
         self.annotations = read_signature(function, scope)
+        self._bound_symbols = {n for n, a in self.annotations.items() if isinstance(a, SymbolBind)}
 
     def outline(self, subs: Subs) -> Outline:
         """What can be said of the kernel before the sizes outside `subs` are known."""
-        return Outline(*self._trace(subs))
+        return Outline(
+            *self._trace({k: v for k, v in subs.items() if k not in self._bound_symbols})
+        )
 
     def build(
         self, subs: Subs, dynamic: Collection[str], largest: Mapping[str, int] | None = None
     ) -> Kernel:
         """The checked and tiled graph. `largest` holds any known limits of dynamic sizes."""
+        dynamic = {*dynamic, *self._bound_symbols}
         trace, tiling = self._trace({k: v for k, v in subs.items() if k not in dynamic})
         dimensions, grid, body = tiling.apply(trace, dynamic, largest or {})
         parameters = tuple(trace.parameters.values())
@@ -63,6 +67,7 @@ class Definition:
             location=self.location,
         )
         known = {*dynamic, *(str(workgroup_id(axis)) for axis in range(len(grid)))}
+        known |= set(trace.lets) - _variables_in(kernel)
         for name, at in trace.resolver.unresolved.items():
             if name not in known:
                 raise MissingSymbolError(
@@ -70,7 +75,7 @@ class Definition:
                     f"give {name} in subs or, if it is a tensor's size, in dynamic_symbols",
                     at,
                 )
-        for name in dynamic:
+        for name in sorted(dynamic - self._bound_symbols):
             if kernel.size_source(name) is None:
                 raise OptionError(
                     f"dynamic_symbols has {name}, which is no dimension of a parameter of "
@@ -84,24 +89,31 @@ class Definition:
     def _trace(self, subs: Subs) -> tuple[Trace, Tiling]:
         resolver = Resolver(subs)
         tiling = Tiling(self.constraints, resolver, self.location)
-        trace = Trace(resolver, tiling.unit_dims())
+        trace = Trace(resolver, tiling.unit_dims(), tiling.following_dims(), tiling.iterators)
         arguments: list[Any] = []
         for name, annotation in self.annotations.items():
             if isinstance(annotation, MemoryType):
                 symbolic, shared = annotation.resolve(name, resolver)
                 dims = trace.dims(symbolic, name, annotation.location)
                 sizes = tuple(resolver.index(dim, annotation.location) for dim in symbolic)
-                buffer = Buffer(name, dims, sizes, annotation.dtype, shared)
+                physical = annotation.physical(name, len(dims), resolver)
+                buffer = Buffer(
+                    name, dims, sizes, annotation.dtype, shared, bool(physical), physical
+                )
                 trace.parameters[name] = replace(buffer, location=annotation.location)
-                arguments.append(MemoryArgument(buffer))
+                arguments.append(MemoryArgument(buffer, annotation.usage))
             else:
-                trace.parameters[name] = Scalar(name, annotation, self.location)
-                arguments.append(Tile(trace.add(ops.Argument(name, annotation))))
+                dtype = annotation.dtype if isinstance(annotation, SymbolBind) else annotation
+                trace.parameters[name] = Scalar(
+                    name, dtype, name in self._bound_symbols, self.location
+                )
+                arguments.append(Tile(trace.add(ops.Argument(name, dtype))))
         token = ACTIVE.set(trace)
         try:
             result = self.function(*arguments)
         finally:
             ACTIVE.reset(token)
+        resolver.set_symbols = {}
         if result is not None:
             raise SignatureError(
                 f"{self.name} returns a value",
@@ -115,6 +127,12 @@ class Definition:
                 trace.parameters[op.memory] = replace(mapped, own_size=True)
         tiling.complete(trace)
         return trace, tiling
+
+
+def _variables_in(kernel: Kernel) -> set[str]:
+    exprs = [*kernel.expressions(), *kernel.grid, *(d.start for d in kernel.dimensions.values())]
+    exprs += (size for buffer in kernel.buffers.values() for size in buffer.shape)
+    return {name for expr in exprs for name in expr.variables}
 
 
 class Outline:

@@ -63,6 +63,8 @@ class Resolver:
         self.subs = subs
         self.unresolved: dict[str, Location | None] = {}
         """Each symbol that was met without a value, and where it was first met."""
+        self.set_symbols: dict[str, Expr] = {}
+        """The values that `set_symbol` has given at this point of the kernel."""
         self._bound: Mapping[str, Expr] = {}
         self._at: Location | None = None
         self._open: list[str] = []
@@ -71,7 +73,8 @@ class Resolver:
         self, value: Any, at: Location | None = None, bound: Mapping[str, Expr] | None = None
     ) -> Fraction:
         """A numerator and a denominator. `bound` gives the values of local symbols."""
-        self._at, self._bound, self._open = at or caller(), bound or {}, []
+        self._at, self._open = at or caller(), []
+        self._bound = {**self.set_symbols, **(bound or {})}
         return self._fraction(value)
 
     def index(
@@ -100,10 +103,11 @@ class Resolver:
         return (top // bottom).offset
 
     def expand(self, value: Any) -> sympy.Basic:
-        """The sympy expression with every value put in."""
+        """The sympy expression with every value from `subs` put in."""
         value = sympy.sympify(value)
         for _ in range(len(self.subs) + 1):
-            known = {s: self.subs[s.name] for s in value.free_symbols if s.name in self.subs}
+            fixed = self.subs.keys() - self.set_symbols.keys()
+            known = {s: self.subs[s.name] for s in value.free_symbols if s.name in fixed}
             if not known:
                 break
             value = sympy.sympify(value.xreplace(known))
@@ -138,7 +142,7 @@ class Resolver:
     def _fraction(self, value: Any) -> Fraction:
         if isinstance(value, sympy.Symbol):
             return self._symbol(value)
-        if isinstance(value, numbers.Rational) and abs(value.numerator) < 2**63:
+        if isinstance(value, numbers.Rational) and abs(int(value.numerator)) < 2**63:
             return index.wrap(int(value.numerator)), index.wrap(int(value.denominator))
         if isinstance(value, float | sympy.Float) and float(value).is_integer():
             return self._fraction(int(value))

@@ -15,6 +15,8 @@ from wave_lang.errors import ConstraintError, MissingSymbolError, UnsupportedErr
 from wave_lang.frontend.constraints import (
     Constraint,
     HardwareConstraint,
+    IteratorBindings,
+    ReorderingConstraint,
     TilingConstraint,
     WaveConstraint,
     WorkgroupConstraint,
@@ -72,6 +74,9 @@ class Tiling:
             shapes = self.hardware.vector_shapes or {}
             self.vector_shapes = {dim_name(d): resolver.expand(n) for d, n in shapes.items()}
         self.batch_dims = {dim for dim, size in self.vector_shapes.items() if size == 0}
+        bindings = (c.bindings for c in constraints if isinstance(c, IteratorBindings))
+        self.iterators = {symbol: dim for binding in bindings for symbol, dim in binding.items()}
+        self._reorderings = [c for c in constraints if isinstance(c, ReorderingConstraint)]
         self._supplied: dict[str, int] = {}
         """The default tile of each dimension that gets a grid axis without asking for one."""
 
@@ -83,6 +88,13 @@ class Tiling:
         sizing = filter(None, map(self._sizing, {*self.loops, *self.waves, *self.workgroups}))
         ones = (c for c in sizing if self.resolver.index(_size(c), c._location) == index.ONE)
         return frozenset(self.batch_dims.union(dim_name(c.dim) for c in ones))
+
+    def following_dims(self) -> frozenset[str]:
+        """Unit dimensions on an axis that another sizes, such as the shared heads of GQA.
+
+        Their coordinate is the other's, which a mapping brings into range, so they have no mask.
+        """
+        return self.unit_dims() & {dim for dim, c in self.workgroups.items() if not c.primary}
 
     def complete(self, trace: Trace) -> None:
         """Supply what is left out, unless both workgroups and hardware are constrained."""
@@ -171,10 +183,11 @@ class Tiling:
             if not isinstance(op, ops.Iterate):
                 return op
             constraint, dim = self.loops[op.axis], dimensions[op.axis]
-            steps = index.ceildiv(dim.extent, dim.tile)
+            symbols = trace.set_before[op.body]
+            steps = index.ceildiv(op.limit, dim.tile)
             if constraint.iters is not None:
-                steps = self.resolver.index(constraint.iters, constraint._location)
-            start = self.resolver.index(constraint.start, constraint._location)
+                steps = self.resolver.index(constraint.iters, constraint._location, symbols)
+            start = self.resolver.index(constraint.start, constraint._location, symbols)
             return replace(op, start=start, count=index.ceildiv(steps, op.step))
 
         body = map_ops(trace.builder.regions[0], count_steps)
@@ -224,6 +237,8 @@ class Tiling:
             tile = self._supplied.get(name, 1)
         else:
             tile = self._whole(name, trace, dynamic, largest)
+        # An extent that only `set_symbol` gives is in the bounds that follow it, and nowhere else.
+        extent = extent.substitute(dict.fromkeys(set(trace.lets).difference(dynamic), 0))
         dim = Dimension(name, extent, tile, index.wrap(tile))
         if name not in self.workgroups:
             return dim
@@ -232,7 +247,13 @@ class Tiling:
         start = workgroup_id(axis) * size
         if group.apply_fn is not None:
             start = self.resolver.index(group.apply_fn(get_workgroup_symbol(axis)), group._location)
-        dim = replace(dim, axis=axis, start=start)
+        reordered = {
+            str(workgroup_id(c.workgroup_dim)): self.resolver.index(
+                c.reordered_equation, c._location
+            )
+            for c in self._reorderings
+        }
+        dim = replace(dim, axis=axis, start=start.substitute(reordered))
         return self._with_waves(dim, size) if name in self.waves else dim
 
     def _whole(

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, NoReturn
 
 import sympy
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from wave_lang._location import Location, caller
 from wave_lang.errors import DTypeError, KernelError, UnsupportedError
-from wave_lang.frontend.annotations import checked_dims
+from wave_lang.frontend.annotations import KernelBufferUsage, checked_dims
 from wave_lang.frontend.symbols import NotAnIndexError, Resolver, dim_name
 from wave_lang.ir import dtypes, functions, index, ops
 from wave_lang.ir.dtypes import DataType
@@ -41,6 +42,7 @@ class MemoryArgument:
     """What a kernel's function receives for a `Memory` parameter."""
 
     _buffer: Buffer
+    _usage: KernelBufferUsage
 
     def _needs_read(self, *_: object) -> NoReturn:
         name = self._buffer.name
@@ -114,11 +116,24 @@ class Tile:
 class Trace:
     """Collects the graph while a kernel's function runs."""
 
-    def __init__(self, resolver: Resolver, unit_dims: frozenset[str]) -> None:
+    def __init__(
+        self,
+        resolver: Resolver,
+        unit_dims: frozenset[str],
+        unmasked_dims: frozenset[str],
+        iterators: Mapping[Any, Any],
+    ) -> None:
         self.resolver = resolver
         self.unit_dims = unit_dims
         """The dimensions that the constraints give one element per program."""
+        self.unmasked_dims = unmasked_dims
+        self.iterators = iterators
+        """The dimension of each symbol that `source=` and `target=` may use."""
         self.builder = Builder()
+        self.lets: list[str] = []
+        """The symbol of each `Let`."""
+        self.set_before: dict[Graph, dict[str, Expr]] = {}
+        """The resolver's `set_symbols` as each region began."""
         self.parameters: dict[str, Parameter] = {}
         self.symbolic_dims: dict[str, tuple[sympy.Expr, Location | None]] = {}
         self.open_axes: list[str] = []
@@ -135,6 +150,21 @@ class Trace:
         if keeps_truth and self.predicates.issuperset(operands):
             self.predicates.add(node)
         return node
+
+    def let(self, symbol: str, value: Node) -> Expr:
+        """A new variable that has the value."""
+        variable = f"{symbol}'{len(self.lets)}"
+        self.lets.append(symbol)
+        self.add(ops.Let(variable), value)
+        return index.var(variable, signed=True)
+
+    @contextmanager
+    def region(self) -> Iterator[Graph]:
+        """A body. Symbols that are set in it get their old values back at its end."""
+        with self.builder.region() as body:
+            self.set_before[body] = dict(self.resolver.set_symbols)
+            yield body
+        self.resolver.set_symbols = dict(self.set_before[body])
 
     def as_condition(self, node: Node) -> Node:
         return self.add(ops.Cast(dtypes.i1), node) if node in self.predicates else node
@@ -167,7 +197,7 @@ class Trace:
             )
         if value._node.graph not in self.builder.regions:
             raise KernelError(
-                f"{what} was computed in a loop that has ended, or in another kernel",
+                f"{what} was computed in a body that has ended, or in another kernel",
                 "carry it out of the loop through init_args",
             )
         return value._node

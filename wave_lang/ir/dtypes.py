@@ -22,6 +22,12 @@ class DataType:
     def bitwidth(self) -> int:
         return self._bits
 
+    def is_float_asm(self) -> bool:
+        return self._kind == "float"
+
+    def is_int_asm(self) -> bool:
+        return self._kind != "float" and self.name != "index"
+
     def __repr__(self) -> str:
         return self.name
 

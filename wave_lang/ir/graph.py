@@ -60,7 +60,7 @@ def yielded_of(loop: Node) -> tuple[Node, ...]:
 def walk_nested(
     graph: fx.Graph, loops: tuple[Node, ...] = ()
 ) -> Iterator[tuple[Node, tuple[Node, ...]]]:
-    """Every node in program order, with the loops around it, outermost first."""
+    """Every node in program order, with the loops and conditionals around it, outermost first."""
     for node in graph.nodes:
         yield node, loops
         for region in op_of(node).regions:
@@ -121,7 +121,7 @@ class Rewriter(Builder):
         return self.copy(node, op_of(node), operands)
 
     def copy(self, node: Node, op: Op, operands: Sequence[Node]) -> Node:
-        if isinstance(op, ops.Iterate):
+        if isinstance(op, ops.Nested):
             with self.region() as body:
                 self.visit_all(op.body.nodes)
             op = replace(op, body=body)

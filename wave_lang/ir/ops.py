@@ -2,8 +2,8 @@
 
 An operation is the `target` of an fx node whose `args` are its operands. Operands broadcast by
 name, so one may lack any dimension of the operation. Index expressions in attributes speak of
-sizes, workgroup ids, `coordinate(dim)`, and integer operands as `operand(i)`. An extent that is
-computed at run time is therefore just an operand in a bound.
+sizes, workgroup ids, `coordinate(dim)`, integer operands as `operand(i)`, and the variables of
+earlier `Let`s. An extent that is computed at run time is therefore just a variable in a bound.
 """
 
 from __future__ import annotations
@@ -84,6 +84,10 @@ class Op:
 
     def expressions(self) -> Iterator[Expr]:
         return iter(())
+
+    @property
+    def variables(self) -> frozenset[str]:
+        return frozenset[str]().union(*(expr.variables for expr in self.expressions()))
 
     @property
     def reads(self) -> frozenset[str]:
@@ -349,23 +353,25 @@ class Mma(Fold):
 
 
 @dataclass(frozen=True)
-class Iterate(Op):
-    """A counted loop. In step `i`, the tile of `axis` is moved by `start + i * step * span`.
+class Let(Op):
+    """Names its rank-0 operand, for the index expressions in the rest of the region."""
 
-    The operands are the first carried values. `body` begins with a `Carried` for each, ends with
-    `Yield`, and may use any value defined before the loop. Where a carried value has the loop's
-    axis, its elements past the axis's extent keep their old values.
-    """
+    variable: str
 
-    axis: str
+    def result(self, operands: Sequence[TileType]) -> None:
+        _require_integers("the value of a symbol or a condition", operands)
+        _require_within("the value", operands[0], (), "reduce it to one element")
+
+    @property
+    def is_structural(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class Nested(Op):
+    """Has a `body` that ends with `Yield`, and that may use any value defined before it."""
+
     body: fx.Graph = field(repr=False)
-    step: int = 1
-    start: Expr = index.ZERO
-    count: Expr = index.ZERO
-
-    def expressions(self) -> Iterator[Expr]:
-        yield self.start
-        yield self.count
 
     @property
     def reads(self) -> frozenset[str]:
@@ -378,6 +384,34 @@ class Iterate(Op):
     @property
     def regions(self) -> tuple[fx.Graph, ...]:
         return (self.body,)
+
+
+@dataclass(frozen=True)
+class Conditional(Nested):
+    condition: Expr
+
+    def expressions(self) -> Iterator[Expr]:
+        yield self.condition
+
+
+@dataclass(frozen=True)
+class Iterate(Nested):
+    """A counted loop. In step `i`, the tile of `axis` is moved by `start + i * step * span`.
+
+    The operands are the first carried values. `body` begins with a `Carried` for each. Where a
+    carried value has the loop's axis, its elements at or past `limit` keep their old values.
+    """
+
+    axis: str
+    limit: Expr
+    step: int = 1
+    start: Expr = index.ZERO
+    count: Expr = index.ZERO
+
+    def expressions(self) -> Iterator[Expr]:
+        yield self.start
+        yield self.count
+        yield self.limit
 
 
 @dataclass(frozen=True)
@@ -405,7 +439,7 @@ class Result(_Slot):
 
 @dataclass(frozen=True)
 class Yield(Op):
-    """Ends a loop's body with the next carried values."""
+    """Ends a body. A loop's has the next carried values."""
 
     @property
     def is_structural(self) -> bool:

@@ -45,8 +45,12 @@ def _parameter(parameter: Parameter) -> str:
         text += "".join(
             f" {f}" for f in ("shared", "own_size", "constant") if getattr(parameter, f)
         )
+        if parameter.physical:
+            text += f" physical={list(parameter.physical)}"
         if parameter.layout != Dense():
             text += f" {parameter.layout}"
+    elif parameter.is_symbol:
+        text += " symbol"
     return text
 
 

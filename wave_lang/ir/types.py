@@ -62,6 +62,8 @@ class Buffer:
     """A hint to stage reads through a GPU's shared memory."""
     own_size: bool = False
     """The argument's sizes may differ from the declared ones."""
+    physical: tuple[Expr | None, ...] = ()
+    """With `own_size`, any sizes that the argument must have all the same."""
     layout: Layout = field(default_factory=Dense)
     constant: bool = False
     """The data is known when compiling, so a target may ask for any layout."""
@@ -77,7 +79,8 @@ class Buffer:
     def shape(self) -> tuple[Expr, ...]:
         if not self.own_size:
             return self.declared
-        return tuple(map(self.actual_size, range(len(self.dims))))
+        required = self.physical or (None,) * len(self.dims)
+        return tuple(size or self.actual_size(axis) for axis, size in enumerate(required))
 
     @property
     def strides(self) -> tuple[Expr, ...]:
@@ -94,7 +97,14 @@ class Scalar:
 
     name: str
     dtype: DataType
+    is_symbol: bool = False
+    """It is also the value of the size symbol with its name."""
     location: Location | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def word(self) -> str:
+        """The variable that a launch passes it in, as an i64 or the bits of an f64."""
+        return self.name if self.is_symbol else f"{self.name}.value"
 
 
 Parameter = Buffer | Scalar

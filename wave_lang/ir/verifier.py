@@ -52,13 +52,15 @@ def _unknown(expr: Expr, known: set[str], where: str) -> Iterator[str]:
 
 
 def _region(kernel: Kernel, graph: fx.Graph, outer: set[fx.Node], known: set[str]) -> Iterator[str]:
-    visible = set(outer)
+    visible, known = set(outer), set(known)
     for node in graph.nodes:
         for problem in _node(kernel, node, visible, known):
             yield f"{op_of(node).name} at {location_of(node)}: {problem}"
         for region in op_of(node).regions:
             yield from _region(kernel, region, visible, known)
         visible.add(node)
+        if isinstance(op := op_of(node), ops.Let):
+            known.add(op.variable)
 
 
 def _node(kernel: Kernel, node: fx.Node, visible: set[fx.Node], known: set[str]) -> Iterator[str]:

@@ -77,6 +77,7 @@ def _checked_scalar(what: str, parameter: Scalar, value: Any) -> Any:
     if dtypes.is_float(dtype) and isinstance(value, numbers.Real):
         return float(value)
     low, high = dtypes.limits(dtype)
+    low = 0 if parameter.is_symbol else low
     if isinstance(value, numbers.Integral) and low <= int(value) <= high:
         return bool(value) if dtype == dtypes.i1 else int(value)
     shown = "a tensor" if isinstance(value, Tensor) else repr(value)
@@ -99,6 +100,10 @@ def read_sizes(
     return sizes
 
 
+def symbol_arguments(parameters: Sequence[Parameter]) -> list[str]:
+    return [p.name for p in parameters if isinstance(p, Scalar) and p.is_symbol]
+
+
 def evaluate(expr: Expr, sizes: Mapping[str, Any]) -> Any:
     """The expression's value. Sizes may be `torch.SymInt`s."""
     return expr.fold(lambda v: sizes[v.name], lambda name, *args: _SIZE_FUNCTIONS[name](*args))
@@ -110,10 +115,14 @@ def check_shapes(
     """The value of each size symbol, once all the arguments agree on it."""
     buffers = [p for p in parameters if isinstance(p, Buffer) and p.name in arguments]
     sources = read_sizes(buffers, {b.name: arguments[b.name].shape for b in buffers})
+    sources |= {name: (arguments[name], name) for name in symbol_arguments(parameters)}
     sizes = {symbol: size for symbol, (size, _) in sources.items()}
-    for buffer in (b for b in buffers if not b.own_size):
+    for buffer in buffers:
         shape = tuple(arguments[buffer.name].shape)
-        for dim, declared, actual in zip(buffer.dims, buffer.declared, shape, strict=True):
+        required = buffer.physical if buffer.own_size else buffer.declared
+        for dim, declared, actual in zip(buffer.dims, required, shape, strict=False):
+            if declared is None:
+                continue
             for symbol in sorted(declared.variables - sizes.keys()):
                 raise MissingSymbolError(
                     f"{symbol} has no value, as no argument has it as a dimension by itself",
@@ -135,7 +144,7 @@ def check_shapes(
 
 def prepare_tensors(kernel: str, arguments: dict[str, Any], written: Collection[str]) -> None:
     """Refuses tensors that cannot be used in place, and copies inputs that an output overlaps."""
-    if torch.jit.is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
+    if torch._C._is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
         raise ArgumentError(
             f"{kernel} is called directly while PyTorch records a graph, which would leave it out",
             f"call tkw.torch_op({kernel}) instead",

@@ -58,11 +58,11 @@ def iterate(
                 at,
             ) from None
         trace.open_axes.append(name)
-        with trace.builder.region() as body:
+        with trace.region() as body:
             carried = [Tile(trace.add(ops.Carried(i, slot))) for i, slot in enumerate(slots)]
             trace.add(ops.Yield(), *_next_values(trace, function(*carried), slots, at))
         trace.open_axes.pop()
-        loop = trace.add(ops.Iterate(name, body, stride), *first)
+        loop = trace.add(ops.Iterate(body, name, trace.extent(name), stride), *first)
         results = tuple(Tile(trace.add(ops.Result(i, s), loop)) for i, s in enumerate(slots))
         return results[0] if len(results) == 1 else results
 

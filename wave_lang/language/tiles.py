@@ -9,9 +9,9 @@ from typing import Any
 
 import sympy
 
-from wave_lang.errors import KernelError, ShapeError
+from wave_lang.errors import KernelError, ShapeError, UnsupportedError
 from wave_lang.frontend.annotations import split_subscript
-from wave_lang.frontend.constraints import MMAType, check_mma_type
+from wave_lang.frontend.constraints import GenericDot, MMAType, check_mma_type
 from wave_lang.frontend.symbols import IndexExpr
 from wave_lang.frontend.tracer import Tile, current
 from wave_lang.ir import functions, ops
@@ -58,6 +58,16 @@ def permute(arg: Tile, target_shape: Shape, *, tag: str | None = None) -> Tile:
             "list the same dimensions; tkw.broadcast adds new ones",
         )
     return broadcast(arg, target_shape)
+
+
+def reshape(
+    args: Tile | Sequence[Tile], target_vector_shape: Any, *, tag: str | None = None
+) -> Tile:
+    """Regroups a GPU thread's vectors, so on a whole tile it does nothing."""
+    tiles = args if isinstance(args, list | tuple) else [args]
+    if len(tiles) != 1:
+        raise UnsupportedError(f"reshape got {len(tiles)} tiles to join", "pass one tile")
+    return Tile(current().node(tiles[0], "the operand of reshape"))
 
 
 def self_index(
@@ -144,7 +154,12 @@ def min(
 
 
 def mma(
-    lhs: Tile, rhs: Tile, acc: Tile, mma_type: MMAType | None = None, *, tag: str | None = None
+    lhs: Tile,
+    rhs: Tile,
+    acc: Tile,
+    mma_type: MMAType | GenericDot | None = None,
+    *,
+    tag: str | None = None,
 ) -> Tile:
     """`acc + sum(lhs * rhs)` along the dimension that both operands have and `acc` lacks."""
     trace = current()
@@ -163,5 +178,5 @@ def mma(
         )
     dim = builtins.max(reversed(shared), key=lambda d: (d in wide, d in trace.open_axes))
     left, right = (trace.squeezed(x, (*dims, dim)) for x in (left, right))
-    op = ops.Mma(dim, trace.extent(dim), dims, mma_type.name if mma_type else None)
+    op = ops.Mma(dim, trace.extent(dim), dims, str(mma_type) if mma_type else None)
     return Tile(trace.add(op, left, right, total))

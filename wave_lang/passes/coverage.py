@@ -20,7 +20,8 @@ def writes_all_of(kernel: Kernel, parameter: str) -> bool:
         op = op_of(node)
         if isinstance(op, ops.Write) and op.memory == parameter:
             around = [loop for loop in map(op_of, loops) if isinstance(loop, ops.Iterate)]
-            if (op.index, set(op.bounds)) == whole and _sweeps(kernel, op, around):
+            is_certain = len(around) == len(loops)
+            if is_certain and (op.index, set(op.bounds)) == whole and _sweeps(kernel, op, around):
                 return True
     return False
 

@@ -61,12 +61,14 @@ def _is_predicate(op: ops.Index) -> bool:
 
 def remove_dead_code(kernel: Kernel) -> Kernel:
     live: set[Node] = set()
+    lets = {op.variable: n for n in walk(kernel.body) if isinstance(op := op_of(n), ops.Let)}
     pending = [node for node in walk(kernel.body) if op_of(node).writes]
     while pending:
         node = pending.pop()
         if node not in live:
             live.add(node)
             pending += operands_of(node)
+            pending += (lets[name] for name in op_of(node).variables & lets.keys())
             for region in op_of(node).regions:
                 pending += (
                     n for n in region.nodes if isinstance(n.target, ops.Carried | ops.Yield)
@@ -100,4 +102,7 @@ def inline_single_steps(kernel: Kernel) -> Kernel:
 
 def _runs_once(node: Node) -> bool:
     op = op_of(node)
-    return isinstance(op, ops.Iterate) and (op.start, op.count) == (index.ZERO, index.ONE)
+    if not isinstance(op, ops.Iterate) or (op.start, op.count) != (index.ZERO, index.ONE):
+        return False
+    # Such a value keeps its old padding, which the body alone would not do.
+    return all(op.axis not in type_of(slot).dims for slot in carried_of(node))

@@ -158,6 +158,9 @@ class Code:
         text = f"arith.{name} {x} : {x.type} to {vector_type(element, x.lanes)}"
         return self.pure(text, element, x.lanes, x)
 
+    def to_index(self, x: Value) -> Value:
+        return self.convert("index_castui" if x.element == "i1" else "index_cast", x, "index")
+
     def shuffle(self, a: Value, b: Value, picks: Sequence[int]) -> Value:
         text = f"vector.shuffle {a}, {b} {list(picks)} : {a.type}, {b.type}"
         return self.pure(text, a.element, len(picks), a, b)

@@ -64,7 +64,7 @@ class HostCode(Code):
             f"{found}, {count} = hal.device.query<{device} : !hal.device> "
             'key("hal.dispatch" :: "concurrency") : i1, i64 = 1 : i64'
         )
-        return self.convert("index_cast", count, "index")
+        return self.to_index(count)
 
     def dispatch(
         self,

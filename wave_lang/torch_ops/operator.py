@@ -68,7 +68,8 @@ class KernelOperator:
         )
         for buffer in self.results:
             for symbol in sorted(
-                {v for size in buffer.declared for v in size.variables} - given.keys()
+                {v for size in buffer.declared for v in size.variables}
+                - {*given, *checks.symbol_arguments(self.inputs)}
             ):
                 raise MissingSymbolError(
                     f"the shape of the result {buffer.name} needs {symbol}, which no input has",
@@ -96,7 +97,7 @@ class KernelOperator:
             shape = [checks.evaluate(size, sizes) for size in buffer.declared]
             if any(isinstance(size, int) and size < 0 for size in shape):
                 raise ArgumentError(
-                    f"the result '{buffer.name}' of {self.definition.name} would have shape {shape}",
+                    f"result '{buffer.name}' of {self.definition.name} would have shape {shape}",
                     "pass larger inputs",
                 )
         devices = (x.device for x in arguments.values() if isinstance(x, Tensor))

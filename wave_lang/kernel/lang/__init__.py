@@ -1,6 +1,15 @@
 """`tkl`: symbols and types."""
 
-from wave_lang.frontend.annotations import AddressSpace, Memory
+from wave_lang.frontend.annotations import (
+    AddressSpace,
+    InputBuffer,
+    KernelBuffer,
+    Memory,
+    MemoryLayout,
+    OutputBuffer,
+    SymbolBind,
+    TemporaryBuffer,
+)
 from wave_lang.frontend.mapping import IndexMapping
 from wave_lang.frontend.symbols import IndexExpr, IndexSymbol, sym
 from wave_lang.ir.dtypes import DataType, bf16, f16, f32, f64, i1, i8, i16, i32, i64, index
@@ -13,8 +22,14 @@ __all__ = [
     "IndexExpr",
     "IndexMapping",
     "IndexSymbol",
+    "InputBuffer",
+    "KernelBuffer",
     "Memory",
+    "MemoryLayout",
+    "OutputBuffer",
     "Register",
+    "SymbolBind",
+    "TemporaryBuffer",
     "bf16",
     "bool",
     "f16",

@@ -126,8 +126,7 @@ def index_variables(
     }
     local = {_LANE: code.lane_numbers("index", program.machine.lanes)}
     for position, x in enumerate(operands):
-        name = "index_castui" if x.element == "i1" else "index_cast"
-        local[str(ops.operand(position))] = code.convert(name, x, "index")
+        local[str(ops.operand(position))] = code.to_index(x)
     return coordinates, local
 
 
@@ -163,8 +162,8 @@ def tensor_target(
     return Target(program.code, memory, address, program.machine.lanes, local, positive)
 
 
-def scratch_target(program: Program, node: Node, point: Point, exact: bool = False) -> Target:
-    """Rows are padded to whole vectors, so lanes past the edge are masked only if `exact`."""
+def scratch_target(program: Program, node: Node, point: Point) -> Target:
+    """Rows are padded to whole vectors, so a vector along one needs no mask."""
     place, lanes = program.places[holder(node)], program.machine.lanes
     along_rows = point.lane is not None and point.lane == place.lane
     if along_rows:
@@ -173,7 +172,7 @@ def scratch_target(program: Program, node: Node, point: Point, exact: bool = Fal
         address = place.address(point.positions())
     local = {_LANE: program.code.lane_numbers("index", lanes)}
     target = Target(program.code, program.arenas[place.dtype], address, lanes, local)
-    if point.active is not None and point.lane in place.dims and (exact or not along_rows):
+    if point.active is not None and point.lane in place.dims and not along_rows:
         target.positive.append(point.active - index.var(_LANE))
     return target
 
@@ -183,9 +182,26 @@ def load_tile(program: Program, node: Node, point: Point, floor: int | None) -> 
     return program.code.compare("slt", x, 0) if type_of(node).dtype == dtypes.i1 else x
 
 
-def store_tile(program: Program, node: Node, point: Point, x: Value, exact: bool = False) -> None:
-    target = scratch_target(program, node, point, exact)
+def store_tile(
+    program: Program, node: Node, point: Point, x: Value, positive: Sequence[Expr] = ()
+) -> None:
+    target = scratch_target(program, node, point)
+    target.positive += positive
     target.store(program.code.convert("extsi", x, target.memory.element))
+
+
+def update_tile(
+    program: Program, slot: Node, point: Point, x: Value, limits: Mapping[str, Expr | None]
+) -> None:
+    """Stores a carried value, but not its padding along the axis of an open loop."""
+    positions = point.positions()
+    positive = [
+        limit - program.origins[axis] - positions.get(axis, index.ZERO)
+        for axis, limit in program.open_axes.items()
+        if axis in type_of(slot).dims
+        and (limits.get(axis) != limit or (axis == point.lane and point.active is not None))
+    ]
+    store_tile(program, slot, point, x, positive)
 
 
 def transpose(code: Code, rows: Sequence[Value]) -> list[Value]:

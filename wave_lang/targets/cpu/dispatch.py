@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from wave_lang.ir import dtypes, index
 from wave_lang.ir.kernel import THREADS
 from wave_lang.ir.types import Buffer, Panels, Scalar
-from wave_lang.targets.cpu.emit import Executable, scalar_word
+from wave_lang.targets.cpu.emit import Executable
 from wave_lang.targets.mlir import Value
 from wave_lang.targets.mlir_host import HostCode, TensorValue
 
@@ -22,6 +22,11 @@ def dispatch(
     """The written tensors. `results` gives their shapes, and scalars are i64 or f64."""
     kernel = executable.kernel
     tensors = {name: x for name, x in inputs.items() if isinstance(x, TensorValue)}
+    for p in kernel.parameters:
+        if isinstance(p, Scalar) and p.is_symbol and isinstance(x := inputs[p.name], Value):
+            code.variables[p.name] = code.to_index(x)
+            message = f"kernel {kernel.name}: argument '{p.name}' is negative"
+            code.require(index.less(-1, index.var(p.name, signed=True)), message)
     _define_sizes(code, executable, tensors)
     code.variables[str(THREADS)] = code.worker_count()
     for name, expr in kernel.derived.items():
@@ -35,14 +40,12 @@ def dispatch(
                 zip(map(str, map(buffer.actual_size, range(len(sizes)))), sizes, strict=True)
             )
 
-    scalars = {
-        scalar_word(p.name): inputs[p.name] for p in kernel.parameters if isinstance(p, Scalar)
-    }
+    scalars = {p.word: inputs[p.name] for p in kernel.parameters if isinstance(p, Scalar)}
     constants: list[Value] = []
     for word in executable.words:
-        x = scalars.get(word) or code.variables[word]
-        assert isinstance(x, Value)
-        wide = code.convert("bitcast" if x.element == "f64" else "index_cast", x, "i64")
+        value = scalars.get(word) or code.variables[word]
+        assert isinstance(value, Value)
+        wide = code.convert("bitcast" if value.element == "f64" else "index_cast", value, "i64")
         halves = wide, code.op("arith.shrui", wide, 32)
         constants += (code.convert("trunci", half, "i32") for half in halves)
     operands = [tensors[name] for name in kernel.buffers]

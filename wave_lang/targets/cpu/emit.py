@@ -10,20 +10,24 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from torch.fx import Node
+
 from wave_lang.errors import ConstraintError
 from wave_lang.ir import dtypes, index, ops
-from wave_lang.ir.graph import domain_of, op_of, walk
+from wave_lang.ir.graph import domain_of, op_of, operands_of, walk
 from wave_lang.ir.index import Expr
 from wave_lang.ir.kernel import Kernel, workgroup_id
 from wave_lang.ir.printer import value_names
 from wave_lang.ir.types import Scalar, show
 from wave_lang.targets.cpu import arithmetic
+from wave_lang.targets.cpu.access import Point
 from wave_lang.targets.cpu.machine import Machine
 from wave_lang.targets.cpu.multiply import MultiplyingNest
 from wave_lang.targets.cpu.nests import Nest, ReducingNest, TransposingNest
 from wave_lang.targets.cpu.program import Program
 from wave_lang.targets.cpu.schedule import Loop, Stage, Step, schedule
 from wave_lang.targets.cpu.scratch import Scratch
+from wave_lang.targets.cpu.values import Values
 from wave_lang.targets.mlir import Code, MemRef, Value
 
 MOST_SCRATCH_BYTES = 128 << 20
@@ -36,16 +40,11 @@ class Executable:
     kernel: Kernel
     """As it was after the last pass."""
     words: tuple[str, ...]
-    """Variables of index expressions, and scalar parameters as `scalar_word` names them."""
+    """Variables of index expressions, and the words of scalar parameters."""
     workgroups: Expr
     cycles: Expr
     """A rough cost, to tell whether threads are worth waking."""
     scratch_bytes: int
-
-
-def scalar_word(parameter: str) -> str:
-    """The word that holds a scalar parameter, as an i64 or the bits of an f64."""
-    return f"{parameter}.value"
 
 
 def emit(kernel: Kernel, machine: Machine, name: str) -> Executable:
@@ -96,8 +95,8 @@ def _words(kernel: Kernel) -> tuple[str, ...]:
     names = set(kernel.dynamic).union(*(e.variables & kernel.derived.keys() for e in exprs))
     for buffer in kernel.buffers.values():
         names.update(*(expr.variables for expr in (*buffer.shape, *buffer.strides)))
-    scalars = (scalar_word(p.name) for p in kernel.parameters if isinstance(p, Scalar))
-    return (*sorted(names), *scalars)
+    scalars = (p.word for p in kernel.parameters if isinstance(p, Scalar))
+    return tuple(sorted(names.union(scalars)))
 
 
 def _load_words(code: Code, kernel: Kernel, words: Sequence[str], layout: str) -> dict[str, Value]:
@@ -118,7 +117,7 @@ def _load_words(code: Code, kernel: Kernel, words: Sequence[str], layout: str) -
     for parameter in kernel.parameters:
         if isinstance(parameter, Scalar):
             source = dtypes.f64 if dtypes.is_float(parameter.dtype) else dtypes.i64
-            word = code.convert("bitcast", loaded[scalar_word(parameter.name)], source.name)
+            word = code.convert("bitcast", loaded[parameter.word], source.name)
             scalars[parameter.name] = arithmetic.cast(code, word, source, parameter.dtype)
     return scalars
 
@@ -152,6 +151,9 @@ def _emit_steps(program: Program, steps: Sequence[Step]) -> None:
         if isinstance(step, Loop):
             _emit_loop(program, step)
             continue
+        if step.let:
+            _emit_let(program, step.let)
+            continue
         kind: type[Nest] = Nest
         if step.mma:
             kind = MultiplyingNest
@@ -163,8 +165,19 @@ def _emit_steps(program: Program, steps: Sequence[Step]) -> None:
             kind(program, step).emit()
 
 
+def _emit_let(program: Program, let: Node) -> None:
+    op = op_of(let)
+    assert isinstance(op, ops.Let)
+    value = Values(program, {}, None).get(operands_of(let)[0], Point())
+    program.code.variables[op.variable] = program.code.to_index(value)
+
+
 def _emit_loop(program: Program, loop: Loop) -> None:
     op = op_of(loop.node)
+    if isinstance(op, ops.Conditional):
+        holds = program.code.holds(op.condition)
+        program.code.branch(holds, lambda: _emit_steps(program, loop.steps))
+        return
     assert isinstance(op, ops.Iterate)
 
     def body(step: Expr, _: object) -> None:

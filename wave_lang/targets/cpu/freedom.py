@@ -21,13 +21,17 @@ from wave_lang.ir.kernel import Kernel, workgroup_id
 
 
 def exposed_dims(kernel: Kernel) -> set[str]:
-    """The dimensions along which a value in the padding can reach memory."""
+    """The dimensions along which a value past the declared extent can reach memory."""
     exposed = set()
     for op in map(op_of, walk(kernel.body)):
         if isinstance(op, ops.Write):
             exposed |= {d for d in op.dims if (d, kernel.dimensions[d].extent) not in op.bounds}
-        elif isinstance(op, ops.Squeeze):
+        elif isinstance(op, ops.Squeeze) or (
+            isinstance(op, ops.Fold) and op.limit != kernel.dimensions[op.dim].extent
+        ):
             exposed.add(op.dim)
+        elif isinstance(op, ops.Iterate) and op.limit != kernel.dimensions[op.axis].extent:
+            exposed.add(op.axis)
     return exposed
 
 

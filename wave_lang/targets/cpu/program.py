@@ -36,7 +36,8 @@ class Program:
         self.origins = {dim.name: code.abbreviate(dim.origin) for dim in dimensions}
         self.steps: dict[Node, tuple[Expr, Expr]] = {}
         """The current step and the number of steps of each open loop."""
-        self.open_axes: set[str] = set()
+        self.open_axes: dict[str, Expr] = {}
+        """The axis of each open loop, and the limit past which its carried values stay."""
         self._spans = {dim.name: code.abbreviate(dim.span) for dim in dimensions}
         self._exposed = freedom.exposed_dims(self.kernel)
         self._inside = {dim.name: self.kernel.tiles_exactly(dim) for dim in dimensions}
@@ -66,7 +67,7 @@ class Program:
         self.origins[axis] = self.code.abbreviate(before[0] + offset)
         self._inside[axis] = self.kernel.steps_exactly(op)
         self.steps[loop] = step, op.count
-        self.open_axes.add(axis)
+        self.open_axes[axis] = op.limit
         yield
-        self.open_axes.remove(axis)
+        del self.open_axes[axis]
         self.origins[axis], self._inside[axis] = before

@@ -7,7 +7,7 @@ one stage, and is kept in scratch memory only if another stage uses it.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import fx
 from torch.fx import Node
@@ -53,6 +53,8 @@ class Stage:
     mma: Node | None = None
     """If there is one, the `nodes` are computed from its accumulators."""
     contraction: Contraction | None = None
+    let: Node | None = None
+    """If there is one, the stage only defines its variable."""
     nodes: list[Node] = field(default_factory=list)
     updates: list[tuple[Node, Node]] = field(default_factory=list)
     """Carried values to overwrite, each with its new value."""
@@ -62,6 +64,8 @@ class Stage:
 
 @dataclass(eq=False)
 class Loop:
+    """A conditional is a loop of one step or none."""
+
     node: Node
     steps: list[Stage | Loop]
     finish: Stage | None = None
@@ -190,6 +194,8 @@ class _Region:
         self.plan, self.kernel = plan, plan.kernel
         self.exposed = exposed_dims(plan.kernel)
         self.steps: list[Step] = []
+        self.floor = 0
+        """Just after the last `Let`, whose variable later work may need."""
         self.position: dict[Node, int] = {}
         self.last_read: dict[str, int] = {}
         self.last_written: dict[str, int] = {}
@@ -199,6 +205,12 @@ class _Region:
             op = op_of(node)
             if isinstance(op, ops.Iterate):
                 self._loop(node, op)
+            elif isinstance(op, ops.Conditional):
+                self.position[node] = len(self.steps)
+                self.steps.append(Loop(node, _Region(self.plan).fill(op.body)))
+            elif isinstance(op, ops.Let):
+                self.steps.append(replace(self._stage_for((), None, operands_of(node)), let=node))
+                self.floor = len(self.steps)
             elif isinstance(op, ops.Result):
                 self.position[node] = self.position[operands_of(node)[0]]
             elif node in self.plan.anchors and not op.is_structural:
@@ -239,7 +251,7 @@ class _Region:
         for source in new.uses & self.position.keys():
             complete_later = isinstance(op_of(source), ops.Reduce)
             earliest = max(earliest, self.position[source] + complete_later)
-        for position in range(earliest, len(self.steps)):
+        for position in range(max(earliest, self.floor), len(self.steps)):
             step = self.steps[position]
             stage = step.finish if isinstance(step, Loop) else step
             local = {source for source in new.uses if self.position.get(source) == position}

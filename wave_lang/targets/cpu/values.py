@@ -76,7 +76,7 @@ class Values:
                     access.store_tile(program, node, point, value)
             updates = [(slot, self.get(value, point)) for slot, value in stage.updates]
             for slot, value in updates:
-                access.store_tile(program, slot, point, value, point.lane in program.open_axes)
+                access.update_tile(program, slot, point, value, self.limits)
 
     @singledispatchmethod
     def _rule(self, op: ops.Op, node: Node, point: Point) -> Value:

@@ -51,7 +51,7 @@ class Programs:
     ) -> None:
         self.kernel = kernel
         self.memory = memory
-        self.variables = variables
+        self.variables = dict(variables)
         self.count = count
         self.values: dict[Node, Any] = {}
         self.origins = {name: self._scalar(d.origin) for name, d in kernel.dimensions.items()}
@@ -190,7 +190,7 @@ class Programs:
             self._get(x, type_of(s).dims) for x, s in zip(operands_of(node), slots, strict=True)
         ]
         counts, origin, running = self._scalar(op.count), self.origins[op.axis], self.running
-        for step in range(int(counts.max())):
+        for step in range(int((counts * running).max())):
             self.origins[op.axis] = origin + self._scalar(op.start + dim.span * op.step * step)
             self.running = running & (step < counts)
             self.values.update(zip(slots, state, strict=True))
@@ -199,10 +199,21 @@ class Programs:
                 dims = type_of(slot).dims
                 changes = _arrange(self.running, (), dims)
                 if op.axis in dims:
-                    changes = changes & self._below(op.axis, dim.extent, dims)
+                    changes = changes & self._below(op.axis, op.limit, dims)
                 state[position] = torch.where(changes, self._get(value, dims), state[position])
         self.origins[op.axis], self.running = origin, running
         return state
+
+    @_evaluate.register
+    def _let(self, op: ops.Let, node: Node) -> None:
+        self.variables[op.variable] = self.values[operands_of(node)[0]].long()
+
+    @_evaluate.register
+    def _conditional(self, op: ops.Conditional, node: Node) -> None:
+        running = self.running
+        self.running = running & (self._scalar(op.condition) != 0)
+        self.run(op.body)
+        self.running = running
 
     @_evaluate.register
     def _result(self, op: ops.Result, node: Node) -> Tensor:
