@@ -235,3 +235,19 @@ def test_a_chain_of_thousands_of_operations(target):
         apply(chain, target, torch.arange(20, dtype=torch.int32)),
         torch.arange(20, dtype=torch.int32),
     )
+
+
+@pytest.mark.parametrize("dtype", dtypes.EIGHT_BIT, ids=str)
+def test_eight_bit_floats_convert_as_in_pytorch(dtype, target):
+    narrow = dtypes.to_torch(dtype)
+    every = torch.arange(256, dtype=torch.uint8).view(narrow)
+    widen = build(elementwise(lambda a: a, dtype, tkl.f32), target, dynamic=[N])
+    same(run(widen, every, shape=256), every.float())
+
+    x = torch.cat(
+        [torch.arange(-(2**15), 2**15).short().view(torch.half).float(), torch.tensor(SPECIAL)]
+    )
+    store = build(elementwise(lambda a: a, tkl.f32, dtype), target, dynamic=[N])
+    actual, expected = run(store, x, shape=len(x), dtype=narrow).float(), x.to(narrow).float()
+    same(actual, expected)
+    same(actual.signbit() | actual.isnan(), expected.signbit() | expected.isnan())

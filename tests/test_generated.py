@@ -52,6 +52,8 @@ class Generator:
     def fold(self, kind, dim):
         first, second = self.pick(having=[dim]), self.pick(having=[dim])
         if first and kind == "reduce":
+            if self.random.random() < 0.25:
+                return self.pool.append((tkw.cumsum(first[0], dim=dim), first[1]))
             reduce = self.random.choice([tkw.sum, tkw.max, tkw.min])
             self.pool.append((reduce(first[0], dim=dim), first[1] - {dim}))
         elif first:

@@ -157,3 +157,25 @@ def test_nested_loops(target):
 
     x = torch.randn(3, 70, 130) - 1
     close(run(build(kernel, target, dynamic=[B, M, N]), x, shape=3), x.sum(2).amax(1))
+
+
+@pytest.mark.parametrize("dim", [M, N])
+def test_cumsum(dim, any_target):
+    @tkw.wave()
+    def kernel(x: tkl.Memory[M, N, tkl.f32], out: tkl.Memory[M, N, tkl.f32]):
+        tkw.write(tkw.cumsum(tkw.read(x), 5.0, dim=dim), out)
+
+    x = torch.randn(37, 45)
+    out = run(build(kernel, any_target, {M: 37, N: 45}), x, shape=(37, 45))
+    close(out, x.cumsum((M, N).index(dim)) + 5)
+
+
+def test_cumsum_stops_at_a_set_extent(target):
+    @tkw.wave([tkw.WorkgroupConstraint(M, 1, 0)])
+    def kernel(lengths: tkl.Memory[M, tkl.i32], out: tkl.Memory[M, N, tkl.i32]):
+        tkw.set_symbol(N, tkw.read(lengths))
+        tkw.write(tkw.cumsum(tkl.Register[N, tkl.i32](1), dim=N), out, bounds={})
+
+    lengths = torch.tensor([0, 3, 13], dtype=torch.int32)
+    out = run(build(kernel, target, {M: 3, N: 20}), lengths, shape=(3, 20), dtype=torch.int32)
+    same(out, torch.minimum(torch.arange(1, 21).int(), lengths[:, None]))

@@ -65,11 +65,7 @@ class _Weights(FxImporterHooks):  # type: ignore[misc]
 
     def resolve_literal(self, importer: Any, literal: Any, info: Any = None) -> Any:
         is_matrix = isinstance(literal, Tensor) and literal.ndim > 1 and literal.numel() > 1
-        if (
-            not is_matrix
-            or not literal.is_floating_point()
-            or literal.dtype not in dtypes.FROM_TORCH
-        ):
+        if not is_matrix or not literal.is_floating_point() or literal.itemsize < 2:
             return None
         return self.literal(literal, lambda x: x.clone(memory_format=torch.contiguous_format))
 

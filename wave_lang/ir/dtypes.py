@@ -42,8 +42,13 @@ f16 = DataType("f16", "float", 16, torch.float16)
 bf16 = DataType("bf16", "float", 16, torch.bfloat16)
 f32 = DataType("f32", "float", 32, torch.float32)
 f64 = DataType("f64", "float", 64, torch.float64)
+f8e4m3fn = DataType("f8e4m3fn", "float", 8, torch.float8_e4m3fn)
+f8e4m3fnuz = DataType("f8e4m3fnuz", "float", 8, torch.float8_e4m3fnuz)
+f8e5m2 = DataType("f8e5m2", "float", 8, torch.float8_e5m2)
+f8e5m2fnuz = DataType("f8e5m2fnuz", "float", 8, torch.float8_e5m2fnuz)
 
-FROM_TORCH = {dtype._torch: dtype for dtype in (i1, i8, i16, i32, i64, f16, bf16, f32, f64)}
+EIGHT_BIT = (f8e4m3fn, f8e4m3fnuz, f8e5m2, f8e5m2fnuz)
+FROM_TORCH = {t._torch: t for t in (i1, i8, i16, i32, i64, f16, bf16, f32, f64, *EIGHT_BIT)}
 
 
 def kind(dtype: DataType) -> Kind:

@@ -16,7 +16,7 @@ from torch import fx
 from wave_lang.errors import DTypeError, ShapeError
 from wave_lang.ir import dtypes, index
 from wave_lang.ir.dtypes import DataType, Number
-from wave_lang.ir.functions import Function, Reduction
+from wave_lang.ir.functions import SUM, Function, Reduction
 from wave_lang.ir.index import Expr
 from wave_lang.ir.types import Dims, TileType, show
 
@@ -325,6 +325,15 @@ class Reduce(Fold):
                 f"{self.name} is not defined for i1", "count with tkw.select(condition, 1, 0)"
             )
         return TileType(tuple(d for d in tile.dims if d != self.dim), tile.dtype)
+
+
+@dataclass(frozen=True)
+class Scan(Fold):
+    """Inclusive prefix sums, within one wave's tile. The result has `dim` last."""
+
+    def result(self, operands: Sequence[TileType]) -> TileType:
+        total = Reduce(self.dim, self.limit, SUM).result(operands)
+        return TileType((*total.dims, self.dim), total.dtype)
 
 
 @dataclass(frozen=True)

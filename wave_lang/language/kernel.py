@@ -50,7 +50,13 @@ from wave_lang.targets.cpu.machine import Machine, machine_for
 from wave_lang.targets.interpreter.grid import interpret
 
 _DLPACK_CODES = {"int": 0, "float": 2, "bool": 6}
-_DLPACK_BFLOAT = 4
+_DLPACK_FLOATS = {
+    dtypes.bf16: 4,
+    dtypes.f8e4m3fn: 10,
+    dtypes.f8e4m3fnuz: 11,
+    dtypes.f8e5m2: 12,
+    dtypes.f8e5m2fnuz: 13,
+}
 
 
 class _Compiling:
@@ -64,7 +70,7 @@ os.register_at_fork(after_in_child=lambda: setattr(_Compiling, "lock", threading
 
 def _native_parameter(parameter: Parameter, written: frozenset[str]) -> tuple[int, int, int, bool]:
     dtype = parameter.dtype
-    code = _DLPACK_BFLOAT if dtype == dtypes.bf16 else _DLPACK_CODES[dtypes.kind(dtype)]
+    code = _DLPACK_FLOATS.get(dtype, _DLPACK_CODES[dtypes.kind(dtype)])
     rank = len(parameter.dims) if isinstance(parameter, Buffer) else -1
     return rank, code, max(dtype.bitwidth(), 8), parameter.name in written
 

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import sympy
+from torch.fx import Node
 
 from wave_lang.errors import KernelError, ShapeError, UnsupportedError
 from wave_lang.frontend.annotations import split_subscript
@@ -107,7 +108,7 @@ def apply_expr(
     return Tile(node)
 
 
-def _reduce(reduction: functions.Reduction, arg: Tile, init: Any, dim: Any, block: bool) -> Tile:
+def _operand_and_dim(reduction: object, arg: Tile, init: Any, dim: Any) -> tuple[Node, str]:
     trace = current()
     node = trace.node(arg, f"the operand of {reduction}")
     dims = type_of(node).dims
@@ -123,6 +124,12 @@ def _reduce(reduction: functions.Reduction, arg: Tile, init: Any, dim: Any, bloc
             f"{reduction} is along {name}, but the tile has dimensions {show(dims)}",
             "reduce one of those, or broadcast the tile first",
         )
+    return node, name
+
+
+def _reduce(reduction: functions.Reduction, arg: Tile, init: Any, dim: Any, block: bool) -> Tile:
+    trace = current()
+    node, name = _operand_and_dim(reduction, arg, init, dim)
     result = Tile(trace.add(ops.Reduce(name, trace.extent(name), reduction, bool(block)), node))
     if isinstance(init, Tile) and name in type_of(init._node).dims:
         raise ShapeError(
@@ -151,6 +158,15 @@ def min(
 ) -> Tile:
     """The smallest of the tile along `dim` and of `init`. NaN wins."""
     return _reduce(functions.MIN, arg, init, dim, block)
+
+
+def cumsum(arg: Tile, init: Any = None, dim: Any = None, *, tag: str | None = None) -> Tile:
+    """The inclusive prefix sums of the wave's tile along `dim`, plus `init`."""
+    trace = current()
+    node, name = _operand_and_dim("cumsum", arg, init, dim)
+    sums = trace.add(ops.Scan(name, trace.extent(name)), node)
+    result = Tile(trace.add(ops.Broadcast(type_of(node).dims), sums))
+    return result if init is None else result + init
 
 
 def mma(

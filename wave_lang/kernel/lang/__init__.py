@@ -12,7 +12,23 @@ from wave_lang.frontend.annotations import (
 )
 from wave_lang.frontend.mapping import IndexMapping
 from wave_lang.frontend.symbols import IndexExpr, IndexSymbol, sym
-from wave_lang.ir.dtypes import DataType, bf16, f16, f32, f64, i1, i8, i16, i32, i64, index
+from wave_lang.ir.dtypes import (
+    DataType,
+    bf16,
+    f8e4m3fn,
+    f8e4m3fnuz,
+    f8e5m2,
+    f8e5m2fnuz,
+    f16,
+    f32,
+    f64,
+    i1,
+    i8,
+    i16,
+    i32,
+    i64,
+    index,
+)
 from wave_lang.ir.dtypes import i1 as bool
 from wave_lang.language.tiles import Register
 
@@ -32,6 +48,10 @@ __all__ = [
     "TemporaryBuffer",
     "bf16",
     "bool",
+    "f8e4m3fn",
+    "f8e4m3fnuz",
+    "f8e5m2",
+    "f8e5m2fnuz",
     "f16",
     "f32",
     "f64",

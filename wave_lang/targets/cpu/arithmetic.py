@@ -13,6 +13,7 @@ from wave_lang.ir import dtypes
 from wave_lang.ir import functions as f
 from wave_lang.ir.dtypes import DataType
 from wave_lang.targets.cpu import vector_math
+from wave_lang.targets.cpu.eight_bit import FORMATS
 from wave_lang.targets.mlir import Code, Value
 
 Rule = Callable[..., Value]
@@ -23,10 +24,14 @@ def register_type(dtype: DataType) -> str:
 
 
 def memory_type(dtype: DataType) -> str:
+    if dtype in FORMATS:
+        return "i8"
     return {dtypes.i1: "i8", dtypes.bf16: "i16", dtypes.index: "i64"}.get(dtype, dtype.name)
 
 
 def from_memory(code: Code, x: Value, dtype: DataType) -> Value:
+    if dtype in FORMATS:
+        return FORMATS[dtype].decode(code, x)
     if dtype == dtypes.i1:
         return code.compare("ne", x, 0)
     if dtype == dtypes.bf16:
@@ -36,6 +41,8 @@ def from_memory(code: Code, x: Value, dtype: DataType) -> Value:
 
 
 def to_memory(code: Code, x: Value, dtype: DataType) -> Value:
+    if dtype in FORMATS:
+        return FORMATS[dtype].encode(code, x)
     if dtype == dtypes.i1:
         return code.convert("extui", x, "i8")
     if dtype == dtypes.bf16:
@@ -46,6 +53,8 @@ def to_memory(code: Code, x: Value, dtype: DataType) -> Value:
 
 def rounded(code: Code, x: Value, dtype: DataType) -> Value:
     """The nearest value of the dtype, ties to even."""
+    if dtype in FORMATS:
+        return FORMATS[dtype].round(code, x)
     if dtype == dtypes.f16:
         return from_memory(code, to_memory(code, x, dtype), dtype)
     if dtype != dtypes.bf16:

@@ -23,7 +23,7 @@ from wave_lang.targets.cpu import arithmetic
 from wave_lang.targets.cpu.access import Point
 from wave_lang.targets.cpu.machine import Machine
 from wave_lang.targets.cpu.multiply import MultiplyingNest
-from wave_lang.targets.cpu.nests import Nest, ReducingNest, TransposingNest
+from wave_lang.targets.cpu.nests import Nest, ReducingNest, ScanningNest, TransposingNest
 from wave_lang.targets.cpu.program import Program
 from wave_lang.targets.cpu.schedule import Loop, Stage, Step, schedule
 from wave_lang.targets.cpu.scratch import Scratch
@@ -157,6 +157,8 @@ def _emit_steps(program: Program, steps: Sequence[Step]) -> None:
         kind: type[Nest] = Nest
         if step.mma:
             kind = MultiplyingNest
+        elif step.scans:
+            kind = ScanningNest
         elif step.fold:
             kind = ReducingNest
         elif step.across:

@@ -1,4 +1,4 @@
-"""The loop nest of a stage: plain, transposing or reducing."""
+"""The loop nest of a stage: plain, transposing, reducing or scanning."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from torch.fx import Node
 
-from wave_lang.ir import index, ops
+from wave_lang.ir import functions, index, ops
 from wave_lang.ir.graph import op_of, operands_of, type_of
 from wave_lang.ir.index import Expr
 from wave_lang.targets.cpu import access, arithmetic
@@ -209,3 +209,58 @@ class ReducingNest(Nest):
                 picks = [lane ^ distance for lane in range(self.width)]
                 total = self._combine(node, total, self.code.shuffle(total, total, picks))
             self._store(node, point, self.code.first_lane(total))
+
+
+class ScanningNest(Nest):
+    def __init__(self, program: Program, stage: Stage) -> None:
+        super().__init__(program, stage)
+        (self.node,) = stage.nodes
+        op = op_of(self.node)
+        assert isinstance(op, ops.Scan)
+        self.op, self.dtype = op, type_of(self.node).dtype
+        lanes = self.width if stage.lane else 0
+        self.zero = self.code.constant(0, arithmetic.register_type(self.dtype), lanes)
+
+    def emit(self) -> None:
+        dim = self.op.dim
+
+        def along_lanes(point: Point) -> None:
+            self.sweep(point, [1], lambda points, total: self._step(points[0], total), [self.zero])
+
+        def column(points: list[Point], _: object) -> None:
+            self.code.loop(
+                self.count(dim),
+                lambda i, total: self._step(points[0].moved(dim, i), total),
+                [self.zero],
+            )
+
+        def within_lanes(point: Point) -> None:
+            self.sweep(point, [1], column)
+
+        self.outer_loops([dim], along_lanes if dim == self.stage.lane else within_lanes)
+
+    def _add(self, a: Value, b: Value) -> Value:
+        return arithmetic.apply(self.code, functions.ADD, self.dtype, [a, b])
+
+    def _step(self, point: Point, carried: Sequence[Value]) -> list[Value]:
+        code, dim, width = self.code, self.op.dim, self.width
+        x = code.splat(self.values().get(operands_of(self.node)[0], point), self.zero.lanes)
+        if self.limits[dim] != self.op.limit:
+            left = self.op.limit - self.program.origins[dim] - point.at.get(dim, index.ZERO)
+            counts = (
+                access.lanes_below(code, left, width)
+                if dim == point.lane
+                else code.holds(index.less(0, left))
+            )
+            x = code.select(counts, x, self.zero)
+        distance = 1
+        while dim == point.lane and distance < width:
+            x = self._add(
+                x, code.shuffle(self.zero, x, range(width - distance, 2 * width - distance))
+            )
+            distance *= 2
+        total = self._add(carried[0], x)
+        access.store_tile(
+            self.program, self.node, point, arithmetic.rounded(code, total, self.dtype)
+        )
+        return [code.shuffle(total, total, [width - 1] * width) if dim == point.lane else total]

@@ -53,6 +53,8 @@ class Stage:
     mma: Node | None = None
     """If there is one, the `nodes` are computed from its accumulators."""
     contraction: Contraction | None = None
+    scans: bool = False
+    """Its one node is a scan."""
     let: Node | None = None
     """If there is one, the stage only defines its variable."""
     nodes: list[Node] = field(default_factory=list)
@@ -240,6 +242,8 @@ class _Region:
             stage.across = None
         if isinstance(op, ops.Mma):
             stage.mma = node
+        elif isinstance(op, ops.Scan):
+            stage.scans, stage.dims = True, ops.union(stage.dims, (op.dim,))
         elif isinstance(op, ops.Reduce):
             stage.fold, stage.dims = op, ops.union(stage.dims, (op.dim,))
         conflicts = [self.last_written.get(memory, -1) for memory in op.reads | op.writes]
@@ -265,7 +269,9 @@ class _Region:
         return len(self.steps) - 1
 
     def _fits(self, stage: Stage, new: Stage, local: set[Node]) -> bool:
-        if new.mma or stage.lane != new.lane or set(stage.dims) != set(new.dims):
+        if new.mma or new.scans or stage.scans:
+            return False
+        if stage.lane != new.lane or set(stage.dims) != set(new.dims):
             return False
         if any(set(_looped(self.kernel, type_of(n).dims)) != set(new.dims) for n in local):
             return False

@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from wave_lang.ir import dtypes, functions, ops
+from wave_lang.ir.dtypes import DataType
 from wave_lang.ir.graph import carried_of, domain_of, op_of, operands_of, type_of, yielded_of
 from wave_lang.ir.index import Expr, Var
 from wave_lang.ir.kernel import Kernel, wave_id
@@ -38,6 +39,12 @@ _INDEX_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 
 def _widen(x: Tensor) -> Tensor:
     return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+
+
+def held(x: Tensor, dtype: DataType) -> Tensor:
+    """Rounded to the dtype. PyTorch has few operators for 8-bit floats, so those stay in f32."""
+    x = x.to(dtypes.to_torch(dtype))
+    return x.float() if dtype in dtypes.EIGHT_BIT else x
 
 
 class Programs:
@@ -111,7 +118,7 @@ class Programs:
 
     @_evaluate.register
     def _constant(self, op: ops.Constant, node: Node) -> Tensor:
-        return torch.tensor([op.value], dtype=dtypes.to_torch(op.dtype))
+        return held(torch.tensor([op.value], dtype=dtypes.to_torch(op.dtype)), op.dtype)
 
     @_evaluate.register
     def _argument(self, op: ops.Argument, node: Node) -> Tensor:
@@ -119,12 +126,13 @@ class Programs:
 
     @_evaluate.register
     def _index_tile(self, op: ops.Index, node: Node) -> Tensor:
-        return functions.cast(self._index(op.expr, domain_of(node), operands_of(node)), op.dtype)
+        wide = self._index(op.expr, domain_of(node), operands_of(node))
+        return held(functions.cast(wide, op.dtype), op.dtype)
 
     @_evaluate.register
     def _elementwise(self, op: ops.Elementwise, node: Node) -> Tensor:
         operands = (_widen(self._get(x, domain_of(node))) for x in operands_of(node))
-        return op.function.reference(*operands).to(dtypes.to_torch(type_of(node).dtype))
+        return held(op.function.reference(*operands), type_of(node).dtype)
 
     @_evaluate.register
     def _select(self, op: ops.Select, node: Node) -> Tensor:
@@ -133,7 +141,7 @@ class Programs:
 
     @_evaluate.register
     def _cast(self, op: ops.Cast, node: Node) -> Tensor:
-        return functions.cast(self.values[operands_of(node)[0]], op.dtype)
+        return held(functions.cast(self.values[operands_of(node)[0]], op.dtype), op.dtype)
 
     @_evaluate.register
     def _rearranged(self, op: ops.Broadcast | ops.Pack, node: Node) -> Tensor:
@@ -171,7 +179,14 @@ class Programs:
             by_wave = self._full(x, dims[:-1]).unflatten(0, (-1, *split.values()))
             joined = op.reduction.reference(by_wave, axis).unsqueeze(axis)
             x = joined.expand_as(by_wave).flatten(0, len(split))
-        return x.to(dtypes.to_torch(dtype))
+        return held(x, dtype)
+
+    @_evaluate.register
+    def _scan(self, op: ops.Scan, node: Node) -> Tensor:
+        dims = domain_of(node)
+        x = _widen(self._get(operands_of(node)[0], dims))
+        x = x.masked_fill(~self._below(op.dim, op.limit, dims), 0)
+        return held(x.cumsum(-1), type_of(node).dtype)
 
     @_evaluate.register
     def _mma(self, op: ops.Mma, node: Node) -> Tensor:
@@ -181,7 +196,7 @@ class Programs:
         padding = ~self._below(op.dim, op.limit, dims)
         lhs, rhs = (self._get(x, dims).to(total.dtype).masked_fill(padding, 0) for x in factors)
         total = total + torch.einsum("...k,...k->...", lhs, rhs)
-        return total.to(dtypes.to_torch(type_of(node).dtype))
+        return held(total, type_of(node).dtype)
 
     @_evaluate.register
     def _iterate(self, op: ops.Iterate, node: Node) -> list[Tensor]:

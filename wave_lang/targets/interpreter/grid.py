@@ -12,7 +12,7 @@ from torch import Tensor
 from wave_lang.ir import dtypes
 from wave_lang.ir.graph import type_of, walk
 from wave_lang.ir.kernel import Kernel, wave_id, workgroup_id
-from wave_lang.targets.interpreter.evaluate import Programs
+from wave_lang.targets.interpreter.evaluate import Programs, held
 
 _ELEMENTS_PER_BATCH = 1 << 24
 
@@ -22,7 +22,7 @@ def interpret(
 ) -> dict[str, Tensor]:
     """The new contents of each written parameter, as differentiable functions of the arguments."""
     memory = {
-        p.name: torch.as_tensor(arguments[p.name], dtype=dtypes.to_torch(p.dtype))
+        p.name: held(torch.as_tensor(arguments[p.name], dtype=dtypes.to_torch(p.dtype)), p.dtype)
         for p in kernel.parameters
     }
     counts = {
@@ -33,8 +33,8 @@ def interpret(
     counts.update({str(wave_id(d.name)): d.waves for d in kernel.dimensions.values()})
     waves = math.prod(d.waves for d in kernel.dimensions.values())
     tiles = (type_of(node).dims for node in walk(kernel.body) if node.meta["type"])
-    held = sum(math.prod(kernel.dimensions[dim].tile for dim in dims) for dims in tiles)
-    batch = max(1, _ELEMENTS_PER_BATCH // (held * waves))
+    elements = sum(math.prod(kernel.dimensions[dim].tile for dim in dims) for dims in tiles)
+    batch = max(1, _ELEMENTS_PER_BATCH // (elements * waves))
 
     variables = {name: torch.tensor([size]) for name, size in sizes.items()}
     for first in range(0, workgroups, batch):

@@ -1,0 +1,46 @@
+"""Makes tensors on the device that kernels run on."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+__all__ = [
+    "device_arange",
+    "device_empty",
+    "device_full",
+    "device_ones",
+    "device_randint",
+    "device_randn",
+    "device_randperm",
+    "device_tensor",
+    "device_zeros",
+    "get_default_device",
+    "to_default_device",
+]
+
+
+def get_default_device() -> str:
+    return "cpu"
+
+
+def to_default_device(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(get_default_device())
+
+
+def _on_device(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def make(*args: Any, **kwargs: Any) -> torch.Tensor:
+        return to_default_device(factory(*args, **kwargs))
+
+    return make
+
+
+device_arange = _on_device(torch.arange)
+device_empty = _on_device(torch.empty)
+device_full = _on_device(torch.full)
+device_ones = _on_device(torch.ones)
+device_randint = _on_device(torch.randint)
+device_randn = _on_device(torch.randn)
+device_randperm = _on_device(torch.randperm)
+device_tensor = _on_device(torch.tensor)
+device_zeros = _on_device(torch.zeros)
