@@ -127,6 +127,18 @@ def test_tiled_sizes_never_recompile_and_untiled_ones_do_once(compilations):
     assert len(compilations) == 2
 
 
+def test_an_untiled_size_from_a_mapped_argument_selects_its_variant():
+    i, j = map(tkw.IndexMapping.iterator, range(2))
+    backwards = tkw.IndexMapping(2, inputs={M: i, N: N - 1 - j}, outputs={M: i, N: j})
+
+    @tkw.wave()
+    def kernel(x: tkl.Memory[M, N, tkl.f32], out: tkl.Memory[M, tkl.f32]):
+        tkw.write(tkw.sum(tkw.read(x, mapping=backwards), dim=N), out)
+
+    for columns in (5, 9, 3, 5):
+        assert run(kernel, torch.ones(2, columns), shape=2).tolist() == [columns] * 2
+
+
 def test_dense_tensors_take_the_native_path_and_are_not_copied(monkeypatch):
     kernel, x = adder(), torch.randn(1001)[1:].view(20, 50)
     for a in (x, x.reshape(50, 20).T):

@@ -118,6 +118,16 @@ def test_workgroup_ids_apply_fn_and_secondary_dimensions(target):
     assert out.tolist() == [0] * 4 + [21] * 4 + [12] * 4 + [77] * 2
 
 
+def test_a_vector_shape_of_zero_leaves_each_wave_one_element(target):
+    hardware = tkw.HardwareConstraint(threads_per_wave=64, vector_shapes={M: 0})
+
+    @tkw.wave([tkw.WorkgroupConstraint(M, 4, 0), tkw.WaveConstraint(M, 2), hardware])
+    def kernel(out: tkl.Memory[M, tkl.f32]):
+        tkw.write(1.0, out)
+
+    assert run(build(kernel, target, dynamic=[M]), shape=5).tolist() == [1, 77, 1, 77, 1]
+
+
 def test_parameters_in_any_order_with_the_only_write_in_a_loop(target):
     @tkw.wave()
     def kernel(out: MATRIX, unused: tkl.Memory[B, tkl.i8], state: MATRIX, x: MATRIX):

@@ -13,7 +13,7 @@ from wave_lang.ir import index
 from wave_lang.ir.index import Expr
 from wave_lang.ir.kernel import THREADS, Kernel
 from wave_lang.ir.printer import print_kernel
-from wave_lang.ir.types import Buffer, Dense, Parameter, Scalar, Strided
+from wave_lang.ir.types import Buffer, Dense, Parameter, Scalar, Strided, size_source
 from wave_lang.targets.cpu.emit import Executable, emit
 from wave_lang.targets.cpu.machine import Machine
 
@@ -65,7 +65,7 @@ def _fact_positions(kernel: Kernel) -> dict[str, int]:
     names = [*_facts(kernel.parameters), *kernel.derived]
     positions = {name: position for position, name in enumerate(names)}
     for symbol in kernel.dynamic:
-        if symbol not in positions and (source := kernel.size_source(symbol)):
+        if symbol not in positions and (source := size_source(kernel.parameters, symbol)):
             positions[symbol] = positions[str(source[0].actual_size(source[1]))]
     return positions
 

@@ -23,6 +23,7 @@ from wave_lang.ir import dtypes
 from wave_lang.ir.dtypes import DataType
 from wave_lang.ir.index import Expr
 
+_MOST_PARAMETERS = 64  # IREE's limit on bindings, and the launcher's
 _SPACES = {GLOBAL_ADDRESS_SPACE: False, SHARED_ADDRESS_SPACE: True}
 
 
@@ -222,4 +223,10 @@ def read_signature(function: Callable[..., Any], scope: Mapping[str, Any]) -> di
                 at,
             )
         annotations[name] = annotation
+    if len(annotations) > _MOST_PARAMETERS:
+        raise SignatureError(
+            f"the kernel has {len(annotations)} parameters, and the limit is {_MOST_PARAMETERS}",
+            "stack some of the tensors, or split the kernel",
+            at,
+        )
     return annotations

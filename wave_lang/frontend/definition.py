@@ -17,7 +17,7 @@ from wave_lang.frontend.tracer import ACTIVE, MemoryArgument, Tile, Trace
 from wave_lang.ir import ops
 from wave_lang.ir.graph import op_of, walk
 from wave_lang.ir.kernel import Kernel, workgroup_id
-from wave_lang.ir.types import Buffer, Parameter, Scalar
+from wave_lang.ir.types import Buffer, Parameter, Scalar, size_source
 from wave_lang.ir.verifier import verify
 
 Subs = Mapping[str, Any]
@@ -76,7 +76,7 @@ class Definition:
                     at,
                 )
         for name in sorted(dynamic - self._bound_symbols):
-            if kernel.size_source(name) is None:
+            if size_source(parameters, name) is None:
                 raise OptionError(
                     f"dynamic_symbols has {name}, which is no dimension of a parameter of "
                     f"{self.name}, so no argument can give its value",

@@ -227,9 +227,11 @@ class Tiling:
         extent = trace.extent(name)
         if sizing := self._sizing(name):
             tile = self._count(sizing)
-            if name in self.batch_dims and tile > 1:
+            if name in self.batch_dims and name not in self.loops:
+                tile = 1
+            elif name in self.batch_dims and tile > 1:
                 raise ConstraintError(
-                    f"{name} has tiles of {tile}, but its vector shape of 0 leaves it one element",
+                    f"{name} has steps of {tile}, but its vector shape of 0 leaves it one element",
                     "make the tile size 1, or the vector shape more than 0",
                     sizing._location,
                 )

@@ -101,10 +101,3 @@ class Kernel:
         dim = self.dimensions[loop.axis]
         whole = index.ceildiv(dim.extent, dim.span)
         return dim.axis is None and (loop.start, loop.step, loop.count) == (index.ZERO, 1, whole)
-
-    def size_source(self, symbol: str) -> tuple[Buffer, int] | None:
-        """The parameter and axis that a dynamic size is read from."""
-        for buffer in sorted(self.buffers.values(), key=lambda b: b.own_size):
-            if index.var(symbol) in buffer.declared:
-                return buffer, buffer.declared.index(index.var(symbol))
-        return None

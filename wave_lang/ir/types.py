@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from wave_lang._location import Location
@@ -108,3 +109,12 @@ class Scalar:
 
 
 Parameter = Buffer | Scalar
+
+
+def size_source(parameters: Iterable[Parameter], symbol: str) -> tuple[Buffer, int] | None:
+    """The tensor and axis that a size is read from: by preference, one that must agree with it."""
+    buffers = (p for p in parameters if isinstance(p, Buffer))
+    for buffer in sorted(buffers, key=lambda b: b.own_size):
+        if index.var(symbol) in buffer.declared:
+            return buffer, buffer.declared.index(index.var(symbol))
+    return None

@@ -12,7 +12,7 @@ from torch import Tensor
 from wave_lang.errors import ArgumentError, MissingSymbolError
 from wave_lang.ir import dtypes
 from wave_lang.ir.index import Expr
-from wave_lang.ir.types import Buffer, Dense, Layout, Parameter, Scalar, Strided, show
+from wave_lang.ir.types import Buffer, Dense, Layout, Parameter, Scalar, Strided, show, size_source
 from wave_lang.launch.overlap import repeats_elements, share_elements
 
 _SIZE_FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -91,13 +91,10 @@ def read_sizes(
     parameters: Sequence[Parameter], shapes: Mapping[str, Sequence[Any]]
 ) -> dict[str, tuple[Any, str]]:
     """The value of each symbol that is a dimension by itself, and the argument that gives it."""
-    sizes: dict[str, tuple[Any, str]] = {}
     buffers = [p for p in parameters if isinstance(p, Buffer) and p.name in shapes]
-    for buffer in sorted(buffers, key=lambda b: b.own_size):
-        for declared, actual in zip(buffer.declared, shapes[buffer.name], strict=True):
-            if declared.variables == {str(declared)}:
-                sizes.setdefault(str(declared), (actual, buffer.name))
-    return sizes
+    symbols = sorted({name for b in buffers for size in b.declared for name in size.variables})
+    sources = ((symbol, size_source(buffers, symbol)) for symbol in symbols)
+    return {s: (shapes[at[0].name][at[1]], at[0].name) for s, at in sources if at}
 
 
 def symbol_arguments(parameters: Sequence[Parameter]) -> list[str]:

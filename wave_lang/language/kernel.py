@@ -38,10 +38,10 @@ from wave_lang.errors import (
 )
 from wave_lang.frontend.constraints import Constraint
 from wave_lang.frontend.definition import Definition, Outline
-from wave_lang.ir import dtypes
+from wave_lang.ir import dtypes, index
 from wave_lang.ir.kernel import Kernel
 from wave_lang.ir.printer import print_kernel
-from wave_lang.ir.types import Buffer, Parameter
+from wave_lang.ir.types import Buffer, Parameter, size_source
 from wave_lang.language import arguments as checks
 from wave_lang.language.watch import Watched, has_changed, watch
 from wave_lang.launch import host
@@ -176,7 +176,7 @@ class WaveKernel(_Callable):
         outline = self._signature()
         fixed = {s: n for s, n in sizes.items() if s in outline.fixed}
         try:
-            return self._definition.build({**self._subs, **fixed}, sizes.keys() - fixed.keys())
+            kernel = self._definition.build({**self._subs, **fixed}, sizes.keys() - fixed.keys())
         except MissingSymbolError as error:
             raise MissingSymbolError(
                 error.problem,
@@ -184,6 +184,20 @@ class WaveKernel(_Callable):
                 "or give it in the subs of wave_compile or tkw.torch_op",
                 error.location,
             ) from None
+        parameters = tuple(_pinned(p, fixed, outline) for p in kernel.parameters)
+        return replace(kernel, parameters=parameters)
+
+
+def _pinned(parameter: Parameter, fixed: Mapping[str, int], outline: Outline) -> Parameter:
+    """A buffer that keeps its own size must still give a variant the sizes it is compiled for."""
+    if not isinstance(parameter, Buffer) or not parameter.own_size:
+        return parameter
+    physical = list(parameter.physical or [None] * len(parameter.dims))
+    for symbol, size in fixed.items():
+        source = size_source(outline.parameters, symbol)
+        if source and source[0].name == parameter.name:
+            physical[source[1]] = index.wrap(size)
+    return replace(parameter, physical=tuple(physical))
 
 
 class CompiledKernel(_Callable):

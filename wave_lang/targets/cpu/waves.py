@@ -18,7 +18,7 @@ def merge_waves(kernel: Kernel) -> Kernel:
             continue
         folds = [node for node in nodes if op_of(node).folded_dim == name]
         joint = [n for n in folds if isinstance(op := op_of(n), ops.Reduce) and op.block]
-        if len(joint) == len(folds) and name not in axes_of(nodes):
+        if len(joint) == len(folds) and name not in axes_of(nodes) and dim.wave_stride == dim.tile:
             tile = dim.tile * dim.waves
             dim = replace(dim, tile=tile, span=index.wrap(tile))
         elif not joint:
