@@ -82,10 +82,8 @@ class _Weights(FxImporterHooks):  # type: ignore[misc]
             attribute = ir.DenseResourceElementsAttr.get_from_buffer(
                 buffer, "weight", kind, alignment=data.itemsize
             )
-            self._seen[key] = (
-                tensor,
-                attribute,
-            )  # the tensor is held so that its address stays its own
+            # The tensor is held so that its address stays its own.
+            self._seen[key] = tensor, attribute
             self.data[attribute] = data
         attribute = self._seen[key][1]
         kind = ir.Type.parse(f"!torch.vtensor<{list(self.data[attribute].shape)},{element}>")

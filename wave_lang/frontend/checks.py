@@ -98,8 +98,7 @@ def _check_partial_results(kernel: Kernel) -> None:
         op = op_of(node)
         if not isinstance(op, ops.Write) or len(operands_of(node)) > 1:
             continue
-        used = {name for expr in op.index for name in expr.variables}
-        used.update(*(kernel.dimensions[dim].origin.variables for dim in op.dims))
+        used = index.variables_in([*op.index, *(kernel.dimensions[d].origin for d in op.dims)])
         for name, fold in folds.items():
             axis = kernel.dimensions[name].axis
             if axis is not None and str(workgroup_id(axis)) not in used and name not in op.dims:

@@ -14,7 +14,7 @@ from wave_lang.frontend.constraints import Constraint
 from wave_lang.frontend.symbols import Resolver
 from wave_lang.frontend.tiling import Tiling
 from wave_lang.frontend.tracer import ACTIVE, MemoryArgument, Tile, Trace
-from wave_lang.ir import ops
+from wave_lang.ir import index, ops
 from wave_lang.ir.graph import op_of, walk
 from wave_lang.ir.kernel import Kernel, workgroup_id
 from wave_lang.ir.types import Buffer, Parameter, Scalar, size_source
@@ -129,10 +129,10 @@ class Definition:
         return trace, tiling
 
 
-def _variables_in(kernel: Kernel) -> set[str]:
+def _variables_in(kernel: Kernel) -> frozenset[str]:
     exprs = [*kernel.expressions(), *kernel.grid, *(d.start for d in kernel.dimensions.values())]
     exprs += (size for buffer in kernel.buffers.values() for size in buffer.shape)
-    return {name for expr in exprs for name in expr.variables}
+    return index.variables_in(exprs)
 
 
 class Outline:

@@ -105,8 +105,8 @@ class Resolver:
     def expand(self, value: Any) -> sympy.Basic:
         """The sympy expression with every value from `subs` put in."""
         value = sympy.sympify(value)
+        fixed = self.subs.keys() - self.set_symbols.keys()
         for _ in range(len(self.subs) + 1):
-            fixed = self.subs.keys() - self.set_symbols.keys()
             known = {s: self.subs[s.name] for s in value.free_symbols if s.name in fixed}
             if not known:
                 break

@@ -144,9 +144,7 @@ class Tiling:
 
     def untiled_symbols(self, trace: Trace) -> frozenset[str]:
         tiled = {*self.workgroups, *self.loops, *self._supplied, *self.batch_dims}
-        return frozenset[str]().union(
-            *(trace.extent(dim).variables for dim in _used_dims(trace) if dim not in tiled)
-        )
+        return index.variables_in(map(trace.extent, _used_dims(trace) - tiled))
 
     def tile_sizing_symbols(self, trace: Trace) -> frozenset[str]:
         constraints: list[Any] = [*self.workgroups.values(), *self.waves.values()]
@@ -154,7 +152,7 @@ class Tiling:
         for op in map(op_of, walk(trace.builder.regions[0])):
             if isinstance(op, ops.Fold) and op.dim in self.workgroups:
                 exprs.append(trace.extent(op.dim))
-        return frozenset[str]().union(*(expr.variables for expr in exprs))
+        return index.variables_in(exprs)
 
     def apply(
         self, trace: Trace, dynamic: Collection[str], largest: Mapping[str, int]

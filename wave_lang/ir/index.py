@@ -208,6 +208,10 @@ def round_up(value: Expr | int, multiple: Expr | int) -> Expr:
     return ceildiv(value, multiple) * multiple
 
 
+def variables_in(exprs: Iterable[Expr]) -> frozenset[str]:
+    return frozenset[str]().union(*(expr.variables for expr in exprs))
+
+
 def product(factors: Iterable[Expr | int]) -> Expr:
     return reduce(Expr.__mul__, factors, ONE)
 

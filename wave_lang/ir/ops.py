@@ -87,7 +87,7 @@ class Op:
 
     @property
     def variables(self) -> frozenset[str]:
-        return frozenset[str]().union(*(expr.variables for expr in self.expressions()))
+        return index.variables_in(self.expressions())
 
     @property
     def reads(self) -> frozenset[str]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from wave_lang.errors import ArgumentError, MissingSymbolError
 from wave_lang.ir import dtypes
-from wave_lang.ir.index import Expr
+from wave_lang.ir.index import Expr, variables_in
 from wave_lang.ir.types import Buffer, Dense, Layout, Parameter, Scalar, Strided, show, size_source
 from wave_lang.launch.overlap import repeats_elements, share_elements
 
@@ -92,7 +92,7 @@ def read_sizes(
 ) -> dict[str, tuple[Any, str]]:
     """The value of each symbol that is a dimension by itself, and the argument that gives it."""
     buffers = [p for p in parameters if isinstance(p, Buffer) and p.name in shapes]
-    symbols = sorted({name for b in buffers for size in b.declared for name in size.variables})
+    symbols = sorted(variables_in(size for b in buffers for size in b.declared))
     sources = ((symbol, size_source(buffers, symbol)) for symbol in symbols)
     return {s: (shapes[at[0].name][at[1]], at[0].name) for s, at in sources if at}
 

@@ -14,8 +14,9 @@ from wave_lang.compiler.options import named_subs
 from wave_lang.errors import ArgumentError, MissingSymbolError
 from wave_lang.frontend.definition import Definition
 from wave_lang.ir import dtypes
+from wave_lang.ir.index import variables_in
 from wave_lang.ir.kernel import Kernel
-from wave_lang.ir.types import Buffer, Parameter
+from wave_lang.ir.types import Buffer, Parameter, size_source
 from wave_lang.language import arguments as checks
 from wave_lang.language.kernel import WaveKernel, definition_of
 from wave_lang.passes.coverage import writes_all_of
@@ -41,14 +42,14 @@ class KernelOperator:
     ) -> None:
         self.definition, self.subs, self.reference = definition, subs, reference
         self.largest = largest or {}
-        self.outline = outline = definition.outline(subs)
+        self._kernel = WaveKernel(definition, subs)
+        self.outline = outline = self._kernel._signature()
         write_only = outline.written - outline.read
         self.inputs = [p for p in outline.parameters if p.name not in write_only]
         self.results = [
             p for p in outline.parameters if isinstance(p, Buffer) and p.name in outline.written
         ]
         self._check_result_sizes()
-        self._kernel = WaveKernel(definition, subs)
         self._covered: dict[tuple[object, ...], set[str]] = {}
 
         stem = re.sub(r"\W", "_", definition.name, flags=re.ASCII)
@@ -63,14 +64,11 @@ class KernelOperator:
         self.overload = _overload(self.name)
 
     def _check_result_sizes(self) -> None:
-        given = checks.read_sizes(
-            self.inputs, {p.name: p.declared for p in self.inputs if isinstance(p, Buffer)}
-        )
+        given = checks.symbol_arguments(self.inputs)
         for buffer in self.results:
-            for symbol in sorted(
-                {v for size in buffer.declared for v in size.variables}
-                - {*given, *checks.symbol_arguments(self.inputs)}
-            ):
+            for symbol in sorted(variables_in(buffer.declared)):
+                if symbol in given or size_source(self.inputs, symbol):
+                    continue
                 raise MissingSymbolError(
                     f"the shape of the result {buffer.name} needs {symbol}, which no input has",
                     f"give it a value, as in tkw.torch_op(kernel, subs={{{symbol}: 128}})",
@@ -150,7 +148,7 @@ def _schema(inputs: Sequence[Parameter], results: int, mutated: Sequence[str]) -
 
 def operator_named(name: str) -> KernelOperator | None:
     """The operator behind a name such as `wave_kernels.matmul_0`, with any prefix."""
-    _, found, rest = name.replace("::", ".").partition(f"{NAMESPACE}.")
+    _, found, rest = name.partition(f"{NAMESPACE}.")
     return _OPERATORS.get(rest.removesuffix(".default")) if found else None
 
 

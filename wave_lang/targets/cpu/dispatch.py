@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 
 from wave_lang.ir import dtypes, index
 from wave_lang.ir.kernel import THREADS
-from wave_lang.ir.types import Buffer, Panels, Scalar
+from wave_lang.ir.types import Buffer, Panels, Scalar, size_source
 from wave_lang.targets.cpu.emit import Executable
 from wave_lang.targets.mlir import Value
 from wave_lang.targets.mlir_host import HostCode, TensorValue
@@ -66,12 +66,13 @@ def _define_sizes(
     kernel = executable.kernel
     given = [kernel.buffers[name] for name in tensors]
     given = [buffer for buffer in given if not isinstance(buffer.layout, Panels)]
-    for buffer in sorted(given, key=lambda b: b.own_size):
-        for axis, declared in enumerate(buffer.declared):
+    for buffer in given:
+        for axis in range(len(buffer.dims)):
             size = code.tensor_size(tensors[buffer.name], axis)
             code.variables[str(buffer.actual_size(axis))] = size
-            if str(declared) in kernel.dynamic:
-                code.variables.setdefault(str(declared), size)
+    for symbol in kernel.dynamic:
+        if source := size_source(given, symbol):
+            code.variables.setdefault(symbol, code.index(source[0].actual_size(source[1])))
     for buffer in given:
         for axis, (dim, expected) in enumerate(zip(buffer.dims, buffer.shape, strict=True)):
             message = f"kernel {kernel.name}: argument '{buffer.name}' has the wrong size for {dim}"

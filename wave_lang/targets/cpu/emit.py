@@ -92,9 +92,9 @@ def emit(kernel: Kernel, machine: Machine, name: str) -> Executable:
 
 def _words(kernel: Kernel) -> tuple[str, ...]:
     exprs = (e for dim in kernel.dimensions.values() for e in (dim.span, dim.start))
-    names = set(kernel.dynamic).union(*(e.variables & kernel.derived.keys() for e in exprs))
+    names = {*kernel.dynamic, *(index.variables_in(exprs) & kernel.derived.keys())}
     for buffer in kernel.buffers.values():
-        names.update(*(expr.variables for expr in (*buffer.shape, *buffer.strides)))
+        names |= index.variables_in([*buffer.shape, *buffer.strides])
     scalars = (p.word for p in kernel.parameters if isinstance(p, Scalar))
     return tuple(sorted(names.union(scalars)))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch.fx import Node
 
-from wave_lang.ir import ops
+from wave_lang.ir import index, ops
 from wave_lang.ir.graph import (
     axes_of,
     body_of,
@@ -46,7 +46,7 @@ def free_grid_dims(kernel: Kernel) -> list[str]:
         others = [d for d in kernel.dimensions.values() if d is not dim]
         exprs = [*kernel.expressions(), *(d.start for d in others)]
         exprs += (d.extent for d in kernel.dimensions.values())
-        used = any(str(workgroup_id(dim.axis)) in expr.variables for expr in exprs)
+        used = str(workgroup_id(dim.axis)) in index.variables_in(exprs)
         if not used and all(d.axis != dim.axis for d in others):
             free.append(name)
     return free
