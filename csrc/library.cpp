@@ -9,8 +9,10 @@
 #include <atomic>
 #include <cerrno>
 #include <cstring>
+#include <future>
 #include <stdexcept>
 #include <string>
+#include <thread>
 #include <vector>
 
 namespace wave {
@@ -153,6 +155,29 @@ bool Library::run(const Dispatch& dispatch, int threads) const {
   // A smaller team would make OpenMP end the spare threads, and start them again for PyTorch.
   omp_parallel(work, &job, threads, 0);
   return true;
+}
+
+bool Library::run_together(const Dispatch& dispatch) const {
+  std::vector<ThreadScratch> scratch(dispatch.count_x);
+  std::vector<std::thread> threads;
+  threads.reserve(dispatch.count_x);
+  // None may start unless all can, or it would wait for ever.
+  std::promise<bool> all_ready;
+  const std::shared_future<bool> starts = all_ready.get_future();
+  Workgroup group;
+  group.scratch_bytes = scratch_bytes_;
+  try {
+    for (; group.x < dispatch.count_x; ++group.x) {
+      if (!(group.scratch = scratch[group.x].reserve(scratch_bytes_))) break;
+      threads.emplace_back([=, &dispatch] {
+        if (starts.get()) entry_(kEnvironment, &dispatch, &group);
+      });
+    }
+  } catch (const std::exception&) {
+  }
+  all_ready.set_value(threads.size() == dispatch.count_x);
+  for (std::thread& thread : threads) thread.join();
+  return starts.get();
 }
 
 void adopt_threads_of(const char* path) {

@@ -38,6 +38,9 @@ class Library {
   // Needs no GIL.
   bool run(const Dispatch& dispatch, int threads) const;
 
+  // The same for workgroups that wait for each other: each has a thread of its own.
+  bool run_together(const Dispatch& dispatch) const;
+
  private:
   struct Job;
   static void work(void* job);

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <memory>
 #include <optional>
+#include <string>
 
 #include "formula.h"
 #include "library.h"
@@ -18,6 +19,7 @@ namespace wave {
 namespace {
 
 constexpr size_t kMostParameters = 64, kMostFacts = 1024;
+constexpr int64_t kMostWaiting = 4096;
 // Below the first, waking threads costs more than it saves. Below the second, so does the GIL.
 constexpr int64_t kCyclesForThreads = 16'000, kCyclesToRelease = 16'000;
 
@@ -53,6 +55,7 @@ struct Variant {
   std::vector<Formula> derived;
   std::vector<size_t> words;   // the facts that the kernel is given
   Formula workgroups, cycles;
+  bool together;  // its workgroups wait for each other
 
   bool fits(const Arguments& arguments) const {
     return dense == arguments.dense &&
@@ -92,6 +95,8 @@ bool read_tensor(const Parameter& parameter, PyObject* object, bool vetted, Tens
     PyErr_Clear();
     return false;
   }
+  constexpr int kInt = 0, kUnsigned = 1;  // packed data comes as unsigned bytes
+  if (tensor.dtype_code == kUnsigned && tensor.dtype_bits == 8) tensor.dtype_code = kInt;
   if (!tensor.is_on_cpu() || tensor.rank != parameter.rank || (!tensor.data && !tensor.is_empty()) ||
       tensor.dtype_code != parameter.dtype_code || tensor.dtype_bits != parameter.dtype_bits)
     return false;
@@ -139,7 +144,7 @@ class Launcher {
 
   void add(nb::bytes image, uint64_t dense, const std::vector<Code>& zeros,
            const std::vector<Code>& derived, const std::vector<size_t>& words, Code workgroups,
-           Code cycles) {
+           Code cycles, bool together) {
     std::vector<Formula> checks, steps;
     size_t facts = fact_count_;
     for (const Code& code : zeros) checks.emplace_back(code, facts);
@@ -149,7 +154,7 @@ class Launcher {
       throw std::invalid_argument("malformed words");
     variants_.push_back(std::make_shared<Variant>(
         Variant{std::make_unique<Library>(image.c_str(), image.size()), dense, checks, steps, words,
-                Formula(workgroups, facts), Formula(cycles, fact_count_)}));
+                Formula(workgroups, facts), Formula(cycles, fact_count_), together}));
   }
 
   // False, with nothing written, if no variant fits. `vetted` arguments have passed Python's
@@ -238,7 +243,8 @@ class Launcher {
     for (const Formula& step : variant.derived)
       arguments.facts[arguments.fact_count++] = step(arguments.facts);
     const int64_t workgroups = variant.workgroups(arguments.facts);
-    if (workgroups < 0 || workgroups > UINT32_MAX) throw std::overflow_error("too many workgroups");
+    const int64_t most = variant.together ? kMostWaiting : UINT32_MAX;
+    if (workgroups < 0 || workgroups > most) throw std::overflow_error(std::to_string(most));
 
     uint32_t constants[2 * kMostFacts];
     for (size_t i = 0; i < variant.words.size(); ++i)
@@ -251,8 +257,10 @@ class Launcher {
     dispatch.bindings = arguments.bindings;
 
     std::optional<nb::gil_scoped_release> release;
-    if (cycles >= kCyclesToRelease) release.emplace();
-    if (!variant.library->run(dispatch, threads)) throw std::bad_alloc();
+    if (cycles >= kCyclesToRelease || variant.together) release.emplace();
+    const Library& library = *variant.library;
+    if (!(variant.together ? library.run_together(dispatch) : library.run(dispatch, threads)))
+      throw std::bad_alloc();
   }
 
   std::vector<Parameter> parameters_;

@@ -2,20 +2,45 @@
 
 from __future__ import annotations
 
+import itertools
 import linecache
 import os
 import sys
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from enum import Enum
 from types import FrameType
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _LIBRARY = os.path.join(_PACKAGE, "library") + os.sep
 
 
+class LocationCaptureLevel(Enum):
+    """How much of each operation's origin goes into the MLIR. Errors always have the line."""
+
+    NONE = 0
+    FILE_LINE_COL = 1
+    STACK_TRACE = 2
+    STACK_TRACE_WITH_SYSTEM = 3
+
+
+@dataclass
+class LocationCaptureConfig:
+    level: LocationCaptureLevel = LocationCaptureLevel.NONE
+
+
+LEVEL = ContextVar("level", default=LocationCaptureLevel.NONE)
+
+
 @dataclass(frozen=True)
 class Location:
     file: str
     line: int
+    column: int = 0
+    """From 1. It and `stack` are captured only if `LEVEL` asks for them."""
+    stack: tuple[Location, ...] = ()
+    """The innermost frame first."""
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
@@ -25,14 +50,34 @@ class Location:
         return linecache.getline(self.file, self.line).strip()
 
 
+def _frames(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _is_users(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    ours = file.startswith(_PACKAGE) and not file.startswith(_LIBRARY)
+    generated = frame.f_code.co_name == "__init__" and file == "<string>"  # by a dataclass
+    return not ours and not generated
+
+
+def _exact(frame: FrameType) -> Location:
+    positions = itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None)
+    return Location(frame.f_code.co_filename, frame.f_lineno, (next(positions)[2] or 0) + 1)
+
+
 def caller() -> Location | None:
     """The innermost frame that is not the compiler's. Library kernels count as user code."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        file = frame.f_code.co_filename
-        ours = file.startswith(_PACKAGE) and not file.startswith(_LIBRARY)
-        generated = frame.f_code.co_name == "__init__" and file == "<string>"  # by a dataclass
-        if not ours and not generated:
-            return Location(file, frame.f_lineno)
-        frame = frame.f_back
-    return None
+    innermost, level = sys._getframe(1), LEVEL.get()
+    frame = next(filter(_is_users, _frames(innermost)), None)
+    if frame is None:
+        return None
+    if level == LocationCaptureLevel.NONE:
+        return Location(frame.f_code.co_filename, frame.f_lineno)
+    if level == LocationCaptureLevel.FILE_LINE_COL:
+        return _exact(frame)
+    everything = level == LocationCaptureLevel.STACK_TRACE_WITH_SYSTEM
+    stack = (_exact(f) for f in _frames(innermost) if everything or _is_users(f))
+    return replace(_exact(frame), stack=tuple(stack))

@@ -7,11 +7,13 @@ from wave_lang._location import caller as _caller
 
 __all__ = [
     "ArgumentError",
+    "BoundsError",
     "CompileError",
     "ConstraintError",
     "DTypeError",
     "ExportError",
     "KernelError",
+    "KernelWarning",
     "LoadError",
     "MappingError",
     "MissingSymbolError",
@@ -79,6 +81,14 @@ class MappingError(KernelError):
 
 class UnsupportedError(KernelError, NotImplementedError):
     """The kernel uses something that the chosen target cannot do."""
+
+
+class BoundsError(KernelError, RuntimeError):
+    """With `use_bound_check`, an access had an address outside its memory, and skipped it."""
+
+
+class KernelWarning(RuntimeWarning):
+    """The interpreter saw a kernel do something that is probably a mistake."""
 
 
 class ArgumentError(WaveError, ValueError, TypeError):

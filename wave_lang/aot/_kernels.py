@@ -17,8 +17,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from wave_lang.aot._bridge import bridged_function
 from wave_lang.aot._mlir import Module, TorchType, Use
 from wave_lang.compiler.pipeline import cpu_passes, run_passes
-from wave_lang.errors import UnsupportedError
-from wave_lang.ir import dtypes
 from wave_lang.ir.types import Buffer, Panels
 from wave_lang.language.arguments import read_sizes
 from wave_lang.passes.coverage import writes_all_of
@@ -128,13 +126,6 @@ def _expand(
     shapes: dict[str, Any] = {name: t.shape for name, t in types.items() if t.shape is not None}
     sizes = {symbol: size for symbol, (size, _) in read_sizes(operator.inputs, shapes).items()}
     kernel = operator.build(sizes)
-    for buffer in kernel.buffers.values():
-        if buffer.dtype in dtypes.EIGHT_BIT:
-            raise UnsupportedError(
-                f"{buffer.name} holds {buffer.dtype}, which an exported kernel cannot take",
-                "pass a wider float, and cast it inside the kernel",
-                buffer.location,
-            )
     zeroed = {name for name in kernel.written if not writes_all_of(kernel, name)}
     constant = {operator.inputs[position].name for position in call.constants} - kernel.written
     parameters = tuple(

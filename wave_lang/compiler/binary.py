@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
+from wave_lang._location import LocationCaptureLevel
 from wave_lang.compiler import cache, iree_compile
 from wave_lang.compiler.formula import formula
-from wave_lang.compiler.options import WaveCompileOptions, describe
+from wave_lang.compiler.options import WaveCompileOptions, describe, location_level
 from wave_lang.compiler.pipeline import cpu_passes, run_passes
 from wave_lang.ir import index
+from wave_lang.ir.graph import location_of, walk
 from wave_lang.ir.index import Expr
 from wave_lang.ir.kernel import THREADS, Kernel
 from wave_lang.ir.printer import print_kernel
@@ -29,19 +31,25 @@ class Binary:
     words: list[int]
     workgroups: list[int]
     cycles: list[int]
+    together: bool
     image: bytes = field(repr=False)
 
 
 def lower(kernel: Kernel, machine: Machine, options: WaveCompileOptions) -> Executable:
     passes = cpu_passes(machine)
     kernel = run_passes(kernel, passes, options.print_ir_before, options.print_ir_after)
-    return emit(kernel, machine, options.func_name or kernel.name)
+    with_locations = location_level(options) != LocationCaptureLevel.NONE
+    executable = emit(kernel, machine, options.func_name or kernel.name, with_locations)
+    return replace(executable, text=options.override_mlir or executable.text)
 
 
 def compile_binary(kernel: Kernel, machine: Machine, options: WaveCompileOptions) -> Binary:
-    key = cache.key_of(print_kernel(kernel), describe(options), repr(machine))
+    parts = [print_kernel(kernel), describe(options), repr(machine)]
+    if location_level(options) != LocationCaptureLevel.NONE:
+        parts += (repr(location_of(node)) for node in walk(kernel.body))
+    key, manager = cache.key_of(*parts), cache.get_cache_manager()
     wants_passes = options.print_ir_before or options.print_ir_after
-    if not wants_passes and (entry := cache.load(key)):
+    if not wants_passes and (entry := manager.load(key)):
         return Binary(**entry[0], image=entry[1])
     executable = lower(kernel, machine, options)
     facts = _fact_positions(executable.kernel)
@@ -54,10 +62,11 @@ def compile_binary(kernel: Kernel, machine: Machine, options: WaveCompileOptions
         words=[facts[word] for word in executable.words],
         workgroups=formula(executable.workgroups, facts),
         cycles=formula(executable.cycles, facts),
+        together=kernel.waits,
         image=iree_compile.compile_executable(executable.text, machine.iree_flags, kernel.name),
     )
     recipe = asdict(binary)
-    cache.store(key, recipe, recipe.pop("image"))
+    manager.store(key, recipe, recipe.pop("image"))
     return binary
 
 

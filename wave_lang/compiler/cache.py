@@ -16,11 +16,12 @@ from typing import Any
 import wave_lang
 from wave_lang._files import replacing
 from wave_lang.compiler import iree_compile
+from wave_lang.errors import OptionError
 
 _DIGEST_BYTES = 32
 
 
-def _is_set(name: str, default: bool) -> bool:
+def is_set(name: str, default: bool) -> bool:
     value = os.environ.get(name)
     return default if not value else value.lower() not in ("0", "false", "off", "no")
 
@@ -51,25 +52,70 @@ def _digest(key: str, content: bytes) -> bytes:
     return hashlib.sha256(key.encode() + content).digest()
 
 
-def load(key: str) -> tuple[Any, bytes] | None:
-    if not _is_set("WAVE_CACHE_ON", True) or _is_set("WAVE_ALWAYS_COMPILE", False):
-        return None
-    try:
-        entry = (folder() / f"{key}.kernel").read_bytes()
-    except OSError:
-        return None
-    digest, content = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
-    if digest != _digest(key, content):
-        return None
-    facts, _, binary = content.partition(b"\n")
-    return json.loads(facts), binary
+def is_cache_enabled() -> bool:
+    return is_set("WAVE_CACHE_ON", True)
 
 
-def store(key: str, facts: Any, binary: bytes) -> None:
-    if not _is_set("WAVE_CACHE_ON", True):
-        return
-    content = json.dumps(facts).encode() + b"\n" + binary
-    with contextlib.suppress(OSError):
-        folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        with replacing(folder() / f"{key}.kernel") as draft:
-            draft.write_bytes(_digest(key, content) + content)
+class CacheManager:
+    """The entries in one folder. The latest are also kept in memory, in `session_cache`."""
+
+    def __init__(self, base_dir: str | os.PathLike[str] | None = None) -> None:
+        self.base_dir = folder() if base_dir is None else Path(base_dir)
+        self.session_cache: dict[str, bytes] = {}
+        self.cache_hits = self.cache_misses = 0
+        self._default_folder = folder()
+
+    def _remember(self, key: str, content: bytes) -> None:
+        limit = os.environ.get("WAVE_CACHE_LIMIT") or "16"
+        if not limit.isdecimal():
+            raise OptionError(f"WAVE_CACHE_LIMIT is {limit!r}", "give a number of kernels")
+        self.session_cache[key] = content
+        for oldest in list(self.session_cache)[: -int(limit) or None]:
+            self.session_cache.pop(oldest, None)
+
+    def _read(self, key: str) -> bytes | None:
+        try:
+            entry = (self.base_dir / f"{key}.kernel").read_bytes()
+        except OSError:
+            return None
+        digest, content = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+        return content if digest == _digest(key, content) else None
+
+    def load(self, key: str) -> tuple[Any, bytes] | None:
+        if not is_cache_enabled() or is_set("WAVE_ALWAYS_COMPILE", False):
+            return None
+        content = self.session_cache.pop(key, None) or self._read(key)
+        if content is None:
+            self.cache_misses += 1
+            return None
+        self.cache_hits += 1
+        self._remember(key, content)
+        facts, _, binary = content.partition(b"\n")
+        return json.loads(facts), binary
+
+    def store(self, key: str, facts: Any, binary: bytes) -> None:
+        if not is_cache_enabled():
+            return
+        content = json.dumps(facts).encode() + b"\n" + binary
+        self._remember(key, content)
+        with contextlib.suppress(OSError):
+            self.base_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with replacing(self.base_dir / f"{key}.kernel") as draft:
+                draft.write_bytes(_digest(key, content) + content)
+
+
+_manager: CacheManager | None = None
+
+
+def get_cache_manager() -> CacheManager:
+    """A change of `WAVE_CACHE_DIR` starts a new one."""
+    if _manager is None or _manager._default_folder != folder():
+        reset_cache_manager()
+    assert _manager is not None
+    return _manager
+
+
+def reset_cache_manager(base_dir: str | os.PathLike[str] | None = None) -> None:
+    """Forget what is in memory and the counts, and use this folder from now on."""
+    global _manager
+    _manager = CacheManager(base_dir)

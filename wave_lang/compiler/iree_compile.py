@@ -46,8 +46,14 @@ def compile_executable(text: str, flags: Sequence[str], what: str) -> bytes:
         return output.read_bytes()
 
 
-def assembly_of(text: str, flags: Sequence[str], what: str) -> str:
+def intermediates_of(text: str, flags: Sequence[str], what: str) -> dict[str, bytes]:
+    """LLVM's IR, the assembly and the object, by file name."""
     with tempfile.TemporaryDirectory() as folder:
         dump = [f"--iree-hal-dump-executable-intermediates-to={folder}"]
         compile_executable(text, [*flags, *dump], what)
-        return next(Path(folder).glob("*.s")).read_text()
+        return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def assembly_of(text: str, flags: Sequence[str], what: str) -> str:
+    files = intermediates_of(text, flags, what)
+    return next(data.decode() for name, data in files.items() if name.endswith(".s"))

@@ -11,10 +11,20 @@ from typing import Any
 
 import sympy
 
+from wave_lang._location import LocationCaptureConfig, LocationCaptureLevel
 from wave_lang.errors import OptionError
 from wave_lang.frontend.annotations import AddressSpace
 
 TARGETS = ("cpu", "interpreter")
+FilePath = str | os.PathLike[str]
+_PATHS = (
+    "print_mlir_file",
+    "create_vmfb_file",
+    "dump_binaries",
+    "dump_intermediates",
+    "dump_schedule",
+    "benchmark_results_file",
+)
 
 
 class SchedulingType(Enum):
@@ -38,9 +48,21 @@ class WaveCompileOptions:
 
     compile_to_mlir: bool = False
     print_mlir: bool = False
-    print_mlir_file: str | os.PathLike[str] | None = None
+    print_mlir_file: FilePath | None = None
     print_ir_before: Sequence[str] = field(default_factory=list)
     print_ir_after: Sequence[str] = field(default_factory=list)
+    location_capture_config: LocationCaptureConfig = field(default_factory=LocationCaptureConfig)
+    drop_debug_info_before_mlir: bool = False
+    use_bound_check: bool = False
+    override_mlir: str | None = None
+    create_vmfb_file: FilePath | None = None
+    dump_binaries: FilePath | None = None
+    dump_intermediates: FilePath | None = None
+    dump_schedule: FilePath | None = None
+    run_bench: bool = False
+    benchmark_batch_size: int | None = None
+    benchmark_repetitions: int | None = None
+    benchmark_results_file: FilePath | None = None
 
     # Hints, which change no result and which the CPU has no use for.
     canonicalize: bool = False
@@ -58,17 +80,67 @@ class WaveCompileOptions:
     wave_runtime: bool = False
     iree_launch_async: bool = True
 
+    optimization_level: bool = True
+    reorder_allocs: bool = True
+    override_schedule: FilePath | None = None
+    enforce_locations: bool = True
+    use_local_scope: bool = False
+
     # Refused unless they ask for nothing.
-    run_bench: bool = False
-    benchmark_batch_size: int | None = None
-    benchmark_repetitions: int | None = None
-    benchmark_results_file: str | os.PathLike[str] | None = None
+    backend: str = "llvm"
+    device: str | None = None
+    postprocess: str | None = None
+    use_water_leak_check: bool | str = False
+
+
+_NO_EFFECT_ON_CODE = ("subs", "dynamic_symbols", "run_bench", "benchmark_", "dump_", "create_vmfb")
 
 
 def describe(options: WaveCompileOptions) -> str:
-    """Every option but the sizes, which are in the graph."""
-    names = (f.name for f in fields(options) if f.name not in ("subs", "dynamic_symbols"))
+    """Every option that may change the code, but for the sizes, which are in the graph."""
+    names = (f.name for f in fields(options) if not f.name.startswith(_NO_EFFECT_ON_CODE))
     return ", ".join(f"{name}={getattr(options, name)!r}" for name in names)
+
+
+def location_level(options: WaveCompileOptions) -> LocationCaptureLevel:
+    level = getattr(options.location_capture_config, "level", None)
+    if not isinstance(level, LocationCaptureLevel):
+        raise OptionError(
+            f"location_capture_config is {options.location_capture_config!r}",
+            "pass LocationCaptureConfig(level=LocationCaptureLevel.FILE_LINE_COL)",
+        )
+    return LocationCaptureLevel.NONE if options.drop_debug_info_before_mlir else level
+
+
+def check_options(options: WaveCompileOptions) -> None:
+    """Refuses what cannot be honoured."""
+    allowed: dict[str, tuple[Any, ...]] = {
+        "backend": ("llvm",),
+        "device": (None, "cpu", "local-task"),
+        "postprocess": (None, ""),
+        "use_water_leak_check": (False,),
+    }
+    if target_of(options) == "interpreter":
+        needs_code = ("override_mlir", "create_vmfb_file", "dump_binaries", "dump_intermediates")
+        allowed |= dict.fromkeys((*needs_code, "dump_schedule"), (None, False))
+    for name, values in allowed.items():
+        if getattr(options, name) not in values:
+            raise OptionError(
+                f"{name} is {getattr(options, name)!r}, "
+                f"which the {target_of(options)} target cannot honour",
+                f"leave {name} out",
+            )
+    for name in ("benchmark_batch_size", "benchmark_repetitions"):
+        count = getattr(options, name)
+        if options.run_bench and count is not None and not (isinstance(count, int) and count > 0):
+            raise OptionError(f"{name} is {count!r}", "give a whole number of at least 1")
+    for name in _PATHS:
+        if (path := getattr(options, name)) and not isinstance(path, str | os.PathLike):
+            raise OptionError(f"{name} is {path!r}", "give a path")
+    if not isinstance(options.dynamic_symbols, list | tuple | set | frozenset | None):
+        raise OptionError(
+            f"dynamic_symbols is {options.dynamic_symbols!r}", "give a list, like [M]"
+        )
 
 
 def target_of(options: WaveCompileOptions) -> str:
@@ -77,8 +149,6 @@ def target_of(options: WaveCompileOptions) -> str:
             f"the options are of type {type(options).__name__}",
             "call wave_compile(WaveCompileOptions(subs=...), kernel)",
         )
-    if options.run_bench:
-        raise OptionError("run_bench is not supported", "time the call yourself; it is synchronous")
     target = options.target or os.environ.get("WAVE_DEFAULT_ARCH") or "cpu"
     if target not in TARGETS:
         source = "target" if options.target else "WAVE_DEFAULT_ARCH"

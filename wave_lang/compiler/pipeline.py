@@ -38,6 +38,9 @@ def run_passes(
     print_before: Sequence[str] = (),
     print_after: Sequence[str] = (),
 ) -> Kernel:
+    print_before, print_after = (
+        [x] if isinstance(x, str) else x for x in (print_before, print_after)
+    )
     names = [*(name for name, _ in passes), "all"]
     for name in sorted({*print_before, *print_after} - set(names)):
         raise OptionError(

@@ -7,12 +7,13 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, ClassVar
 
 import sympy
+import torch
 
 from wave_lang._location import Location, caller
-from wave_lang.errors import KernelError, MissingSymbolError, ShapeError, SignatureError
+from wave_lang.errors import DTypeError, KernelError, MissingSymbolError, ShapeError, SignatureError
 from wave_lang.frontend.symbols import (
     GLOBAL_ADDRESS_SPACE,
     SHARED_ADDRESS_SPACE,
@@ -47,6 +48,10 @@ class MemoryLayout:
     """A tensor's real shape, where that is not its dimensions' extents. None is any size."""
 
     shape: Sequence[Any]
+
+
+class ExactLayout(MemoryLayout):
+    """Also fixes the first size. Only the library uses it."""
 
 
 def checked_dims(dims: Any, what: str, at: Location | None = None) -> tuple[IndexExpr, ...]:
@@ -102,15 +107,22 @@ class MemoryType:
                 "give a size, or None, for each dimension",
                 self.location,
             )
+        is_exact = isinstance(self.layout, ExactLayout)
         return tuple(
-            None if axis == 0 or size is None else resolver.index(size, self.location)
+            None
+            if (axis == 0 and not is_exact) or size is None
+            else resolver.index(size, self.location)
             for axis, size in enumerate(self.layout.shape)
         )
 
-    def resolve(self, name: str, resolver: Resolver) -> tuple[tuple[IndexExpr, ...], bool]:
+    def resolve(
+        self, name: str, resolver: Resolver, hints: bool
+    ) -> tuple[tuple[IndexExpr, ...], bool]:
         """The dimensions, and whether reads should be staged through shared memory."""
         dims, shared = self.items, None
-        if dims and (shared := self._is_shared(dims[-1], resolver)) is not None:
+        if not hints and dims and isinstance(dims[-1], sympy.Symbol) and _names_a_space(dims[-1]):
+            dims = dims[:-1]
+        elif dims and (shared := self._is_shared(dims[-1], resolver)) is not None:
             dims = dims[:-1]
         return checked_dims(dims, f"parameter {name}", self.location), bool(shared)
 
@@ -184,6 +196,38 @@ class SymbolBind:
         return cls(dtype)
 
 
+class Index(int):
+    """An integer of the dtype `index`. As an annotation, it stands for that dtype."""
+
+
+class Grid:
+    """`Grid[*dims]` is a type that records the dimensions of a grid."""
+
+    symbolic_shape: ClassVar[tuple[Any, ...]] = ()
+    rank: ClassVar[int] = 0
+
+    def __class_getitem__(cls, dims: Any) -> type[Grid]:
+        shape = dims if isinstance(dims, tuple) else (dims,)
+        members = {"symbolic_shape": shape, "rank": len(shape)}
+        return type(f"Grid[{', '.join(map(str, shape))}]", (cls,), members)
+
+
+def torch_dtype_to_wave(torch_dtype: torch.dtype) -> DataType:
+    if torch_dtype not in dtypes.FROM_TORCH:
+        known = ", ".join(map(str, dtypes.FROM_TORCH))
+        raise DTypeError(f"kernels have no dtype for {torch_dtype}", f"use one of {known}")
+    return dtypes.FROM_TORCH[torch_dtype]
+
+
+def check_storable(dtype: Any, what: str, at: Location | None = None) -> None:
+    if dtype in dtypes.SUB_BYTE:
+        raise SignatureError(
+            f"{what} is of {dtype}, which only a tile can hold",
+            "keep the packed bits as i8, and tkw.bitcast the tile; or keep a wider type",
+            at,
+        )
+
+
 Annotation = MemoryType | DataType | SymbolBind
 
 
@@ -216,12 +260,14 @@ def read_signature(function: Callable[..., Any], scope: Mapping[str, Any]) -> di
                 "remove its default, and any * from the signature",
                 at,
             )
+        annotation = dtypes.index if annotation is Index else annotation
         if not isinstance(annotation, Annotation):
             raise SignatureError(
                 f"parameter {name} is not annotated as a tensor or a scalar",
                 f"write {name}: tkl.Memory[M, N, tkl.f32], or {name}: tkl.f32",
                 at,
             )
+        check_storable(getattr(annotation, "dtype", annotation), f"parameter {name}", at)
         annotations[name] = annotation
     if len(annotations) > _MOST_PARAMETERS:
         raise SignatureError(

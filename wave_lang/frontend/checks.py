@@ -18,6 +18,7 @@ from wave_lang.ir.graph import (
     yielded_of,
 )
 from wave_lang.ir.kernel import Kernel, workgroup_id
+from wave_lang.ir.types import is_hidden
 
 
 def check(kernel: Kernel, trace: Trace, tiling: Tiling) -> None:
@@ -35,6 +36,14 @@ def check(kernel: Kernel, trace: Trace, tiling: Tiling) -> None:
                     "give it a size of 0 or more",
                     buffer.location,
                 )
+    for buffer in kernel.allocations:
+        for dim, size in zip(buffer.dims, buffer.shape, strict=True):
+            if (size.value or 0) < 1:
+                raise ConstraintError(
+                    f"the allocation has the size {size} for {dim}",
+                    "give it a size of at least 1 that is known when compiling",
+                    buffer.location,
+                )
     _check_lane_widths(kernel, trace, tiling)
     _check_partial_results(kernel)
 
@@ -47,7 +56,7 @@ def _check_lane_widths(kernel: Kernel, trace: Trace, tiling: Tiling) -> None:
         width = trace.resolver.count(stated, "elements_per_thread", location_of(node))
         if threads is None or has_mma:
             continue
-        for dim in domain_of(node)[-1:]:
+        for dim in kernel.dimensions.keys() & domain_of(node)[-1:]:
             chunk = kernel.dimensions[dim].tile
             if (shape := tiling.vector_shapes.get(dim)) and shape.is_Integer:
                 chunk = min(chunk, int(shape))
@@ -67,7 +76,7 @@ def _is_partial(kernel: Kernel, op: ops.Op) -> bool:
     dim = kernel.dimensions[op.dim]
     if dim.axis is None:
         return False
-    joins_waves = isinstance(op, ops.Reduce) and op.block
+    joins_waves = op.block
     if dim.waves > 1 and not joins_waves and index.less(dim.wave_stride, dim.extent) != index.ZERO:
         return True
     return bool(dim.start.variables) and kernel.grid[dim.axis].value not in (0, 1)
@@ -83,7 +92,7 @@ def _check_partial_results(kernel: Kernel) -> None:
             op, sources = op_of(node), operands_of(node)
             if isinstance(op, ops.Result):
                 sources = (carried_of(sources[0])[op.position],)
-            elif isinstance(op, ops.Iterate):
+            elif isinstance(op, ops.Loop):
                 for slot, first, last in zip(
                     carried_of(node), sources, yielded_of(node), strict=True
                 ):
@@ -97,6 +106,8 @@ def _check_partial_results(kernel: Kernel) -> None:
     for node, folds in partial.items():
         op = op_of(node)
         if not isinstance(op, ops.Write) or len(operands_of(node)) > 1:
+            continue
+        if op.memory not in kernel.buffers or is_hidden(op.memory):
             continue
         used = index.variables_in([*op.index, *(kernel.dimensions[d].origin for d in op.dims)])
         for name, fold in folds.items():

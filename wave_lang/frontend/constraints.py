@@ -25,6 +25,11 @@ MMAType = Enum(
 )
 
 
+ScaledMMAType = Enum(
+    "ScaledMMAType", "F32_16x16x128_F8F6F4 F32_32x32x64_F8F6F4 GFX1250_F32_16x16x128_F8F6F4"
+)
+
+
 class MMAOperand(Enum):
     M = 0
     N = 1
@@ -111,6 +116,7 @@ class HardwareConstraint(Constraint):
     mma_type: Any = MMAType.F32_16x16x16_F16
     vector_shapes: Mapping[IndexExpr, Any] | None = None
     max_bits_per_load: int = 128
+    n_service_waves: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -168,6 +174,31 @@ class IteratorBindings(Constraint):
             )
 
 
+@dataclass
+class SymbolicAlias(Constraint):
+    """`source` is shared out like `target`, in tiles of `source_to_target(target's tile size)`."""
+
+    source: IndexExpr
+    target: IndexExpr
+    source_to_target: Callable[[IndexExpr], IndexExpr | int]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        dims = (self.source, self.target)
+        if not all(isinstance(d, sympy.Expr) for d in dims) or not callable(self.source_to_target):
+            raise ConstraintError(
+                "a SymbolicAlias takes two dimensions and a function",
+                "write it like SymbolicAlias(U, K, lambda size: size / 32)",
+            )
+
+
+@dataclass
+class GridConstraint(Constraint):
+    """Launch this many workgroups. Every tile then starts at 0, and the kernel places it."""
+
+    grid_size: IndexExpr | int | Sequence[IndexExpr | int]
+
+
 def _check_axis(axis: object) -> None:
     if not isinstance(axis, Integral) or not 0 <= int(axis) < GRID_AXES:
         raise ConstraintError(
@@ -176,5 +207,5 @@ def _check_axis(axis: object) -> None:
 
 
 def check_mma_type(mma_type: object) -> None:
-    if mma_type is not None and not isinstance(mma_type, MMAType | GenericDot):
+    if mma_type is not None and not isinstance(mma_type, MMAType | ScaledMMAType | GenericDot):
         raise ConstraintError(f"mma_type is {mma_type!r}", "use a member of tkw.MMAType")

@@ -11,13 +11,14 @@ from wave_lang.errors import MissingSymbolError, OptionError, SignatureError
 from wave_lang.frontend import checks
 from wave_lang.frontend.annotations import MemoryType, SymbolBind, definition_site, read_signature
 from wave_lang.frontend.constraints import Constraint
+from wave_lang.frontend.recompute import recompute_taken
 from wave_lang.frontend.symbols import Resolver
 from wave_lang.frontend.tiling import Tiling
 from wave_lang.frontend.tracer import ACTIVE, MemoryArgument, Tile, Trace
 from wave_lang.ir import index, ops
-from wave_lang.ir.graph import op_of, walk
+from wave_lang.ir.graph import op_of
 from wave_lang.ir.kernel import Kernel, workgroup_id
-from wave_lang.ir.types import Buffer, Parameter, Scalar, size_source
+from wave_lang.ir.types import Buffer, Parameter, Scalar, is_hidden, size_source
 from wave_lang.ir.verifier import verify
 
 Subs = Mapping[str, Any]
@@ -29,12 +30,14 @@ class Definition:
         function: Callable[..., Any],
         constraints: Sequence[Constraint],
         scope: Mapping[str, Any],
+        hints: bool = True,
     ) -> None:
+        """Without `hints`, address spaces and `elements_per_thread` need no values."""
         if not inspect.isfunction(function):
             raise SignatureError(
                 f"@wave cannot make a kernel of {function!r}", "apply it to a plain function"
             )
-        self.function = function
+        self.function, self.hints = function, hints
         self.name = function.__name__
         self.constraints = constraints
         self.location = definition_site(function)
@@ -64,6 +67,8 @@ class Definition:
             tuple(sorted(dynamic)),
             tiling.threads_per_wave,
             {name: most for name, most in (largest or {}).items() if name in dynamic},
+            allocations=tuple(trace.allocations.values()),
+            logs=tuple(trace.logs),
             location=self.location,
         )
         known = {*dynamic, *(str(workgroup_id(axis)) for axis in range(len(grid)))}
@@ -89,11 +94,11 @@ class Definition:
     def _trace(self, subs: Subs) -> tuple[Trace, Tiling]:
         resolver = Resolver(subs)
         tiling = Tiling(self.constraints, resolver, self.location)
-        trace = Trace(resolver, tiling.unit_dims(), tiling.following_dims(), tiling.iterators)
+        trace = Trace(resolver, tiling)
         arguments: list[Any] = []
         for name, annotation in self.annotations.items():
             if isinstance(annotation, MemoryType):
-                symbolic, shared = annotation.resolve(name, resolver)
+                symbolic, shared = annotation.resolve(name, resolver, self.hints)
                 dims = trace.dims(symbolic, name, annotation.location)
                 sizes = tuple(resolver.index(dim, annotation.location) for dim in symbolic)
                 physical = annotation.physical(name, len(dims), resolver)
@@ -114,24 +119,25 @@ class Definition:
         finally:
             ACTIVE.reset(token)
         resolver.set_symbols = {}
+        if not self.hints:
+            trace.lane_widths.clear()
         if result is not None:
             raise SignatureError(
                 f"{self.name} returns a value",
                 "add a Memory parameter for the result, and tkw.write to it",
                 self.location,
             )
-        for op in map(op_of, walk(trace.builder.regions[0])):
-            if isinstance(op, ops.Access) and not op.is_permutation:
-                mapped = trace.parameters[op.memory]
-                assert isinstance(mapped, Buffer)
-                trace.parameters[op.memory] = replace(mapped, own_size=True)
+        for name in trace.mapped:
+            if isinstance(mapped := trace.parameters.get(name), Buffer) and not is_hidden(name):
+                trace.parameters[name] = replace(mapped, own_size=True)
+        trace.builder.regions[0] = recompute_taken(trace.builder.regions[0])
         tiling.complete(trace)
         return trace, tiling
 
 
 def _variables_in(kernel: Kernel) -> frozenset[str]:
     exprs = [*kernel.expressions(), *kernel.grid, *(d.start for d in kernel.dimensions.values())]
-    exprs += (size for buffer in kernel.buffers.values() for size in buffer.shape)
+    exprs += (size for buffer in kernel.memories.values() for size in buffer.shape)
     return index.variables_in(exprs)
 
 
@@ -142,7 +148,8 @@ class Outline:
         operations = [op_of(node) for node in trace.builder.regions[0].nodes]
         self.parameters: tuple[Parameter, ...] = tuple(trace.parameters.values())
         self.read = frozenset[str]().union(*(op.reads for op in operations))
-        self.written = frozenset[str]().union(*(op.writes for op in operations))
+        self.written = frozenset(n for op in operations for n in op.writes if n in trace.parameters)
+        self.logs = tuple(trace.logs)
         self.untiled = tiling.untiled_symbols(trace)
         """The symbols in the extents of dimensions that one tile holds whole."""
         self.fixed = self.untiled | tiling.tile_sizing_symbols(trace)

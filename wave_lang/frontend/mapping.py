@@ -51,7 +51,8 @@ class IndexMapping:
                             f"but num_iterators is {num_iterators}",
                             "raise num_iterators; iterators count from 0",
                         )
-        self._inputs, self._outputs = dict(inputs), dict(outputs)
+        self.num_iterators = num_iterators
+        self.input_mapping, self.output_mapping = dict(inputs), dict(outputs)
 
     @staticmethod
     def iterator(index: int) -> IndexSymbol:
@@ -68,13 +69,23 @@ def _symbols_named(prefix: str, value: Any) -> list[str]:
     return sorted(s.name for s in symbols if s.name.startswith(prefix))
 
 
+def dynamic_coordinates(
+    mapping: IndexMapping, position: int, is_write: bool, resolver: Resolver
+) -> dict[str, Expr]:
+    """Where the mapping indexes a dynamic value, in the coordinates of the tile."""
+    tile = mapping.input_mapping if is_write else mapping.output_mapping
+    bound = {iterator.name: ops.coordinate(dim_name(dim)) for dim, iterator in tile.items()}
+    side = mapping._dynamic[position] if position < len(mapping._dynamic) else {}
+    return {dim_name(dim): resolver.index(at, bound=bound) for dim, at in side.items()}
+
+
 def apply_mapping(
     mapping: IndexMapping, buffer: Buffer, is_write: bool, dynamic_count: int, resolver: Resolver
 ) -> tuple[tuple[IndexExpr, ...], tuple[Expr, ...]]:
     """The tile's dimensions, and the coordinate along each of the buffer's."""
     if not isinstance(mapping, IndexMapping):
         raise MappingError(f"mapping is {mapping!r}", "pass a tkw.IndexMapping")
-    sides = {"inputs": mapping._inputs, "outputs": mapping._outputs}
+    sides = {"inputs": mapping.input_mapping, "outputs": mapping.output_mapping}
     tile_name, memory_name = ("inputs", "outputs") if is_write else ("outputs", "inputs")
     where = f"the mapping from line {mapping._location.line}" if mapping._location else "mapping"
 
@@ -86,15 +97,6 @@ def apply_mapping(
                 f"give each dimension there its own iterator; do arithmetic in {memory_name}",
             )
         bound[value.name] = ops.coordinate(dim_name(dim))
-    for side in mapping._dynamic:
-        for dim, value in side.items():
-            if dim in sides[tile_name] and sides[tile_name][dim] != value:
-                raise MappingError(
-                    f"{where} indexes a dynamic value's {dim} by {value}, "
-                    f"but the tile's by {sides[tile_name][dim]}",
-                    "use the same iterator for both",
-                )
-
     by_name = {dim_name(dim): value for dim, value in sides[memory_name].items()}
     coordinates = []
     for dim in buffer.dims:

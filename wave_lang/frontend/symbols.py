@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import reduce
 from typing import Any, TypeAlias
 
@@ -44,6 +45,14 @@ GLOBAL_ADDRESS_SPACE = index_symbol("$GLOBAL_ADDRESS_SPACE")
 SHARED_ADDRESS_SPACE = index_symbol("$SHARED_ADDRESS_SPACE")
 THREAD_IDS = tuple(index_symbol(f"$T{axis}") for axis in range(3))
 THREAD_0, THREAD_1, THREAD_2 = THREAD_IDS
+DEVICE_IDS = tuple(index_symbol(f"$DD{axis}") for axis in range(3))
+ITER_ARG = "$GET_ITER_ARG_"
+
+
+def GET_ITER_ARG(i: int) -> IndexSymbol:
+    """Carried value `i`, in the condition of a loop."""
+    return sympy.Symbol(f"{ITER_ARG}{i}", integer=True)
+
 
 Fraction = tuple[Expr, Expr]
 
@@ -54,6 +63,12 @@ class NotAnIndexError(UnsupportedError):
 
 def dim_name(dim: sympy.Expr) -> str:
     return str(dim.name) if isinstance(dim, sympy.Symbol) else f"({dim})"
+
+
+def scale_of(dim: sympy.Expr) -> tuple[sympy.Rational, sympy.Expr]:
+    """The two factors of a dimension such as `K / 2`. For any other, the first is 1."""
+    factor, rest = dim.as_coeff_Mul(rational=True)
+    return (factor, rest) if factor > 0 and rest.is_Symbol else (sympy.S.One, dim)
 
 
 class Resolver:
@@ -102,6 +117,13 @@ class Resolver:
             )
         return (top // bottom).offset
 
+    @contextmanager
+    def as_if(self, set_symbols: Mapping[str, Expr]) -> Iterator[None]:
+        """Use these set symbols for a while, and forget any that are set meanwhile."""
+        before, self.set_symbols = self.set_symbols, dict(set_symbols)
+        yield
+        self.set_symbols = before
+
     def expand(self, value: Any) -> sympy.Basic:
         """The sympy expression with every value from `subs` put in."""
         value = sympy.sympify(value)
@@ -127,6 +149,15 @@ class Resolver:
                 "use tkw.self_index for coordinates, or WORKGROUP_n for grid ids",
                 self._at,
             )
+        if name.startswith(("$GPR_NUM", "$MMA_")) and name not in self.subs:
+            raise UnsupportedError(
+                f"{name[1:]} belongs to a thread's part of a tile, "
+                "and the available targets work on whole tiles",
+                "use tkw.self_index for coordinates",
+                self._at,
+            )
+        if symbol in DEVICE_IDS:
+            return index.ZERO, ONE
         if name not in self.subs:
             self.unresolved.setdefault(name, self._at)
             return index.var(name), ONE

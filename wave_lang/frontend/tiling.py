@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -14,17 +14,26 @@ from wave_lang._location import Location
 from wave_lang.errors import ConstraintError, MissingSymbolError, UnsupportedError
 from wave_lang.frontend.constraints import (
     Constraint,
+    GridConstraint,
     HardwareConstraint,
     IteratorBindings,
     ReorderingConstraint,
+    SymbolicAlias,
     TilingConstraint,
     WaveConstraint,
     WorkgroupConstraint,
 )
-from wave_lang.frontend.symbols import THREAD_IDS, Resolver, dim_name, get_workgroup_symbol
+from wave_lang.frontend.placement import Follower, place
+from wave_lang.frontend.symbols import (
+    THREAD_IDS,
+    Resolver,
+    dim_name,
+    get_workgroup_symbol,
+    scale_of,
+)
 from wave_lang.frontend.tracer import Trace
 from wave_lang.ir import index, ops
-from wave_lang.ir.graph import axes_of, domain_of, location_of, map_ops, op_of, walk, walk_nested
+from wave_lang.ir.graph import axes_of, domain_of, location_of, op_of, walk, walk_nested
 from wave_lang.ir.index import Expr
 from wave_lang.ir.kernel import Dimension, workgroup_id
 
@@ -77,12 +86,55 @@ class Tiling:
         bindings = (c.bindings for c in constraints if isinstance(c, IteratorBindings))
         self.iterators = {symbol: dim for binding in bindings for symbol, dim in binding.items()}
         self._reorderings = [c for c in constraints if isinstance(c, ReorderingConstraint)]
+        self._aliases = {dim_name(c.source): c for c in constraints if isinstance(c, SymbolicAlias)}
+        for name, alias in self._aliases.items():
+            if self._sizing(name) or not self._sizing(dim_name(alias.target)):
+                raise ConstraintError(
+                    f"{name} cannot be shared out like {alias.target}",
+                    f"give {alias.target} the constraints that tile it, and {name} none",
+                    alias._location,
+                )
+        self._grid = next((c for c in constraints if isinstance(c, GridConstraint)), None)
+        self._followers: dict[str, tuple[str, Callable[[Any], Any]]] = {}
         self._supplied: dict[str, int] = {}
         """The default tile of each dimension that gets a grid axis without asking for one."""
 
     def _sizing(self, dim: str) -> TilingConstraint | WaveConstraint | WorkgroupConstraint | None:
         """The constraint that sizes a program's tile."""
         return self.loops.get(dim) or self.waves.get(dim) or self.workgroups.get(dim)
+
+    def is_tiled(self, dim: str) -> bool:
+        return self._sizing(dim) is not None
+
+    def _leader(self, dim: sympy.Expr) -> tuple[str, Callable[[Any], Any]] | None:
+        """The dimension whose tiling this one takes, and its tile size for each of that one's."""
+        if alias := self._aliases.get(dim_name(dim)):
+            return dim_name(alias.target), alias.source_to_target
+        factor, leader = scale_of(dim)
+        if self._sizing(dim_name(dim)) or not self._sizing(dim_name(leader)):
+            return None
+        return dim_name(leader), lambda size: size * factor
+
+    def follows_with_one_element(self, dim: sympy.Expr) -> bool:
+        leader = self._leader(dim)
+        sizing = leader and self._sizing(leader[0])
+        if not leader or not sizing:
+            return False
+        return self.resolver.index(leader[1](sympy.sympify(_size(sizing)))) == index.ONE
+
+    def step_size(self, axis: str) -> Expr:
+        if constraint := self.loops.get(axis):
+            return self.resolver.index(_size(constraint), constraint._location)
+        return index.wrap(1 if axis in self.batch_dims else DEFAULT_TILE)
+
+    def steps(self, axis: str, extent: Expr) -> tuple[Expr, Expr]:
+        """Where a loop begins, and its number of tiles, with the symbols that are set by now."""
+        start, count = index.ZERO, index.ceildiv(extent, self.step_size(axis))
+        if constraint := self.loops.get(axis):
+            start = self.resolver.index(constraint.start, constraint._location)
+            if constraint.iters is not None:
+                count = self.resolver.index(constraint.iters, constraint._location)
+        return start, count
 
     def unit_dims(self) -> frozenset[str]:
         sizing = filter(None, map(self._sizing, {*self.loops, *self.waves, *self.workgroups}))
@@ -98,7 +150,7 @@ class Tiling:
 
     def complete(self, trace: Trace) -> None:
         """Supply what is left out, unless both workgroups and hardware are constrained."""
-        is_whole = bool(self.hardware and self.workgroups)
+        is_whole = bool(self.hardware and self.workgroups) or self._grid is not None
         nodes = list(walk_nested(trace.builder.regions[0]))
         iterated = {op.axis: n for n, _ in nodes if isinstance(op := op_of(n), ops.Iterate)}
         for dim, node in iterated.items():
@@ -121,19 +173,23 @@ class Tiling:
                         location_of(other),
                     )
         for dim, constraint in self.loops.items():
-            if dim not in iterated and dim in _used_dims(trace):
+            if dim not in {*iterated, *trace.walked} and dim in _used_dims(trace):
                 raise ConstraintError(
                     f"{dim} has a TilingConstraint, but the kernel never iterates over it",
                     f"loop with @tkw.iterate({dim}, init_args=[...]), or drop the constraint",
                     constraint._location,
                 )
-        if not is_whole:
+        for dim in sorted(_used_dims(trace)):
+            if leader := self._leader(trace.symbolic_dims[dim][0]):
+                self._followers[dim] = leader
+        if not is_whole and not trace.allocations:
             self._supply_grid([node for node, _ in nodes])
 
     def _supply_grid(self, nodes: Sequence[fx.Node]) -> None:
         """A dimension can be shared out if every write has it and nothing folds it."""
-        written = [domain_of(n) for n in nodes if isinstance(op_of(n), ops.Write)]
-        folded = {op.dim for op in map(op_of, nodes) if isinstance(op, ops.Fold)}
+        written = [domain_of(n) for n in nodes if isinstance(op_of(n), ops.Store)]
+        folded = {op.dim for op in map(op_of, nodes) if isinstance(op, ops.Fold | ops.Take)}
+        folded |= self._followers.keys()
         inner = {dim for dims in written for dim in dims[-2:]}
         for dim in reversed(ops.union(*written)):
             free = not self._sizing(dim) and dim not in folded and dim not in self.batch_dims
@@ -144,11 +200,13 @@ class Tiling:
 
     def untiled_symbols(self, trace: Trace) -> frozenset[str]:
         tiled = {*self.workgroups, *self.loops, *self._supplied, *self.batch_dims}
+        tiled |= self._followers.keys()
         return index.variables_in(map(trace.extent, _used_dims(trace) - tiled))
 
     def tile_sizing_symbols(self, trace: Trace) -> frozenset[str]:
         constraints: list[Any] = [*self.workgroups.values(), *self.waves.values()]
         exprs = [self.resolver.index(_size(c)) for c in (*constraints, *self.loops.values())]
+        exprs += (size for buffer in trace.allocations.values() for size in buffer.shape)
         for op in map(op_of, walk(trace.builder.regions[0])):
             if isinstance(op, ops.Fold) and op.dim in self.workgroups:
                 exprs.append(trace.extent(op.dim))
@@ -165,11 +223,12 @@ class Tiling:
                     f"add tkw.WorkgroupConstraint({dim}, tile_size, axis)",
                     wave._location,
                 )
-        for constraint in self.workgroups.values():
+        for constraint in (*self.workgroups.values(), *self.loops.values()):
             trace.dims([constraint.dim], "the constraint", constraint._location)
         grid = self._declared_grid(trace)
         dimensions = {}
-        for name in sorted({*_used_dims(trace), *self.workgroups}):
+        leaders = (leader for leader, _ in self._followers.values())
+        for name in sorted({*_used_dims(trace), *self.workgroups, *leaders} - {*self._followers}):
             dimensions[name] = self._dimension(name, trace, dynamic, largest)
         for name, tile in self._supplied.items():
             axis = len(grid)
@@ -177,21 +236,33 @@ class Tiling:
             dimensions[name] = replace(dimensions[name], axis=axis, start=start)
             grid.append(index.ceildiv(dimensions[name].extent, tile))
 
-        def count_steps(op: ops.Op) -> ops.Op:
-            if not isinstance(op, ops.Iterate):
-                return op
-            constraint, dim = self.loops[op.axis], dimensions[op.axis]
-            symbols = trace.set_before[op.body]
-            steps = index.ceildiv(op.limit, dim.tile)
-            if constraint.iters is not None:
-                steps = self.resolver.index(constraint.iters, constraint._location, symbols)
-            start = self.resolver.index(constraint.start, constraint._location, symbols)
-            return replace(op, start=start, count=index.ceildiv(steps, op.step))
+        followers = {name: self._follower(name, trace, dimensions) for name in self._followers}
+        for name, follower in followers.items():
+            dimensions[name] = Dimension(
+                name, index.wrap(follower.tile), follower.tile, index.wrap(follower.tile)
+            )
+        return dimensions, tuple(grid), place(trace.builder.regions[0], dimensions, followers)
 
-        body = map_ops(trace.builder.regions[0], count_steps)
-        return dimensions, tuple(grid), body
+    def _follower(self, name: str, trace: Trace, dimensions: Mapping[str, Dimension]) -> Follower:
+        (leader, size_for), at = self._followers[name], trace.symbolic_dims[name][1]
+        dim = dimensions[leader]
+
+        def follow(size: int) -> int:
+            what = f"the tile size of {name}, for a tile of {size} in {leader},"
+            return self.resolver.count(size_for(sympy.Integer(size)), what, at)
+
+        start = index.ZERO
+        if leader in self.workgroups:
+            size = self._count(self.workgroups[leader])
+            start = dim.start * follow(size) // size
+        stride = follow(dim.wave_stride) if dim.waves > 1 else 0
+        return Follower(leader, follow(dim.tile), start, stride)
 
     def _declared_grid(self, trace: Trace) -> list[Expr]:
+        if self._grid:
+            sizes = self._grid.grid_size
+            sizes = sizes if isinstance(sizes, Sequence) else [sizes]
+            return [index.maximum(self.resolver.index(n, self._grid._location), 0) for n in sizes]
         counts: dict[int, Expr] = {}
         for dim, constraint in sorted(self.workgroups.items(), key=lambda x: not x[1].primary):
             axis, at = constraint.workgroup_dim, constraint._location
@@ -254,19 +325,13 @@ class Tiling:
             for c in self._reorderings
         }
         dim = replace(dim, axis=axis, start=start.substitute(reordered))
-        return self._with_waves(dim, size) if name in self.waves else dim
+        dim = self._with_waves(dim, size) if name in self.waves else dim
+        return replace(dim, axis=None, start=index.ZERO) if self._grid else dim
 
     def _whole(
         self, name: str, trace: Trace, dynamic: Collection[str], largest: Mapping[str, int]
     ) -> int:
-        symbolic, at = trace.symbolic_dims[name]
-        for other in symbolic.free_symbols:
-            if other != symbolic and self._sizing(other.name) and (symbolic / other).is_number:
-                raise UnsupportedError(
-                    f"{symbolic} is a scaled form of the tiled dimension {other}",
-                    "give it a symbol and a constraint of its own",
-                    at,
-                )
+        _, at = trace.symbolic_dims[name]
         extent = trace.extent(name)
         for symbol in sorted(extent.variables.difference(dynamic)):
             raise MissingSymbolError(f"{symbol} has no value", f"give {symbol} in subs", at)

@@ -7,22 +7,26 @@ import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import sympy
 from torch.fx import Graph, Node
 
 from wave_lang._location import Location, caller
-from wave_lang.errors import DTypeError, KernelError, UnsupportedError
+from wave_lang.errors import DTypeError, KernelError, ShapeError, UnsupportedError
 from wave_lang.frontend.annotations import KernelBufferUsage, checked_dims
+from wave_lang.frontend.placement import base, shifted
 from wave_lang.frontend.symbols import NotAnIndexError, Resolver, dim_name
-from wave_lang.ir import dtypes, functions, index, ops
+from wave_lang.ir import dtypes, encodings, functions, index, ops
 from wave_lang.ir.dtypes import DataType
 from wave_lang.ir.graph import Builder, type_of
 from wave_lang.ir.index import Expr
-from wave_lang.ir.types import Buffer, Dims, Parameter
+from wave_lang.ir.types import Buffer, Dims, Log, Parameter
+
+if TYPE_CHECKING:
+    from wave_lang.frontend.tiling import Tiling
 
 ACTIVE: ContextVar[Trace] = ContextVar("trace")
 
@@ -108,42 +112,64 @@ class Tile:
     __getitem__ = __iter__ = _refused("indexed or unpacked", "pick elements with an IndexMapping")
     __matmul__ = _refused("an operand of @", "use tkw.mma(a, b, acc)")
     __pow__ = __rpow__ = _refused("an operand of **", "multiply, or use tkw.powf or tkw.exp2")
-    __floordiv__ = __rfloordiv__ = _refused(
-        "an operand of //", "use /, which truncates integers, or tkw.apply_expr to round down"
-    )
+
+    def __floordiv__(self, other: Any) -> Tile:
+        return current().floor_divide(self, other)
+
+    def __rfloordiv__(self, other: Any) -> Tile:
+        return current().floor_divide(other, self)
+
+
+@dataclass(frozen=True)
+class Walk:
+    """An open while loop."""
+
+    offset: Expr
+    """Where the tile of its axis is in this step."""
+    outer_symbols: Mapping[str, Expr]
+    """The set symbols before the loop, in which the axis's symbol is still its extent."""
 
 
 class Trace:
     """Collects the graph while a kernel's function runs."""
 
-    def __init__(
-        self,
-        resolver: Resolver,
-        unit_dims: frozenset[str],
-        unmasked_dims: frozenset[str],
-        iterators: Mapping[Any, Any],
-    ) -> None:
-        self.resolver = resolver
-        self.unit_dims = unit_dims
-        """The dimensions that the constraints give one element per program."""
-        self.unmasked_dims = unmasked_dims
-        self.iterators = iterators
-        """The dimension of each symbol that `source=` and `target=` may use."""
+    def __init__(self, resolver: Resolver, tiling: Tiling) -> None:
+        self.resolver, self.tiling = resolver, tiling
+        self.unit_dims = tiling.unit_dims()
+        """The dimensions that have one element in each program."""
+        self.unmasked_dims = tiling.following_dims()
         self.builder = Builder()
         self.lets: list[str] = []
         """The symbol of each `Let`."""
-        self.set_before: dict[Graph, dict[str, Expr]] = {}
-        """The resolver's `set_symbols` as each region began."""
         self.parameters: dict[str, Parameter] = {}
+        self.allocations: dict[str, Buffer] = {}
+        self.logs: list[Log] = []
+        self.mapped: set[str] = set()
+        """The memories that are reached through more than a permutation."""
         self.symbolic_dims: dict[str, tuple[sympy.Expr, Location | None]] = {}
         self.open_axes: list[str] = []
+        self.walks: dict[str, Walk] = {}
+        """The open while loops, by axis."""
+        self.walked: set[str] = set()
+        """The axis of every while loop."""
+        self.conditions: list[Expr] = []
+        """The predicates of the open conditionals that differ from element to element."""
         self.predicates: set[Node] = set()
         """Truth values from `apply_expr`. They have its operand's dtype, yet also serve as i1."""
         self.lane_widths: list[tuple[Node, Any]] = []
         """The accesses that state their `elements_per_thread`."""
+        self._tile_variables: dict[str, Node] = {}
 
     def add(self, op: ops.Op, *operands: Node) -> Node:
         self.builder.location = caller()
+        if self._tile_variables:
+            op, operands = self._with_tile_variables(op, operands)
+        if isinstance(op, ops.Access) and not op.is_permutation:
+            self.mapped.add(op.memory)
+        for axis, walk in self.walks.items():
+            op = shifted(op, axis, walk.offset).substitute(
+                {str(base(axis)): base(axis) + walk.offset}
+            )
         node = self.builder.add(op, *operands)
         is_logic = getattr(op, "function", None) in _LOGIC
         keeps_truth = is_logic or isinstance(op, ops.Broadcast | ops.Squeeze)
@@ -151,20 +177,53 @@ class Trace:
             self.predicates.add(node)
         return node
 
+    def _with_tile_variables(
+        self, op: ops.Op, operands: tuple[Node, ...]
+    ) -> tuple[ops.Op, tuple[Node, ...]]:
+        """Makes an operand of each variable that has a value for every element."""
+        if isinstance(op, ops.Access):
+            applying = (c for c in self.conditions if op.writes or self._dims_in(c) <= {*op.dims})
+            op = replace(op, when=index.product([op.when, *applying]))
+        for name in sorted(op.variables & self._tile_variables.keys()):
+            tile = self._tile_variables[name]
+            allowed = op.dims if isinstance(op, ops.Access) else ()
+            extra = [dim for dim in type_of(tile).dims if dim not in allowed]
+            if extra and not isinstance(op, ops.Index):
+                symbol = name.partition("'")[0].replace("$", "the ")
+                raise ShapeError(
+                    f"{symbol} differs along {extra[0]}, "
+                    f"but this {op.name} needs one value of it there",
+                    f"reduce it along {extra[0]}, or give {extra[0]} tiles of size 1",
+                )
+            position = len(operands) - isinstance(op, ops.Store)
+            op = op.substitute({name: ops.operand(position)})
+            operands = (*operands[:position], tile, *operands[position:])
+        return op, operands
+
+    def _dims_in(self, expr: Expr) -> set[str]:
+        tiles = (self._tile_variables[name] for name in expr.variables & {*self._tile_variables})
+        return {dim for tile in tiles for dim in type_of(tile).dims}
+
+    def varies(self, expr: Expr) -> bool:
+        """Whether the expression has a value for every element of a tile."""
+        return bool(self._dims_in(expr))
+
     def let(self, symbol: str, value: Node) -> Expr:
         """A new variable that has the value."""
-        variable = f"{symbol}'{len(self.lets)}"
+        variable, value = f"{symbol}'{len(self.lets)}", self.squeezed(value, ())
         self.lets.append(symbol)
-        self.add(ops.Let(variable), value)
+        if type_of(value).dims:
+            ops.require_integers("the value of a symbol or a condition", [type_of(value)])
+            self._tile_variables[variable] = value
+        else:
+            self.add(ops.Let(variable), value)
         return index.var(variable, signed=True)
 
     @contextmanager
     def region(self) -> Iterator[Graph]:
         """A body. Symbols that are set in it get their old values back at its end."""
-        with self.builder.region() as body:
-            self.set_before[body] = dict(self.resolver.set_symbols)
+        with self.builder.region() as body, self.resolver.as_if(self.resolver.set_symbols):
             yield body
-        self.resolver.set_symbols = dict(self.set_before[body])
 
     def as_condition(self, node: Node) -> Node:
         return self.add(ops.Cast(dtypes.i1), node) if node in self.predicates else node
@@ -175,6 +234,8 @@ class Trace:
         for name, dim in zip(names, dims, strict=True):
             if name not in self.symbolic_dims:
                 self.symbolic_dims[name] = dim, at or caller()
+                if self.tiling.follows_with_one_element(dim):
+                    self.unit_dims |= {name}
         return names
 
     def dtype(self, dtype: Any) -> DataType:
@@ -183,7 +244,14 @@ class Trace:
         return dtype
 
     def extent(self, dim: str) -> Expr:
-        return self.resolver.index(*self.symbolic_dims[dim])
+        walks = (walk.outer_symbols for axis, walk in self.walks.items() if axis == dim)
+        with self.resolver.as_if(next(walks, self.resolver.set_symbols)):
+            return self.resolver.index(*self.symbolic_dims[dim])
+
+    def declared_extent(self, dim: str) -> Expr:
+        """As it is before any `set_symbol`."""
+        with self.resolver.as_if({}):
+            return self.resolver.index(*self.symbolic_dims[dim])
 
     def node(self, value: Any, what: str) -> Node:
         """The node of a value that has to be a tile."""
@@ -219,6 +287,13 @@ class Trace:
             operands = list(map(self.as_condition, operands))
         return Tile(self.add(ops.Elementwise(function), *operands))
 
+    def floor_divide(self, *values: Any) -> Tile:
+        operands = self.operands(values, "an operand of //")
+        dtype = ops.Elementwise(functions.DIV).result(list(map(type_of, operands))).dtype
+        if dtypes.is_float(dtype):
+            raise UnsupportedError(f"// is not defined for {dtype}", "use /, then round")
+        return Tile(self.add(ops.Index(ops.operand(0) // ops.operand(1), dtype), *operands))
+
     def squeezed(self, node: Node, keep: Dims) -> Node:
         """The tile without the unit dimensions that are not in `keep`."""
         for dim in type_of(node).dims:
@@ -240,7 +315,7 @@ class Trace:
                 return self._symbolic(expanded, dtype)
             value = int(expanded) if expanded.is_Integer else float(expanded)
         if dtypes.is_float(dtype):
-            return self.add(ops.Constant(repr(dtypes.rounded(float(value), dtype)), dtype))
+            return self.add(ops.Constant(repr(encodings.rounded(float(value), dtype)), dtype))
         low, high = dtypes.limits(dtype)
         if not math.isfinite(value) or value != int(value) or not low <= int(value) <= high:
             raise DTypeError(

@@ -33,6 +33,7 @@ class DataType:
 
 
 i1 = DataType("i1", "bool", 1, torch.bool)
+i4 = DataType("i4", "int", 4, torch.int8)
 i8 = DataType("i8", "int", 8, torch.int8)
 i16 = DataType("i16", "int", 16, torch.int16)
 i32 = DataType("i32", "int", 32, torch.int32)
@@ -47,7 +48,13 @@ f8e4m3fnuz = DataType("f8e4m3fnuz", "float", 8, torch.float8_e4m3fnuz)
 f8e5m2 = DataType("f8e5m2", "float", 8, torch.float8_e5m2)
 f8e5m2fnuz = DataType("f8e5m2fnuz", "float", 8, torch.float8_e5m2fnuz)
 
-EIGHT_BIT = (f8e4m3fn, f8e4m3fnuz, f8e5m2, f8e5m2fnuz)
+f8e8m0fnu = DataType("f8e8m0fnu", "float", 8, torch.float8_e8m0fnu)
+f6e2m3fn = DataType("f6e2m3fn", "float", 6, torch.float32)
+f4e2m1fn = DataType("f4e2m1fn", "float", 4, torch.float32)
+
+EIGHT_BIT = (f8e4m3fn, f8e4m3fnuz, f8e5m2, f8e5m2fnuz, f8e8m0fnu)
+SUB_BYTE = (i4, f6e2m3fn, f4e2m1fn)
+"""Only tiles have these. No tensor does, and PyTorch holds their values in a wider type."""
 FROM_TORCH = {t._torch: t for t in (i1, i8, i16, i32, i64, f16, bf16, f32, f64, *EIGHT_BIT)}
 
 
@@ -77,5 +84,6 @@ def limits(dtype: DataType) -> tuple[Number, Number]:
     return -(1 << dtype._bits - 1), (1 << dtype._bits - 1) - 1
 
 
-def rounded(value: float, dtype: DataType) -> float:
-    return torch.tensor(value, dtype=torch.float64).to(dtype._torch).item()
+def integer_like(dtype: DataType) -> DataType | None:
+    """The integer type of the same width."""
+    return next((t for t in (i4, i8, i16, i32, i64) if t._bits == dtype._bits), None)

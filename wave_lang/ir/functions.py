@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from wave_lang.ir import dtypes
+from wave_lang.ir import dtypes, encodings
 from wave_lang.ir.dtypes import DataType, Kind, Number
 
 _FLOAT: tuple[Kind, ...] = ("float",)
@@ -68,6 +68,7 @@ POW = Function("pow", _FLOAT, torch.pow)
 AND = Function("and", _BITS, torch.bitwise_and)
 OR = Function("or", _BITS, torch.bitwise_or)
 XOR = Function("xor", _BITS, torch.bitwise_xor)
+SHIFT_RIGHT = Function("shift_right", ("int",), torch.bitwise_right_shift)
 EQ = Function("eq", _ANY, torch.eq, is_predicate=True)
 NE = Function("ne", _ANY, lambda a, b: (a < b) | (a > b), is_predicate=True)
 LT = Function("lt", _NUMBER, torch.lt, is_predicate=True)
@@ -115,15 +116,14 @@ MIN = Reduction("min", MINIMUM, lambda dtype: dtypes.limits(dtype)[1], torch.ami
 
 def cast(x: Tensor, to: DataType) -> Tensor:
     """The reference meaning of a cast."""
-    target = dtypes.to_torch(to)
     if dtypes.is_float(to):
-        return x.to(dtypes.to_torch(dtypes.widened(to))).to(target)
+        return encodings.nearest(x.to(dtypes.to_torch(dtypes.widened(to))), to)
     if x.dtype == torch.bool:
-        return x if to == dtypes.i1 else -x.to(target)
+        return x if to == dtypes.i1 else -x.to(dtypes.to_torch(to))
     if x.is_floating_point():
         whole = dtypes.i64 if to == dtypes.i1 else to
         low, high = dtypes.limits(whole)
         x = x.double().nan_to_num(0.0)
         above = x >= -low
         x = torch.where(above, int(high), x.clamp(min=low).masked_fill(above, 0).long())
-    return (x & 1).bool() if to == dtypes.i1 else x.to(target)
+    return (x & 1).bool() if to == dtypes.i1 else encodings.nearest(x, to)

@@ -41,6 +41,12 @@ def domain_of(node: Node) -> Dims:
     return (*dims, op.folded_dim) if op.folded_dim and op.folded_dim not in dims else dims
 
 
+def result_dims(node: Node) -> Dims:
+    """The dimensions of the loops that compute a node: for most, its whole domain."""
+    is_dense = isinstance(op_of(node), ops.Mma | ops.Take)
+    return type_of(node).dims if is_dense else domain_of(node)
+
+
 def infer(op: Op, operands: Sequence[Node]) -> TileType | None:
     return op.result([type_of(node) for node in operands])
 
@@ -127,6 +133,28 @@ class Rewriter(Builder):
             op = replace(op, body=body)
             self.location = location_of(node)
         return self.add(op, *operands)
+
+
+def without_dead_code(graph: fx.Graph) -> fx.Graph:
+    live: set[Node] = set()
+    lets = {op.variable: n for n in walk(graph) if isinstance(op := op_of(n), ops.Let)}
+    pending = [node for node in walk(graph) if op_of(node).writes]
+    while pending:
+        node = pending.pop()
+        if node not in live:
+            live.add(node)
+            pending += operands_of(node)
+            pending += (lets[name] for name in op_of(node).variables & lets.keys())
+            for region in op_of(node).regions:
+                pending += (
+                    n for n in region.nodes if isinstance(n.target, ops.Carried | ops.Yield)
+                )
+
+    class Remover(Rewriter):
+        def visit_all(self, nodes: Iterable[Node]) -> None:
+            super().visit_all(node for node in nodes if node in live)
+
+    return Remover().run(graph)
 
 
 def map_ops(graph: fx.Graph, change: Callable[[Op], Op]) -> fx.Graph:

@@ -10,10 +10,10 @@ from torch import fx
 
 from wave_lang._location import Location
 from wave_lang.ir import index
-from wave_lang.ir.graph import op_of, walk
+from wave_lang.ir.graph import op_of, walk, walk_nested
 from wave_lang.ir.index import Expr
-from wave_lang.ir.ops import Iterate
-from wave_lang.ir.types import Buffer, Dims, Parameter
+from wave_lang.ir.ops import Access, Iterate, Read, While
+from wave_lang.ir.types import Buffer, Dims, Log, Parameter
 
 THREADS = index.var("$threads")
 """How many threads will share the grid. A CPU kernel sizes its blocks by it."""
@@ -68,6 +68,9 @@ class Kernel:
     """Once a target has chosen: a tile's vector lanes run along the first of these that it has."""
     derived: Mapping[str, Expr] = field(default_factory=dict)
     """Variables that are computed once for each launch, in order, from the sizes."""
+    allocations: tuple[Buffer, ...] = ()
+    """Memory that each workgroup has for itself."""
+    logs: tuple[Log, ...] = ()
     location: Location | None = field(default=None, compare=False)
 
     @cached_property
@@ -75,12 +78,30 @@ class Kernel:
         return {p.name: p for p in self.parameters if isinstance(p, Buffer)}
 
     @cached_property
-    def read(self) -> frozenset[str]:
-        return frozenset().union(*(op_of(node).reads for node in self.body.nodes))
+    def memories(self) -> dict[str, Buffer]:
+        return self.buffers | {buffer.name: buffer for buffer in self.allocations}
+
+    @cached_property
+    def changed(self) -> frozenset[str]:
+        """The memories that may change while it runs."""
+        accesses = (op for op in map(op_of, walk(self.body)) if isinstance(op, Access))
+        return frozenset(op.memory for op in accesses if op.writes or op.volatile)
 
     @cached_property
     def written(self) -> frozenset[str]:
-        return frozenset().union(*(op_of(node).writes for node in self.body.nodes))
+        """The parameters that are stored to."""
+        stored = (name for node in self.body.nodes for name in op_of(node).writes)
+        return frozenset(self.buffers).intersection(stored)
+
+    @cached_property
+    def waits(self) -> bool:
+        """Whether a workgroup may be waiting for another, so that all must run at once."""
+        return any(
+            isinstance(op := op_of(node), Read)
+            and op.volatile
+            and any(isinstance(op_of(loop), While) for loop in loops)
+            for node, loops in walk_nested(self.body)
+        )
 
     def expressions(self) -> Iterator[Expr]:
         """The index expressions of the graph."""
@@ -100,4 +121,5 @@ class Kernel:
         """Whether the loop's steps cover its axis once, in order."""
         dim = self.dimensions[loop.axis]
         whole = index.ceildiv(dim.extent, dim.span)
-        return dim.axis is None and (loop.start, loop.step, loop.count) == (index.ZERO, 1, whole)
+        is_shared_out = dim.axis is not None or dim.waves > 1
+        return not is_shared_out and (loop.start, loop.step, loop.count) == (index.ZERO, 1, whole)

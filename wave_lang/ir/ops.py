@@ -2,14 +2,16 @@
 
 An operation is the `target` of an fx node whose `args` are its operands. Operands broadcast by
 name, so one may lack any dimension of the operation. Index expressions in attributes speak of
-sizes, workgroup ids, `coordinate(dim)`, integer operands as `operand(i)`, and the variables of
-earlier `Let`s. An extent that is computed at run time is therefore just a variable in a bound.
+sizes, workgroup and wave ids, `step_number(axis)`, `coordinate(dim)`, integer operands as
+`operand(i)`, and the variables of earlier `Let`s. An extent that is computed at run time is
+therefore just a variable in a bound.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
 
 from torch import fx
 
@@ -36,6 +38,11 @@ def operand(position: int) -> Expr:
     return index.var(f"#{position}", signed=True)
 
 
+def step_number(axis: str) -> Expr:
+    """Counts the steps of the open loop over `axis`, from 0."""
+    return index.var(f"$step.{axis}")
+
+
 def union(*groups: Dims) -> Dims:
     """Every dimension once, in the order of the longest group."""
     return tuple(dict.fromkeys(d for dims in sorted(groups, key=len, reverse=True) for d in dims))
@@ -59,7 +66,7 @@ def _require_within(what: str, tile: TileType, dims: Dims, cure: str) -> None:
         )
 
 
-def _require_integers(what: str, types: Sequence[TileType]) -> None:
+def require_integers(what: str, types: Sequence[TileType]) -> None:
     for tile in types:
         if dtypes.is_float(tile.dtype):
             raise DTypeError(
@@ -84,6 +91,18 @@ class Op:
 
     def expressions(self) -> Iterator[Expr]:
         return iter(())
+
+    def substitute(self, values: Mapping[str, Expr | int]) -> Self:
+        """The operation with these values in its own index expressions."""
+
+        def changed(x: Any) -> Any:
+            if isinstance(x, tuple):
+                return tuple(map(changed, x))
+            return x.substitute(values) if isinstance(x, Expr) else x
+
+        op: Any = self
+        new: Self = replace(op, **{f.name: changed(getattr(op, f.name)) for f in fields(op)})
+        return new
 
     @property
     def variables(self) -> frozenset[str]:
@@ -145,7 +164,7 @@ class Index(Op):
     dtype: DataType
 
     def result(self, operands: Sequence[TileType]) -> TileType:
-        _require_integers("an operand of apply_expr", operands)
+        require_integers("an operand of apply_expr", operands)
         return TileType(union(*(t.dims for t in operands), coordinates_in(self.expr)), self.dtype)
 
     def expressions(self) -> Iterator[Expr]:
@@ -194,6 +213,35 @@ class Cast(Op):
 
 
 @dataclass(frozen=True)
+class Bitcast(Op):
+    """The same bits, as a type of the same width."""
+
+    dtype: DataType
+
+    def result(self, operands: Sequence[TileType]) -> TileType:
+        return TileType(operands[0].dims, self.dtype)
+
+
+@dataclass(frozen=True)
+class Take(Op):
+    """For each element, the operand's at the coordinate `at` of `dim`, or 0 if not in its tile."""
+
+    dim: str
+    at: Expr
+
+    def result(self, operands: Sequence[TileType]) -> TileType:
+        kept = tuple(d for d in operands[0].dims if d != self.dim)
+        return TileType(tuple(dict.fromkeys(kept + coordinates_in(self.at))), operands[0].dtype)
+
+    def expressions(self) -> Iterator[Expr]:
+        yield self.at
+
+    @property
+    def folded_dim(self) -> str:
+        return self.dim
+
+
+@dataclass(frozen=True)
 class Broadcast(Op):
     """Adds and reorders dimensions. No data moves."""
 
@@ -234,6 +282,7 @@ class Access(Op):
     """Touches `memory[index]` for each element of a tile that is within `bounds`.
 
     An element out of bounds, or whose address is outside the tensor, reads 0 and writes nothing.
+    So does one for which `when`, a predicate, is 0.
     """
 
     memory: str
@@ -241,9 +290,13 @@ class Access(Op):
     dims: Dims
     index: tuple[Expr, ...]
     bounds: Bounds
+    when: Expr = field(default=index.ONE, kw_only=True)
+    volatile: bool = field(default=False, kw_only=True)
+    """Other workgroups may be at the same memory, so no access moves past this one."""
 
     def expressions(self) -> Iterator[Expr]:
         yield from self.index
+        yield self.when
         yield from (limit for _, limit in self.bounds)
 
     @property
@@ -252,7 +305,7 @@ class Access(Op):
         return len(self.index) == len(own) and set(self.index) == own
 
     def _check_dynamic_values(self, values: Sequence[TileType]) -> None:
-        _require_integers("a dynamic value", values)
+        require_integers("a dynamic value", values)
         for tile in values:
             _require_within("a dynamic value", tile, self.dims, "index it like the tile")
 
@@ -269,10 +322,10 @@ class Read(Access):
 
 
 @dataclass(frozen=True)
-class Write(Access):
-    """The value is the last operand."""
+class Store(Access):
+    """An access that changes memory. The value is the last operand."""
 
-    def result(self, operands: Sequence[TileType]) -> None:
+    def result(self, operands: Sequence[TileType]) -> TileType | None:
         *dynamic, value = operands
         self._check_dynamic_values(dynamic)
         _require_within(
@@ -286,10 +339,35 @@ class Write(Access):
                 f"cannot write {value.dtype} to {self.memory}, which holds {self.dtype}",
                 f"convert the value with tkw.cast(x, tkl.{self.dtype})",
             )
+        return None
 
     @property
     def writes(self) -> frozenset[str]:
         return frozenset([self.memory])
+
+
+@dataclass(frozen=True)
+class Write(Store):
+    pass
+
+
+@dataclass(frozen=True)
+class Atomic(Store):
+    """Combines each element with memory, in any order. The result is what was there before."""
+
+    function: Function
+
+    @property
+    def name(self) -> str:
+        return f"atomic_{self.function.name}"
+
+    def result(self, operands: Sequence[TileType]) -> TileType:
+        super().result(operands)
+        return TileType(self.dims, Elementwise(self.function).result(operands[-1:]).dtype)
+
+    @property
+    def reads(self) -> frozenset[str]:
+        return self.writes
 
 
 @dataclass(frozen=True)
@@ -298,6 +376,8 @@ class Fold(Op):
 
     dim: str
     limit: Expr
+    block: bool = field(default=False, kw_only=True)
+    """Whether it runs on through the tiles of all the workgroup's waves."""
 
     def expressions(self) -> Iterator[Expr]:
         yield self.limit
@@ -309,10 +389,7 @@ class Fold(Op):
 
 @dataclass(frozen=True)
 class Reduce(Fold):
-    """Over one wave's tile or, with `block`, over the tiles of the workgroup's waves."""
-
     reduction: Reduction
-    block: bool = False
 
     @property
     def name(self) -> str:
@@ -329,7 +406,7 @@ class Reduce(Fold):
 
 @dataclass(frozen=True)
 class Scan(Fold):
-    """Inclusive prefix sums, within one wave's tile. The result has `dim` last."""
+    """Inclusive prefix sums. The result has `dim` last."""
 
     def result(self, operands: Sequence[TileType]) -> TileType:
         total = Reduce(self.dim, self.limit, SUM).result(operands)
@@ -368,7 +445,7 @@ class Let(Op):
     variable: str
 
     def result(self, operands: Sequence[TileType]) -> None:
-        _require_integers("the value of a symbol or a condition", operands)
+        require_integers("the value of a symbol or a condition", operands)
         _require_within("the value", operands[0], (), "reduce it to one element")
 
     @property
@@ -404,11 +481,20 @@ class Conditional(Nested):
 
 
 @dataclass(frozen=True)
-class Iterate(Nested):
+class Loop(Nested):
+    """The operands are the first carried values, and `body` begins with a `Carried` for each."""
+
+
+@dataclass(frozen=True)
+class While(Loop):
+    """Runs for as long as its first carried value, an `i1` without dimensions, is true."""
+
+
+@dataclass(frozen=True)
+class Iterate(Loop):
     """A counted loop. In step `i`, the tile of `axis` is moved by `start + i * step * span`.
 
-    The operands are the first carried values. `body` begins with a `Carried` for each. Where a
-    carried value has the loop's axis, its elements at or past `limit` keep their old values.
+    Where a carried value has that axis, its elements at or past `limit` keep their old values.
     """
 
     axis: str
@@ -416,6 +502,10 @@ class Iterate(Nested):
     step: int = 1
     start: Expr = index.ZERO
     count: Expr = index.ZERO
+
+    @property
+    def counter(self) -> str:
+        return str(step_number(self.axis))
 
     def expressions(self) -> Iterator[Expr]:
         yield self.start

@@ -25,6 +25,7 @@ def value_names(kernel: Kernel) -> dict[fx.Node, str]:
 def print_kernel(kernel: Kernel) -> str:
     lines = [f"kernel {kernel.name}"]
     lines += [f"  {_parameter(p)}" for p in kernel.parameters]
+    lines += [f"  allocation {b.name}: {b.dtype}{list(b.shape)}" for b in kernel.allocations]
     lines += [f"  let {name} = {expr}" for name, expr in kernel.derived.items()]
     lines += [f"  {_dimension(d)}" for d in kernel.dimensions.values()]
     lines.append(f"  grid {list(kernel.grid)}")
@@ -69,6 +70,10 @@ def _attributes(op: Any) -> Iterator[str]:
     if isinstance(op, ops.Access):
         yield f"{op.memory}{list(op.index)}"
         yield "if(" + ", ".join(f"@{dim} < {limit}" for dim, limit in op.bounds) + ")"
+        if op.when != index.ONE:
+            yield f"when({op.when})"
+        if op.volatile:
+            yield "volatile"
         if isinstance(op, ops.Write):
             yield f"over{show(op.dims)}"
         return

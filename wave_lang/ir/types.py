@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from wave_lang._location import Location
 from wave_lang.ir import index
@@ -109,6 +110,23 @@ class Scalar:
 
 
 Parameter = Buffer | Scalar
+
+
+@dataclass(frozen=True)
+class Log:
+    """What to do after a call with the hidden parameter that a `debug_log` writes."""
+
+    parameter: str
+    label: str
+    symbolic_shape: tuple[Any, ...]
+    iteration_dimensions: tuple[Any, ...]
+    printer: Callable[..., Any] | None
+    handler: Callable[..., Any] | None
+
+
+def is_hidden(name: str) -> bool:
+    """Whether a parameter is the compiler's own, which a call makes and fills with zeros."""
+    return name.startswith("$")
 
 
 def size_source(parameters: Iterable[Parameter], symbol: str) -> tuple[Buffer, int] | None:

@@ -9,6 +9,7 @@ from torch import fx
 from wave_lang.errors import CompileError, KernelError
 from wave_lang.ir import index, ops
 from wave_lang.ir.graph import (
+    axes_of,
     carried_of,
     domain_of,
     infer,
@@ -19,7 +20,7 @@ from wave_lang.ir.graph import (
     yielded_of,
 )
 from wave_lang.ir.index import Expr
-from wave_lang.ir.kernel import THREADS, Kernel, workgroup_id
+from wave_lang.ir.kernel import THREADS, Kernel, wave_id, workgroup_id
 
 
 def verify(kernel: Kernel, after: str) -> None:
@@ -43,6 +44,7 @@ def _violations(kernel: Kernel) -> Iterator[str]:
             yield f"dimension {dim.name} has an empty tile"
         for expr in (dim.extent, dim.span, dim.start):
             yield from _unknown(expr, sizes | ids, f"dimension {dim.name}")
+    ids |= {str(wave_id(dim.name)) for dim in kernel.dimensions.values() if dim.waves > 1}
     yield from _region(kernel, kernel.body, set(), sizes | ids)
 
 
@@ -57,7 +59,8 @@ def _region(kernel: Kernel, graph: fx.Graph, outer: set[fx.Node], known: set[str
         for problem in _node(kernel, node, visible, known):
             yield f"{op_of(node).name} at {location_of(node)}: {problem}"
         for region in op_of(node).regions:
-            yield from _region(kernel, region, visible, known)
+            counters = {str(ops.step_number(axis)) for axis in axes_of([node])}
+            yield from _region(kernel, region, visible, known | counters)
         visible.add(node)
         if isinstance(op := op_of(node), ops.Let):
             known.add(op.variable)
@@ -79,12 +82,12 @@ def _node(kernel: Kernel, node: fx.Node, visible: set[fx.Node], known: set[str])
     for expr in op.expressions():
         yield from _unknown(expr, known.union(map(str, local)), "it")
     if isinstance(op, ops.Access):
-        buffer = kernel.buffers.get(op.memory)
+        buffer = kernel.memories.get(op.memory)
         if buffer is None or (buffer.dtype, len(buffer.dims)) != (op.dtype, len(op.index)):
             yield f"it does not fit parameter {op.memory}"
     if isinstance(op, ops.Squeeze) and kernel.dimensions[op.dim].span != index.ONE:
         yield f"the tile of {op.dim} has more than one element"
-    if isinstance(op, ops.Iterate):
+    if isinstance(op, ops.Loop):
         yield from _loop(node)
 
 

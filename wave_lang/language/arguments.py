@@ -55,7 +55,7 @@ def _checked(kernel: str, parameter: Parameter, value: Any) -> Any:
     if not isinstance(value, Tensor):
         raise ArgumentError(f"{what} is of type {type(value).__name__}", "pass a torch.Tensor")
     wanted = dtypes.to_torch(parameter.dtype)
-    if value.dtype != wanted:
+    if value.dtype != wanted and (value.dtype, wanted) != (torch.uint8, torch.int8):
         raise ArgumentError(
             f"{what} has dtype {value.dtype}, but is declared {parameter.dtype}",
             f"convert it with .to({wanted})",
@@ -184,6 +184,15 @@ def _unusable(tensor: Tensor, is_written: bool) -> tuple[str, str] | None:
     if not tensor.is_contiguous() and repeats_elements(tensor):
         return "is written, but some of its elements share memory", "pass tensor.contiguous()"
     return None
+
+
+def zeros_for(buffer: Buffer, sizes: Mapping[str, int]) -> Tensor:
+    for symbol in sorted(variables_in(buffer.declared) - sizes.keys()):
+        raise MissingSymbolError(
+            f"{symbol} has no value", f"give {symbol} in subs", buffer.location
+        )
+    shape = [max(evaluate(size, sizes), 0) for size in buffer.declared]
+    return torch.zeros(shape).to(dtypes.to_torch(buffer.dtype))
 
 
 def layout_of(tensor: Tensor) -> Layout:

@@ -2,65 +2,84 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
-from torch.fx import Node
 
 from wave_lang._location import caller
-from wave_lang.errors import DTypeError, KernelError, ShapeError
+from wave_lang.errors import DTypeError, KernelError
 from wave_lang.frontend.symbols import IndexSymbol
-from wave_lang.frontend.tracer import Tile, Trace, current, is_number
-from wave_lang.ir import ops
+from wave_lang.frontend.tracer import Tile, current, is_number
+from wave_lang.ir import dtypes, index, ops
 from wave_lang.ir.graph import type_of
-from wave_lang.ir.types import show
-
-
-def _single(trace: Trace, value: Any, what: str) -> Node:
-    node = trace.squeezed(trace.node(value, what), ())
-    if dims := type_of(node).dims:
-        raise ShapeError(
-            f"{what} must have one element, but has dimensions {show(dims)}",
-            f"reduce it, or give {dims[0]} tiles of size 1",
-        )
-    return node
+from wave_lang.language.loops import first_values, next_values, repeat_while, unpacked
 
 
 def set_symbol(symbol: IndexSymbol, register_: Tile, *, tag: str | None = None) -> None:
     """Give the symbol this value, from here to the end of the enclosing loop or conditional.
 
     It holds in mappings, bounds, expressions and loop counts. If the symbol is a dimension, it is
-    that dimension's new extent.
+    that dimension's new extent; if it is the axis of a while loop, it is the axis's next value.
+    A tile of several elements gives each element of an access or an expression its own value.
     """
     trace = current()
     if not isinstance(symbol, sympy.Symbol) or symbol.name.startswith("$"):
         raise DTypeError(f"set_symbol cannot set {symbol}", "pass a symbol such as tkl.sym.OFFSET")
-    if symbol.name in trace.open_axes:
+    name = symbol.name
+    if name in trace.open_axes:
         raise KernelError(
             f"the extent of {symbol} is set inside a loop over it", "set it before the loop"
         )
-    value = _single(trace, register_, f"the value for {symbol}")
-    trace.resolver.set_symbols[symbol.name] = trace.let(symbol.name, value)
+    value = trace.let(name, trace.node(register_, f"the value for {symbol}"))
+    trace.resolver.set_symbols[name] = value
+    is_single = trace.tiling.vector_shapes.get(name) == 1 and not trace.tiling.is_tiled(name)
+    if trace.varies(value) and is_single:
+        # The symbol is no extent here, but a coordinate for each element.
+        trace.tiling.batch_dims.add(name)
+        trace.unit_dims |= {name}
+        trace.unmasked_dims |= {name}
 
 
-def conditional(condition: Any, *, tag: str | None = None) -> Callable[[Callable[[], Any]], None]:
-    """Run the decorated function if a predicate of symbols, or a one-element tile, is not 0."""
+def conditional(
+    condition: Any, else_return: Sequence[Tile] | None = None, *, tag: str | None = None
+) -> Callable[[Callable[[], Any]], Any]:
+    """Run the decorated function where a predicate of symbols, or a tile, is not 0.
+
+    With `else_return`, the function's name becomes what it returns, or else those tiles.
+    """
     trace, at = current(), caller()
     if is_number(condition):
         test = trace.resolver.index(condition)
     else:
-        test = trace.let("$condition", _single(trace, condition, "the condition"))
+        test = trace.let("$condition", trace.node(condition, "the condition"))
+    holds = 1 - index.equal(test, 0)
+    defaults = first_values(trace, [] if else_return is None else else_return, "else_return")
 
-    def run(function: Callable[[], Any]) -> None:
-        with trace.region() as body:
-            if function() is not None:
+    def run(function: Callable[[], Any]) -> Any:
+        def results() -> list[Any]:
+            returned = function()
+            if returned is not None and not defaults:
                 raise KernelError(
                     "a conditional has no results, but its function returns one",
-                    "write the value inside it, or choose between values with tkw.select",
+                    "write the value inside it, or pass else_return=[value otherwise]",
                     at,
                 )
-            trace.add(ops.Yield())
-        trace.add(ops.Conditional(body, test))
+            return next_values(trace, returned, list(map(type_of, defaults)), at)
+
+        if not defaults and not trace.varies(test):
+            with trace.region() as body:
+                trace.add(ops.Yield(), *results())
+            trace.add(ops.Conditional(body, test))
+            return None
+        flag = trace.add(ops.Index(holds, dtypes.i1))
+        if not trace.varies(test):
+            done = trace.number(0, dtypes.i1)
+            return unpacked(repeat_while(trace, flag, defaults, lambda _: [done, *results()]))
+        trace.conditions.append(holds)
+        with trace.resolver.as_if(trace.resolver.set_symbols):
+            pairs = list(zip(results(), defaults, strict=True))
+        trace.conditions.pop()
+        return unpacked([trace.add(ops.Select(), flag, *pair) for pair in pairs]) if pairs else None
 
     return run

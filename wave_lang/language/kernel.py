@@ -13,16 +13,21 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
 
-from wave_lang._files import replacing
+from wave_lang._location import LEVEL
 from wave_lang.compiler import iree_compile
 from wave_lang.compiler.binary import Binary, compile_binary, lower
+from wave_lang.compiler.files import write_requested_files
 from wave_lang.compiler.options import (
     WaveCompileOptions,
+    check_options,
     cpu_name,
+    location_level,
     named_subs,
     symbol_name,
     target_of,
@@ -36,16 +41,19 @@ from wave_lang.errors import (
     OptionError,
     SignatureError,
 )
-from wave_lang.frontend.constraints import Constraint
+from wave_lang.frontend.constraints import Constraint, IteratorBindings
 from wave_lang.frontend.definition import Definition, Outline
 from wave_lang.ir import dtypes, index
 from wave_lang.ir.kernel import Kernel
 from wave_lang.ir.printer import print_kernel
-from wave_lang.ir.types import Buffer, Parameter, size_source
+from wave_lang.ir.types import Buffer, Parameter, is_hidden, size_source
 from wave_lang.language import arguments as checks
-from wave_lang.language.watch import Watched, has_changed, watch
+from wave_lang.language import debug
+from wave_lang.language.benchmark import benchmark
+from wave_lang.language.watch import NEVER_CURRENT, Watched, has_changed, watch
 from wave_lang.launch import host
 from wave_lang.launch._native import Launcher
+from wave_lang.passes.bounds import FAULTS, check_bounds, raise_first_fault
 from wave_lang.targets.cpu.machine import Machine, machine_for
 from wave_lang.targets.interpreter.grid import interpret
 
@@ -56,7 +64,9 @@ _DLPACK_FLOATS = {
     dtypes.f8e4m3fnuz: 11,
     dtypes.f8e5m2: 12,
     dtypes.f8e5m2fnuz: 13,
+    dtypes.f8e8m0fnu: 14,
 }
+_name = attrgetter("name")
 
 
 class _Compiling:
@@ -96,9 +106,11 @@ class _Callable(Launcher):
     def _machine(self) -> Machine:
         return machine_for(cpu_name(self._options.target_cpu))
 
-    def _start(self, signature: Kernel | Outline) -> None:
+    def _start(self, signature: Kernel | Outline, variables: Watched = ()) -> None:
         parameters = [_native_parameter(p, signature.written) for p in signature.parameters]
         self._reset(parameters, self._result)
+        hides = any(is_hidden(p.name) for p in signature.parameters)
+        self._watched = NEVER_CURRENT if hides or self._options.run_bench else variables
 
     def _load(self, b: Binary) -> None:
         if missing := host.missing_features(self._machine.cpu):
@@ -108,39 +120,61 @@ class _Callable(Launcher):
                 'use target_cpu="host" to run it here',
             )
         try:
-            self._add_variant(b.image, b.dense, b.zeros, b.derived, b.words, b.workgroups, b.cycles)
+            self._add_variant(
+                b.image, b.dense, b.zeros, b.derived, b.words, b.workgroups, b.cycles, b.together
+            )
         except RuntimeError as error:
             raise CompileError(f"the binary of {self._name} cannot be loaded: {error}") from None
 
     def _call_slowly(self, /, *args: Any, **kwargs: Any) -> str | None:
         signature = self._signature()
-        arguments = checks.bind(self._name, signature.parameters, args, kwargs)
-        checks.prepare_tensors(self._name, arguments, signature.written)
-        sizes = checks.check_shapes(self._name, signature.parameters, arguments)
+        visible = [p for p in signature.parameters if not is_hidden(p.name)]
+        logs = kwargs.pop("debug_logs", None) if "debug_logs" not in map(_name, visible) else None
+        if not isinstance(logs, dict | None):
+            raise ArgumentError(f"debug_logs is {logs!r}", "pass a dict to be filled")
+        arguments = checks.bind(self._name, visible, args, kwargs)
+        checks.prepare_tensors(self._name, arguments, signature.written & arguments.keys())
+        sizes = checks.check_shapes(self._name, visible, arguments)
+        for p in signature.parameters:
+            if isinstance(p, Buffer) and is_hidden(p.name):
+                arguments[p.name] = checks.zeros_for(p, sizes)
+        if self._options.run_bench:
+            benchmark(partial(self._run, sizes), arguments, signature.written, self._options)
+        self._run(sizes, arguments)
+        debug.report(signature.logs, arguments, {} if logs is None else logs)
+        if FAULTS in arguments:
+            raise_first_fault(self._graph(sizes), arguments[FAULTS].tolist())
+        return self._result
+
+    def _run(self, sizes: Mapping[str, int], arguments: Mapping[str, Any]) -> None:
         if target_of(self._options) == "interpreter":
             with torch.no_grad():
                 for name, result in interpret(self._graph(sizes), arguments, sizes).items():
                     arguments[name].copy_(result)
-            return self._result
-        launch = functools.partial(self._launch, tuple(arguments.values()), True)
+            return
+        launch = partial(self._launch, tuple(arguments.values()), True)
         try:
             if not launch():
                 with _Compiling.lock:
                     # Another thread may have compiled the variant while this one waited.
                     if not launch():
-                        self._add_variant_for(self._graph(sizes), arguments)
+                        self._add_variant_for(sizes, arguments)
                         if not launch():
                             raise CompileError(
                                 f"the launcher refuses the arguments of {self._name}"
                             )
-        except OverflowError:
+        except OverflowError as most:
             raise ArgumentError(
-                f"with sizes {sizes}, {self._name} needs 2**32 workgroups or more",
+                f"with sizes {sizes}, {self._name} needs more than {most} workgroups",
                 "use larger tiles",
             ) from None
-        return self._result
 
-    def _add_variant_for(self, kernel: Kernel, arguments: Mapping[str, Any]) -> None:
+    def _add_variant_for(self, sizes: Mapping[str, int], arguments: Mapping[str, Any]) -> None:
+        def fits(buffer: Buffer, axis: int) -> bool:
+            size = arguments[buffer.name].shape[axis]
+            return bool(size == checks.evaluate(buffer.declared[axis], sizes))
+
+        kernel = _with_declared_sizes(self._graph(sizes), fits)
         parameters = tuple(
             replace(p, layout=checks.layout_of(arguments[p.name])) if isinstance(p, Buffer) else p
             for p in kernel.parameters
@@ -149,14 +183,35 @@ class _Callable(Launcher):
         self._load(compile_binary(kernel, self._machine, self._options))
 
 
+def _with_declared_sizes(kernel: Kernel, fits: Callable[[Buffer, int], bool]) -> Kernel:
+    """A mapped argument's inner sizes are usually as declared, which spares strides and checks."""
+
+    def specialised(p: Parameter) -> Parameter:
+        if not isinstance(p, Buffer) or not p.own_size:
+            return p
+        physical = list(p.physical or [None] * len(p.dims))
+        for axis, size in enumerate(p.declared):
+            if axis and size.variables.issubset(kernel.dynamic) and fits(p, axis):
+                physical[axis] = physical[axis] or size
+        return replace(p, physical=tuple(physical))
+
+    return replace(kernel, parameters=tuple(map(specialised, kernel.parameters)))
+
+
 class WaveKernel(_Callable):
     """What `@wave` returns. Call it with tensors: sizes come from them, and outputs are written."""
 
-    def __init__(self, definition: Definition, subs: Mapping[str, Any]) -> None:
-        super().__init__(definition.name, WaveCompileOptions())
+    def __init__(
+        self,
+        definition: Definition,
+        subs: Mapping[str, Any],
+        options: WaveCompileOptions | None = None,
+    ) -> None:
+        super().__init__(definition.name, options or WaveCompileOptions())
         functools.update_wrapper(self, definition.function, updated=())
         self._definition, self._subs = definition, subs
         self._outline: Outline | None = None
+        self._variables: Watched = ()
 
     def __reduce__(self) -> str:
         return self._definition.function.__qualname__
@@ -166,10 +221,11 @@ class WaveKernel(_Callable):
 
     def _signature(self) -> Outline:
         with _Compiling.lock:
-            if self._outline is None or has_changed(self._watched):
+            if self._outline is None or has_changed(self._variables):
                 self._outline = self._definition.outline(self._subs)
-                self._start(self._outline)
-                self._watched = watch(self._definition.function)
+                variables = watch(self._definition.function)
+                self._start(self._outline, variables)
+                self._variables = variables
             return self._outline
 
     def _graph(self, sizes: Mapping[str, int]) -> Kernel:
@@ -206,18 +262,19 @@ class CompiledKernel(_Callable):
     def __init__(self, kernel: Kernel, options: WaveCompileOptions) -> None:
         super().__init__(kernel.name, options)
         self._kernel = kernel
-        binary = None
+        binary, likely = None, _with_declared_sizes(kernel, lambda buffer, axis: True)
         if target_of(options) == "interpreter":
             run_passes(kernel, [], options.print_ir_before, options.print_ir_after)
             self._result = print_kernel(kernel)
         elif options.compile_to_mlir:
-            self._result = lower(kernel, self._machine, options).text
+            self._result = lower(likely, self._machine, options).text
         else:
-            binary = compile_binary(kernel, self._machine, options)
+            binary = compile_binary(likely, self._machine, options)
             self._result = binary.mlir
         self._start(kernel)
         if binary and not host.missing_features(self._machine.cpu):
             self._load(binary)
+        write_requested_files(kernel, self._result, lambda: self._machine, options)
 
     @property
     def asm(self) -> str:
@@ -275,16 +332,21 @@ def wave_compile(
     target = target_of(options)
     options = copy.copy(options)
     options.target = target
-    if not isinstance(options.dynamic_symbols, list | tuple | set | frozenset | None):
-        raise OptionError(
-            f"dynamic_symbols is {options.dynamic_symbols!r}", "give a list, like [M]"
-        )
+    check_options(options)
     dynamic = {symbol_name(s, "dynamic_symbols") for s in options.dynamic_symbols or ()}
-    graph = definition_of(kernel, "wave_compile").build(named_subs(options.subs), dynamic)
-    compiled = CompiledKernel(graph, options)
-    if options.print_mlir:
-        print(compiled.asm)
-    if options.print_mlir_file:
-        with replacing(options.print_mlir_file) as draft:
-            draft.write_text(compiled.asm)
-    return compiled
+    token = LEVEL.set(location_level(options))
+    try:
+        graph = definition_of(kernel, "wave_compile").build(named_subs(options.subs), dynamic)
+    finally:
+        LEVEL.reset(token)
+    return CompiledKernel(check_bounds(graph) if options.use_bound_check else graph, options)
+
+
+def wave_sim(
+    constraints: Sequence[Constraint] | None = None,
+) -> Callable[[Callable[..., Any]], WaveKernel]:
+    """Make a kernel that the interpreter runs, with no need for `subs`. The tiling is ignored."""
+    scope = dict(sys._getframe(1).f_locals)
+    kept = [c for c in constraints or () if isinstance(c, IteratorBindings)]
+    options = WaveCompileOptions(target="interpreter")
+    return lambda function: WaveKernel(Definition(function, kept, scope, hints=False), {}, options)

@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from wave_lang.errors import KernelError, ShapeError, UnsupportedError
 from wave_lang.frontend.annotations import split_subscript
-from wave_lang.frontend.constraints import GenericDot, MMAType, check_mma_type
+from wave_lang.frontend.constraints import GenericDot, MMAType, ScaledMMAType, check_mma_type
 from wave_lang.frontend.symbols import IndexExpr
 from wave_lang.frontend.tracer import Tile, current
 from wave_lang.ir import functions, ops
@@ -108,7 +108,7 @@ def apply_expr(
     return Tile(node)
 
 
-def _operand_and_dim(reduction: object, arg: Tile, init: Any, dim: Any) -> tuple[Node, str]:
+def operand_and_dim(reduction: object, arg: Tile, init: Any, dim: Any) -> tuple[Node, str]:
     trace = current()
     node = trace.node(arg, f"the operand of {reduction}")
     dims = type_of(node).dims
@@ -129,8 +129,10 @@ def _operand_and_dim(reduction: object, arg: Tile, init: Any, dim: Any) -> tuple
 
 def _reduce(reduction: functions.Reduction, arg: Tile, init: Any, dim: Any, block: bool) -> Tile:
     trace = current()
-    node, name = _operand_and_dim(reduction, arg, init, dim)
-    result = Tile(trace.add(ops.Reduce(name, trace.extent(name), reduction, bool(block)), node))
+    node, name = operand_and_dim(reduction, arg, init, dim)
+    result = Tile(
+        trace.add(ops.Reduce(name, trace.extent(name), reduction, block=bool(block)), node)
+    )
     if isinstance(init, Tile) and name in type_of(init._node).dims:
         raise ShapeError(
             f"the init of {reduction} has the reduced dimension {name}",
@@ -160,11 +162,13 @@ def min(
     return _reduce(functions.MIN, arg, init, dim, block)
 
 
-def cumsum(arg: Tile, init: Any = None, dim: Any = None, *, tag: str | None = None) -> Tile:
-    """The inclusive prefix sums of the wave's tile along `dim`, plus `init`."""
+def cumsum(
+    arg: Tile, init: Any = None, dim: Any = None, block: bool = False, *, tag: str | None = None
+) -> Tile:
+    """The inclusive prefix sums along `dim`, plus `init`. `block` runs on through the waves."""
     trace = current()
-    node, name = _operand_and_dim("cumsum", arg, init, dim)
-    sums = trace.add(ops.Scan(name, trace.extent(name)), node)
+    node, name = operand_and_dim("cumsum", arg, init, dim)
+    sums = trace.add(ops.Scan(name, trace.extent(name), block=bool(block)), node)
     result = Tile(trace.add(ops.Broadcast(type_of(node).dims), sums))
     return result if init is None else result + init
 
@@ -173,7 +177,7 @@ def mma(
     lhs: Tile,
     rhs: Tile,
     acc: Tile,
-    mma_type: MMAType | GenericDot | None = None,
+    mma_type: MMAType | ScaledMMAType | GenericDot | None = None,
     *,
     tag: str | None = None,
 ) -> Tile:

@@ -12,6 +12,9 @@ from typing import Any
 
 Watched = tuple[tuple[dict[str, Any] | CellType, str, Any], ...]
 
+NEVER_CURRENT: Watched = (({}, "", ...),)
+"""Sends every call of a kernel through Python."""
+
 
 def _global_names(code: CodeType) -> Iterator[str]:
     yield from (i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL")

@@ -15,5 +15,6 @@ class Launcher:
         words: Sequence[int],
         workgroups: Sequence[int],
         cycles: Sequence[int],
+        together: bool,
     ) -> None: ...
     def _launch(self, arguments: tuple[Any, ...], vetted: bool) -> bool: ...

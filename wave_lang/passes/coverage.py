@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from wave_lang.ir import ops
+from wave_lang.ir import index, ops
 from wave_lang.ir.graph import op_of, walk_nested
 from wave_lang.ir.kernel import Kernel
 
@@ -20,7 +20,7 @@ def writes_all_of(kernel: Kernel, parameter: str) -> bool:
         op = op_of(node)
         if isinstance(op, ops.Write) and op.memory == parameter:
             around = [loop for loop in map(op_of, loops) if isinstance(loop, ops.Iterate)]
-            is_certain = len(around) == len(loops)
+            is_certain = len(around) == len(loops) and op.when == index.ONE
             if is_certain and (op.index, set(op.bounds)) == whole and _sweeps(kernel, op, around):
                 return True
     return False

@@ -23,12 +23,13 @@ def hoist_invariants(kernel: Kernel) -> Kernel:
     class Hoister(Rewriter):
         def visit(self, node: Node, operands: list[Node]) -> Node:
             op = op_of(node)
-            if op.is_structural or op.writes or op.reads & kernel.written:
+            if op.is_structural or op.writes or op.reads & kernel.changed:
                 return self.copy(node, op, operands)
             moving = [
                 level
                 for level, around in enumerate(loops_around[node], start=1)
-                if set(axes_of([around])) & set(domain_of(node))
+                for axis in axes_of([around])
+                if axis in domain_of(node) or str(ops.step_number(axis)) in op.variables
             ]
             defined = [self.regions.index(operand.graph) for operand in operands]
             defined += (let_depths[name] for name in op.variables & let_depths.keys())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import replace
 
 from torch.fx import Node
@@ -16,6 +15,7 @@ from wave_lang.ir.graph import (
     operands_of,
     type_of,
     walk,
+    without_dead_code,
     yielded_of,
 )
 from wave_lang.ir.kernel import Kernel
@@ -23,7 +23,7 @@ from wave_lang.ir.kernel import Kernel
 
 def simplify(kernel: Kernel) -> Kernel:
     """Drop broadcasts, which every operation does by itself; share repeats; drop dead code."""
-    return remove_dead_code(replace(kernel, body=_Simplifier(kernel).run(kernel.body)))
+    return replace(kernel, body=without_dead_code(_Simplifier(kernel).run(kernel.body)))
 
 
 class _Simplifier(Rewriter):
@@ -38,13 +38,15 @@ class _Simplifier(Rewriter):
             return operands[0]
         if isinstance(op, ops.Squeeze) and op.dim not in type_of(operands[0]).dims:
             return operands[0]
+        if isinstance(op, ops.Bitcast) and type_of(operands[0]).dtype == op.dtype:
+            return operands[0]
         if isinstance(op, ops.Cast):
             source = op_of(operands[0])
             if type_of(operands[0]).dtype == op.dtype:
                 return operands[0]
             if isinstance(source, ops.Index) and _is_predicate(source):
                 op, operands = replace(source, dtype=op.dtype), list(operands_of(operands[0]))
-        if op.is_structural or op.writes or op.reads & self.kernel.written:
+        if op.is_structural or op.writes or op.reads & self.kernel.changed:
             return self.copy(node, op, operands)
         # Coordinates differ inside a loop, so a value is shared only within its own region.
         key = (self.regions[-1], op, *operands)
@@ -57,28 +59,6 @@ def _is_predicate(op: ops.Index) -> bool:
     """Whether it is 0 or 1, which every cast keeps (but for one from i1, where true is -1)."""
     low, high = op.expr.interval()
     return low >= 0 and high <= 1 and op.dtype != dtypes.i1
-
-
-def remove_dead_code(kernel: Kernel) -> Kernel:
-    live: set[Node] = set()
-    lets = {op.variable: n for n in walk(kernel.body) if isinstance(op := op_of(n), ops.Let)}
-    pending = [node for node in walk(kernel.body) if op_of(node).writes]
-    while pending:
-        node = pending.pop()
-        if node not in live:
-            live.add(node)
-            pending += operands_of(node)
-            pending += (lets[name] for name in op_of(node).variables & lets.keys())
-            for region in op_of(node).regions:
-                pending += (
-                    n for n in region.nodes if isinstance(n.target, ops.Carried | ops.Yield)
-                )
-
-    class Remover(Rewriter):
-        def visit_all(self, nodes: Iterable[Node]) -> None:
-            super().visit_all(node for node in nodes if node in live)
-
-    return replace(kernel, body=Remover().run(kernel.body))
 
 
 def inline_single_steps(kernel: Kernel) -> Kernel:
@@ -97,12 +77,14 @@ def inline_single_steps(kernel: Kernel) -> Kernel:
             self.visit_all(n for n in body if not isinstance(n.target, ops.Carried | ops.Yield))
             return None
 
-    return remove_dead_code(replace(kernel, body=Inliner().run(kernel.body)))
+    return replace(kernel, body=without_dead_code(Inliner().run(kernel.body)))
 
 
 def _runs_once(node: Node) -> bool:
     op = op_of(node)
     if not isinstance(op, ops.Iterate) or (op.start, op.count) != (index.ZERO, index.ONE):
+        return False
+    if any(op.counter in op_of(inner).variables for inner in walk(op.body)):
         return False
     # Such a value keeps its old padding, which the body alone would not do.
     return all(op.axis not in type_of(slot).dims for slot in carried_of(node))

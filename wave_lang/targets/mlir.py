@@ -8,11 +8,14 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import reduce
 
+from wave_lang._location import Location
 from wave_lang.ir import index
 from wave_lang.ir.index import Atom, Expr, Var
 
@@ -59,6 +62,18 @@ def _literal(number: float, element: str) -> str:
     return "0x" + struct.pack({"f16": ">e", "f32": ">f", "f64": ">d"}[element], number).hex()
 
 
+def _location_text(stack: Sequence[Location]) -> str:
+    """The innermost frame is first."""
+    frames = []
+    for frame in stack:
+        name = "".join(
+            chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:02X}"
+            for byte in os.fsencode(frame.file)
+        )
+        frames.append(f'"{name}":{frame.line}:{frame.column}')
+    return reduce(lambda outer, inner: f"callsite({inner} at {outer})", reversed(frames))
+
+
 def listed(values: Sequence[Value]) -> str:
     return ", ".join(value.name for value in values)
 
@@ -74,8 +89,9 @@ class _Scope:
 
 
 class Code:
-    def __init__(self) -> None:
+    def __init__(self, with_locations: bool = False) -> None:
         self._scopes = [_Scope()]
+        self._with_locations, self._location = with_locations, ""
         self._numbers = itertools.count()
         self.variables: dict[str, Value] = {}
         """The values of the variables in index expressions."""
@@ -89,7 +105,16 @@ class Code:
         return self._scopes[0].lines
 
     def statement(self, text: str) -> None:
-        self._scopes[-1].lines.append(text)
+        self._scopes[-1].lines.append(text + self._location)
+
+    @contextmanager
+    def at(self, location: Location | None) -> Iterator[None]:
+        """Marks the operations that are written meanwhile."""
+        before = self._location
+        if self._with_locations and location:
+            self._location = f" loc({_location_text(location.stack or (location,))})"
+        yield
+        self._location = before
 
     def pure(self, text: str, element: str, lanes: int, *operands: Value, floor: int = 0) -> Value:
         """An operation that can move outwards, though not past the scope `floor`."""
@@ -97,7 +122,7 @@ class Code:
         scope = self._scopes[depth]
         if text not in scope.known:
             scope.known[text] = Value(self._fresh(), element, lanes, depth)
-            scope.lines.append(f"{scope.known[text]} = {text}")
+            scope.lines.append(f"{scope.known[text]} = {text}{self._location}")
         return scope.known[text]
 
     def _fresh(self) -> str:
@@ -167,6 +192,19 @@ class Code:
 
     def first_lane(self, x: Value) -> Value:
         return self.pure(f"vector.extract {x}[0] : {x.element} from {x.type}", x.element, 0, x)
+
+    def lane(self, x: Value, position: Expr) -> Value:
+        if not x.lanes:
+            return x
+        at = self.index(position)
+        return self.pure(
+            f"vector.extract {x}[{at}] : {x.element} from {x.type}", x.element, 0, x, at
+        )
+
+    def with_lane(self, x: Value, position: Expr, element: Value) -> Value:
+        at = self.index(position)
+        text = f"vector.insert {element}, {x}[{at}] : {x.element} into {x.type}"
+        return self.pure(text, x.element, x.lanes, x, at, element)
 
     def all_lanes(self, mask: Value) -> Value:
         return self.pure(f"vector.reduction <and>, {mask} : {mask.type} into i1", "i1", 0, mask)
@@ -286,6 +324,22 @@ class Code:
         name = "vector.scatter" if at.lanes else "vector.maskedstore"
         self.statement(f"{name} {self._masked(memory, at, mask, x)}")
 
+    def atomic(self, kind: str, memory: MemRef, at: Value, x: Value) -> Value:
+        types = f"({x.type}, {memory.type}) -> {x.type}"
+        return self.fixed(f"memref.atomic_rmw {kind} {x}, {memory.name}[{at}] : {types}", x.element)
+
+    def atomic_update(self, memory: MemRef, at: Value, change: Callable[[Value], Value]) -> Value:
+        """Replaces an element by a pure function of it, and returns the old one."""
+        old = Value(self._fresh(), memory.element, 0, self.depth + 1)
+        lines, _ = self._region(
+            lambda: self.statement(f"memref.atomic_yield {change(old)} : {old.type}")
+        )
+        head = f"memref.generic_atomic_rmw {memory.name}[{at}] : {memory.type}"
+        return self._compound(head, [f"^bb0({old}: {old.type}):", *lines], [old])[0]
+
+    def fence(self) -> None:
+        self.statement("llvm.fence seq_cst")
+
     def prefetch(self, memory: MemRef, at: Value) -> None:
         self.statement(
             f"memref.prefetch {memory.name}[{at}], read, locality<2>, data : {memory.type}"
@@ -311,7 +365,7 @@ class Code:
     def _compound(self, head: str, lines: list[str], like: Sequence[Value]) -> list[Value]:
         results = [Value(self._fresh(), x.element, x.lanes, self.depth) for x in like]
         head = f"{listed(results)} = {head}" if results else head
-        self._scopes[-1].lines += [head + " {", *lines, "}"]
+        self._scopes[-1].lines += [head + " {", *lines, "}" + self._location]
         return results
 
     def loop(self, count: Expr, body: Body, init: Sequence[Value] = ()) -> Sequence[Value]:
@@ -329,6 +383,11 @@ class Code:
             head += f" iter_args({pairs}) -> ({_types(init)})"
         lines, _ = self._region(lambda: body(self.variable(counter), carried))
         return self._compound(head, lines, init)
+
+    def repeat_while(self, test: Callable[[], Value], body: Callable[[], None]) -> None:
+        before, _ = self._region(lambda: self.statement(f"scf.condition({test()})"))
+        lines, _ = self._region(body)
+        self._compound("scf.while : () -> ()", [*before, "} do {", *lines, "  scf.yield"], [])
 
     def branch(
         self,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from wave_lang.compiler.options import named_subs
-from wave_lang.errors import ArgumentError, MissingSymbolError
+from wave_lang.errors import ArgumentError, MissingSymbolError, UnsupportedError
 from wave_lang.frontend.definition import Definition
 from wave_lang.ir import dtypes
 from wave_lang.ir.index import variables_in
@@ -44,6 +44,12 @@ class KernelOperator:
         self.largest = largest or {}
         self._kernel = WaveKernel(definition, subs)
         self.outline = outline = self._kernel._signature()
+        if outline.logs:
+            raise UnsupportedError(
+                f"{definition.name} has a debug_log, which an operator cannot report",
+                "call the kernel directly, or remove the debug_log",
+                definition.location,
+            )
         write_only = outline.written - outline.read
         self.inputs = [p for p in outline.parameters if p.name not in write_only]
         self.results = [

@@ -2,6 +2,8 @@
 
 from wave_lang.frontend.annotations import (
     AddressSpace,
+    Grid,
+    Index,
     InputBuffer,
     KernelBuffer,
     Memory,
@@ -12,17 +14,22 @@ from wave_lang.frontend.annotations import (
 )
 from wave_lang.frontend.mapping import IndexMapping
 from wave_lang.frontend.symbols import IndexExpr, IndexSymbol, sym
+from wave_lang.frontend.tracer import Tile as Vector
 from wave_lang.ir.dtypes import (
     DataType,
     bf16,
+    f4e2m1fn,
+    f6e2m3fn,
     f8e4m3fn,
     f8e4m3fnuz,
     f8e5m2,
     f8e5m2fnuz,
+    f8e8m0fnu,
     f16,
     f32,
     f64,
     i1,
+    i4,
     i8,
     i16,
     i32,
@@ -35,6 +42,8 @@ from wave_lang.language.tiles import Register
 __all__ = [
     "AddressSpace",
     "DataType",
+    "Grid",
+    "Index",
     "IndexExpr",
     "IndexMapping",
     "IndexSymbol",
@@ -46,16 +55,21 @@ __all__ = [
     "Register",
     "SymbolBind",
     "TemporaryBuffer",
+    "Vector",
     "bf16",
     "bool",
+    "f4e2m1fn",
+    "f6e2m3fn",
     "f8e4m3fn",
     "f8e4m3fnuz",
     "f8e5m2",
     "f8e5m2fnuz",
+    "f8e8m0fnu",
     "f16",
     "f32",
     "f64",
     "i1",
+    "i4",
     "i8",
     "i16",
     "i32",

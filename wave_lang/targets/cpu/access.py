@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import partial, reduce
 
 from torch.fx import Node
 
 from wave_lang.ir import dtypes, index, ops
-from wave_lang.ir.graph import type_of
+from wave_lang.ir.graph import operands_of, type_of
 from wave_lang.ir.index import Expr
 from wave_lang.ir.types import Panels
 from wave_lang.targets.cpu.layout import panel_address, strided_address
@@ -71,12 +71,14 @@ class Target:
             return lanes_below(self.code, self.code.variable(first, signed=True), self.lanes)
         return self.code.compare("sgt", self.code.index(expr, self.local), 0)
 
-    def _resolve(self) -> tuple[Value, int, Value | None]:
-        """The first address or a vector of all, the width to access, and the mask if any."""
-        code, slope = self.code, self._slope(self.address)
+    def _mask(self) -> Value | None:
         conditions = [self._condition(e) for e in self.positive if e.interval()[0] <= 0]
         conditions.sort(key=lambda condition: condition.lanes)
-        mask = reduce(lambda a, b: code.op("arith.andi", a, b), conditions) if conditions else None
+        return reduce(partial(self.code.op, "arith.andi"), conditions) if conditions else None
+
+    def _resolve(self) -> tuple[Value, int, Value | None]:
+        """The first address or a vector of all, the width to access, and the mask if any."""
+        code, slope, mask = self.code, self._slope(self.address), self._mask()
         if slope == 1 or (slope == 0 and not (mask and mask.lanes)):
             first = code.index(self.address.substitute({_LANE: 0}), self.local)
             return first, self.lanes * slope, mask
@@ -99,6 +101,30 @@ class Target:
             lambda: [code.load(memory, at, lanes)],
             lambda: [code.masked_load(memory, at, mask)],
         )[0]
+
+    def update(self, x: Value, change: Callable[[MemRef, Value, Value], Value]) -> Value:
+        """`change(memory, address, element)` for each lane in turn. Returns what it returns."""
+        code, mask = self.code, self._mask()
+        addresses = code.index(self.address, self.local)
+
+        def one(at: Value, element: Value, touched: Value | None) -> Value:
+            if touched is None:
+                return change(self.memory, at, element)
+            zero = code.constant(0, x.element)
+            return code.branch(touched, lambda: [change(self.memory, at, element)], lambda: [zero])[
+                0
+            ]
+
+        if not x.lanes:
+            return one(addresses, x, mask)
+
+        def lane(i: Expr, found: Sequence[Value]) -> list[Value]:
+            touched = mask and code.lane(mask, i)
+            return [
+                code.with_lane(found[0], i, one(code.lane(addresses, i), code.lane(x, i), touched))
+            ]
+
+        return code.loop(index.wrap(x.lanes), lane, [code.constant(0, x.element, x.lanes)])[0]
 
     def prefetch(self, ahead: int) -> None:
         self.code.prefetch(self.memory, self.code.index(self.address.substitute({_LANE: ahead})))
@@ -138,14 +164,16 @@ def tensor_target(
     limits: Mapping[str, Expr | None],
 ) -> Target:
     """`limits` says where the loops around the point stop; those bounds need no mask."""
-    buffer = program.kernel.buffers[op.memory]
+    buffer = program.kernel.memories[op.memory]
     coordinates, local = index_variables(program, point, op.dims, dynamic)
     at = [expr.substitute(coordinates) for expr in op.index]
-    positive = []
+    positive = [op.when.substitute(coordinates)]
     for dim, limit in op.bounds:
         whole = program.count(dim, None)
-        if limits.get(dim) != limit and not (whole.value and program.count(dim, limit) == whole):
-            positive.append(limit - coordinates[str(ops.coordinate(dim))])
+        is_uniform = limit.variables.isdisjoint({*coordinates, *local})
+        is_full = is_uniform and whole.value and program.count(dim, limit) == whole
+        if limits.get(dim) != limit and not is_full:
+            positive.append((limit - ops.coordinate(dim)).substitute(coordinates))
     bounded = {(ops.coordinate(dim), limit) for dim, limit in op.bounds}
     for expr, position, size in zip(op.index, at, buffer.shape, strict=True):
         positive.append(position + 1)
@@ -179,6 +207,21 @@ def scratch_target(program: Program, node: Node, point: Point) -> Target:
 
 def load_tile(program: Program, node: Node, point: Point, floor: int | None) -> Value:
     x = scratch_target(program, node, point).load(floor)
+    return program.code.compare("slt", x, 0) if type_of(node).dtype == dtypes.i1 else x
+
+
+def take(program: Program, node: Node, op: ops.Take, point: Point) -> Value:
+    """The operand is in scratch memory."""
+    (source,) = operands_of(node)
+    coordinates, local = index_variables(program, point, ops.coordinates_in(op.at), ())
+    position = op.at.substitute(coordinates) - program.origins[op.dim]
+    place = program.places[holder(source)]
+    address = place.address({**point.positions(), op.dim: position})
+    positive = [position + 1, program.count(op.dim, None) - position]
+    if point.active is not None:
+        positive.append(point.active - index.var(_LANE))
+    arena = program.arenas[place.dtype]
+    x = Target(program.code, arena, address, program.machine.lanes, local, positive).load()
     return program.code.compare("slt", x, 0) if type_of(node).dtype == dtypes.i1 else x
 
 

@@ -13,20 +13,21 @@ from wave_lang.ir import dtypes
 from wave_lang.ir import functions as f
 from wave_lang.ir.dtypes import DataType
 from wave_lang.targets.cpu import vector_math
-from wave_lang.targets.cpu.eight_bit import FORMATS
+from wave_lang.targets.cpu.small_floats import FORMATS
 from wave_lang.targets.mlir import Code, Value
 
 Rule = Callable[..., Value]
 
 
 def register_type(dtype: DataType) -> str:
-    return "i64" if dtype == dtypes.index else dtypes.widened(dtype).name
+    return {dtypes.index: "i64", dtypes.i4: "i8"}.get(dtype, dtypes.widened(dtype).name)
 
 
 def memory_type(dtype: DataType) -> str:
     if dtype in FORMATS:
         return "i8"
-    return {dtypes.i1: "i8", dtypes.bf16: "i16", dtypes.index: "i64"}.get(dtype, dtype.name)
+    other = {dtypes.i1: "i8", dtypes.i4: "i8", dtypes.bf16: "i16", dtypes.index: "i64"}
+    return other.get(dtype, dtype.name)
 
 
 def from_memory(code: Code, x: Value, dtype: DataType) -> Value:
@@ -55,6 +56,8 @@ def rounded(code: Code, x: Value, dtype: DataType) -> Value:
     """The nearest value of the dtype, ties to even."""
     if dtype in FORMATS:
         return FORMATS[dtype].round(code, x)
+    if dtype == dtypes.i4:
+        return code.op("arith.shrsi", code.op("arith.shli", x, 4), 4)
     if dtype == dtypes.f16:
         return from_memory(code, to_memory(code, x, dtype), dtype)
     if dtype != dtypes.bf16:
@@ -77,7 +80,14 @@ def cast(code: Code, x: Value, source: DataType, target: DataType) -> Value:
     if dtypes.is_float(source):
         source = dtypes.i64 if target == dtypes.i1 else target
         x = _saturated(code, x, source)
-    return code.convert("extsi" if target.bitwidth() > source.bitwidth() else "trunci", x, element)
+    x = code.convert("extsi" if target.bitwidth() > source.bitwidth() else "trunci", x, element)
+    return rounded(code, x, target)
+
+
+def bitcast(code: Code, x: Value, source: DataType, target: DataType) -> Value:
+    bits = code.convert("bitcast", to_memory(code, x, source), memory_type(target))
+    value = from_memory(code, bits, target)
+    return rounded(code, value, target) if target == dtypes.i4 else value
 
 
 def _saturated(code: Code, x: Value, target: DataType) -> Value:
@@ -169,6 +179,7 @@ _INTEGER: dict[f.Function, Rule] = {
     f.AND: _op("arith.andi"),
     f.OR: _op("arith.ori"),
     f.XOR: _op("arith.xori"),
+    f.SHIFT_RIGHT: _op("arith.shrsi"),
     f.EQ: _compare("eq"),
     f.NE: _compare("ne"),
     f.LT: _compare("slt"),

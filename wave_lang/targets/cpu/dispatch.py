@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
+from wave_lang.errors import UnsupportedError
 from wave_lang.ir import dtypes, index
 from wave_lang.ir.kernel import THREADS
 from wave_lang.ir.types import Buffer, Panels, Scalar, size_source
@@ -21,6 +22,20 @@ def dispatch(
 ) -> list[TensorValue]:
     """The written tensors. `results` gives their shapes, and scalars are i64 or f64."""
     kernel = executable.kernel
+    if kernel.waits:
+        raise UnsupportedError(
+            f"the workgroups of {kernel.name} wait for each other, "
+            "but IREE's runtime does not run them all at once",
+            "split it into two kernels, or combine results with tkw.atomic_add",
+            kernel.location,
+        )
+    for buffer in kernel.buffers.values():
+        if buffer.dtype in dtypes.EIGHT_BIT:
+            raise UnsupportedError(
+                f"{buffer.name} holds {buffer.dtype}, which an exported kernel cannot take",
+                "pass it as i8, and tkw.bitcast it inside the kernel",
+                buffer.location,
+            )
     tensors = {name: x for name, x in inputs.items() if isinstance(x, TensorValue)}
     for p in kernel.parameters:
         if isinstance(p, Scalar) and p.is_symbol and isinstance(x := inputs[p.name], Value):
@@ -35,7 +50,7 @@ def dispatch(
         if name not in tensors:
             buffer = kernel.buffers[name]
             sizes = [code.index(size) for size in buffer.declared]
-            tensors[name] = code.new_tensor(shape, _element(buffer), sizes, name in zeroed)
+            tensors[name] = code.new_tensor(shape, element_of(buffer), sizes, name in zeroed)
             code.variables.update(
                 zip(map(str, map(buffer.actual_size, range(len(sizes)))), sizes, strict=True)
             )
@@ -55,7 +70,7 @@ def dispatch(
     )
 
 
-def _element(buffer: Buffer) -> str:
+def element_of(buffer: Buffer) -> str:
     return dtypes.FROM_TORCH[dtypes.to_torch(buffer.dtype)].name
 
 

@@ -6,6 +6,7 @@ Each tensor is one binding, in parameter order. Each 64-bit word in `Executable.
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,11 +15,11 @@ from torch.fx import Node
 
 from wave_lang.errors import ConstraintError
 from wave_lang.ir import dtypes, index, ops
-from wave_lang.ir.graph import domain_of, op_of, operands_of, walk
+from wave_lang.ir.graph import carried_of, domain_of, location_of, op_of, operands_of, walk
 from wave_lang.ir.index import Expr
 from wave_lang.ir.kernel import Kernel, workgroup_id
 from wave_lang.ir.printer import value_names
-from wave_lang.ir.types import Scalar, show
+from wave_lang.ir.types import Buffer, Scalar, show
 from wave_lang.targets.cpu import arithmetic
 from wave_lang.targets.cpu.access import Point
 from wave_lang.targets.cpu.machine import Machine
@@ -47,7 +48,7 @@ class Executable:
     scratch_bytes: int
 
 
-def emit(kernel: Kernel, machine: Machine, name: str) -> Executable:
+def emit(kernel: Kernel, machine: Machine, name: str, with_locations: bool = False) -> Executable:
     # The prefix keeps a kernel called `exp` or `memset` apart from the C library.
     symbol = "wave_" + re.sub(r"\W", "_", name, flags=re.ASCII)
     plan = schedule(kernel)
@@ -60,7 +61,7 @@ def emit(kernel: Kernel, machine: Machine, name: str) -> Executable:
             f"make the tile of {widest.name} smaller than {widest.tile}, with a loop if need be",
             kernel.location,
         )
-    code, words = Code(), _words(kernel)
+    code, words = Code(with_locations), _words(kernel)
     kinds = ", ".join(
         f"#hal.pipeline.binding<storage_buffer{'' if name in kernel.written else ', ReadOnly'}>"
         for name in kernel.buffers
@@ -68,7 +69,10 @@ def emit(kernel: Kernel, machine: Machine, name: str) -> Executable:
     layout = f"layout(#hal.pipeline.layout<constants = {2 * len(words)}, bindings = [{kinds}]>)"
     scalars = _load_words(code, kernel, words, layout)
     _split_workgroup_id(code, kernel)
-    program = Program(code, plan, scratch, machine, _bind(code, kernel, layout), scalars)
+    memories = _bind(code, kernel, layout) | {
+        b.name: _allocate(code, b) for b in kernel.allocations
+    }
+    program = Program(code, plan, scratch, machine, memories, scalars)
     _emit_steps(program, plan.steps)
     body = "\n      ".join(code.lines)
     text = f"""hal.executable.source public @{symbol} {{
@@ -87,7 +91,8 @@ def emit(kernel: Kernel, machine: Machine, name: str) -> Executable:
 }}
 """
     workgroups = index.product(index.maximum(count, 0) for count in kernel.grid)
-    return Executable(symbol, text, kernel, words, workgroups, _cycles(kernel), scratch.bytes)
+    cycles = _cycles(kernel, workgroups)
+    return Executable(symbol, text, kernel, words, workgroups, cycles, scratch.bytes)
 
 
 def _words(kernel: Kernel) -> tuple[str, ...]:
@@ -146,10 +151,19 @@ def _bind(code: Code, kernel: Kernel, layout: str) -> dict[str, MemRef]:
     return bindings
 
 
+def _allocate(code: Code, buffer: Buffer) -> MemRef:
+    """It begins as zeros, so that no result depends on what ran before."""
+    size, element = index.product(buffer.shape), arithmetic.memory_type(buffer.dtype)
+    memory = code.scratch(element, size.offset)
+    code.loop(size, lambda i, _: code.store(memory, code.index(i), code.constant(0, element)))
+    return memory
+
+
 def _emit_steps(program: Program, steps: Sequence[Step]) -> None:
     for step in steps:
         if isinstance(step, Loop):
-            _emit_loop(program, step)
+            with program.code.at(location_of(step.node)):
+                _emit_loop(program, step)
             continue
         if step.let:
             _emit_let(program, step.let)
@@ -157,14 +171,21 @@ def _emit_steps(program: Program, steps: Sequence[Step]) -> None:
         kind: type[Nest] = Nest
         if step.mma:
             kind = MultiplyingNest
-        elif step.scans:
+        elif isinstance(step.alone, ops.Scan):
             kind = ScanningNest
         elif step.fold:
             kind = ReducingNest
         elif step.across:
             kind = TransposingNest
-        with program.code.section(_describe(program.kernel, step)):
+        if not step.nodes and not step.updates:
+            continue
+        code, first = program.code, (step.nodes or step.updates[0])[0]
+        with code.section(_describe(program.kernel, step)), code.at(location_of(first)):
+            if is_volatile := isinstance(step.alone, ops.Access):
+                code.fence()
             kind(program, step).emit()
+            if is_volatile:
+                code.fence()
 
 
 def _emit_let(program: Program, let: Node) -> None:
@@ -179,6 +200,12 @@ def _emit_loop(program: Program, loop: Loop) -> None:
     if isinstance(op, ops.Conditional):
         holds = program.code.holds(op.condition)
         program.code.branch(holds, lambda: _emit_steps(program, loop.steps))
+        return
+    if isinstance(op, ops.While):
+        program.code.repeat_while(
+            lambda: Values(program, {}, None).get(carried_of(loop.node)[0], Point()),
+            lambda: _emit_steps(program, loop.steps),
+        )
         return
     assert isinstance(op, ops.Iterate)
 
@@ -197,10 +224,15 @@ def _describe(kernel: Kernel, stage: Stage) -> str:
     return f"stage {show(stage.dims)} lane {stage.lane}{across}: {', '.join(work)}"
 
 
-def _cycles(kernel: Kernel) -> Expr:
-    eighths = index.ZERO
+def _cycles(kernel: Kernel, workgroups: Expr) -> Expr:
+    """Where data sets the sizes, a dimension is taken to be one tile in each workgroup."""
+    eighths = in_tiles = index.ZERO
     for node in walk(kernel.body):
         extents = (kernel.dimensions[dim].extent for dim in domain_of(node))
         if not op_of(node).is_structural:
             eighths += index.product(e for e in extents if e.variables.issubset(kernel.dynamic))
+            in_tiles += math.prod(kernel.dimensions[dim].tile for dim in domain_of(node))
+    has_lets = any(isinstance(op_of(node), ops.Let) for node in walk(kernel.body))
+    if has_lets and workgroups.variables.issubset(kernel.dynamic):
+        eighths = index.maximum(eighths, in_tiles * workgroups)
     return eighths // 8

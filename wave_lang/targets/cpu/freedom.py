@@ -24,9 +24,9 @@ def exposed_dims(kernel: Kernel) -> set[str]:
     """The dimensions along which a value past the declared extent can reach memory."""
     exposed = set()
     for op in map(op_of, walk(kernel.body)):
-        if isinstance(op, ops.Write):
+        if isinstance(op, ops.Store):
             exposed |= {d for d in op.dims if (d, kernel.dimensions[d].extent) not in op.bounds}
-        elif isinstance(op, ops.Squeeze) or (
+        elif isinstance(op, ops.Squeeze | ops.Take) or (
             isinstance(op, ops.Fold) and op.limit != kernel.dimensions[op.dim].extent
         ):
             exposed.add(op.dim)
@@ -39,6 +39,11 @@ def free_grid_dims(kernel: Kernel) -> list[str]:
     """Those that the grid covers exactly, that nothing folds, and whose ids are not used."""
     nodes = list(walk(kernel.body))
     pinned = {op_of(node).folded_dim for node in nodes}.union(axes_of(nodes), exposed_dims(kernel))
+    if kernel.allocations or kernel.waits:
+        return []
+    # Programs that differ only along a dimension that an atomic lacks each apply it.
+    for op in map(op_of, nodes):
+        pinned |= kernel.dimensions.keys() - op.dims if isinstance(op, ops.Atomic) else set()
     free = []
     for name, dim in kernel.dimensions.items():
         if dim.axis is None or name in pinned or not kernel.tiles_exactly(dim):
@@ -77,6 +82,8 @@ def _steps_can_merge(kernel: Kernel, loop: Node, op: ops.Iterate) -> bool:
     for node in walk(body_of(loop)):
         inner = op_of(node)
         if inner.folded_dim == op.axis and node not in accumulating:
+            return False
+        if op.counter in inner.variables:
             return False
         if isinstance(inner, ops.Write):
             if op.axis not in inner.dims or not inner.is_permutation or inner.memory in written:

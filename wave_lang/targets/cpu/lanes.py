@@ -13,7 +13,7 @@ from dataclasses import replace
 from torch.fx import Node
 
 from wave_lang.ir import ops
-from wave_lang.ir.graph import axes_of, domain_of, op_of, operands_of, walk_nested
+from wave_lang.ir.graph import axes_of, domain_of, op_of, operands_of, result_dims, walk_nested
 from wave_lang.ir.kernel import Kernel
 from wave_lang.ir.types import Dims
 from wave_lang.targets.cpu import freedom
@@ -35,7 +35,7 @@ def lane_of(kernel: Kernel, node: Node) -> str | None:
     op = op_of(node)
     if isinstance(op, ops.Pack) and op.lane in kernel.lanes and op.lane in domain_of(node):
         return op.lane
-    return first_of(kernel.lanes, op.dims if isinstance(op, ops.Mma) else domain_of(node))
+    return first_of(kernel.lanes, result_dims(node))
 
 
 def resizable_dims(kernel: Kernel) -> list[str]:

@@ -39,7 +39,7 @@ def stride_along(kernel: Kernel, access: Node, dim: str) -> Expr | None:
     """The distance between neighbours along `dim`, or None if it varies."""
     op = op_of(access)
     assert isinstance(op, ops.Access)
-    buffer = kernel.buffers[op.memory]
+    buffer = kernel.memories[op.memory]
     if isinstance(buffer.layout, Panels) and buffer.dims[buffer.layout.axis] == dim:
         return index.ONE
     address = strided_address(buffer, op.index)
@@ -60,4 +60,5 @@ def consecutive_dim(kernel: Kernel, access: Node) -> str | None:
 def pattern(kernel: Kernel, access: Node, lane: str | None) -> Pattern:
     if lane is None or stride_along(kernel, access, lane) in (index.ZERO, index.ONE):
         return Pattern.DIRECT
-    return Pattern.TRANSPOSED if consecutive_dim(kernel, access) else Pattern.SCATTERED
+    can_turn = consecutive_dim(kernel, access) and not isinstance(op_of(access), ops.Atomic)
+    return Pattern.TRANSPOSED if can_turn else Pattern.SCATTERED

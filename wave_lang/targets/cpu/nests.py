@@ -28,9 +28,7 @@ class Nest:
     def __init__(self, program: Program, stage: Stage) -> None:
         self.program, self.stage, self.code = program, stage, program.code
         self.width = program.machine.lanes
-        self.limits = {dim: program.limit(dim) for dim in stage.dims}
-        if stage.fold:
-            self.limits[stage.fold.dim] = stage.fold.limit
+        self.limits = {dim: program.plan.limit(stage, dim) for dim in stage.dims}
         self._floor = self.code.depth
 
     def emit(self) -> None:

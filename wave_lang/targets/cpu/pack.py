@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from torch.fx import Node
 
-from wave_lang.ir import dtypes, ops
+from wave_lang.ir import dtypes, index, ops
 from wave_lang.ir.graph import Rewriter, op_of, operands_of, type_of, walk
 from wave_lang.ir.kernel import Kernel
 from wave_lang.ir.types import Panels
@@ -30,7 +30,7 @@ class _Packer(Rewriter):
     def __init__(self, kernel: Kernel, machine: Machine) -> None:
         super().__init__()
         self.kernel, self.machine = kernel, machine
-        self.buffers = dict(kernel.buffers)
+        self.buffers = dict(kernel.memories)
         self.resizable = resizable_dims(kernel)
 
     def visit(self, node: Node, operands: list[Node]) -> Node:
@@ -76,7 +76,8 @@ class _Packer(Rewriter):
         shape = self.buffers[op.memory].shape
         return (
             op.is_permutation
-            and op.memory not in self.kernel.written
+            and op.when == index.ONE
+            and op.memory not in self.kernel.changed
             and op.bounds == tuple(zip(op.dims, extents, strict=True))
             and all(shape[op.index.index(ops.coordinate(d))] == e for d, e in op.bounds)
         )
@@ -105,7 +106,7 @@ def packed_constants(kernel: Kernel, mma: Node) -> list[ops.Read]:
     return [
         op
         for op in reads
-        if isinstance(op, ops.Read) and isinstance(kernel.buffers[op.memory].layout, Panels)
+        if isinstance(op, ops.Read) and isinstance(kernel.memories[op.memory].layout, Panels)
     ]
 
 

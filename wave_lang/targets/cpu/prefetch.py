@@ -7,6 +7,7 @@ A prefetch cannot fault, so none of these addresses is checked.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from wave_lang.ir import index, ops
 from wave_lang.ir.graph import op_of, operands_of
@@ -45,7 +46,8 @@ class Prefetcher:
             target.prefetch((ahead_bytes + offset) // size)
 
     def _tensor(self, op: ops.Access, point: Point) -> Target:
-        return access.tensor_target(self.program, op, point, [], {})
+        unmasked = replace(op, bounds=(), when=index.ONE)
+        return access.tensor_target(self.program, unmasked, point, [], {})
 
     def before_step(self, corner: Point) -> None:
         """A constant in panels comes straight from memory, and is read in order."""

@@ -9,7 +9,6 @@ from torch.fx import Node
 
 from wave_lang.ir import index, ops
 from wave_lang.ir.index import Expr
-from wave_lang.targets.cpu import freedom
 from wave_lang.targets.cpu.arithmetic import register_type
 from wave_lang.targets.cpu.machine import Machine
 from wave_lang.targets.cpu.schedule import Schedule, stages_in
@@ -39,13 +38,8 @@ class Program:
         self.open_axes: dict[str, Expr] = {}
         """The axis of each open loop, and the limit past which its carried values stay."""
         self._spans = {dim.name: code.abbreviate(dim.span) for dim in dimensions}
-        self._exposed = freedom.exposed_dims(self.kernel)
         self._inside = {dim.name: self.kernel.tiles_exactly(dim) for dim in dimensions}
         """Whether a tile is sure to begin before its dimension's extent."""
-
-    def limit(self, dim: str) -> Expr | None:
-        """Where loops over the dimension stop, or None if the padding must be computed too."""
-        return None if dim in self._exposed else self.kernel.dimensions[dim].extent
 
     def count(self, dim: str, limit: Expr | None) -> Expr:
         """How many of the current tile's coordinates are below `limit`."""
@@ -67,6 +61,7 @@ class Program:
         self.origins[axis] = self.code.abbreviate(before[0] + offset)
         self._inside[axis] = self.kernel.steps_exactly(op)
         self.steps[loop] = step, op.count
+        self.code.variables[op.counter] = self.code.index(step)
         self.open_axes[axis] = op.limit
         yield
         del self.open_axes[axis]

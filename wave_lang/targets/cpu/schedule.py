@@ -20,13 +20,15 @@ from wave_lang.ir.graph import (
     domain_of,
     op_of,
     operands_of,
+    result_dims,
     type_of,
+    walk,
     walk_nested,
     yielded_of,
 )
 from wave_lang.ir.kernel import Kernel
 from wave_lang.ir.types import Dims
-from wave_lang.targets.cpu.freedom import exposed_dims
+from wave_lang.passes.needs import Limit, Needs, widest
 from wave_lang.targets.cpu.lanes import first_of, lane_of
 from wave_lang.targets.cpu.layout import Pattern, consecutive_dim, pattern
 
@@ -53,8 +55,8 @@ class Stage:
     mma: Node | None = None
     """If there is one, the `nodes` are computed from its accumulators."""
     contraction: Contraction | None = None
-    scans: bool = False
-    """Its one node is a scan."""
+    alone: ops.Op | None = None
+    """If its one node shares no stage: a scan, a take or a volatile access."""
     let: Node | None = None
     """If there is one, the stage only defines its variable."""
     nodes: list[Node] = field(default_factory=list)
@@ -81,7 +83,15 @@ Step = Stage | Loop
 class Schedule:
     kernel: Kernel
     anchors: set[Node]
+    needs: Needs
     steps: list[Step] = field(default_factory=list)
+
+    def limit(self, stage: Stage, dim: str) -> Limit:
+        """Where the stage's loop over the dimension may stop."""
+        if stage.fold and stage.fold.dim == dim:
+            return stage.fold.limit
+        nodes = (*stage.nodes, *(slot for slot, _ in stage.updates))
+        return widest(self.needs.of(node, dim) for node in nodes)
 
     def sources(self, roots: Iterable[Node]) -> list[Node]:
         """The anchors and the reads at which computing these nodes begins."""
@@ -124,10 +134,15 @@ def stored_lane(kernel: Kernel, node: Node) -> str | None:
 
 
 def schedule(kernel: Kernel) -> Schedule:
-    plan = Schedule(kernel, set())
+    plan = Schedule(kernel, set(), Needs(kernel))
     _find_anchors(plan)
     plan.steps = _Region(plan).fill(kernel.body)
     return plan
+
+
+def _is_volatile(node: Node) -> bool:
+    inner = (x for region in op_of(node).regions for x in walk(region))
+    return any(getattr(x.target, "volatile", False) for x in (node, *inner))
 
 
 def _looped(kernel: Kernel, dims: Dims) -> Dims:
@@ -146,8 +161,8 @@ def _find_anchors(plan: Schedule) -> None:
     free: set[Node] = set()  # no dearer to compute again than to load
     for node in loops_around:
         op, operands = op_of(node), operands_of(node)
-        fixed = op.writes or op.reads & kernel.written
-        if fixed or op.is_structural or isinstance(op, ops.Fold | ops.Pack):
+        fixed = op.writes or op.reads & kernel.changed
+        if fixed or op.is_structural or isinstance(op, ops.Fold | ops.Pack | ops.Take):
             plan.anchors.add(node)
             free.add(node)
         elif (
@@ -185,7 +200,13 @@ def _find_anchors(plan: Schedule) -> None:
             if shared or spread or in_deeper_loop:
                 plan.anchors.add(node)
         is_yielded = any(isinstance(op_of(user), ops.Yield) for user in node.users)
-        if is_yielded or height[node] > _LONGEST_CHAIN or (in_deeper_loop and dims & iterated):
+        is_taken = any(isinstance(op_of(user), ops.Take) for user in node.users)
+        if (
+            is_yielded
+            or is_taken
+            or height[node] > _LONGEST_CHAIN
+            or (in_deeper_loop and dims & iterated)
+        ):
             plan.anchors.add(node)
 
 
@@ -194,10 +215,9 @@ class _Region:
 
     def __init__(self, plan: Schedule) -> None:
         self.plan, self.kernel = plan, plan.kernel
-        self.exposed = exposed_dims(plan.kernel)
         self.steps: list[Step] = []
         self.floor = 0
-        """Just after the last `Let`, whose variable later work may need."""
+        """Just after the last `Let`, whose variable later work may need, or volatile access."""
         self.position: dict[Node, int] = {}
         self.last_read: dict[str, int] = {}
         self.last_written: dict[str, int] = {}
@@ -205,7 +225,7 @@ class _Region:
     def fill(self, graph: fx.Graph) -> list[Step]:
         for node in graph.nodes:
             op = op_of(node)
-            if isinstance(op, ops.Iterate):
+            if isinstance(op, ops.Loop):
                 self._loop(node, op)
             elif isinstance(op, ops.Conditional):
                 self.position[node] = len(self.steps)
@@ -217,6 +237,8 @@ class _Region:
                 self.position[node] = self.position[operands_of(node)[0]]
             elif node in self.plan.anchors and not op.is_structural:
                 self._place(node)
+            if _is_volatile(node):
+                self.floor = len(self.steps)
             if node in self.position:
                 for memory in op.reads:
                     self.last_read[memory] = max(self.position[node], self.last_read.get(memory, 0))
@@ -234,16 +256,17 @@ class _Region:
 
     def _place(self, node: Node) -> None:
         op, lane = op_of(node), lane_of(self.kernel, node)
-        dims = op.dims if isinstance(op, ops.Mma) else domain_of(node)
-        stage = self._stage_for(dims, lane, operands_of(node))
+        stage = self._stage_for(result_dims(node), lane, operands_of(node))
         stage.across = self.plan.across(node, lane, stored=False) or stage.across
         stage.nodes.append(node)
-        if isinstance(op, ops.Fold):
+        if isinstance(op, ops.Fold | ops.Take):
             stage.across = None
+        if isinstance(op, ops.Scan | ops.Take) or _is_volatile(node):
+            stage.alone = op
         if isinstance(op, ops.Mma):
             stage.mma = node
         elif isinstance(op, ops.Scan):
-            stage.scans, stage.dims = True, ops.union(stage.dims, (op.dim,))
+            stage.dims = ops.union(stage.dims, (op.dim,))
         elif isinstance(op, ops.Reduce):
             stage.fold, stage.dims = op, ops.union(stage.dims, (op.dim,))
         conflicts = [self.last_written.get(memory, -1) for memory in op.reads | op.writes]
@@ -269,7 +292,7 @@ class _Region:
         return len(self.steps) - 1
 
     def _fits(self, stage: Stage, new: Stage, local: set[Node]) -> bool:
-        if new.mma or new.scans or stage.scans:
+        if new.mma or new.alone or stage.alone:
             return False
         if stage.lane != new.lane or set(stage.dims) != set(new.dims):
             return False
@@ -277,7 +300,10 @@ class _Region:
             return False
         across = {stage.across, new.across} - {None}
         folds = {(fold.dim, fold.limit) for fold in (stage.fold, new.fold) if fold}
-        if any(dim in self.exposed for dim, _ in folds) or (stage.contraction and new.updates):
+        for dim, limit in folds:
+            if any(self.plan.limit(x, dim) != limit for x in (stage, new)):
+                return False
+        if stage.contraction and new.updates:
             return False
         return len(across) + len(folds) + bool(stage.mma) <= 1
 
@@ -286,11 +312,13 @@ class _Region:
         stage.updates.append((slot, value))
         return stage
 
-    def _loop(self, node: Node, op: ops.Iterate) -> None:
+    def _loop(self, node: Node, op: ops.Loop) -> None:
         inner = _Region(self.plan)
+        if isinstance(op, ops.While):  # the flag is loaded as a step begins
+            inner.steps.append(Stage((), None, uses={carried_of(node)[0]}))
         loop = Loop(node, inner.fill(op.body))
         slots, firsts, lasts = carried_of(node), operands_of(node), yielded_of(node)
-        if self._is_contraction(node, op):
+        if isinstance(op, ops.Iterate) and self._is_contraction(node, op):
             stage = inner.steps[inner.position[lasts[0]]]
             assert isinstance(stage, Stage)
             stage.contraction = Contraction(node, slots[0], firsts[0])
@@ -314,7 +342,7 @@ class _Region:
 
     def _is_contraction(self, loop: Node, op: ops.Iterate) -> bool:
         slots, lasts = carried_of(loop), yielded_of(loop)
-        if len(slots) != 1 or op.writes or op.reads & self.kernel.written:
+        if len(slots) != 1 or op.writes or op.reads & self.kernel.changed:
             return False
         mma = op_of(lasts[0])
         return (

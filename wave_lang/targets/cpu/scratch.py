@@ -23,7 +23,8 @@ _LINE = 16  # elements of 32 bits in a cache line
 
 def scratch_dtype(dtype: DataType) -> DataType:
     """Tiles are kept in the form that arithmetic wants."""
-    return {dtypes.i1: dtypes.i32, dtypes.index: dtypes.i64}.get(dtype, dtypes.widened(dtype))
+    other = {dtypes.i1: dtypes.i32, dtypes.i4: dtypes.i8, dtypes.index: dtypes.i64}
+    return other.get(dtype, dtypes.widened(dtype))
 
 
 @dataclass
@@ -78,7 +79,9 @@ class Scratch:
 
     @property
     def bytes(self) -> int:
-        return sum(size * dtype.bitwidth() // 8 for dtype, size in self.sizes.items())
+        sizes = [(b.dtype, index.product(b.shape).offset) for b in self._kernel.allocations]
+        sizes = [(dtype, size + 64) for dtype, size in sizes]  # each is aligned
+        return sum(size * max(t.bitwidth() // 8, 1) for t, size in (*self.sizes.items(), *sizes))
 
     def _visit(self, steps: Iterable[Step]) -> None:
         for step in steps:

@@ -8,14 +8,16 @@ from functools import singledispatchmethod
 from torch.fx import Node
 
 from wave_lang.errors import UnsupportedError
-from wave_lang.ir import dtypes, ops
+from wave_lang.ir import dtypes, functions, ops
 from wave_lang.ir.graph import location_of, op_of, operands_of, type_of
 from wave_lang.ir.index import Expr
 from wave_lang.targets.cpu import access, arithmetic
 from wave_lang.targets.cpu.access import Point
 from wave_lang.targets.cpu.program import Program
 from wave_lang.targets.cpu.schedule import Stage
-from wave_lang.targets.mlir import Value
+from wave_lang.targets.mlir import MemRef, Value
+
+_ATOMICS = {functions.ADD: "addi", functions.MINIMUM: "mins"}
 
 
 class Values:
@@ -41,14 +43,18 @@ class Values:
             if node in self.program.plan.anchors:
                 self._known[key] = access.load_tile(self.program, node, point, self.floor)
             else:
-                self._known[key] = self._rule(op_of(node), node, point)
+                self._known[key] = self._located(node, point)
         return self._known[key]
 
     def compute(self, anchor: Node, point: Point) -> Value:
         key = self._key(anchor, point)
         if key not in self._known:
-            self._known[key] = self._rule(op_of(anchor), anchor, point)
+            self._known[key] = self._located(anchor, point)
         return self._known[key]
+
+    def _located(self, node: Node, point: Point) -> Value:
+        with self.code.at(location_of(node)):
+            return self._rule(op_of(node), node, point)
 
     def _operands(self, node: Node, point: Point) -> list[Value]:
         return [self.get(operand, point) for operand in operands_of(node)]
@@ -57,8 +63,9 @@ class Values:
         op = op_of(node)
         assert isinstance(op, ops.Write)
         dynamic = [self.get(operand, point) for operand in operands_of(node)[:-1]]
-        target = access.tensor_target(self.program, op, point, dynamic, self.limits)
-        target.store(arithmetic.to_memory(self.code, value, op.dtype))
+        with self.code.at(location_of(node)):
+            target = access.tensor_target(self.program, op, point, dynamic, self.limits)
+            target.store(arithmetic.to_memory(self.code, value, op.dtype))
 
     def run(self, stage: Stage, points: Sequence[Point], skip: Sequence[Node] = ()) -> None:
         """The stage's elementwise work. Carried values change last, when nothing needs them."""
@@ -136,3 +143,35 @@ class Values:
             self.program, op, point, self._operands(node, point), self.limits
         )
         return arithmetic.from_memory(self.code, target.load(), op.dtype)
+
+    @_rule.register
+    def _atomic(self, op: ops.Atomic, node: Node, point: Point) -> Value:
+        code, (*dynamic, value) = self.code, self._operands(node, point)
+
+        def change(memory: MemRef, at: Value, x: Value) -> Value:
+            def combined(old: Value) -> Value:
+                old = arithmetic.from_memory(code, old, op.dtype)
+                new = arithmetic.apply(code, op.function, op.dtype, [old, x])
+                return arithmetic.to_memory(code, arithmetic.rounded(code, new, op.dtype), op.dtype)
+
+            if op.memory not in self.program.kernel.buffers:  # no other thread has it
+                old = code.load(memory, at, 0)
+                code.store(memory, at, combined(old))
+            elif dtypes.is_float(op.dtype):
+                old = code.atomic_update(memory, at, combined)
+            else:
+                old = code.atomic(_ATOMICS[op.function], memory, at, x)
+            return arithmetic.from_memory(code, old, op.dtype)
+
+        target = access.tensor_target(self.program, op, point, dynamic, self.limits)
+        return target.update(code.splat(value, target.lanes if point.lane else 0), change)
+
+    @_rule.register
+    def _take(self, op: ops.Take, node: Node, point: Point) -> Value:
+        return access.take(self.program, node, op, point)
+
+    @_rule.register
+    def _bitcast(self, op: ops.Bitcast, node: Node, point: Point) -> Value:
+        (source,) = operands_of(node)
+        x = self.get(source, point)
+        return arithmetic.bitcast(self.code, x, type_of(source).dtype, op.dtype)

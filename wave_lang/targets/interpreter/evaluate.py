@@ -14,12 +14,12 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from wave_lang.ir import dtypes, functions, ops
-from wave_lang.ir.dtypes import DataType
+from wave_lang.ir import dtypes, encodings, functions, ops
+from wave_lang.ir.encodings import nearest
 from wave_lang.ir.graph import carried_of, domain_of, op_of, operands_of, type_of, yielded_of
 from wave_lang.ir.index import Expr, Var
-from wave_lang.ir.kernel import Kernel, wave_id
 from wave_lang.ir.types import Dims
+from wave_lang.targets.interpreter.memory import Elements, Memory
 
 
 def _divisor(b: Tensor) -> Tensor:
@@ -41,25 +41,23 @@ def _widen(x: Tensor) -> Tensor:
     return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
 
 
-def held(x: Tensor, dtype: DataType) -> Tensor:
-    """Rounded to the dtype. PyTorch has few operators for 8-bit floats, so those stay in f32."""
-    x = x.to(dtypes.to_torch(dtype))
-    return x.float() if dtype in dtypes.EIGHT_BIT else x
-
-
 class Programs:
     """Runs whole workgroups: the waves of each are consecutive along the leading axis.
 
-    `memory` maps each parameter to its tensor, and a write replaces the entry.
+    `pause` is called between the steps of a while loop.
     """
 
     def __init__(
-        self, kernel: Kernel, memory: dict[str, Tensor], variables: Mapping[str, Tensor], count: int
+        self,
+        memory: Memory,
+        variables: Mapping[str, Tensor],
+        workgroups: Tensor,
+        pause: Callable[[], None] = lambda: None,
     ) -> None:
-        self.kernel = kernel
-        self.memory = memory
+        self.kernel = kernel = memory.kernel
+        self.memory, self.workgroups, self.pause = memory, workgroups, pause
         self.variables = dict(variables)
-        self.count = count
+        self.count = len(workgroups)
         self.values: dict[Node, Any] = {}
         self.origins = {name: self._scalar(d.origin) for name, d in kernel.dimensions.items()}
         self.running = torch.ones(1, dtype=torch.bool)
@@ -99,18 +97,36 @@ class Programs:
     def _below(self, dim: str, limit: Expr, dims: Dims, operands: Sequence[Node] = ()) -> Tensor:
         return self._coordinates(dim, dims) < self._index(limit, dims, operands)
 
-    def _addresses(self, op: ops.Access, node: Node) -> tuple[Tensor, Tensor]:
-        """Flat addresses, and which of them are touched."""
-        operands = operands_of(node)
-        touched = _arrange(self.running, (), op.dims)
+    def _elements(self, op: ops.Access, node: Node) -> tuple[Elements, Tensor]:
+        """The elements that are touched, and which of the tile's those are."""
+        operands, shape = operands_of(node), self.memory.tensors[op.memory].shape
+        wanted = _arrange(self.running, (), op.dims) & (
+            self._index(op.when, op.dims, operands) != 0
+        )
         for dim, limit in op.bounds:
-            touched = touched & self._below(dim, limit, op.dims, operands)
-        address = torch.zeros_like(touched, dtype=torch.long)
-        for expr, size in zip(op.index, self.memory[op.memory].shape, strict=True):
-            along = self._index(expr, op.dims, operands)
+            wanted = wanted & self._below(dim, limit, op.dims, operands)
+        position = [self._index(expr, op.dims, operands) for expr in op.index]
+        workgroup = _arrange(self.workgroups, (), op.dims)
+        address, touched = torch.zeros_like(wanted, dtype=torch.long), wanted
+        if op.memory not in self.kernel.buffers:
+            address, shape = workgroup % shape[0], shape[1:]
+        for along, size in zip(position, shape, strict=True):
             touched = touched & (along >= 0) & (along < size)
             address = address * size + along
-        return address, touched
+        if (stray := wanted & ~touched).any():
+            first = tuple(stray.nonzero()[0])
+            found = [int(along.expand_as(stray)[first]) for along in position]
+            self.memory.report(
+                node,
+                "range",
+                f"{op.name} at {op.memory}{found}, which is outside its shape {list(shape)}",
+                "correct the index, or mask the element with bounds=",
+            )
+        touched = touched.expand(torch.broadcast_shapes(touched.shape, address.shape))
+        if op.writes:
+            touched = self._full(touched, op.dims)
+        workgroup = workgroup.expand_as(touched)[touched] if op.writes else self.workgroups
+        return Elements(address.expand_as(touched)[touched], workgroup), touched
 
     @singledispatchmethod
     def _evaluate(self, op: ops.Op, node: Node) -> Any:
@@ -118,21 +134,21 @@ class Programs:
 
     @_evaluate.register
     def _constant(self, op: ops.Constant, node: Node) -> Tensor:
-        return held(torch.tensor([op.value], dtype=dtypes.to_torch(op.dtype)), op.dtype)
+        return nearest(torch.tensor([op.value], dtype=dtypes.to_torch(op.dtype)), op.dtype)
 
     @_evaluate.register
     def _argument(self, op: ops.Argument, node: Node) -> Tensor:
-        return self.memory[op.parameter].reshape(1)
+        return self.memory.tensors[op.parameter].reshape(1)
 
     @_evaluate.register
     def _index_tile(self, op: ops.Index, node: Node) -> Tensor:
         wide = self._index(op.expr, domain_of(node), operands_of(node))
-        return held(functions.cast(wide, op.dtype), op.dtype)
+        return nearest(functions.cast(wide, op.dtype), op.dtype)
 
     @_evaluate.register
     def _elementwise(self, op: ops.Elementwise, node: Node) -> Tensor:
         operands = (_widen(self._get(x, domain_of(node))) for x in operands_of(node))
-        return held(op.function.reference(*operands), type_of(node).dtype)
+        return nearest(op.function.reference(*operands), type_of(node).dtype)
 
     @_evaluate.register
     def _select(self, op: ops.Select, node: Node) -> Tensor:
@@ -141,7 +157,7 @@ class Programs:
 
     @_evaluate.register
     def _cast(self, op: ops.Cast, node: Node) -> Tensor:
-        return held(functions.cast(self.values[operands_of(node)[0]], op.dtype), op.dtype)
+        return nearest(functions.cast(self.values[operands_of(node)[0]], op.dtype), op.dtype)
 
     @_evaluate.register
     def _rearranged(self, op: ops.Broadcast | ops.Pack, node: Node) -> Tensor:
@@ -152,41 +168,60 @@ class Programs:
         return self._get(operands_of(node)[0], domain_of(node))[..., 0]
 
     @_evaluate.register
-    def _read(self, op: ops.Read, node: Node) -> Tensor:
-        address, touched = self._addresses(op, node)
-        flat = self.memory[op.memory].reshape(-1)
-        if not flat.numel():
-            return flat.new_zeros(touched.shape)
-        return flat[address * touched].masked_fill(~touched, 0)
+    def _bitcast(self, op: ops.Bitcast, node: Node) -> Tensor:
+        (source,) = operands_of(node)
+        return encodings.bitcast(self.values[source], type_of(source).dtype, op.dtype)
 
     @_evaluate.register
-    def _write(self, op: ops.Write, node: Node) -> None:
-        value = self._get(operands_of(node)[-1], op.dims)
-        address, touched, value = torch.broadcast_tensors(*self._addresses(op, node), value)
-        old = self.memory[op.memory]
-        new = old.reshape(-1).index_put((address[touched],), value[touched])
-        self.memory[op.memory] = new.view(old.shape)
+    def _take(self, op: ops.Take, node: Node) -> Tensor:
+        (source,), dims = operands_of(node), type_of(node).dims
+        others = tuple(dim if dim != op.dim else "" for dim in dims)
+        tile = self.kernel.dimensions[op.dim].tile
+        position = self._index(op.at, dims, ()) - _arrange(self.origins[op.dim], (), dims)
+        inside = self._full((position >= 0) & (position < tile), dims)
+        x = self._get(source, (*others, op.dim)).expand(*inside.shape, tile)
+        return x.gather(-1, (position * inside)[..., None])[..., 0].masked_fill(~inside, 0)
+
+    @_evaluate.register
+    def _access(self, op: ops.Access, node: Node) -> Tensor | None:
+        at, touched = self._elements(op, node)
+        if isinstance(op, ops.Read):
+            found = self.memory.load(node, at)
+        else:
+            values = self._full(self._get(operands_of(node)[-1], op.dims), op.dims)[touched]
+            if isinstance(op, ops.Write):
+                self.memory.store(node, at, values)
+                return None
+            found = self.memory.combine(node, at, values)
+        return found.new_zeros(touched.shape).masked_scatter(touched, found)
+
+    def _by_wave(self, x: Tensor, dim: str, dims: Dims, join: Callable[..., Tensor]) -> Tensor:
+        """`join(x, axis)`, where the axis runs over the waves that share `dim` out."""
+        split = {d.name: d.waves for d in self.kernel.dimensions.values() if d.waves > 1}
+        by_wave = self._full(x, dims).unflatten(0, (-1, *split.values()))
+        return join(by_wave, 1 + list(split).index(dim)).expand_as(by_wave).flatten(0, len(split))
 
     @_evaluate.register
     def _reduce(self, op: ops.Reduce, node: Node) -> Tensor:
-        dims, dtype = domain_of(node), type_of(node).dtype
+        dims, dtype, reduce = domain_of(node), type_of(node).dtype, op.reduction.reference
         x = _widen(self._get(operands_of(node)[0], dims))
         x = x.masked_fill(~self._below(op.dim, op.limit, dims), op.reduction.identity(dtype))
-        x = op.reduction.reference(x, -1)
+        x = reduce(x, -1)
         if op.block and self.kernel.dimensions[op.dim].waves > 1:
-            split = {str(wave_id(d.name)): d.waves for d in self.kernel.dimensions.values()}
-            axis = 1 + list(split).index(str(wave_id(op.dim)))
-            by_wave = self._full(x, dims[:-1]).unflatten(0, (-1, *split.values()))
-            joined = op.reduction.reference(by_wave, axis).unsqueeze(axis)
-            x = joined.expand_as(by_wave).flatten(0, len(split))
-        return held(x, dtype)
+            x = self._by_wave(x, op.dim, dims[:-1], lambda x, axis: reduce(x, axis).unsqueeze(axis))
+        return nearest(x, dtype)
 
     @_evaluate.register
     def _scan(self, op: ops.Scan, node: Node) -> Tensor:
+        def earlier(totals: Tensor, axis: int) -> Tensor:
+            return totals.cumsum(axis).roll(1, axis).index_fill(axis, torch.tensor(0), 0)
+
         dims = domain_of(node)
         x = _widen(self._get(operands_of(node)[0], dims))
-        x = x.masked_fill(~self._below(op.dim, op.limit, dims), 0)
-        return held(x.cumsum(-1), type_of(node).dtype)
+        x = x.masked_fill(~self._below(op.dim, op.limit, dims), 0).cumsum(-1)
+        if op.block and self.kernel.dimensions[op.dim].waves > 1:
+            x = x + self._by_wave(x[..., -1], op.dim, dims[:-1], earlier)[..., None]
+        return nearest(x, type_of(node).dtype)
 
     @_evaluate.register
     def _mma(self, op: ops.Mma, node: Node) -> Tensor:
@@ -196,28 +231,45 @@ class Programs:
         padding = ~self._below(op.dim, op.limit, dims)
         lhs, rhs = (self._get(x, dims).to(total.dtype).masked_fill(padding, 0) for x in factors)
         total = total + torch.einsum("...k,...k->...", lhs, rhs)
-        return held(total, type_of(node).dtype)
+        return nearest(total, type_of(node).dtype)
 
     @_evaluate.register
     def _iterate(self, op: ops.Iterate, node: Node) -> list[Tensor]:
-        slots, dim = carried_of(node), self.kernel.dimensions[op.axis]
-        state = [
-            self._get(x, type_of(s).dims) for x, s in zip(operands_of(node), slots, strict=True)
-        ]
+        dim, state = self.kernel.dimensions[op.axis], self._first_state(node)
         counts, origin, running = self._scalar(op.count), self.origins[op.axis], self.running
         for step in range(int((counts * running).max())):
+            self.variables[op.counter] = torch.tensor([step])
             self.origins[op.axis] = origin + self._scalar(op.start + dim.span * op.step * step)
             self.running = running & (step < counts)
-            self.values.update(zip(slots, state, strict=True))
-            self.run(op.body)
-            for position, (slot, value) in enumerate(zip(slots, yielded_of(node), strict=True)):
-                dims = type_of(slot).dims
-                changes = _arrange(self.running, (), dims)
-                if op.axis in dims:
-                    changes = changes & self._below(op.axis, op.limit, dims)
-                state[position] = torch.where(changes, self._get(value, dims), state[position])
+            state = self._step(op, node, state)
         self.origins[op.axis], self.running = origin, running
         return state
+
+    @_evaluate.register
+    def _while(self, op: ops.While, node: Node) -> list[Tensor]:
+        state, running = self._first_state(node), self.running
+        while (running & state[0]).any():
+            self.running = running & state[0]
+            state = self._step(op, node, state)
+            self.pause()
+        self.running = running
+        return state
+
+    def _first_state(self, loop: Node) -> list[Tensor]:
+        pairs = zip(operands_of(loop), carried_of(loop), strict=True)
+        return [self._get(first, type_of(slot).dims) for first, slot in pairs]
+
+    def _step(self, op: ops.Loop, loop: Node, state: list[Tensor]) -> list[Tensor]:
+        slots, following = carried_of(loop), []
+        self.values.update(zip(slots, state, strict=True))
+        self.run(op.body)
+        for slot, value, old in zip(slots, yielded_of(loop), state, strict=True):
+            dims = type_of(slot).dims
+            changes = _arrange(self.running, (), dims)
+            if isinstance(op, ops.Iterate) and op.axis in dims:
+                changes = changes & self._below(op.axis, op.limit, dims)
+            following.append(torch.where(changes, self._get(value, dims), old))
+        return following
 
     @_evaluate.register
     def _let(self, op: ops.Let, node: Node) -> None:

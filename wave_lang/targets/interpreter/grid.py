@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from wave_lang.ir import dtypes
+from wave_lang.ir import dtypes, index
+from wave_lang.ir.encodings import nearest
 from wave_lang.ir.graph import type_of, walk
 from wave_lang.ir.kernel import Kernel, wave_id, workgroup_id
-from wave_lang.targets.interpreter.evaluate import Programs, held
+from wave_lang.targets.interpreter.evaluate import Programs
+from wave_lang.targets.interpreter.memory import Memory
 
 _ELEMENTS_PER_BATCH = 1 << 24
 
@@ -21,10 +25,11 @@ def interpret(
     kernel: Kernel, arguments: Mapping[str, Any], sizes: Mapping[str, int]
 ) -> dict[str, Tensor]:
     """The new contents of each written parameter, as differentiable functions of the arguments."""
-    memory = {
-        p.name: held(torch.as_tensor(arguments[p.name], dtype=dtypes.to_torch(p.dtype)), p.dtype)
+    tensors = {
+        p.name: nearest(torch.as_tensor(arguments[p.name], dtype=dtypes.to_torch(p.dtype)), p.dtype)
         for p in kernel.parameters
     }
+    memory = Memory(kernel, tensors)
     counts = {
         str(workgroup_id(axis)): max(count.substitute(sizes).offset, 0)
         for axis, count in enumerate(kernel.grid)
@@ -34,13 +39,44 @@ def interpret(
     waves = math.prod(d.waves for d in kernel.dimensions.values())
     tiles = (type_of(node).dims for node in walk(kernel.body) if node.meta["type"])
     elements = sum(math.prod(kernel.dimensions[dim].tile for dim in dims) for dims in tiles)
+    elements += sum(index.product(buffer.shape).offset for buffer in kernel.allocations)
     batch = max(1, _ELEMENTS_PER_BATCH // (elements * waves))
 
-    variables = {name: torch.tensor([size]) for name, size in sizes.items()}
-    for first in range(0, workgroups, batch):
-        programs = torch.arange(first * waves, min(first + batch, workgroups) * waves)
-        rest = programs
-        for name, count in reversed(counts.items()):
-            variables[name], rest = rest % count, rest // count
-        Programs(kernel, memory, variables, len(programs)).run(kernel.body)
-    return {name: memory[name] for name in kernel.written}
+    def run(first: int, count: int, pause: Callable[[], None] = lambda: None) -> None:
+        variables = {name: torch.tensor([size]) for name, size in sizes.items()}
+        programs = rest = torch.arange(first * waves, (first + count) * waves)
+        for name, size in reversed(counts.items()):
+            variables[name], rest = rest % size, rest // size
+        Programs(memory, variables, programs // waves, pause).run(kernel.body)
+
+    if kernel.waits:
+        memory.allocate(workgroups)
+        _take_turns(workgroups, run)
+    else:
+        for first in range(0, workgroups, batch):
+            memory.allocate(count := min(batch, workgroups - first))
+            run(first, count)
+    return {name: memory.tensors[name] for name in kernel.written}
+
+
+def _take_turns(workgroups: int, run: Callable[[int, int, Callable[[], None]], None]) -> None:
+    """One workgroup runs at a time, and lets the others on between the steps of a while loop."""
+    turn, failed, with_grad = threading.Lock(), threading.Event(), torch.is_grad_enabled()
+
+    def pause() -> None:
+        turn.release()
+        failed.wait(0.001)
+        turn.acquire()
+        if failed.is_set():
+            raise CancelledError
+
+    def work(workgroup: int) -> None:
+        with turn, torch.set_grad_enabled(with_grad):
+            run(workgroup, 1, pause)
+
+    with ThreadPoolExecutor(max(workgroups, 1)) as pool:
+        try:
+            for done in as_completed([pool.submit(work, i) for i in range(workgroups)]):
+                done.result()
+        finally:
+            failed.set()

@@ -3,14 +3,14 @@
 import re
 
 from wave_lang.errors import ConstraintError
-from wave_lang.frontend.constraints import GenericDot, MMAType
+from wave_lang.frontend.constraints import GenericDot, MMAType, ScaledMMAType
 
 __all__ = ["get_mfma_load_elems_per_thread", "get_mfma_store_elems_per_thread"]
 
 
 def _shape(mfma_variant: MMAType) -> tuple[int, int, int, int]:
     """M, N, K and the number of lanes."""
-    if not isinstance(mfma_variant, MMAType):
+    if not isinstance(mfma_variant, MMAType | ScaledMMAType):
         raise ConstraintError(f"{mfma_variant!r} is no matrix instruction", "use a tkw.MMAType")
     m, n, k = map(int, re.findall(r"(\d+)x(\d+)x(\d+)", mfma_variant.name)[0])
     return m, n, k, 32 if mfma_variant.name.startswith(("RDNA4", "GFX1250")) else 64

@@ -1,6 +1,6 @@
 """Makes tensors on the device that kernels run on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ __all__ = [
     "device_tensor",
     "device_zeros",
     "get_default_device",
+    "quantized_tensor",
     "to_default_device",
 ]
 
@@ -26,6 +27,11 @@ def get_default_device() -> str:
 
 def to_default_device(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(get_default_device())
+
+
+def quantized_tensor(shape: Sequence[int], dtype: torch.dtype, scale: float) -> torch.Tensor:
+    """Random whole numbers: normal ones times `scale`, limited to that size and rounded up."""
+    return (device_randn(shape, dtype=dtype).clamp(-1, 1) * scale).ceil()
 
 
 def _on_device(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:

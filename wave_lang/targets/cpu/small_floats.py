@@ -1,4 +1,4 @@
-"""Floats of 8 bits, converted in software to and from the f32 that holds them."""
+"""Floats of 8 bits or fewer, converted in software to and from the f32 that holds them."""
 
 from __future__ import annotations
 
@@ -16,8 +16,9 @@ class Format:
     largest: float
     overflow: float
     """What a larger size becomes, as in PyTorch."""
-    nan: int
+    nan: int | None
     """A NaN's bits. Where they are the sign bit alone, there is no negative zero."""
+    bits: int = 8
 
     @property
     def _least_normal(self) -> float:
@@ -28,8 +29,8 @@ class Format:
         return 23 - self.mantissa_bits
 
     def decode(self, code: Code, byte: Value) -> Value:
-        bits = code.convert("extui", byte, "i32")
-        low = code.op("arith.andi", bits, 0x7F)
+        bits = code.op("arith.andi", code.convert("extui", byte, "i32"), (1 << self.bits) - 1)
+        low = code.op("arith.andi", bits, (1 << self.bits - 1) - 1)
         normal = code.op("arith.shli", low, self._shift)
         normal = code.convert(
             "bitcast", code.op("arith.addi", normal, 127 - self.bias << 23), "f32"
@@ -39,7 +40,7 @@ class Format:
         size = code.select(code.compare("slt", low, 1 << self.mantissa_bits), tiny, normal)
         if self.nan == 0x80:
             size = code.select(code.compare("eq", bits, 0x80), math.nan, size)
-        else:
+        elif self.nan:
             size = code.select(code.compare("ogt", size, self.largest), math.nan, size)
         if self.overflow == math.inf:
             size = code.select(code.compare("eq", low, 0x7C), math.inf, size)
@@ -57,8 +58,10 @@ class Format:
         )
         low = code.select(code.compare("oeq", size, math.inf), 0x7C, low)
         sign = code.op("arith.shrui", code.convert("bitcast", x, "i32"), 31)
-        bits = code.op("arith.ori", low, code.op("arith.shli", sign, 7))
-        return code.convert("trunci", code.select(code.compare("uno", x, x), self.nan, bits), "i8")
+        sign = code.op("arith.shli", sign, self.bits - 1)
+        nan = self.nan or code.op("arith.ori", sign, (1 << self.bits - 1) - 1)
+        bits = code.select(code.compare("uno", x, x), nan, code.op("arith.ori", low, sign))
+        return code.convert("trunci", bits, "i8")
 
     def round(self, code: Code, x: Value) -> Value:
         """Adding a power of two whose last bit is the format's last makes the hardware round."""
@@ -73,7 +76,30 @@ class Format:
         return code.op("arith.addf", result, 0.0) if self.nan == 0x80 else result
 
 
-FORMATS = {
+class Exponent:
+    """A power of two, without a sign or a zero. Its bits are those of an f32's exponent."""
+
+    def decode(self, code: Code, byte: Value) -> Value:
+        bits = code.convert("extui", byte, "i32")
+        power = code.op("arith.maxsi", code.op("arith.shli", bits, 23), 1 << 22)
+        value = code.convert("bitcast", power, "f32")
+        return code.select(code.compare("eq", bits, 0xFF), math.nan, value)
+
+    def encode(self, code: Code, x: Value) -> Value:
+        bits = code.op("arith.andi", code.convert("bitcast", x, "i32"), 0x7FFFFFFF)
+        # Halves round up, but for the least value, which looks like one.
+        half = code.select(code.compare("eq", bits, 1 << 22), 0, code.constant(1 << 22, "i32"))
+        exponent = code.op("arith.shrui", code.op("arith.addi", bits, half), 23)
+        return code.convert("trunci", code.op("arith.minsi", exponent, 0xFF), "i8")
+
+    def round(self, code: Code, x: Value) -> Value:
+        return self.decode(code, self.encode(code, x))
+
+
+FORMATS: dict[dtypes.DataType, Format | Exponent] = {
+    dtypes.f4e2m1fn: Format(1, 1, 6.0, 6.0, None, bits=4),
+    dtypes.f6e2m3fn: Format(3, 1, 7.5, 7.5, None, bits=6),
+    dtypes.f8e8m0fnu: Exponent(),
     dtypes.f8e4m3fn: Format(3, 7, 448.0, 448.0, 0x7F),
     dtypes.f8e4m3fnuz: Format(3, 8, 240.0, math.nan, 0x80),
     dtypes.f8e5m2: Format(2, 15, 57344.0, math.inf, 0x7F),

@@ -1,0 +1,95 @@
+"""Computes a tile again at the coordinates that a `Take` asks for, where that is possible.
+
+That reaches any coordinate, not only those in the program's tile, and keeps no tile in memory.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from torch import fx
+from torch.fx import Node
+
+from wave_lang.ir import index, ops
+from wave_lang.ir.graph import (
+    Rewriter,
+    axes_of,
+    op_of,
+    operands_of,
+    type_of,
+    walk,
+    walk_nested,
+    without_dead_code,
+)
+from wave_lang.ir.index import Call, Expr
+
+_POINTWISE = ops.Elementwise | ops.Select | ops.Cast | ops.Bitcast | ops.Index | ops.Broadcast
+_DEEPEST = 100
+
+
+def recompute_taken(graph: fx.Graph) -> fx.Graph:
+    if not any(isinstance(op_of(node), ops.Take) for node in walk(graph)):
+        return graph
+    return without_dead_code(_Recomputer(graph).run(graph))
+
+
+class _Recomputer(Rewriter):
+    def __init__(self, graph: fx.Graph) -> None:
+        super().__init__()
+        self.changed = {name for node in graph.nodes for name in op_of(node).writes}
+        self.loops = dict(walk_nested(graph))
+
+    def visit(self, node: Node, operands: list[Node]) -> Node:
+        op = op_of(node)
+        if isinstance(op, ops.Take):
+            axes = axes_of(self.loops[node])
+            chain = self._chain(operands[0], op.dim, set(axes))
+            if chain is not None:
+                moved: dict[Node, Node] = {}
+                for old in chain:
+                    sources = (moved.get(x, x) for x in operands_of(old))
+                    moved[old] = self.add(_moved(op_of(old), op.dim, op.at), *sources)
+                value = moved.get(operands[0], operands[0])
+                return self.add(ops.Broadcast(type_of(node).dims), value)
+        return self.copy(node, op, operands)
+
+    def _chain(self, last: Node, dim: str, axes: set[str]) -> list[Node] | None:
+        """The nodes that depend on `dim`, operands first, if all can be computed here."""
+        chain: dict[Node, None] = {}
+
+        def reach(node: Node, depth: int) -> bool:
+            op, dims = op_of(node), type_of(node).dims
+            if dim not in dims or node in chain:
+                return True
+            is_stable = isinstance(op, ops.Read) and op.memory not in self.changed
+            has_moved = node.graph is not self.regions[-1] and not axes.isdisjoint(dims)
+            if has_moved or depth > _DEEPEST or not (is_stable or isinstance(op, _POINTWISE)):
+                return False
+            is_possible = all(reach(x, depth + 1) for x in operands_of(node))
+            chain[node] = None
+            return is_possible
+
+        return list(chain) if reach(last, 0) else None
+
+
+def _moved(op: ops.Op, dim: str, at: Expr) -> ops.Op:
+    op = op.substitute({str(ops.coordinate(dim)): at})
+    if not isinstance(op, ops.Read | ops.Broadcast):
+        return op
+    dims = (*(d for d in op.dims if d != dim), *ops.coordinates_in(at))
+    op = replace(op, dims=tuple(dict.fromkeys(dims)))
+    if isinstance(op, ops.Read):
+        for limit in [limit for d, limit in op.bounds if d == dim]:
+            op = _below(replace(op, bounds=tuple(b for b in op.bounds if b[0] != dim)), at, limit)
+    return op
+
+
+def _below(read: ops.Read, at: Expr, limit: Expr) -> ops.Read:
+    """As a bound if it can be one, since loops stop at those."""
+    top, group = at, index.ONE
+    if isinstance(at.atom, Call) and at.atom.function == "floordiv":
+        top, group = at.atom.args
+    for dim in read.dims:
+        if top == ops.coordinate(dim) and (group.value or 0) > 0:
+            return replace(read, bounds=(*read.bounds, (dim, limit * group)))
+    return replace(read, when=read.when * index.less(at, limit))

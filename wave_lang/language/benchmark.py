@@ -1,0 +1,46 @@
+"""What `run_bench` does before each call."""
+
+from __future__ import annotations
+
+import json
+import statistics
+import time
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wave_lang._files import replacing
+from wave_lang.compiler.options import WaveCompileOptions
+
+
+def benchmark(
+    run: Callable[[Mapping[str, Any]], None],
+    arguments: Mapping[str, Any],
+    written: Collection[str],
+    options: WaveCompileOptions,
+) -> None:
+    """Times the kernel on copies of what it writes, which are reset before each run."""
+    copies = {name: _like(arguments[name]) for name in written}
+
+    def seconds() -> float:
+        for name, copy in copies.items():
+            copy.copy_(arguments[name].detach())
+        start = time.perf_counter()
+        run({**arguments, **copies})
+        return time.perf_counter() - start
+
+    seconds()  # it may have to compile
+    size, repetitions = options.benchmark_batch_size or 1, options.benchmark_repetitions or 1
+    times = [1e6 * statistics.mean(seconds() for _ in range(size)) for _ in range(repetitions)]
+    results = {"batch_size": size, "median_us": statistics.median(times), "times_us": times}
+    if options.benchmark_results_file is None:
+        print(json.dumps(results))
+    else:
+        with replacing(options.benchmark_results_file) as draft:
+            draft.write_text(json.dumps(results, indent=2) + "\n")
+
+
+def _like(x: Tensor) -> Tensor:
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype)

@@ -1,0 +1,1 @@
+"""Paths that Wave programs import from."""
