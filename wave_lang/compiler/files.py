@@ -43,7 +43,8 @@ def write_requested_files(
         quiet = replace(options, print_ir_before=(), print_ir_after=())
         module = _module(lower(kernel, machine(), quiet), options.func_name or kernel.name)
         with replacing(options.create_vmfb_file) as draft:
-            iree_compile.compile_to(draft, module.encode(), machine().iree_flags, kernel.name)
+            flags = [*machine().iree_flags, "--iree-input-demote-f64-to-f32=false"]
+            iree_compile.compile_to(draft, module.encode(), flags, kernel.name)
 
 
 def _save(path: FilePath, data: bytes) -> None:

@@ -120,9 +120,10 @@ class MemoryType:
     ) -> tuple[tuple[IndexExpr, ...], bool]:
         """The dimensions, and whether reads should be staged through shared memory."""
         dims, shared = self.items, None
-        if not hints and dims and isinstance(dims[-1], sympy.Symbol) and _names_a_space(dims[-1]):
-            dims = dims[:-1]
-        elif dims and (shared := self._is_shared(dims[-1], resolver)) is not None:
+        is_named = bool(dims) and isinstance(dims[-1], sympy.Symbol) and _names_a_space(dims[-1])
+        if dims:
+            shared = False if is_named and not hints else self._is_shared(dims[-1], resolver)
+        if shared is not None:
             dims = dims[:-1]
         return checked_dims(dims, f"parameter {name}", self.location), bool(shared)
 

@@ -223,7 +223,8 @@ class Tiling:
                     f"add tkw.WorkgroupConstraint({dim}, tile_size, axis)",
                     wave._location,
                 )
-        for constraint in (*self.workgroups.values(), *self.loops.values()):
+        tiled: list[Any] = [*self.workgroups.values(), *self.loops.values()]
+        for constraint in tiled:
             trace.dims([constraint.dim], "the constraint", constraint._location)
         grid = self._declared_grid(trace)
         dimensions = {}

@@ -19,7 +19,7 @@ from wave_lang.errors import DTypeError, ShapeError
 from wave_lang.ir import dtypes, index
 from wave_lang.ir.dtypes import DataType, Number
 from wave_lang.ir.functions import SUM, Function, Reduction
-from wave_lang.ir.index import Expr
+from wave_lang.ir.index import ONE, Expr
 from wave_lang.ir.types import Dims, TileType, show
 
 Bounds = tuple[tuple[str, Expr], ...]
@@ -290,7 +290,7 @@ class Access(Op):
     dims: Dims
     index: tuple[Expr, ...]
     bounds: Bounds
-    when: Expr = field(default=index.ONE, kw_only=True)
+    when: Expr = field(default=ONE, kw_only=True)
     volatile: bool = field(default=False, kw_only=True)
     """Other workgroups may be at the same memory, so no access moves past this one."""
 

@@ -17,7 +17,7 @@ from wave_lang.language.tiles import mma
 
 
 def bitcast(arg: Tile, dtype: DataType, *, tag: str | None = None) -> Tile:
-    """The same bits as another type. A narrower one lengthens the last dimension, low bits first."""
+    """The same bits in another type. A narrower lengthens the last dimension, low bits first."""
     trace = current()
     node, dtype = trace.node(arg, "the operand of bitcast"), trace.dtype(dtype)
     dims, source = type_of(node).dims, type_of(node).dtype
@@ -81,7 +81,7 @@ def _scaled(trace: Trace, values: Tile, scales: Tile) -> Tile:
         factor, whole = scale_of(trace.symbolic_dims[dim][0])
         if str(whole) not in tile.dims or factor.p != 1:
             raise ShapeError(
-                f"a scale has the dimension {dim}, which is no fraction of one in {show(tile.dims)}",
+                f"a scale has dimension {dim}, which is no fraction of one in {show(tile.dims)}",
                 "declare the scales like Memory[M, K / 32, i8]",
             )
         node = trace.add(ops.Take(dim, ops.coordinate(str(whole)) // int(factor.q)), node)

@@ -1,1 +1,1 @@
-"""The kernels that the exporter uses for a model's heavy operations. Private."""
+"""Our kernels: those of the exporter, and those behind `templates` and `nn`. Private."""

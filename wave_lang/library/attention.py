@@ -20,9 +20,9 @@ from wave_lang.frontend.symbols import get_workgroup_symbol, index_symbol, sym
 from wave_lang.frontend.tracer import Tile
 from wave_lang.ir.dtypes import DataType, f32, i1, i32
 from wave_lang.language import tiles
-from wave_lang.language.elementwise import cast, exp2, select
-from wave_lang.language.loops import iterate
+from wave_lang.language.elementwise import cast
 from wave_lang.language.memory import read, write
+from wave_lang.library import flash
 from wave_lang.library.factory import make_operator
 from wave_lang.torch_ops.operator import KernelOperator
 
@@ -46,33 +46,19 @@ class Attention:
         return "".join(dim for dim in "BH" if dim in self.query)
 
     def attention(self, query: Any, key: Any, value: Any, out: Any, mask: Any = None) -> None:
-        def filled(dims: str, number: float) -> Tile:
-            return tiles.register([index_symbol(dim) for dim in self.batch + dims], f32, number)
-
-        def exp(x: Tile) -> Tile:
-            return exp2(x * math.log2(math.e))
-
         queries = cast(read(query), f32) * self.scale
-        # The maximum starts finite, so that a row masked with -inf never meets inf - inf.
-        first = [filled("Q", torch.finfo(torch.float32).min), filled("Q", 0.0), filled("VQ", 0.0)]
+        softmax = flash.Softmax.begin([*map(index_symbol, self.batch), sym.Q], sym.V, flash.LOG2E)
 
-        @iterate(sym.K, init_args=first)
-        def online_softmax(old_max: Tile, old_sum: Tile, acc: Tile) -> tuple[Tile, Tile, Tile]:
-            scores = tiles.mma(cast(read(key), f32), queries, filled("KQ", 0.0))
+        def scores() -> Tile:
+            tile = softmax.products(sym.K, cast(read(key), f32), queries)
             if self.is_causal:
                 is_past = tiles.self_index(sym.K, i32) <= tiles.self_index(sym.Q, i32)
-                scores = select(is_past, scores, -math.inf)
+                tile = flash.hidden_unless(is_past, tile)
             if self.mask and self.mask[1] == i1:
-                scores = select(read(mask), scores, -math.inf)
-            elif self.mask:
-                scores = scores + cast(read(mask), f32)
-            new_max = tiles.max(scores, old_max, dim=sym.K)
-            decay, weights = exp(old_max - new_max), exp(scores - new_max)
-            new_sum = tiles.sum(weights, old_sum * decay, dim=sym.K)
-            return new_max, new_sum, tiles.mma(cast(read(value), f32), weights, acc * decay)
+                return flash.hidden_unless(read(mask), tile)
+            return tile + cast(read(mask), f32) if self.mask else tile
 
-        _, total, acc = online_softmax
-        write(acc * select(total == 0.0, 0.0, 1.0 / total), out)
+        write(softmax.over(sym.K, scores, lambda: cast(read(value), f32)).result(), out)
 
     def reference(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None

@@ -11,14 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from wave_lang.frontend.symbols import sym
 from wave_lang.frontend.tracer import Tile
-from wave_lang.ir.dtypes import DataType, f32
-from wave_lang.language.elementwise import cast, erf, exp, maximum, tanh
-from wave_lang.language.loops import iterate
+from wave_lang.ir.dtypes import DataType, f32, to_torch
+from wave_lang.language.elementwise import cast, erf, exp, maximum, minimum, tanh
 from wave_lang.language.memory import read, write
-from wave_lang.language.tiles import mma, register
+from wave_lang.language.tiles import mma
 from wave_lang.library.factory import make_operator
+from wave_lang.library.gemms import sum_over_k
 from wave_lang.torch_ops.operator import KernelOperator
 
 
@@ -46,10 +45,7 @@ def linear_operator(
     activate, activate_reference = ACTIVATIONS[activation]
 
     def linear(x: Any, weight: Any, out: Any, bias: Any = None, residual: Any = None) -> None:
-        @iterate(sym.K, init_args=[register([sym.M, sym.N], f32, 0.0)])
-        def total(acc: Tile) -> Tile:
-            return mma(read(x), read(weight), acc)
-
+        total = sum_over_k(lambda acc: mma(read(x), read(weight), acc))
         y = activate(total + cast(read(bias), f32) if bias else total)
         write(y + cast(read(residual), f32) if residual else y, out)
 
@@ -67,3 +63,29 @@ def linear_operator(
         "out": ("MN", dtype),
     }
     return make_operator(linear, reference, parameters)
+
+
+@functools.cache
+def quantized_linear_operator(
+    dtype: DataType, narrow: DataType, input_scale: float, weight_scale: float, has_bias: bool
+) -> KernelOperator:
+    """Both factors are divided by their scales and rounded to `narrow` before they multiply."""
+    largest = torch.finfo(to_torch(narrow)).max
+
+    def quantized(memory: Any, scale: float) -> Tile:
+        return cast(maximum(minimum(cast(read(memory), f32) / scale, largest), -largest), narrow)
+
+    def quantized_linear(x: Any, weight: Any, out: Any, bias: Any = None) -> None:
+        total = sum_over_k(
+            lambda acc: mma(quantized(x, input_scale), quantized(weight, weight_scale), acc)
+        )
+        y = total * (input_scale * weight_scale)
+        write(y + cast(read(bias), f32) if bias else y, out)
+
+    parameters = {
+        "x": ("MK", dtype),
+        "weight": ("NK", dtype),
+        "bias": ("N", dtype) if has_bias else None,
+        "out": ("MN", dtype),
+    }
+    return make_operator(quantized_linear, None, parameters)

@@ -52,6 +52,6 @@ def raise_first_fault(kernel: Kernel, faults: Sequence[int]) -> None:
         if fault and isinstance(op := op_of(node), ops.Access):
             raise BoundsError(
                 f"this {op.name} had an address outside {op.memory}",
-                'correct the index, or mask it with bounds=; target="interpreter" shows the address',
+                "correct the index, or mask it with bounds=; the interpreter shows the address",
                 location_of(node),
             )

@@ -71,7 +71,7 @@ class Needs:
                 names -= {op.variable}
 
     def _require(self, node: Node, dim: str, limits: Iterable[Limit], user: Node) -> None:
-        """A value from outside a loop over `dim` serves each step at the same places in the tile."""
+        """A value from outside a loop over `dim` serves each step at the same positions."""
         entered = [op_of(x) for x in self._loops[user] if x not in self._loops[node]]
         goes_back = any(
             isinstance(op, ops.Iterate) and op.axis == dim and op.start.interval()[0] < 0

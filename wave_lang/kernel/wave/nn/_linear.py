@@ -1,0 +1,105 @@
+"""Linear layers that run on kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wave_lang.errors import ArgumentError, OptionError
+from wave_lang.frontend.annotations import torch_dtype_to_wave
+from wave_lang.ir.dtypes import EIGHT_BIT, DataType
+from wave_lang.library.linear import linear_operator, quantized_linear_operator
+from wave_lang.torch_ops.operator import KernelOperator
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+class _Linear(torch.nn.Module):
+    """Not a subclass of `nn.Linear`, which other tools would replace by their own."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        dtype = dtype or torch.float16
+        if dtype not in _DTYPES:
+            raise OptionError(
+                f"{type(self).__name__} does not support dtype {dtype}", f"use one of {_DTYPES}"
+            )
+        layer = torch.nn.Linear(in_features, out_features, bias, device, dtype)
+        self.in_features, self.out_features, self.weight = in_features, out_features, layer.weight
+        self.bias: Tensor | None
+        self.register_parameter("bias", layer.bias)
+
+    reset_parameters = torch.nn.Linear.reset_parameters
+    extra_repr = torch.nn.Linear.extra_repr
+
+    def _operator(self, dtype: DataType) -> KernelOperator:
+        raise NotImplementedError
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not input.ndim or input.shape[-1] != self.in_features:
+            raise ArgumentError(
+                f"the input of {type(self).__name__} has shape {tuple(input.shape)}",
+                f"make its last size {self.in_features}",
+            )
+        operator = self._operator(torch_dtype_to_wave(self.weight.dtype))
+        rows = input.reshape(math.prod(input.shape[:-1]), self.in_features)
+        bias = [] if self.bias is None else [self.bias]
+        result: Tensor = operator.overload(rows, self.weight, *bias)
+        return result.view(*input.shape[:-1], self.out_features)
+
+
+class WaveLinear(_Linear):
+    """`nn.Linear` for inference, in f16 unless `dtype` says otherwise."""
+
+    def _operator(self, dtype: DataType) -> KernelOperator:
+        return linear_operator(dtype, False, self.bias is not None, None, False)
+
+
+class WaveQuantLinear(_Linear):
+    """The same, with input and weight divided by a scale each and rounded to an 8-bit float.
+
+    `quant_params` has `weight_scale`, `input_scale` and `qdtype`.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        quant_params: Mapping[str, Any],
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        for name in sorted({"weight_scale", "input_scale", "qdtype"} - quant_params.keys()):
+            raise OptionError(f"quant_params has no {name!r}", "add it")
+        self.qdtype = quant_params["qdtype"]
+        if torch_dtype_to_wave(self.qdtype) not in EIGHT_BIT[:4]:
+            raise OptionError(f"qdtype is {self.qdtype}", "use one such as torch.float8_e4m3fnuz")
+        self.input_scale, self.weight_scale = (
+            _scale(quant_params, name) for name in ("input_scale", "weight_scale")
+        )
+        self._scales = self.input_scale.item(), self.weight_scale.item()
+
+    def _operator(self, dtype: DataType) -> KernelOperator:
+        return quantized_linear_operator(
+            dtype, torch_dtype_to_wave(self.qdtype), *self._scales, self.bias is not None
+        )
+
+
+def _scale(quant_params: Mapping[str, Any], name: str) -> Tensor:
+    scale = torch.as_tensor(quant_params[name]).detach().clone()
+    if scale.numel() != 1 or not 0 < scale.item() < math.inf:
+        raise OptionError(f"{name} is {scale}", "give one positive scale for the whole tensor")
+    return scale

@@ -1,0 +1,1 @@
+"""Ready-made kernels. A factory returns one with the `subs` to compile it with."""

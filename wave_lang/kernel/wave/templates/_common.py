@@ -1,0 +1,83 @@
+"""What several factories share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from wave_lang.compiler.options import SchedulingType, WaveCompileOptions
+from wave_lang.errors import OptionError
+from wave_lang.frontend.annotations import torch_dtype_to_wave
+from wave_lang.frontend.symbols import sym
+from wave_lang.kernel.wave.utils.general_utils import get_default_scheduling_params
+from wave_lang.language.kernel import WaveKernel
+from wave_lang.library import flash
+from wave_lang.library.dense_attention import DenseAttention
+from wave_lang.library.factory import Subs, settings
+from wave_lang.library.gemms import Gemm
+from wave_lang.library.indexing import at
+from wave_lang.library.ragged_attention import RaggedAttention
+from wave_lang.library.shapes import D_KV, D_Q, H_KV, N_KV, N_Q, AttentionShape, H
+
+Template = tuple[WaveKernel, Subs, list[Any]]
+"""A kernel, its `subs` and its `dynamic_symbols`."""
+
+B, M, N, K1, K2 = sym.B, sym.M, sym.N, sym.K1, sym.K2
+
+
+def single_head(mfma_variant: Any, **more: Any) -> DenseAttention:
+    """Heads are the batch, values are transposed, and the queries come scaled to bits."""
+    form = DenseAttention([B, M, K1], [B, K2, K1], [B, N, K2], [B, M, N], M, K2, mfma_variant)
+    return replace(form, **more)
+
+
+def dense_template(
+    form: DenseAttention, shape: AttentionShape, batch: Subs, dynamic: Sequence[Any], keys: int = 64
+) -> Template:
+    """`batch` sizes the dimensions that the shape does not. `keys` is their tile."""
+    (depth,) = set(form.c) - set(form.q)
+    sizes = {form.queries: shape.query_seq_len, form.keys: shape.kv_seq_len}
+    sizes |= {form.q[-1]: shape.head_size, depth: shape.head_size_kv, **batch}
+    tiles = {form.queries: math.lcm(64, form.waves), form.keys: keys, depth: 64}
+    return form.kernel(), settings(sizes, tiles | dict.fromkeys(batch, 1), dynamic), list(dynamic)
+
+
+def gemm_template(form: Gemm, dynamic_dims: Any, transposed: bool = False) -> Template:
+    flags = dynamic_dims if isinstance(dynamic_dims, Sequence) else [dynamic_dims] * 3
+    if len(flags) != 3:
+        raise OptionError(f"dynamic_dims is {dynamic_dims!r}", "give one bool, or three")
+    dynamic = [dim for dim, flag in zip((M, N, sym.K), flags, strict=True) if flag]
+    return form.kernel(transposed), form.subs(dynamic) | get_default_scheduling_params(), dynamic
+
+
+def gemm_options(form: Gemm, **more: Any) -> WaveCompileOptions:
+    subs = form.subs() | get_default_scheduling_params()
+    return WaveCompileOptions(subs=subs, schedule=SchedulingType.MANUAL, **more)
+
+
+def grouped_query(
+    shape: AttentionShape, mfma_variant: Any, scale: float | None, is_causal: bool
+) -> DenseAttention:
+    group = flash.heads_per_group(shape.num_query_heads, shape.num_kv_heads)
+    return DenseAttention(
+        q=[B, N_Q, H, D_Q],
+        k=[B, N_KV, H_KV, D_Q],
+        v=[B, N_KV, H_KV, D_KV],
+        c=[B, N_Q, H, D_KV],
+        queries=N_Q,
+        keys=N_KV,
+        mma_type=mfma_variant,
+        bits_per_product=(scale or shape.head_size**-0.5) * flash.LOG2E,
+        is_causal=is_causal,
+        shared_heads={H_KV: at(H) // group},
+    )
+
+
+def ragged_form(
+    shape: AttentionShape, mfma_variant: Any, shapes: Any, dtypes: Any, waves: int = 4
+) -> RaggedAttention:
+    """`shapes` are those of q, k, v and the result, and `dtypes` those of inputs and result."""
+    (q, k, v, c), (dtype, output_dtype) = shapes, map(torch_dtype_to_wave, dtypes)
+    return RaggedAttention(shape, mfma_variant, q, k, v, c, dtype, output_dtype, waves)

@@ -1,0 +1,41 @@
+"""Attention with linear biases."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from wave_lang.frontend.tracer import Tile
+from wave_lang.ir.dtypes import f32, i32
+from wave_lang.kernel.wave.templates._common import (
+    K2,
+    B,
+    M,
+    N,
+    Template,
+    dense_template,
+    single_head,
+)
+from wave_lang.language.elementwise import cast, minimum
+from wave_lang.language.memory import read
+from wave_lang.language.tiles import self_index
+from wave_lang.library.factory import plain
+from wave_lang.library.shapes import AttentionShape
+
+__all__ = ["get_alibi_attention_kernel"]
+
+
+def get_alibi_attention_kernel(
+    shape: AttentionShape, mfma_variant: Any, dynamic_dims: bool
+) -> Template:
+    """`kernel(q, k, v, m, c)`, with `v` transposed. An earlier key loses `m[head]` for each step.
+
+    Scores are in bits: multiply `q` by its scale and `log2(e)`, and `m` by `log2(e)`.
+    """
+
+    def biased(scores: Tile, m: Any) -> Tile:
+        return scores + read(m) * cast(minimum(self_index(K2, i32) - self_index(M, i32), 0), f32)
+
+    form = single_head(mfma_variant, extra={"m": plain([B], f32)}, adjust=biased)
+    return dense_template(
+        form, shape, {B: shape.num_query_heads}, [M, N, B, K2] * bool(dynamic_dims)
+    )

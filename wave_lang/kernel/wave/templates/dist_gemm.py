@@ -1,0 +1,34 @@
+"""A GEMM that may be shared out over devices."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from wave_lang.frontend.annotations import torch_dtype_to_wave
+from wave_lang.frontend.constraints import DeviceConstraint
+from wave_lang.kernel.wave.templates._common import (
+    M,
+    N,
+    Template,
+    gemm_template,
+)
+from wave_lang.library.gemms import Gemm
+
+__all__ = ["get_dist_gemm_kernel"]
+
+
+def get_dist_gemm_kernel(
+    shape: Sequence[int],
+    dynamic_dims: bool | Sequence[bool],
+    mfma_variant: Any,
+    dtype: torch.dtype = torch.float16,
+    device_m: int = 1,
+    device_n: int = 1,
+) -> Template:
+    """`kernel(a, b, c)` for the shape (M, N, K)."""
+    devices = [DeviceConstraint(M, M / device_m, 0), DeviceConstraint(N, N / device_n, 1)]
+    form = Gemm(shape, mfma_variant, dtype=torch_dtype_to_wave(dtype), more=devices)
+    return gemm_template(form, dynamic_dims)

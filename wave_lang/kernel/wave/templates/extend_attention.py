@@ -1,0 +1,47 @@
+"""Attention of new tokens to cached ones and to each other, over a ragged batch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from wave_lang.frontend.symbols import sym
+from wave_lang.kernel.wave.templates._common import (
+    Template,
+    ragged_form,
+)
+from wave_lang.library.shapes import N_KV, N_Q, AttentionShape
+
+__all__ = ["get_extend_attention_kernel"]
+
+
+def get_extend_attention_kernel(
+    shape: AttentionShape,
+    mfma_variant: Any,
+    q_shape: Sequence[int],
+    k_shape: Sequence[int],
+    v_shape: Sequence[int],
+    k_cache_shape: Sequence[int],
+    v_cache_shape: Sequence[int],
+    o_shape: Sequence[int],
+    input_dtype: torch.dtype = torch.float16,
+    output_dtype: torch.dtype = torch.float32,
+    size_dtype: torch.dtype = torch.int32,
+    is_causal: bool = False,
+    logit_cap: float = 0.0,
+    layer_scaling: float | None = None,
+    num_waves: int = 4,
+    use_custom_mask: bool = False,
+) -> Template:
+    """`kernel(q, k, v, k_cache, v_cache, qo_indptr, kv_indptr, kv_indices, [custom_mask,
+    mask_offsets,] longest, c)`, where `longest` is the most new tokens that a sequence has.
+
+    Indices are i32 whatever `size_dtype` is, as in Wave.
+    """
+    shapes, dtypes = (q_shape, k_shape, v_shape, o_shape), (input_dtype, output_dtype)
+    form = ragged_form(shape, mfma_variant, shapes, dtypes, num_waves)
+    caches = k_cache_shape, v_cache_shape
+    kernel = form.extend(caches, is_causal, layer_scaling, logit_cap, use_custom_mask)
+    return kernel, form.subs(), [N_Q, N_KV, sym.S, *[sym.MASK_LEN] * bool(use_custom_mask)]

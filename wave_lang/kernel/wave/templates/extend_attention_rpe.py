@@ -1,0 +1,43 @@
+"""Extend attention with T5's biases among the new tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from wave_lang.frontend.symbols import sym
+from wave_lang.kernel.wave.templates._common import (
+    Template,
+    ragged_form,
+)
+from wave_lang.library.shapes import N_KV, N_Q, AttentionShape
+
+__all__ = ["get_extend_attention_rpe_kernel"]
+
+
+def get_extend_attention_rpe_kernel(
+    shape: AttentionShape,
+    mfma_variant: Any,
+    q_shape: Sequence[int],
+    k_shape: Sequence[int],
+    v_shape: Sequence[int],
+    k_cache_shape: Sequence[int],
+    v_cache_shape: Sequence[int],
+    o_shape: Sequence[int],
+    input_dtype: torch.dtype = torch.float16,
+    output_dtype: torch.dtype = torch.float32,
+    size_dtype: torch.dtype = torch.int32,
+    is_causal: bool = False,
+    layer_scaling: float | None = None,
+    num_waves: int = 4,
+    max_rpe_context_length: int = 0,
+) -> Template:
+    """Like `get_extend_attention_kernel`, with `rpe` in the place of a mask."""
+    shapes = q_shape, k_shape, v_shape, o_shape
+    form = ragged_form(shape, mfma_variant, shapes, (input_dtype, output_dtype), num_waves)
+    kernel = form.extend(
+        (k_cache_shape, v_cache_shape), is_causal, layer_scaling, reach=max_rpe_context_length
+    )
+    return kernel, form.subs(), [N_Q, N_KV, sym.S]

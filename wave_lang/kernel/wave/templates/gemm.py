@@ -1,0 +1,155 @@
+"""`c = a @ b.T`, with `c` in f32."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from wave_lang.frontend.annotations import torch_dtype_to_wave
+from wave_lang.frontend.symbols import sym
+from wave_lang.kernel.wave.templates._common import (
+    Template,
+    gemm_template,
+)
+from wave_lang.language.kernel import WaveKernel
+from wave_lang.library.factory import Subs
+from wave_lang.library.gemms import Gemm
+
+__all__ = [
+    "get_gemm_kernel",
+    "get_gemm_kernel_transpose_a_b",
+    "get_hybrid_streamk_gemm_kernel",
+    "get_persistent_gemm_kernel",
+    "get_persistent_reordering_kernel",
+    "get_scaled_gemm_kernel",
+    "get_splitk_gemm_kernel",
+    "get_streamk_gemm_kernel",
+]
+
+_WORKGROUPS = 304
+_LARGE_TILES = (128, 256, 64)
+
+
+def get_gemm_kernel(
+    shape: Sequence[int],
+    dynamic_dims: bool | Sequence[bool],
+    mfma_variant: Any,
+    dtype: torch.dtype = torch.float16,
+    threads_per_wave: int = 64,
+    block_shape: Sequence[int] | None = None,
+    waves_per_block: Sequence[int] | None = None,
+    n_service_waves: int = 0,
+) -> Template:
+    """`kernel(a, b, c)` for the shape (M, N, K)."""
+    form = _gemm(shape, mfma_variant, threads_per_wave, block_shape, waves_per_block, dtype)
+    return gemm_template(form, dynamic_dims)
+
+
+def _gemm(
+    shape: Any,
+    mma_type: Any,
+    threads: int,
+    tiles: Any,
+    waves: Any,
+    dtype: torch.dtype = torch.float16,
+) -> Gemm:
+    tiles, waves = tiles or Gemm.tiles, waves or Gemm.waves
+    return Gemm(shape, mma_type, tiles, waves, torch_dtype_to_wave(dtype), threads_per_wave=threads)
+
+
+def get_gemm_kernel_transpose_a_b(
+    shape: Sequence[int],
+    dynamic_dims: bool | Sequence[bool],
+    mfma_variant: Any,
+    dtype: torch.dtype = torch.float16,
+    threads_per_wave: int = 64,
+) -> Template:
+    """`c = a.T @ b`."""
+    form = _gemm(shape, mfma_variant, threads_per_wave, None, None, dtype)
+    return gemm_template(form, dynamic_dims, transposed=True)
+
+
+def get_scaled_gemm_kernel(
+    shape: Sequence[int],
+    mfma_variant: Any,
+    block_shape: Sequence[int] | None = None,
+    waves_per_block: Sequence[int] | None = None,
+) -> tuple[WaveKernel, Subs]:
+    """`kernel(a, a_scale, b, b_scale, c)` of MXFP4."""
+    form = _gemm(shape, mfma_variant, 64, block_shape or (32, 32, 256), waves_per_block)
+    return form.scaled(), form.subs()
+
+
+def get_splitk_gemm_kernel(
+    shape: Sequence[int],
+    num_splits: int,
+    mfma_variant: Any,
+    dtype: torch.dtype = torch.float16,
+    threads_per_wave: int = 64,
+    block_shape: Sequence[int] | None = None,
+    waves_per_block: Sequence[int] | None = None,
+) -> tuple[WaveKernel, Subs]:
+    """Adds the product to `c`, with each part of K from a workgroup of its own."""
+    form = _gemm(shape, mfma_variant, threads_per_wave, block_shape, waves_per_block, dtype)
+    form = replace(form, splits=num_splits)
+    return form.kernel(), form.subs()
+
+
+def get_persistent_gemm_kernel(
+    shape: Sequence[int],
+    mfma_variant: Any,
+    threads_per_wave: int = 64,
+    block_shape: Sequence[int] | None = None,
+    waves_per_block: Sequence[int] | None = None,
+    num_ctas: int | None = None,
+) -> tuple[WaveKernel, Subs]:
+    """`num_ctas` workgroups take the tiles of `c` in turn."""
+    return get_persistent_reordering_kernel(
+        shape, mfma_variant, threads_per_wave, block_shape, waves_per_block, num_ctas, 1
+    )
+
+
+def get_persistent_reordering_kernel(
+    shape: Sequence[int],
+    mfma_variant: Any,
+    threads_per_wave: int = 64,
+    block_shape: Sequence[int] | None = None,
+    waves_per_block: Sequence[int] | None = None,
+    num_ctas: int | None = None,
+    group_size_m: int = 4,
+    num_xcds: int = 8,
+    chunk_size: int = 2,
+) -> tuple[WaveKernel, Subs]:
+    """The same, finishing `group_size_m` rows of tiles at a time. The last two are hints."""
+    form = _gemm(
+        shape, mfma_variant, threads_per_wave, block_shape or _LARGE_TILES, waves_per_block
+    )
+    return form.persistent(num_ctas or _WORKGROUPS, group_size_m), form.subs()
+
+
+def get_streamk_gemm_kernel(
+    shape: Sequence[int],
+    mfma_variant: Any,
+    threads_per_wave: int = 64,
+    block_shape: Sequence[int] | None = None,
+    num_ctas: int | None = None,
+) -> tuple[WaveKernel, Subs]:
+    """`kernel(a, b, partial_buffer, lock_buffer, c)`. No tile is split, so both are left alone."""
+    form = _gemm(shape, mfma_variant, threads_per_wave, block_shape or _LARGE_TILES, None)
+    subs = form.subs() | {sym.NUM_CTAS_SK_TILES: 1}
+    return form.persistent(num_ctas or _WORKGROUPS, workspace=True), subs
+
+
+def get_hybrid_streamk_gemm_kernel(
+    shape: Sequence[int],
+    mfma_variant: Any,
+    threads_per_wave: int = 64,
+    block_shape: Sequence[int] | None = None,
+    num_ctas: int | None = None,
+    streamk_tiles: int | None = None,
+) -> tuple[WaveKernel, Subs]:
+    """The same. `streamk_tiles` is a hint."""
+    return get_streamk_gemm_kernel(shape, mfma_variant, threads_per_wave, block_shape, num_ctas)

@@ -1,0 +1,47 @@
+"""Attention in which query heads share their keys and values."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from wave_lang.frontend.annotations import torch_dtype_to_wave
+from wave_lang.ir.dtypes import f8e4m3fnuz
+from wave_lang.kernel.wave.templates._common import (
+    B,
+    Template,
+    dense_template,
+    grouped_query,
+)
+from wave_lang.library.shapes import H_KV, AttentionShape, H
+
+__all__ = ["get_gqa_bshd_attention_kernel"]
+
+
+def get_gqa_bshd_attention_kernel(
+    shape: AttentionShape,
+    mfma_variant: Any,
+    input_dtype: torch.dtype = torch.float16,
+    output_dtype: torch.dtype = torch.float32,
+    is_causal: bool = False,
+    layer_scaling: float | None = None,
+    sliding_window_size: int = -1,
+    q_scale: float = 1.0,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
+    use_fp8: bool = False,
+) -> Template:
+    """`kernel(q, k, v, c)` on `[num_seqs, tokens, heads, depth]`. The three scales are for fp8."""
+    form = replace(
+        grouped_query(shape, mfma_variant, layer_scaling, is_causal),
+        dtype=torch_dtype_to_wave(input_dtype),
+        output_dtype=torch_dtype_to_wave(output_dtype),
+        window=sliding_window_size,
+    )
+    if use_fp8:
+        bits = form.bits_per_product * q_scale * k_scale
+        form = replace(form, bits_per_product=bits, quantized=f8e4m3fnuz, value_scale=v_scale)
+    batch = {B: shape.num_seqs, H: shape.num_query_heads, H_KV: shape.num_kv_heads}
+    return dense_template(form, shape, batch, [], keys=32 if use_fp8 else 64)

@@ -1,0 +1,38 @@
+"""The steps of one expert in a mixture."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from wave_lang.ir.dtypes import DataType, f32
+from wave_lang.kernel.wave.templates._common import (
+    M,
+    N,
+)
+from wave_lang.language.elementwise import cast
+from wave_lang.language.kernel import WaveKernel
+from wave_lang.language.memory import read, write
+from wave_lang.library.factory import Subs, make_kernel, plain, settings
+from wave_lang.library.gemms import Gemm
+from wave_lang.library.linear import ACTIVATIONS
+
+__all__ = ["get_gemm_kernel", "get_silu_and_mul_kernel"]
+
+
+def get_gemm_kernel(
+    m: int, k: int, n: int, mfma_variant: Any, datatype: DataType
+) -> tuple[WaveKernel, Subs]:
+    """`kernel(a, b, c)` computes `c = a @ b.T`, in f32."""
+    form = Gemm((m, n, k), mfma_variant, dtype=datatype)
+    return form.kernel(), form.subs()
+
+
+def get_silu_and_mul_kernel(m: int, n: int, datatype: DataType) -> tuple[WaveKernel, Subs]:
+    """`kernel(x1, x2, out)` computes `out = silu(x1) * x2`."""
+    silu, _ = ACTIVATIONS["silu"]
+
+    def silu_and_mul(x1: Any, x2: Any, out: Any) -> None:
+        write(cast(silu(cast(read(x1), f32)), datatype) * read(x2), out)
+
+    parameters = dict.fromkeys(["x1", "x2", "out"], plain([M, N], datatype))
+    return make_kernel(silu_and_mul, parameters, []), settings({M: m, N: n}, {})

@@ -1,0 +1,33 @@
+"""Speculative sampling over a tree of draft tokens."""
+
+from __future__ import annotations
+
+from wave_lang.frontend.symbols import sym
+from wave_lang.kernel.wave.templates._common import (
+    Template,
+)
+from wave_lang.library.factory import settings
+from wave_lang.library.sampling import sampling_kernel
+
+__all__ = ["get_speculative_sampling_kernel"]
+
+
+def get_speculative_sampling_kernel(
+    batch_size: int,
+    num_speculative_tokens: int,
+    threshold_acc: float,
+    threshold_single: float,
+    num_draft_tokens: int,
+    vocab_size: int,
+    seq_len: int,
+) -> Template:
+    """`kernel(uniform_samples, uniform_samples_for_final_sampling, target_probs, draft_probs,
+    candidates, retrieve_index, retrieve_next_token, retrieve_next_sibling, num_spec_tokens,
+    predicts, accept_token_num, accept_index)`, as in SGLang's tree sampling.
+    """
+    sizes = {sym.BATCH_SIZE: batch_size, sym.VOCAB_SIZE: vocab_size, sym.SEQ_LEN: seq_len}
+    sizes |= {
+        sym.NUM_DRAFT_TOKENS: num_draft_tokens,
+        sym.NUM_SPECULATIVE_TOKENS: num_speculative_tokens,
+    }
+    return sampling_kernel(threshold_acc, threshold_single), settings(sizes, {}), []

@@ -1,0 +1,116 @@
+"""Attention, plain or causal, in three layouts."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from wave_lang.frontend.symbols import sym
+from wave_lang.frontend.tracer import Tile
+from wave_lang.ir.dtypes import i8
+from wave_lang.kernel.wave.templates._common import (
+    K1,
+    K2,
+    B,
+    M,
+    N,
+    Template,
+    dense_template,
+    single_head,
+)
+from wave_lang.language.memory import read
+from wave_lang.library import flash
+from wave_lang.library.dense_attention import DenseAttention
+from wave_lang.library.factory import plain
+from wave_lang.library.shapes import AttentionShape
+
+__all__ = ["get_bhsd_attention_kernel", "get_bshd_attention_kernel", "get_vanilla_attention_kernel"]
+
+H = sym.H
+
+
+def get_vanilla_attention_kernel(
+    shape: AttentionShape,
+    mfma_variant: Any,
+    dynamic_dims: bool,
+    is_causal: bool = False,
+    is_v_transposed: bool = False,
+    sliding_window_size: int = -1,
+    scale: float | None = None,
+) -> Template:
+    """`kernel(q, k, v, c)` on `[heads, tokens, depth]`."""
+    form = single_head(
+        mfma_variant,
+        v=[B, N, K2] if is_v_transposed else [B, K2, N],
+        bits_per_product=(scale or shape.head_size**-0.5) * flash.LOG2E,
+        is_causal=is_causal,
+        window=sliding_window_size,
+    )
+    return dense_template(
+        form, shape, {B: shape.num_query_heads}, [M, N, B, K2] * bool(dynamic_dims)
+    )
+
+
+def _with_heads(
+    axes: Any,
+    shape: AttentionShape,
+    mfma_variant: Any,
+    is_custom_mask: bool,
+    dynamic: list[Any],
+    **more: Any,
+) -> Template:
+    def hide_rows(scores: Tile, custom_mask: Any) -> Tile:
+        return flash.hidden_unless(read(custom_mask) == 0, scores)
+
+    layouts = [B, *axes(M), K1], [B, *axes(K2), K1], [B, *axes(K2), N], [B, *axes(M), N]
+    form = DenseAttention(
+        *layouts, M, K2, mfma_variant, shape.head_size**-0.5 * flash.LOG2E, **more
+    )
+    if is_custom_mask:
+        form = replace(form, extra={"custom_mask": plain([B, M], i8)}, adjust=hide_rows)
+    return dense_template(
+        form, shape, {B: shape.batch_size or 1, H: shape.num_query_heads}, dynamic
+    )
+
+
+def get_bshd_attention_kernel(
+    shape: AttentionShape,
+    mfma_variant: Any,
+    dynamic_dims: bool,
+    is_causal: bool = False,
+    is_custom_mask: bool = False,
+    num_waves: int = 4,
+) -> Template:
+    """`kernel(q, k, v, [custom_mask,] c)` on `[batch, tokens, heads, depth]`.
+
+    A query whose entry in the `[batch, tokens]` mask is not 0 gives zeros.
+    """
+    dynamic = [M, N, B, K2] * bool(dynamic_dims)
+    return _with_heads(
+        lambda tokens: (tokens, H),
+        shape,
+        mfma_variant,
+        is_custom_mask,
+        dynamic,
+        is_causal=is_causal,
+        waves=num_waves,
+    )
+
+
+def get_bhsd_attention_kernel(
+    shape: AttentionShape,
+    mfma_variant: Any,
+    dynamic_dims: bool,
+    is_causal: bool = False,
+    is_custom_mask: bool = False,
+) -> Template:
+    """The same on `[batch, heads, tokens, depth]`."""
+    dynamic = [B, H, M, K2] * bool(dynamic_dims)
+    return _with_heads(
+        lambda tokens: (H, tokens),
+        shape,
+        mfma_variant,
+        is_custom_mask,
+        dynamic,
+        is_causal=is_causal,
+    )

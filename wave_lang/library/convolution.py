@@ -1,0 +1,80 @@
+"""Convolution as a product of filters and patches, which are gathered and never stored."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from wave_lang.errors import OptionError
+from wave_lang.frontend.constraints import (
+    MMAType,
+    TilingConstraint,
+    WaveConstraint,
+    WorkgroupConstraint,
+)
+from wave_lang.frontend.symbols import sym
+from wave_lang.frontend.tracer import Tile
+from wave_lang.ir.dtypes import DataType, f32
+from wave_lang.language.kernel import WaveKernel
+from wave_lang.language.loops import iterate
+from wave_lang.language.tiles import mma, register
+from wave_lang.library.factory import hardware, make_kernel, tensor
+from wave_lang.library.indexing import at, load, store
+
+N, C, H, W, NF, HF, WF = sym.N, sym.C, sym.H, sym.W, sym.NF, sym.HF, sym.WF
+
+
+def _digits(flat: Any, dims: Sequence[Any]) -> dict[Any, Any]:
+    """The coordinates of a row-major position."""
+    coordinates = {}
+    for dim in reversed(dims[1:]):
+        coordinates[dim], flat = flat % dim, flat // dim
+    return {dims[0]: flat, **coordinates}
+
+
+def convolution_kernel(
+    layout: str, stride: int, dtype: DataType, output_dtype: DataType, waves: Sequence[int]
+) -> WaveKernel:
+    """Pixels and taps are numbered in the order of memory, so that runs of them are consecutive."""
+    rows, columns = (H - HF) // stride + 1, (W - WF) // stride + 1
+    if layout == "nchw_fchw":
+        image, filters, result = [N, C, H, W], [NF, C, HF, WF], [N, NF, rows, columns]
+        batch, places = [N], [rows, columns]
+    elif layout == "nhwc_hwcf":
+        image, filters, result = [N, H, W, C], [HF, WF, C, NF], [N, rows, columns, NF]
+        batch, places = [], [N, rows, columns]
+    else:
+        raise OptionError(f"layout is {layout!r}", 'choose "nchw_fchw" or "nhwc_hwcf"')
+    pixels, taps = rows * columns * (1 if batch else N), C * HF * WF
+    pixel, tap = _digits(at(pixels), places), _digits(at(taps), [d for d in filters if d != NF])
+    patch = {
+        **pixel,
+        **tap,
+        H: pixel[rows] * stride + tap[HF],
+        W: pixel[columns] * stride + tap[WF],
+    }
+
+    def conv(x: Any, we: Any, out: Any) -> None:
+        dims = [*batch, pixels, NF]
+
+        @iterate(taps, init_args=[register(dims, f32, 0.0)])
+        def total(acc: Tile) -> Tile:
+            return mma(load(x, [*batch, pixels, taps], patch), load(we, [NF, taps], tap), acc)
+
+        store(total, out, dims, pixel)
+
+    constraints = [
+        WorkgroupConstraint(NF, sym.BLOCK_N, 0),
+        WorkgroupConstraint(pixels, sym.BLOCK_M, 1),
+        *(WorkgroupConstraint(dim, 1, 2) for dim in batch),
+        WaveConstraint(pixels, sym.BLOCK_M / waves[0]),
+        WaveConstraint(NF, sym.BLOCK_N / waves[1]),
+        TilingConstraint(taps, sym.BLOCK_K),
+        hardware(MMAType.F32_16x16x16_F16),
+    ]
+    parameters = {
+        "x": tensor(image, dtype, staged=True),
+        "we": tensor(filters, dtype, staged=True),
+        "out": tensor(result, output_dtype),
+    }
+    return make_kernel(conv, parameters, constraints)
