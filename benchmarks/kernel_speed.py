@@ -3,7 +3,6 @@
 Usage: python benchmarks/kernel_speed.py [--seed N] [suite ...]
 """
 
-import argparse
 import os
 import random
 import subprocess
@@ -16,7 +15,7 @@ import sources
 import torch
 import torch.nn.functional as F
 from sources import K1, K2, B, K, M, N
-from timing import describe_machine, race, report
+from timing import main, race, report
 
 import wave_lang.kernel.lang as tkl
 from wave_lang.kernel.wave.compile import WaveCompileOptions, wave_compile
@@ -147,16 +146,5 @@ def compiling():
     report("a cache hit against compiling", warm, cold, 15.0)
 
 
-SUITES = {f.__name__: f for f in (gemm, linear, ragged, narrow, attention, rows, call, compiling)}
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)}")
-    parser.add_argument("--seed", type=int, default=random.randrange(1000), help="for the shapes")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.suites) - SUITES.keys():
-        parser.error(f"no suite is called {unknown.pop()}; choose from {', '.join(SUITES)}")
-    print(f"{describe_machine()}, seed {arguments.seed}")
-    for suite in arguments.suites or SUITES:
-        random.seed(arguments.seed)
-        SUITES[suite]()
+    main(__doc__, [gemm, linear, ragged, narrow, attention, rows, call, compiling])

@@ -1,5 +1,7 @@
 """Times several functions in turn, so that a busy machine slows them all alike."""
 
+import argparse
+import random
 import statistics
 import time
 from pathlib import Path
@@ -46,4 +48,19 @@ def report(name, ours, peer, goal):
     ratio = statistics.median(b / a for a, b in zip(ours, peer, strict=True))
     verdict = "" if ratio >= goal else "  MISSED"
     times = f"{show_time(statistics.median(ours))}  peer {show_time(statistics.median(peer))}"
-    print(f"{name:40}{times}  {ratio:5.2f}x  (goal {goal:.2f}x){verdict}", flush=True)
+    print(f"{name:44}{times}  {ratio:5.2f}x  (goal {goal:.2f}x){verdict}", flush=True)
+
+
+def main(usage, functions):
+    """Runs the suites that the command line names."""
+    suites = {function.__name__: function for function in functions}
+    parser = argparse.ArgumentParser(description=usage.splitlines()[0])
+    parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(suites)}")
+    parser.add_argument("--seed", type=int, default=random.randrange(1000), help="for the shapes")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - suites.keys():
+        parser.error(f"no suite is called {unknown.pop()}; choose from {', '.join(suites)}")
+    print(f"{describe_machine()}, seed {arguments.seed}")
+    for suite in arguments.suites or suites:
+        random.seed(arguments.seed)
+        suites[suite]()

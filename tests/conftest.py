@@ -1,4 +1,8 @@
 import os
+
+# Test processes share the cores, and OpenMP's idle threads would spin on them.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 from dataclasses import replace
 
 import pytest

@@ -43,13 +43,15 @@ def lower(kernel: Kernel, machine: Machine, options: WaveCompileOptions) -> Exec
     return replace(executable, text=options.override_mlir or executable.text)
 
 
-def compile_binary(kernel: Kernel, machine: Machine, options: WaveCompileOptions) -> Binary:
+def compile_binary(
+    kernel: Kernel, machine: Machine, options: WaveCompileOptions, counted: bool = False
+) -> Binary:
     parts = [print_kernel(kernel), describe(options), repr(machine)]
     if location_level(options) != LocationCaptureLevel.NONE:
         parts += (repr(location_of(node)) for node in walk(kernel.body))
     key, manager = cache.key_of(*parts), cache.get_cache_manager()
     wants_passes = options.print_ir_before or options.print_ir_after
-    if not wants_passes and (entry := manager.load(key)):
+    if not wants_passes and (entry := manager.load(key, counted)):
         return Binary(**entry[0], image=entry[1])
     executable = lower(kernel, machine, options)
     facts = _fact_positions(executable.kernel)
@@ -66,7 +68,7 @@ def compile_binary(kernel: Kernel, machine: Machine, options: WaveCompileOptions
         image=iree_compile.compile_executable(executable.text, machine.iree_flags, kernel.name),
     )
     recipe = asdict(binary)
-    manager.store(key, recipe, recipe.pop("image"))
+    manager.store(key, recipe, recipe.pop("image"), counted)
     return binary
 
 

@@ -57,7 +57,11 @@ def is_cache_enabled() -> bool:
 
 
 class CacheManager:
-    """The entries in one folder. The latest are also kept in memory, in `session_cache`."""
+    """The entries in one folder.
+
+    What `wave_compile` asks for is counted, and the latest of it kept in `session_cache`. A variant
+    that a call needs is neither: its kernel holds it.
+    """
 
     def __init__(self, base_dir: str | os.PathLike[str] | None = None) -> None:
         self.base_dir = folder() if base_dir is None else Path(base_dir)
@@ -69,6 +73,7 @@ class CacheManager:
         limit = os.environ.get("WAVE_CACHE_LIMIT") or "16"
         if not limit.isdecimal():
             raise OptionError(f"WAVE_CACHE_LIMIT is {limit!r}", "give a number of kernels")
+        self.session_cache.pop(key, None)
         self.session_cache[key] = content
         for oldest in list(self.session_cache)[: -int(limit) or None]:
             self.session_cache.pop(oldest, None)
@@ -81,23 +86,25 @@ class CacheManager:
         digest, content = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
         return content if digest == _digest(key, content) else None
 
-    def load(self, key: str) -> tuple[Any, bytes] | None:
+    def load(self, key: str, counted: bool) -> tuple[Any, bytes] | None:
         if not is_cache_enabled() or is_set("WAVE_ALWAYS_COMPILE", False):
             return None
-        content = self.session_cache.pop(key, None) or self._read(key)
+        content = self.session_cache.get(key) or self._read(key)
         if content is None:
-            self.cache_misses += 1
+            self.cache_misses += counted
             return None
-        self.cache_hits += 1
-        self._remember(key, content)
+        if counted:
+            self.cache_hits += 1
+            self._remember(key, content)
         facts, _, binary = content.partition(b"\n")
         return json.loads(facts), binary
 
-    def store(self, key: str, facts: Any, binary: bytes) -> None:
+    def store(self, key: str, facts: Any, binary: bytes, counted: bool) -> None:
         if not is_cache_enabled():
             return
         content = json.dumps(facts).encode() + b"\n" + binary
-        self._remember(key, content)
+        if counted:
+            self._remember(key, content)
         with contextlib.suppress(OSError):
             self.base_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
             with replacing(self.base_dir / f"{key}.kernel") as draft:

@@ -85,11 +85,11 @@ class WaveCompileOptions:
     override_schedule: FilePath | None = None
     enforce_locations: bool = True
     use_local_scope: bool = False
+    postprocess: str | None = None
 
     # Refused unless they ask for nothing.
     backend: str = "llvm"
     device: str | None = None
-    postprocess: str | None = None
     use_water_leak_check: bool | str = False
 
 
@@ -117,7 +117,6 @@ def check_options(options: WaveCompileOptions) -> None:
     allowed: dict[str, tuple[Any, ...]] = {
         "backend": ("llvm",),
         "device": (None, "cpu", "local-task"),
-        "postprocess": (None, ""),
         "use_water_leak_check": (False,),
     }
     if target_of(options) == "interpreter":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,14 @@ import sympy
 
 from wave_lang._location import caller
 from wave_lang.errors import MappingError
-from wave_lang.frontend.symbols import IndexExpr, IndexSymbol, Resolver, dim_name, index_symbol
+from wave_lang.frontend.symbols import (
+    IndexExpr,
+    IndexSymbol,
+    Resolver,
+    dim_name,
+    index_symbol,
+    scale_of,
+)
 from wave_lang.ir import ops
 from wave_lang.ir.index import Expr
 from wave_lang.ir.types import Buffer
@@ -69,6 +77,20 @@ def _symbols_named(prefix: str, value: Any) -> list[str]:
     return sorted(s.name for s in symbols if s.name.startswith(prefix))
 
 
+def with_scaled_keys(mapping: Any, dims: Sequence[IndexExpr], is_write: bool) -> IndexMapping:
+    """A mapping may say `K` for a tensor's dimension `K / 2`."""
+    if not isinstance(mapping, IndexMapping):
+        raise MappingError(f"mapping is {mapping!r}", "pass a tkw.IndexMapping")
+    given = mapping.output_mapping if is_write else mapping.input_mapping
+    meant = {scale_of(d)[1]: d for d in dims if d not in given and scale_of(d)[1] not in dims}
+    renamed = copy.copy(mapping)
+    renamed.input_mapping, renamed.output_mapping = (
+        {meant.get(dim, dim): value for dim, value in side.items()}
+        for side in (mapping.input_mapping, mapping.output_mapping)
+    )
+    return renamed
+
+
 def dynamic_coordinates(
     mapping: IndexMapping, position: int, is_write: bool, resolver: Resolver
 ) -> dict[str, Expr]:
@@ -83,8 +105,6 @@ def apply_mapping(
     mapping: IndexMapping, buffer: Buffer, is_write: bool, dynamic_count: int, resolver: Resolver
 ) -> tuple[tuple[IndexExpr, ...], tuple[Expr, ...]]:
     """The tile's dimensions, and the coordinate along each of the buffer's."""
-    if not isinstance(mapping, IndexMapping):
-        raise MappingError(f"mapping is {mapping!r}", "pass a tkw.IndexMapping")
     sides = {"inputs": mapping.input_mapping, "outputs": mapping.output_mapping}
     tile_name, memory_name = ("inputs", "outputs") if is_write else ("outputs", "inputs")
     where = f"the mapping from line {mapping._location.line}" if mapping._location else "mapping"

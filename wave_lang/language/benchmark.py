@@ -34,7 +34,7 @@ def benchmark(
     seconds()  # it may have to compile
     size, repetitions = options.benchmark_batch_size or 1, options.benchmark_repetitions or 1
     times = [1e6 * statistics.mean(seconds() for _ in range(size)) for _ in range(repetitions)]
-    results = {"batch_size": size, "median_us": statistics.median(times), "times_us": times}
+    results = {"real_time": statistics.median(times), "time_unit": "us", "repetitions": times}
     if options.benchmark_results_file is None:
         print(json.dumps(results))
     else:

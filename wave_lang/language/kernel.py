@@ -269,7 +269,7 @@ class CompiledKernel(_Callable):
         elif options.compile_to_mlir:
             self._result = lower(likely, self._machine, options).text
         else:
-            binary = compile_binary(likely, self._machine, options)
+            binary = compile_binary(likely, self._machine, options, counted=True)
             self._result = binary.mlir
         self._start(kernel)
         if binary and not host.missing_features(self._machine.cpu):

@@ -158,7 +158,7 @@ def _while(
         following = _single(trace, following, f"the next value of {name}", at)
         return [goes_on(following, values), following, *values]
 
-    (begin,) = trace.operands([start], "the start of iterate")
+    begin = trace.number(start, dtypes.i64) if is_number(start) else trace.node(start, "the start")
     ops.require_integers("the start of iterate", [type_of(begin)])
     begin = trace.add(ops.Cast(dtypes.i64), _single(trace, begin, "the start", at))
     return repeat_while(trace, goes_on(begin, first), [begin, *first], step)[1:]

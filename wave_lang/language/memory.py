@@ -12,7 +12,12 @@ from torch.fx import Node
 from wave_lang._location import caller
 from wave_lang.errors import DTypeError, MappingError, ShapeError, SignatureError
 from wave_lang.frontend.annotations import KernelBufferUsage, check_storable
-from wave_lang.frontend.mapping import IndexMapping, apply_mapping, dynamic_coordinates
+from wave_lang.frontend.mapping import (
+    IndexMapping,
+    apply_mapping,
+    dynamic_coordinates,
+    with_scaled_keys,
+)
 from wave_lang.frontend.placement import base
 from wave_lang.frontend.symbols import SHARED_ADDRESS_SPACE, IndexExpr
 from wave_lang.frontend.tracer import MemoryArgument, Tile, Trace, current, is_number
@@ -199,6 +204,9 @@ def access(
         dynamic_values = [dynamic_values]
     dynamic = [trace.node(value, "a dynamic value") for value in dynamic_values]
     if mapping is not None:
+        mapping = with_scaled_keys(
+            mapping, [trace.symbolic_dims[d][0] for d in buffer.dims], is_write
+        )
         symbolic, index = apply_mapping(mapping, buffer, is_write, len(dynamic), trace.resolver)
         dims = trace.dims(symbolic, "the mapping")
         for position, node in enumerate(dynamic):

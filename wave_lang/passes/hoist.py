@@ -33,6 +33,9 @@ def hoist_invariants(kernel: Kernel) -> Kernel:
             ]
             defined = [self.regions.index(operand.graph) for operand in operands]
             defined += (let_depths[name] for name in op.variables & let_depths.keys())
-            return self.add(op, *operands, depth=max([0, *moving, *defined]))
+            depth, around = max([0, *moving, *defined]), loops_around[node]
+            while depth < len(around) and isinstance(op_of(around[depth]), ops.Conditional):
+                depth += 1  # leaving that alone would only do the work more often
+            return self.add(op, *operands, depth=depth)
 
     return replace(kernel, body=Hoister().run(kernel.body))

@@ -48,6 +48,8 @@ class Needs:
                 self._visit(node)
 
     def of(self, node: Node, dim: str) -> Limit:
+        if isinstance(op := op_of(node), ops.Squeeze) and op.dim == dim:
+            return None
         return widest(self._limits.get((node, dim), [index.ZERO]))
 
     def _local_variables(self) -> frozenset[str]:

@@ -1,22 +1,54 @@
-"""References to check kernels against. Despite the name, PyTorch computes them."""
+"""References to check kernels against. IREE's own code multiplies; PyTorch convolves."""
 
 from __future__ import annotations
 
+import functools
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from wave_lang.compiler.iree_compile import compile_to
 from wave_lang.compiler.options import WaveCompileOptions
-from wave_lang.errors import OptionError
+from wave_lang.errors import ArgumentError, OptionError
+from wave_lang.language.benchmark import benchmark
+from wave_lang.targets.cpu.machine import machine_for
 
 __all__ = ["generate_iree_ref"]
 
 
+@functools.lru_cache(16)
+def _compiled_product(batch: int, m: int, n: int, k: int, element: str) -> Any:
+    from wave_lang.launch.runtime import Function, Vmfb
+
+    a, b, c = (f"tensor<{batch}x{x}x{y}x{element}>" for x, y in ((m, k), (k, n), (m, n)))
+    text = f"""func.func @product(%a: {a}, %b: {b}, %zeros: {c}) -> {c} {{
+      %c = linalg.batch_matmul ins(%a, %b : {a}, {b}) outs(%zeros : {c}) -> {c}
+      return %c : {c}
+    }}"""
+    flags = [*machine_for("host").iree_flags, "--iree-opt-data-tiling"]
+    with tempfile.TemporaryDirectory() as folder:
+        compile_to(path := Path(folder, "product.vmfb"), text.encode(), flags, "the reference")
+        return Function(Vmfb(path.read_bytes()), "product", 0)
+
+
 def _product(a: Tensor, b: Tensor, rounded: torch.dtype | None) -> Tensor:
-    a, b = (x.to(rounded or x.dtype) for x in (a, b))
-    wide = torch.float32 if a.is_floating_point() else torch.float64
-    return a.to(wide) @ b.to(wide).mT
+    """`a @ b.mT`, in 32 bits."""
+    wide, element = (torch.float32, "f32") if a.is_floating_point() else (torch.int32, "i32")
+    if a.ndim not in (2, 3) or (*a.shape[:-2], a.shape[-1]) != (*b.shape[:-2], b.shape[-1]):
+        raise ArgumentError(
+            f"the factors have shapes {tuple(a.shape)} and {tuple(b.shape)}",
+            "pass [M, K] and [N, K], with the same batch if any",
+        )
+    shape = (*a.shape[:-1], b.shape[-2])
+    a, b = (x.to(rounded or x.dtype).to(wide)[(None,) * (3 - x.ndim)] for x in (a, b))
+    zeros = a.new_zeros(*a.shape[:2], b.shape[1])
+    function = _compiled_product(*zeros.shape, a.shape[2], element)
+    result: Tensor = function([a, b.mT, zeros], [wide])[0]
+    return result.view(shape)
 
 
 def _convolution(layout: str, x: Tensor, filters: Tensor, out: Tensor) -> Tensor:
@@ -38,7 +70,16 @@ def generate_iree_ref(
 
     With `_f8` after its name, a product first rounds its factors.
     """
-    kind, (out,) = kernel_type.removesuffix("_f8"), kernel_outputs
+    (out,) = kernel_outputs
+    if options and options.run_bench:
+        benchmark(
+            lambda x: _fill(kernel_type, kernel_inputs, x["out"]), {"out": out}, ["out"], options
+        )
+    _fill(kernel_type, kernel_inputs, out)
+
+
+def _fill(kernel_type: str, kernel_inputs: Sequence[Tensor], out: Tensor) -> None:
+    kind = kernel_type.removesuffix("_f8")
     rounded = torch.float8_e4m3fnuz if kind != kernel_type else None
     if kind in ("mmt", "bmmt"):
         out.copy_(_product(kernel_inputs[0], kernel_inputs[1], rounded))

@@ -35,6 +35,17 @@ def exposed_dims(kernel: Kernel) -> set[str]:
     return exposed
 
 
+def passes_data_along(kernel: Kernel, dim: str) -> bool:
+    """Whether an element may read from memory what another along the dimension has stored."""
+    accesses = [op for op in map(op_of, walk(kernel.body)) if isinstance(op, ops.Access)]
+    for name in kernel.changed:
+        first, *others = same = [op for op in accesses if op.memory == name]
+        is_own = ops.coordinate(dim) in first.index and all(x.index == first.index for x in others)
+        if others and any(op.reads for op in same) and not is_own:
+            return True
+    return False
+
+
 def free_grid_dims(kernel: Kernel) -> list[str]:
     """Those that the grid covers exactly, that nothing folds, and whose ids are not used."""
     nodes = list(walk(kernel.body))
@@ -52,7 +63,11 @@ def free_grid_dims(kernel: Kernel) -> list[str]:
         exprs = [*kernel.expressions(), *(d.start for d in others)]
         exprs += (d.extent for d in kernel.dimensions.values())
         used = str(workgroup_id(dim.axis)) in index.variables_in(exprs)
-        if not used and all(d.axis != dim.axis for d in others):
+        if (
+            not used
+            and not passes_data_along(kernel, name)
+            and all(d.axis != dim.axis for d in others)
+        ):
             free.append(name)
     return free
 

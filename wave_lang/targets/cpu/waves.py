@@ -26,6 +26,7 @@ from wave_lang.ir.graph import (
 )
 from wave_lang.ir.index import Expr
 from wave_lang.ir.kernel import Dimension, Kernel, wave_id, workgroup_id
+from wave_lang.targets.cpu.freedom import passes_data_along
 
 
 def merge_waves(kernel: Kernel) -> Kernel:
@@ -61,15 +62,8 @@ def _can_merge(kernel: Kernel, dim: Dimension) -> bool:
 
 def _meet(kernel: Kernel, dim: Dimension) -> bool:
     """Whether one wave may see what another has computed."""
-    operations = list(map(op_of, walk(kernel.body)))
-    for name in kernel.changed:
-        accesses = [op for op in operations if isinstance(op, ops.Access) and op.memory == name]
-        first = accesses[0].index
-        is_own = ops.coordinate(dim.name) in first and all(op.index == first for op in accesses)
-        is_read = any(op.reads for op in accesses) and len(accesses) > 1
-        if name not in kernel.buffers or (is_read and not is_own):
-            return True
-    return any(_joins(op, dim) for op in operations)
+    joins = any(_joins(op_of(node), dim) for node in walk(kernel.body))
+    return joins or bool(kernel.allocations) or passes_data_along(kernel, dim.name)
 
 
 def _separate(kernel: Kernel, dim: Dimension) -> tuple[Kernel, Expr]:

@@ -1,0 +1,69 @@
+"""A pytest plug-in that runs the end-to-end tests of Wave's repository on the CPU, unedited.
+
+Usage, in a checkout of Wave at v3.9.1 from which `wave_lang/` has been removed:
+
+    PYTHONPATH=<this folder> pytest -p on_cpu --noconftest --continue-on-collection-errors \
+        tests/kernel/wave
+
+It stands in for their conftest, drops the marks that ask for a certain GPU, and makes "cuda" mean
+the CPU. Tests that Wave runs only on request (performance and expensive ones) are left out.
+"""
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+NARROW = (torch.float16, torch.bfloat16)
+PRODUCTS = {"matmul", "__matmul__", "mm", "bmm", "einsum", "linear", "conv2d"}
+
+
+class OnCpu(TorchFunctionMode):
+    """Also multiplies narrow floats in f32, as a GPU does, which is far faster here too."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name, kwargs = getattr(function, "__name__", ""), dict(kwargs or {})
+        if name == "cuda":
+            return args[0]
+        if "cuda" in str(kwargs.get("device")):
+            kwargs["device"] = "cpu"
+        if name == "to":
+            args = ["cpu" if isinstance(x, str | torch.device) else x for x in args]
+        narrow = [x for x in args if isinstance(x, torch.Tensor) and x.dtype in NARROW]
+        if name in PRODUCTS and narrow and "out" not in kwargs:
+            wide = [x.float() if isinstance(x, torch.Tensor) else x for x in args]
+            return function(*wide, **kwargs).to(narrow[0].dtype)
+        return function(*args, **kwargs)
+
+
+@pytest.fixture(autouse=True)
+def on_cpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda *_: None)
+    torch.manual_seed(0)
+    with OnCpu():
+        yield
+
+
+run_bench = pytest.fixture(name="run_bench")(lambda: False)
+perf_filename_tk = pytest.fixture(name="perf_filename_tk")(lambda: None)
+perf_filename_tk2 = pytest.fixture(name="perf_filename_tk2")(lambda: (None, None))
+perf_filename_iree = pytest.fixture(name="perf_filename_iree")(lambda: None)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--runperf", action="store_true")
+    parser.addoption("--dump-perf-files-path")
+
+
+def pytest_collection_modifyitems(items):
+    def is_wanted(item):
+        marks = {mark.name for mark in item.iter_markers()}
+        return "require_e2e" in marks and not marks & {"perf_only", "expensive_test"}
+
+    items[:] = filter(is_wanted, items)
+    for item in items:
+        for node in item.listchain():
+            node.own_markers[:] = [
+                mark
+                for mark in node.own_markers
+                if "Default architecture" not in mark.kwargs.get("reason", "")
+            ]
