@@ -196,7 +196,27 @@ def _divide(top: Expr, bottom: Expr) -> tuple[Expr, Expr]:
     low, high = rest.interval()
     if low >= 0 and high < by:
         return whole, rest
-    return whole + _call("floordiv", rest, bottom), _call("mod", rest, bottom)
+    common = math.gcd(by, *(factor for _, factor in rest.terms))
+    if common > 1:
+        reduced = Expr(((m, c // common) for m, c in rest.terms), rest.offset // common)
+        quotient, remainder = _divide(reduced, wrap(by // common))
+        return whole + quotient, remainder * common + rest.offset % common
+    quotient, inner = _call("floordiv", rest, bottom), rest.atom
+    if isinstance(inner, Call) and inner.function == "floordiv" and (inner.args[1].value or 0) > 0:
+        quotient = inner.args[0] // (inner.args[1] * by)
+    return whole + quotient, _call("mod", rest, bottom)
+
+
+def without_remainders(expr: Expr) -> Expr:
+    """The same value, with each remainder by a number written in terms of its quotient."""
+
+    def call(function: str, *args: Expr | int) -> Expr:
+        a, b = wrap(args[0]), wrap(args[-1])
+        if function == "mod" and b.value:
+            return a - a // b * b
+        return FUNCTIONS[function](*map(wrap, args))
+
+    return wrap(expr.fold(_lone, call)) if "mod(" in expr.text else expr
 
 
 def ceildiv(top: Expr | int, bottom: Expr | int) -> Expr:

@@ -39,14 +39,15 @@ def convolution_kernel(
     rows, columns = (H - HF) // stride + 1, (W - WF) // stride + 1
     if layout == "nchw_fchw":
         image, filters, result = [N, C, H, W], [NF, C, HF, WF], [N, NF, rows, columns]
-        batch, places = [N], [rows, columns]
     elif layout == "nhwc_hwcf":
         image, filters, result = [N, H, W, C], [HF, WF, C, NF], [N, rows, columns, NF]
-        batch, places = [], [N, rows, columns]
     else:
         raise OptionError(f"layout is {layout!r}", 'choose "nchw_fchw" or "nhwc_hwcf"')
-    pixels, taps = rows * columns * (1 if batch else N), C * HF * WF
-    pixel, tap = _digits(at(pixels), places), _digits(at(taps), [d for d in filters if d != NF])
+    pixels, taps = N * rows * columns, C * HF * WF
+    pixel, tap = (
+        _digits(at(pixels), [N, rows, columns]),
+        _digits(at(taps), [d for d in filters if d != NF]),
+    )
     patch = {
         **pixel,
         **tap,
@@ -55,18 +56,17 @@ def convolution_kernel(
     }
 
     def conv(x: Any, we: Any, out: Any) -> None:
-        dims = [*batch, pixels, NF]
+        dims = [pixels, NF]
 
         @iterate(taps, init_args=[register(dims, f32, 0.0)])
         def total(acc: Tile) -> Tile:
-            return mma(load(x, [*batch, pixels, taps], patch), load(we, [NF, taps], tap), acc)
+            return mma(load(x, [pixels, taps], patch), load(we, [NF, taps], tap), acc)
 
         store(total, out, dims, pixel)
 
     constraints = [
         WorkgroupConstraint(NF, sym.BLOCK_N, 0),
         WorkgroupConstraint(pixels, sym.BLOCK_M, 1),
-        *(WorkgroupConstraint(dim, 1, 2) for dim in batch),
         WaveConstraint(pixels, sym.BLOCK_M / waves[0]),
         WaveConstraint(NF, sym.BLOCK_N / waves[1]),
         TilingConstraint(taps, sym.BLOCK_K),

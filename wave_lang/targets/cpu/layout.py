@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import Enum
 
 from torch.fx import Node
@@ -13,9 +14,11 @@ from wave_lang.ir.index import Expr
 from wave_lang.ir.kernel import Kernel
 from wave_lang.ir.types import Buffer, Panels
 
+_SHORTEST_RUN = 5  # that a few loads still fetch a vector from
+
 
 class Pattern(Enum):
-    DIRECT = "consecutive addresses, or one for all lanes"
+    DIRECT = "addresses so close that a load or two reach them"
     TRANSPOSED = "consecutive along another dimension of the tile"
     SCATTERED = "an address for each lane"
 
@@ -32,11 +35,46 @@ def panel_address(
 
 
 def strided_address(buffer: Buffer, at: Sequence[Expr]) -> Expr:
-    return sum((i * stride for i, stride in zip(at, buffer.strides, strict=True)), index.ZERO)
+    """Remainders become quotients, so that the digits of one number add up to it again."""
+    address = sum((i * stride for i, stride in zip(at, buffer.strides, strict=True)), index.ZERO)
+    return index.without_remainders(address)
+
+
+@dataclass(frozen=True)
+class Runs:
+    """An address that grows by `slope`, and skips ahead where `length` divides `position`."""
+
+    slope: int
+    length: int
+    position: Expr
+
+
+def runs_along(address: Expr, variable: str) -> Runs | None:
+    jumps: list[tuple[Expr, int]] = []
+    steady = address
+    for monomial, factor in address.terms:
+        term, atom = Expr([(monomial, factor)]), monomial[0]
+        if isinstance(atom, index.Call) and len(monomial) == 1 and variable in term.variables:
+            top, by = atom.args[0], atom.args[-1].value or 0
+            if (
+                atom.function != "floordiv"
+                or top.slope(variable) != index.ONE
+                or min(by, factor) < 1
+            ):
+                return None
+            jumps.append((top, by))
+            steady -= term
+    slope = steady.slope(variable)
+    if not jumps or slope is None or slope.value is None or slope.value < 0:
+        return None
+    position, length = min(jumps, key=lambda jump: jump[1])
+    if any(by % length or (top - position) % length != index.ZERO for top, by in jumps):
+        return None
+    return Runs(slope.value, length, position)
 
 
 def stride_along(kernel: Kernel, access: Node, dim: str) -> Expr | None:
-    """The distance between neighbours along `dim`, or None if it varies."""
+    """The usual distance between neighbours along `dim`, or None if there is none."""
     op = op_of(access)
     assert isinstance(op, ops.Access)
     buffer = kernel.memories[op.memory]
@@ -46,6 +84,9 @@ def stride_along(kernel: Kernel, access: Node, dim: str) -> Expr | None:
     for position, value in enumerate(operands_of(access)):
         if dim in type_of(value).dims and str(ops.operand(position)) in address.variables:
             return None
+    runs = runs_along(address, str(ops.coordinate(dim)))
+    if runs is not None and (runs.length >= _SHORTEST_RUN or not runs.slope):
+        return index.wrap(runs.slope)
     return address.slope(str(ops.coordinate(dim)))
 
 
@@ -58,7 +99,9 @@ def consecutive_dim(kernel: Kernel, access: Node) -> str | None:
 
 
 def pattern(kernel: Kernel, access: Node, lane: str | None) -> Pattern:
-    if lane is None or stride_along(kernel, access, lane) in (index.ZERO, index.ONE):
+    stride = index.ZERO if lane is None else stride_along(kernel, access, lane)
+    widest = 2 if isinstance(op_of(access), ops.Read) else 1
+    if stride is not None and stride.value in range(widest + 1):
         return Pattern.DIRECT
     can_turn = consecutive_dim(kernel, access) and not isinstance(op_of(access), ops.Atomic)
     return Pattern.TRANSPOSED if can_turn else Pattern.SCATTERED

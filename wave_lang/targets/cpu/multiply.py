@@ -50,9 +50,24 @@ class MultiplyingNest(Nest):
         vectors = self.program.machine.block_vectors
         groups = [size for size in (4, 2) if size <= vectors]
 
+        # A factor in scratch memory is padded, so a mask would cost the inner loop nothing.
+        in_lanes = (x for x in self.factors if self.stage.lane in type_of(x).dims)
+        is_stored = all(x in self.program.plan.anchors for x in in_lanes)
+
+        lane, program = self.stage.lane, self.program
+        has_many_rows = self.rows and program.most(self.rows) > 2 * program.machine.block_rows
+
         def plane(point: Point) -> None:
             def strip(rows: list[dict[str, Expr]]) -> None:
-                self.sweep(point, groups, lambda columns, _: self._block(rows, columns))
+                def block(columns: list[Point], _: object) -> None:
+                    if lane and not has_many_rows:
+                        corner = Point({**columns[0].at, **rows[0]})
+                        self.prefetcher.next_step(corner, lane, len(columns) * self.width)
+                    self._block(rows, columns)
+
+                if self.rows and has_many_rows:
+                    self.prefetcher.next_step(Point({**point.at, **rows[0]}), self.rows, len(rows))
+                self.sweep(point, groups, block, (), is_stored)
 
             self._row_blocks(strip)
 

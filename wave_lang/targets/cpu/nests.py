@@ -12,6 +12,7 @@ from wave_lang.ir.graph import op_of, operands_of, type_of
 from wave_lang.ir.index import Expr
 from wave_lang.targets.cpu import access, arithmetic
 from wave_lang.targets.cpu.access import Point
+from wave_lang.targets.cpu.addressing import lanes_below
 from wave_lang.targets.cpu.program import Program
 from wave_lang.targets.cpu.schedule import Stage
 from wave_lang.targets.cpu.values import Values
@@ -58,27 +59,38 @@ class Nest:
         enter(Point(), dims)
 
     def sweep(
-        self, point: Point, groups: Sequence[int], body: Sweep, carried: Sequence[Value] = ()
+        self,
+        point: Point,
+        groups: Sequence[int],
+        body: Sweep,
+        carried: Sequence[Value] = (),
+        may_end_short: bool = False,
     ) -> Sequence[Value]:
-        """Covers the lane with groups of whole vectors, largest first, and then masked ones."""
+        """Covers the lane with groups of vectors, largest first, and then with single ones.
+
+        Only those are masked, unless a group `may_end_short`.
+        """
         lane, width = self.stage.lane, self.width
         if lane is None:
             return body([point], carried) or ()
         count, done = self.count(lane), index.ZERO
-        point = replace(point, lane=lane)
+        point, is_ragged = replace(point, lane=lane), count % width != index.ZERO
+        may_end_short &= is_ragged
+        covered = index.round_up(count, width) if may_end_short else count
         for size in groups:
             first = done
 
             def group(
                 i: Expr, carried: Sequence[Value], first: Expr = first, size: int = size
             ) -> Sequence[Value] | None:
-                starts = (first + (i * size + j) * width for j in range(size))
-                return body([point.moved(lane, start) for start in starts], carried)
+                points = [point.moved(lane, first + (i * size + j) * width) for j in range(size)]
+                if may_end_short:
+                    points[-1] = replace(points[-1], active=count - points[-1].at[lane])
+                return body(points, carried)
 
-            whole = count // (size * width)
+            whole = covered // (size * width)
             carried = self.code.loop(whole - first // (size * width), group, carried)
             done = whole * size * width
-        is_ragged = count % width != index.ZERO
 
         def edge(i: Expr, carried: Sequence[Value]) -> Sequence[Value] | None:
             start = done + i * width
@@ -176,7 +188,7 @@ class ReducingNest(Nest):
             for j, node in enumerate(self.folds, start=i * len(self.folds)):
                 part = values.get(operands_of(node)[0], point)
                 if point.active is not None and point.lane == self.dim:
-                    counts = access.lanes_below(self.code, point.active, self.width)
+                    counts = lanes_below(self.code, point.active, self.width)
                     part = self.code.select(counts, part, self._identity(node))
                 result[j] = self._combine(node, totals[j], part)
         return result
@@ -246,7 +258,7 @@ class ScanningNest(Nest):
         if self.limits[dim] != self.op.limit:
             left = self.op.limit - self.program.origins[dim] - point.at.get(dim, index.ZERO)
             counts = (
-                access.lanes_below(code, left, width)
+                lanes_below(code, left, width)
                 if dim == point.lane
                 else code.holds(index.less(0, left))
             )

@@ -48,7 +48,7 @@ class _Packer(Rewriter):
         return self.copy(node, op, operands)
 
     def _pack_for(self, mma: Node, op: ops.Mma, factor: Node) -> ops.Pack | None:
-        lane, read = lane_of(self.kernel, mma), _read_behind(factor)
+        lane, read = lane_of(self.kernel, mma), read_behind(factor)
         plain = read is not None and self._is_plain(read)
         if lane not in type_of(factor).dims:
             dtype = type_of(factor).dtype
@@ -102,7 +102,7 @@ class _Packer(Rewriter):
 
 def packed_constants(kernel: Kernel, mma: Node) -> list[ops.Read]:
     """The reads by which the mma takes a factor that was packed ahead of time."""
-    reads = (op_of(read) for read in map(_read_behind, operands_of(mma)[:2]) if read)
+    reads = (op_of(read) for read in map(read_behind, operands_of(mma)[:2]) if read)
     return [
         op
         for op in reads
@@ -110,8 +110,8 @@ def packed_constants(kernel: Kernel, mma: Node) -> list[ops.Read]:
     ]
 
 
-def _read_behind(node: Node) -> Node | None:
-    """The read that the node is, or is a cast of."""
-    while isinstance(op_of(node), ops.Cast | ops.Squeeze):
+def read_behind(node: Node) -> Node | None:
+    """The read that the node is, or is a cast or a copy of."""
+    while isinstance(op_of(node), ops.Cast | ops.Squeeze | ops.Pack):
         (node,) = operands_of(node)
     return node if isinstance(op_of(node), ops.Read) else None

@@ -9,16 +9,22 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from torch.fx import Node
+
 from wave_lang.ir import index, ops
-from wave_lang.ir.graph import op_of, operands_of
-from wave_lang.targets.cpu import access
-from wave_lang.targets.cpu.access import Point, Target
-from wave_lang.targets.cpu.layout import stride_along
-from wave_lang.targets.cpu.pack import packed_constants
+from wave_lang.ir.graph import op_of, operands_of, type_of
+from wave_lang.ir.index import Expr
+from wave_lang.targets.cpu import access, arithmetic
+from wave_lang.targets.cpu.access import Point
+from wave_lang.targets.cpu.addressing import Target
+from wave_lang.targets.cpu.layout import consecutive_dim, stride_along
+from wave_lang.targets.cpu.pack import packed_constants, read_behind
 from wave_lang.targets.cpu.program import Program
 from wave_lang.targets.cpu.schedule import Stage
+from wave_lang.targets.mlir import Value
 
 _LINE_BYTES = 64
+_STEP_ELEMENTS = 1 << 14  # more would push the current step's tiles out of the cache
 _STREAM_BYTES = 2048  # how far ahead of a packed constant's reader to run
 
 
@@ -39,20 +45,71 @@ class Prefetcher:
             op for x in stage.nodes if isinstance(op := op_of(x), ops.Write) and op.is_permutation
         ]
 
+        self.streams = [
+            (read, axis, along)
+            for x in operands_of(stage.mma)[:2]
+            if (read := read_behind(x)) and (along := consecutive_dim(kernel, read))
+            for axis in program.open_axes
+            if self._is_stream(read, axis, along)
+        ]
+        """Factors that each step of a loop takes from other short rows, the loop's axis, and the
+        dimension of a row."""
+
+    def _is_stream(self, read: Node, axis: str, along: str) -> bool:
+        kernel, dims = self.program.kernel, type_of(read).dims
+        others = (d for d in dims if d not in (axis, along) and kernel.dimensions[d].tile > 1)
+        sources = [op_of(x) for x in operands_of(read)]
+        return (
+            axis in dims
+            and axis != along
+            and kernel.dimensions[axis].tile * kernel.dimensions[along].tile <= _STEP_ELEMENTS
+            and stride_along(kernel, read, axis) != kernel.dimensions[along].extent
+            and all(dim in self.stage.dims and dim != self.stage.lane for dim in others)
+            and all(isinstance(op, ops.Read) and not op.reads & kernel.changed for op in sources)
+            and not any(map(operands_of, operands_of(read)))
+        )
+
+    def next_step(self, point: Point, dim: str, size: int) -> None:
+        """The share of the next step's rows that goes with `size` positions of `dim`."""
+        for stream in self.streams:
+            self._next_rows(*stream, point, dim, size)
+
+    def _next_rows(
+        self, read: Node, axis: str, along: str, point: Point, dim: str, size: int
+    ) -> None:
+        program, op = self.program, op_of(read)
+        assert isinstance(op, ops.Read)
+        span, whole = program.count(axis, None), program.most(dim)
+        first, end = (span * (point.at[dim] + n) // whole for n in (0, size))
+        width = op.dtype.bitwidth() // 8 or 1
+
+        def row(i: Expr, _: object) -> None:
+            ahead = Point({**point.at, axis: span + first + i, along: index.ZERO})
+            indices = [
+                arithmetic.from_memory(program.code, self._unmasked(x, ahead).load(), x.dtype)
+                for x in map(op_of, operands_of(read))
+                if isinstance(x, ops.Read)
+            ]
+            target = self._unmasked(op, ahead, indices)
+            for offset in range(0, program.most(along) * width, _LINE_BYTES):
+                target.prefetch(offset // width)
+
+        program.code.loop(index.minimum(end, span) - first, row)
+
     def _lines(self, target: Target, ahead_bytes: int = 0) -> None:
         """A panel's width of elements."""
         size = int(target.memory.element[1:]) // 8
         for offset in range(0, self.program.machine.panel * size, _LINE_BYTES):
             target.prefetch((ahead_bytes + offset) // size)
 
-    def _tensor(self, op: ops.Access, point: Point) -> Target:
+    def _unmasked(self, op: ops.Access, point: Point, dynamic: Sequence[Value] = ()) -> Target:
         unmasked = replace(op, bounds=(), when=index.ONE)
-        return access.tensor_target(self.program, unmasked, point, [], {})
+        return access.tensor_target(self.program, unmasked, point, dynamic, {})
 
     def before_step(self, corner: Point) -> None:
         """A constant in panels comes straight from memory, and is read in order."""
         for op in self.constants:
-            self._lines(self._tensor(op, corner), _STREAM_BYTES)
+            self._lines(self._unmasked(op, corner), _STREAM_BYTES)
 
     def before_block(self, starts: Sequence[Point], in_last_step: Callable[..., None]) -> None:
         """`starts` has the first vector of each of the block's rows."""
@@ -63,7 +120,7 @@ class Prefetcher:
             # Each block along a strip fetches the matching stretch of the next strip's factor.
             ahead = {**start.at, rows: start.at[rows] + len(starts), self.depth: start.at[lane]}
             for op in self.broadcast:
-                self._lines(self._tensor(op, Point(ahead)))
+                self._lines(self._unmasked(op, Point(ahead)))
             if contraction:
                 following = start.moved(lane, start.at[lane] + self.program.machine.panel)
                 self._lines(access.scratch_target(self.program, contraction.slot, following))
@@ -71,6 +128,6 @@ class Prefetcher:
         def results() -> None:
             for op in self.writes:
                 for start in starts:
-                    self._lines(self._tensor(op, start))
+                    self._lines(self._unmasked(op, start))
 
         in_last_step(results)

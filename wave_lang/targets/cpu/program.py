@@ -41,6 +41,11 @@ class Program:
         self._inside = {dim.name: self.kernel.tiles_exactly(dim) for dim in dimensions}
         """Whether a tile is sure to begin before its dimension's extent."""
 
+    def most(self, dim: str) -> int:
+        """How many elements a tile is likely to have."""
+        tiled = self.kernel.dimensions[dim]
+        return min(tiled.tile, tiled.extent.value or tiled.tile)
+
     def count(self, dim: str, limit: Expr | None) -> Expr:
         """How many of the current tile's coordinates are below `limit`."""
         span = self._spans[dim]
