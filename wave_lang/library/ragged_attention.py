@@ -55,12 +55,12 @@ class RaggedAttention:
     output_dtype: DataType
     waves: int = 4
 
-    def subs(self) -> Subs:
+    def subs(self, queries: int = 64) -> Subs:
         shape = self.shape
         sizes = {H: shape.num_query_heads, H_KV: shape.num_kv_heads}
         sizes |= {D_Q: shape.head_size, D_KV: shape.head_size_kv}
-        queries = math.lcm(64, self.waves)
-        return settings(sizes, {N_Q: queries, N_KV: 64, D_KV: shape.head_size_kv, H: 1, S: 1})
+        tiles = {N_Q: math.lcm(queries, self.waves), N_KV: 96, D_KV: shape.head_size_kv}
+        return settings(sizes, {**tiles, H: 1, S: 1})
 
     def _tokens(self) -> dict[str, Any]:
         return {

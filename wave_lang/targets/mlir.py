@@ -190,6 +190,13 @@ class Code:
         text = f"vector.shuffle {a}, {b} {list(picks)} : {a.type}, {b.type}"
         return self.pure(text, a.element, len(picks), a, b)
 
+    def join(self, vectors: Sequence[Value]) -> Value:
+        """One vector of them all. Their number is a power of two."""
+        if len(vectors) == 1:
+            return vectors[0]
+        a, b = self.join(vectors[: len(vectors) // 2]), self.join(vectors[len(vectors) // 2 :])
+        return self.shuffle(a, b, range(2 * a.lanes))
+
     def first_lane(self, x: Value) -> Value:
         return self.pure(f"vector.extract {x}[0] : {x.element} from {x.type}", x.element, 0, x)
 

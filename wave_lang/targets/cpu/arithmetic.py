@@ -198,6 +198,11 @@ def rules_for(dtype: DataType) -> dict[f.Function, Rule]:
     return _FLOAT if dtype == dtypes.f64 else _SINGLE
 
 
+def is_long(function: f.Function, dtype: DataType) -> bool:
+    """Whether it is a long chain of instructions, each waiting for the last."""
+    return rules_for(dtype) is _SINGLE and function in (f.EXP, f.EXP2, f.ERF, f.TANH)
+
+
 def apply(code: Code, function: f.Function, dtype: DataType, operands: Sequence[Value]) -> Value:
     """The function's result, not yet rounded to a narrow float."""
     return rules_for(dtype)[function](code, *operands)

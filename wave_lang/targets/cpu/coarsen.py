@@ -97,7 +97,12 @@ def _matrix_blocks(kernel: Kernel, machine: Machine, resizable: list[str]) -> di
                 width = _STREAMING_LANES
             width = max(width // machine.panel, 1) * machine.panel
             lanes.setdefault(lane, _Block(width, machine.panel, machine.panel))
-    return lanes | {dim: block for dim, block in others.items() if dim not in lanes}
+    # Threads split the first dimension that they can, and each packs the factor that lacks it.
+    extents = {name: dim.extent.value for name, dim in kernel.dimensions.items()}
+    widest = max((extents[dim] or math.inf for dim in lanes), default=math.inf)
+    others = {dim: block for dim, block in others.items() if dim not in lanes}
+    tall = {dim: block for dim, block in others.items() if (extents[dim] or 0) >= 4 * widest}
+    return tall | lanes | others
 
 
 def _row_blocks(kernel: Kernel, machine: Machine, resizable: list[str]) -> dict[str, _Block]:

@@ -13,6 +13,7 @@ from wave_lang.ir.index import Expr
 from wave_lang.targets.cpu import access, arithmetic
 from wave_lang.targets.cpu.access import Point
 from wave_lang.targets.cpu.addressing import lanes_below
+from wave_lang.targets.cpu.layout import runs_along, strided_address
 from wave_lang.targets.cpu.program import Program
 from wave_lang.targets.cpu.schedule import Stage
 from wave_lang.targets.cpu.values import Values
@@ -20,6 +21,7 @@ from wave_lang.targets.mlir import Value
 
 Sweep = Callable[[list[Point], Sequence[Value]], Sequence[Value] | None]
 
+_SHARING_ROWS = 8
 _CHAINS = 4  # independent accumulators, to hide the latency of combining
 
 
@@ -36,7 +38,43 @@ class Nest:
         def row(point: Point) -> None:
             self.sweep(point, [2], lambda points, _: self.values().run(self.stage, points))
 
-        self.outer_loops([], row)
+        rows = max(set(self.stage.dims) - {self.stage.lane}, key=self._length, default=None)
+        if rows is None or not self._divides_along_lane():
+            return self.outer_loops([], row)
+
+        def together(point: Point, first: Expr) -> None:
+            def column(points: list[Point], _: object) -> None:
+                block = [points[0].moved(rows, first + i) for i in range(_SHARING_ROWS)]
+                self.values().run(self.stage, block)
+
+            self.sweep(point, [1], column)
+
+        def plane(point: Point) -> None:
+            count = self.count(rows)
+            done = count // _SHARING_ROWS * _SHARING_ROWS
+            self.code.loop(count // _SHARING_ROWS, lambda i, _: together(point, i * _SHARING_ROWS))
+            self.code.loop(count - done, lambda i, _: row(point.moved(rows, done + i)))
+
+        self.outer_loops([rows], plane)
+
+    def _length(self, dim: str) -> tuple[int, str]:
+        return self.program.most(dim), dim
+
+    def _divides_along_lane(self) -> bool:
+        """Whether each vector's addresses take divisions, which several rows had better share."""
+        kernel, stage = self.program.kernel, self.stage
+        roots = [x for node in stage.nodes for x in operands_of(node)]
+        sources = [
+            x for x in self.program.plan.sources(roots) if x not in self.program.plan.anchors
+        ]
+        addresses = (
+            strided_address(kernel.memories[op.memory], op.index)
+            for op in map(op_of, (*sources, *stage.nodes))
+            if isinstance(op, ops.Read)
+        )
+        lane = str(ops.coordinate(stage.lane or ""))
+        runs = filter(None, (runs_along(address, lane) for address in addresses))
+        return any(run.length.bit_count() > 1 for run in runs)
 
     def values(self) -> Values:
         return Values(self.program, self.limits, self._floor)
@@ -183,8 +221,8 @@ class ReducingNest(Nest):
     def _accumulate(self, points: list[Point], totals: Sequence[Value]) -> list[Value]:
         """`totals` has one accumulator for each fold, for each point, and may have spare ones."""
         values, result = self.values(), list(totals)
+        values.run(self.stage, points)
         for i, point in enumerate(points):
-            values.run(self.stage, [point])
             for j, node in enumerate(self.folds, start=i * len(self.folds)):
                 part = values.get(operands_of(node)[0], point)
                 if point.active is not None and point.lane == self.dim:

@@ -153,6 +153,16 @@ def _looped(kernel: Kernel, dims: Dims) -> Dims:
     )
 
 
+def _swept(sink: Node, node: Node) -> Dims:
+    """The loops in which the sink would compute the node. An accumulator is needed only once."""
+    starts = isinstance(op_of(sink), ops.Mma) and operands_of(sink)[2] is node
+    return (
+        result_dims(sink)
+        if starts and node not in operands_of(sink)[:2] and len(node.users) == 1
+        else domain_of(sink)
+    )
+
+
 def _find_anchors(plan: Schedule) -> None:
     kernel = plan.kernel
     loops_around = dict(walk_nested(kernel.body))
@@ -196,7 +206,7 @@ def _find_anchors(plan: Schedule) -> None:
             # Not a product: fused into a sum it would round differently from its other uses.
             cheap = getattr(op, "function", None) in (functions.ADD, functions.SUB)
             shared = len(sinks[node]) > 1 and not (cheap and free.issuperset(operands_of(node)))
-            spread = any(set(_looped(kernel, domain_of(sink))) > dims for sink in computed)
+            spread = any(set(_looped(kernel, _swept(sink, node))) > dims for sink in computed)
             if shared or spread or in_deeper_loop:
                 plan.anchors.add(node)
         is_yielded = any(isinstance(op_of(user), ops.Yield) for user in node.users)

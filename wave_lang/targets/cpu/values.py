@@ -17,6 +17,7 @@ from wave_lang.targets.cpu.program import Program
 from wave_lang.targets.cpu.schedule import Stage
 from wave_lang.targets.mlir import MemRef, Value
 
+_INTERLEAVED = 4
 _ATOMICS = {functions.ADD: "addi", functions.MINIMUM: "mins"}
 
 
@@ -69,21 +70,65 @@ class Values:
 
     def run(self, stage: Stage, points: Sequence[Point], skip: Sequence[Node] = ()) -> None:
         """The stage's elementwise work. Carried values change last, when nothing needs them."""
-        program = self.program
-        for point in points:
+        for first in range(0, len(points), _INTERLEAVED):
+            group = points[first : first + _INTERLEAVED]
             for node in stage.nodes:
-                op = op_of(node)
-                if node in skip or isinstance(op, ops.Reduce):
-                    continue
-                if isinstance(op, ops.Write):
-                    self.write(node, point, self.get(operands_of(node)[-1], point))
-                    continue
-                value = self.compute(node, point)
-                if node in program.places:
-                    access.store_tile(program, node, point, value)
-            updates = [(slot, self.get(value, point)) for slot, value in stage.updates]
-            for slot, value in updates:
-                access.update_tile(program, slot, point, value, self.limits)
+                if node not in skip:
+                    self._interleave(node, group)
+                    for point in group:
+                        self._run_node(node, point)
+            for point in group:
+                updates = [(slot, self.get(value, point)) for slot, value in stage.updates]
+                for slot, value in updates:
+                    access.update_tile(self.program, slot, point, value, self.limits)
+
+    def _run_node(self, node: Node, point: Point) -> None:
+        op = op_of(node)
+        if isinstance(op, ops.Write):
+            self.write(node, point, self.get(operands_of(node)[-1], point))
+        elif not isinstance(op, ops.Reduce):
+            value = self.compute(node, point)
+            if node in self.program.places:
+                access.store_tile(self.program, node, point, value)
+
+    def _interleave(self, root: Node, points: Sequence[Point]) -> None:
+        """Computes each long function that the root needs on all the points' vectors joined.
+
+        Its instructions then alternate between them, so that one's latency hides in the others.
+        """
+        if len(points) not in (2, 4) or isinstance(op_of(root), ops.Mma):
+            return
+        for node in self._needed_for(root):
+            op, dtype = op_of(node), type_of(node).dtype
+            if not isinstance(op, ops.Elementwise) or not arithmetic.is_long(op.function, dtype):
+                continue
+            keys = {self._key(node, point) for point in points}
+            if (
+                len(keys - self._known.keys()) < len(points)
+                or points[0].lane not in type_of(node).dims
+            ):
+                continue
+            lanes = self.program.machine.lanes
+            with self.code.at(location_of(node)):
+                columns = zip(*(self._operands(node, point) for point in points), strict=True)
+                joined = [self.code.join([self.code.splat(x, lanes) for x in c]) for c in columns]
+                wide = arithmetic.apply(self.code, op.function, dtype, joined)
+                for i, point in enumerate(points):
+                    part = self.code.shuffle(wide, wide, range(i * lanes, (i + 1) * lanes))
+                    self.set(node, point, arithmetic.rounded(self.code, part, dtype))
+
+    def _needed_for(self, root: Node) -> list[Node]:
+        """The nodes that are computed where the root is, operands first."""
+        found: dict[Node, None] = {}
+
+        def visit(node: Node) -> None:
+            for x in operands_of(node):
+                if x not in found and x not in self.program.plan.anchors:
+                    visit(x)
+            found[node] = None
+
+        visit(root)
+        return [node for node in found if node.meta["type"]]
 
     @singledispatchmethod
     def _rule(self, op: ops.Op, node: Node, point: Point) -> Value:

@@ -99,7 +99,9 @@ def get_paged_decode_attention_kernels(
     group = flash.heads_per_group(shape.num_query_heads, shape.num_kv_heads)
     sizes = {B: shape.num_query_heads, BH: shape.num_kv_heads, GROUP: group}
     sizes |= {K1: shape.head_size, N: shape.head_size_kv, U: num_kv_splits}
-    subs = settings(sizes, {S: 1, BH: 1, U: 1, GROUP: group, B: 16, K2: 32, N: shape.head_size_kv})
+    # Heads that share nothing go several at a time, which lengthens each visit to a row.
+    heads = {BH: 4, K2: 16} if group == 1 else {BH: 1, K2: 32}
+    subs = settings(sizes, {S: 1, U: 1, GROUP: group, B: 16, N: shape.head_size_kv, **heads})
     first, second = (
         form.first_kernel(phase_0, parameters),
         merging_kernel(merged, [S, B], N, mfma_variant),

@@ -35,6 +35,6 @@ def get_prefill_attention_kernel(
     dtype, output, size = map(torch_dtype_to_wave, (input_dtype, output_dtype, size_dtype))
     form = RaggedAttention(shape, mfma_variant, q_shape, k_shape, v_shape, o_shape, dtype, output)
     sizes = {sym.S: shape.num_seqs, sym.MAX_SEQ_LEN: shape.max_seq_len}
-    return form.prefill(size), form.subs() | settings(
+    return form.prefill(size), form.subs(queries=192) | settings(
         sizes | {N_Q: q_shape[0], N_KV: k_shape[0]}, {}
     )
