@@ -6,8 +6,13 @@ Usage, in a checkout of Wave at v3.9.1 from which `wave_lang/` has been removed:
         tests/kernel/wave
 
 It stands in for their conftest, drops the marks that ask for a certain GPU, and makes "cuda" mean
-the CPU. Tests that Wave runs only on request (performance and expensive ones) are left out.
+the CPU. It leaves out what Wave runs only on request (performance and expensive tests), and, unless
+`--every-case` is given, cases of over 300 GFLOP and all but one of those that differ only in hints.
 """
+
+import math
+import random
+import re
 
 import pytest
 import torch
@@ -15,6 +20,32 @@ from torch.overrides import TorchFunctionMode
 
 NARROW = (torch.float16, torch.bfloat16)
 PRODUCTS = {"matmul", "__matmul__", "mm", "bmm", "einsum", "linear", "conv2d"}
+HINTS = re.compile("mfma|threads_per_wave|schedul|buffer_ops|runtime|mem_space|optimiz|to_shared")
+
+
+def work_of(item):
+    """Roughly, the floating-point operations of a GEMM or an attention."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    shape = parameters.get("shape") or parameters.get("input_shape") or ()
+    if getattr(shape, "query_seq_len", None):
+        shape = shape.num_query_heads, shape.query_seq_len, shape.kv_seq_len, 2 * shape.head_size
+    elif not isinstance(shape, tuple) or len(shape) not in (3, 5):
+        return 0
+    elif len(shape) == 5 and "ttention" in item.name:
+        shape = *shape[:2], shape[2] + shape[3], shape[4]
+    return 2 * math.prod(shape) * parameters.get("batch", 1) if len(shape) < 5 else 0
+
+
+def distinct(items):
+    """One case of each kind, drawn with a fixed seed so that the hints still vary."""
+    kinds = {}
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        rest = {name: value for name, value in parameters.items() if not HINTS.search(name)}
+        if work_of(item) <= 300e9 and not item.get_closest_marker("skip"):
+            kinds.setdefault((item.path, item.originalname, repr(rest)), []).append(item)
+    draw = random.Random(0)
+    return [draw.choice(cases) for cases in kinds.values()]
 
 
 class OnCpu(TorchFunctionMode):
@@ -50,16 +81,19 @@ perf_filename_iree = pytest.fixture(name="perf_filename_iree")(lambda: None)
 
 
 def pytest_addoption(parser):
+    parser.addoption("--every-case", action="store_true")
     parser.addoption("--runperf", action="store_true")
     parser.addoption("--dump-perf-files-path")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         marks = {mark.name for mark in item.iter_markers()}
         return "require_e2e" in marks and not marks & {"perf_only", "expensive_test"}
 
     items[:] = filter(is_wanted, items)
+    if not config.getoption("--every-case"):
+        items[:] = distinct(items)
     for item in items:
         for node in item.listchain():
             node.own_markers[:] = [

@@ -7,6 +7,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
 import torch
 
 import wave_lang.kernel.lang as tkl
@@ -27,6 +28,8 @@ TORCH = {
     tkl.i32: torch.int32,
     tkl.i64: torch.int64,
 }
+strays = pytest.mark.filterwarnings("ignore:.*outside its shape")
+"""Marks a test that reaches outside a tensor on purpose."""
 
 
 def build(kernel, target="cpu", subs=None, dynamic=(), **options):

@@ -373,7 +373,8 @@ def speculative_sampling(library, factory):
                 predicts[places[b, parent]], path[b, counts[b]] = tokens[b, node], places[b, node]
                 parent, node, tried = node, child[b, node], 0.0
             else:
-                draft[b, parent, tokens[b, node]], node = chance, sibling[b, node]
+                place = b, parent if library.is_ours else node, tokens[b, node]  # Wave's is off
+                draft[place], node = target[place], sibling[b, node]
         left = (target[b, parent] - draft[b, parent]).relu().cumsum(0)
         predicts[places[b, parent]] = (left > last_coins[b] * left[-1]).nonzero()[0, 0]
 

@@ -8,6 +8,7 @@ from helpers import N, build, elementwise, output_of, python, run
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
 from wave_lang.compiler import iree_compile
+from wave_lang.kernel.wave.cache import reset_cache_manager
 
 
 @pytest.fixture
@@ -55,7 +56,9 @@ def test_a_damaged_entry_is_replaced(damage, cache, compiles):
     scaled()
     (entry,) = cache.iterdir()
     entry.write_bytes(damage(entry.read_bytes()))
-    assert (scaled(), scaled(), len(compiles)) == (2, 2, 2)
+    for _ in range(2):
+        reset_cache_manager()
+        assert (scaled(), len(compiles)) == (2, 2)
 
 
 def test_a_folder_that_cannot_be_made_is_done_without(cache):

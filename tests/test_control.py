@@ -4,7 +4,7 @@ import pytest
 import sympy
 import torch
 import torch.nn.functional as F
-from helpers import K1, K2, B, Function, M, N, build, close, compiled, run, same
+from helpers import K1, K2, B, Function, M, N, build, close, compiled, run, same, strays
 
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
@@ -21,6 +21,7 @@ def ints(*values):
 
 
 @pytest.mark.parametrize("accumulate_tiles", [False, True])
+@strays
 def test_a_set_extent_changes_counts_and_masks(accumulate_tiles, any_target):
     @tkw.wave([*ROWS, tkw.TilingConstraint(N, 8)])
     def kernel(x: MATRIX, lengths: PER_ROW, out: tkl.Memory[B, tkl.f32]):
@@ -38,6 +39,7 @@ def test_a_set_extent_changes_counts_and_masks(accumulate_tiles, any_target):
     close(run(build(kernel, any_target, dynamic=[B, N]), x, lengths, shape=6), torch.stack(sums))
 
 
+@strays
 def test_a_symbol_holds_until_it_is_set_again_or_its_body_ends(target):
     i, j = map(tkw.IndexMapping.iterator, range(2))
     shifted = tkw.IndexMapping(2, {B: i, N: j + OFFSET}, {B: i, N: j})

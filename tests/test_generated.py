@@ -10,7 +10,7 @@ import random
 
 import pytest
 import torch
-from helpers import B, K, M, N, build, same
+from helpers import B, K, M, N, build, same, strays
 
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
@@ -36,7 +36,9 @@ class Generator:
         choice = self.random.choice
         for _ in range(steps):
             kind = choice(["read", "read", "binary", "binary", "index", "reduce", "mma", "select"])
-            if kind == "read" or not self.pool:
+            if self.pool and self.random.random() < 0.25:
+                choice([self.gather, self.gather, self.repeat, self.stage])(memories, dims)
+            elif kind == "read" or not self.pool:
                 memory, own = choice([m for m in memories if m[1] <= dims])
                 self.pool.append((tkw.read(memory), own))
             elif kind == "index":
@@ -48,6 +50,45 @@ class Generator:
                 self.pool.append((value, a_dims | b_dims))
             else:
                 self.fold(kind, choice([d for d in (N, K) if d in dims]))
+
+    def gather(self, memories, dims):
+        """A read in strides, runs and repeats, some of it outside the tensor."""
+        choice, (memory, own) = self.random.choice, self.random.choice(memories)
+        tile = self.random.sample(sorted(dims, key=str), 2)
+        iterators = [tkw.IndexMapping.iterator(n) for n in range(2)]
+        index = self.pick(within=tile)
+
+        def coordinate():
+            i, run = choice(iterators), choice([2, 3, 5, 7, 8, 16])
+            forms = [i, i + choice([-3, 1]), 2 * i, i // run, i % run, i + i // run * 2, 0]
+            forms += [2 * i + i // run, sum(iterators), 5 - i]
+            return choice(forms + [tkw.IndexMapping.dynamic_val(0) % 9] * 2 * bool(index))
+
+        place = {dim: coordinate() for dim in sorted(own, key=str)}
+        mapping = tkw.IndexMapping(2, place, dict(zip(tile, iterators, strict=True)))
+        values = [index[0]] if index else []
+        self.pool.append((tkw.read(memory, mapping=mapping, mapping_dynamic_vals=values), {*tile}))
+
+    def repeat(self, memories, dims):
+        """A while loop, in which N has another extent."""
+        (first, own), step = self.pick(), tkl.sym.STEP
+        term = self.pick(within={*own, N}, having=[N])
+
+        @tkw.iterate(step, [first], start=0, condition=step < self.random.choice([0, 3]))
+        def result(value):
+            tkw.set_symbol(N, tkw.scalar(N - step, tkl.i32))
+            tkw.set_symbol(step, tkw.scalar(step + 1, tkl.i32))
+            return value * 3 + (tkw.sum(term[0], dim=N) if term else 1)
+
+        self.pool.append((result, own))
+
+    def stage(self, memories, dims):
+        """A round trip through an allocation, which shifts values from one wave to another."""
+        if value := self.pick(within=[M], having=[M]):
+            scratch, i = tkw.allocate([M], [48], tkl.i32), tkw.IndexMapping.iterator(0)
+            tkw.write(value[0], scratch)
+            shifted = tkw.IndexMapping(1, {M: (i + 1) % 2}, {M: i})
+            self.pool.append((tkw.read(scratch, mapping=shifted), {M}))
 
     def fold(self, kind, dim):
         first, second = self.pick(having=[dim]), self.pick(having=[dim])
@@ -126,7 +167,8 @@ def scattered_copy(x, rng):
     return view.permute([order.index(axis) for axis in range(x.ndim)]).copy_(x)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("GENERATED_KERNELS", 60))))
+@strays
+@pytest.mark.parametrize("seed", range(int(os.environ.get("GENERATED_KERNELS", 80))))
 def test_generated_kernel(seed, monkeypatch):
     rng = random.Random(seed)
     lanes, registers = rng.choice([(4, 32), (8, 16), (16, 32)])

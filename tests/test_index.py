@@ -26,6 +26,22 @@ TREES = st.recursive(
     max_leaves=10,
 )
 
+# Unevaluated, so that the simplifying is left to us.
+DIVISIONS = [
+    lambda a, b: sympy.floor(a / b, evaluate=a.is_number),
+    lambda a, b: sympy.ceiling(a / b, evaluate=a.is_number),
+    lambda a, b: sympy.Mod(a, b, evaluate=a.is_number),
+]
+DIVISORS = st.sampled_from([2, 3, 4, 6, 8, 12, 32, -2, -3])
+SYMPY_TREES = st.recursive(
+    st.integers(-9, 9) | st.sampled_from(["size", "signed"]),
+    lambda trees: (
+        st.tuples(st.sampled_from([operator.add, operator.sub, operator.mul]), trees, trees)
+        | st.tuples(st.sampled_from([*DIVISIONS, operator.mul]), trees, DIVISORS)
+    ),
+    max_leaves=12,
+)
+
 
 def fold(tree, leaf, side):
     if not isinstance(tree, tuple):
@@ -42,6 +58,22 @@ def test_simplifying_keeps_the_value_and_the_interval_holds_it(tree, size, signe
     assert expr.substitute(values).value == expected
     low, high = expr.interval()
     assert low <= expected <= high
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(SYMPY_TREES, st.integers(0, 200), st.integers(-200, 200))
+def test_the_simplifier_agrees_with_sympy(tree, size, signed):
+    def build(tree, leaves):
+        if not isinstance(tree, tuple):
+            return leaves.get(tree, tree)
+        return tree[0](*(sympy.sympify(build(x, leaves)) for x in tree[1:]))
+
+    symbols = {name: sympy.Symbol(name, integer=True) for name in ("size", "signed")}
+    bound = {name: index.var(name, name == "signed") for name in symbols}
+    expr = Resolver({}).index(build(tree, symbols), bound=bound)
+    values = {"size": size, "signed": signed}
+    for form in (expr, index.without_remainders(expr)):
+        assert form.substitute(values).value == build(tree, values)
 
 
 def test_sympy_is_converted_exactly():

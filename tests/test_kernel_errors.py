@@ -11,7 +11,7 @@ import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
 from wave_lang import errors
 from wave_lang.compiler import binary
-from wave_lang.kernel.lang.global_symbols import THREAD_0
+from wave_lang.kernel.lang.global_symbols import GET_ITER_ARG, THREAD_0
 from wave_lang.kernel.wave.compile import wave_compile
 
 SIZES = {M: 128, N: 256, K: 96, B: 2}
@@ -278,9 +278,133 @@ def unbound_iterators():
     compile_body(lambda a, b, c: tkw.read(a, source=(M, K), target=(M, K)))  # here
 
 
-@mistake(errors.ShapeError, "must have one element, but has dimensions [M]")
-def setting_a_symbol_to_a_whole_tile():
-    compile_body(lambda a, b, c: tkw.set_symbol(B, tkw.self_index(M, tkl.i32)))  # here
+@mistake(errors.ShapeError, "B differs along K, but this write")
+def a_symbol_that_differs_along_another_dimension():
+    def body(a, b, c):
+        tkw.set_symbol(B, tkw.self_index(K, tkl.i32))
+        tkw.write(0.0, c, bounds={M: B})  # here
+
+    compile_body(body)
+
+
+@mistake(errors.KernelError, "needs both a start and a condition")
+def half_a_while_loop():
+    def body(a, b, c):
+        tkw.iterate(B, [], start=0)  # here
+
+    compile_body(body)
+
+
+@mistake(errors.KernelError, "never changes B")
+def an_endless_loop():
+    def body(a, b, c):
+        tkw.iterate(B, [], start=0, condition=B < 3)(lambda: None)  # here
+
+    compile_body(body)
+
+
+@mistake(errors.KernelError, "GET_ITER_ARG(1), of 0")
+def a_carried_value_that_is_not_there():
+    def body(a, b, c):
+        tkw.iterate(B, [], start=0, condition=GET_ITER_ARG(1) < 3)(lambda: None)  # here
+
+    compile_body(body)
+
+
+@mistake(errors.DTypeError, "bitcast cannot make f64 of f32")
+def a_widening_bitcast():
+    def body(a, b, c):
+        tkw.bitcast(tkw.read(a), tkl.f64)  # here
+
+    compile_body(body)
+
+
+@mistake(errors.DTypeError, "scaled_mma needs floats")
+def scales_left_as_bytes():
+    def body(a, b, c):
+        tkw.scaled_mma(*[zeros(M, K, dtype=tkl.i8)] * 4, zeros(M, N))  # here
+
+    compile_body(body)
+
+
+@mistake(errors.ConstraintError, "the tile size of (K/32), for a tile of 16 in K, is")
+def a_scaled_tile_that_is_not_whole():
+    def body(a, b, c):
+        tkw.write(tkw.sum(tkw.self_index(K / 32, tkl.f32), dim=K / 32), c)  # here
+
+    compile_body(body, [tkw.WorkgroupConstraint(K, 16, 0)])
+
+
+@mistake(errors.SignatureError, "which only a tile can hold")
+def allocating_four_bits():
+    def body(a, b, c):
+        tkw.allocate([M], [4], tkl.i4)  # here
+
+    compile_body(body)
+
+
+@mistake(errors.ShapeError, "but the sizes [4]")
+def too_few_sizes_for_an_allocation():
+    def body(a, b, c):
+        tkw.allocate([M, N], [4], tkl.f32)  # here
+
+    compile_body(body)
+
+
+@mistake(errors.ConstraintError, "the allocation has the size 0")
+def an_empty_allocation():
+    def body(a, b, c):
+        tkw.write(tkw.read(tkw.allocate([M], [0], tkl.f32)), c)  # here
+
+    compile_body(body)
+
+
+@mistake(errors.MappingError, "the dim of scatter_add is 2")
+def scattering_along_no_axis():
+    def body(a, b, c):
+        tkw.scatter_add(1.0, zeros(M, dtype=tkl.i32), 2, c)  # here
+
+    compile_body(body)
+
+
+@mistake(errors.ShapeError, "already has the dimension M")
+def topk_into_a_dimension_in_use():
+    def body(a, b, c):
+        tkw.topk(tkw.read(c), M, N)  # here
+
+    compile_body(body)
+
+
+@mistake(errors.MappingError, "is in no loop over it")
+def keeping_the_steps_of_no_loop():
+    def body(a, b, c):
+        tkw.debug_log(zeros(M), extra_iteration_dimensions=[(B, K, 2)])  # here
+
+    compile_body(body)
+
+
+@mistake(errors.UnsupportedError, "shuffle works on a thread's part")
+def a_shuffle():
+    def body(a, b, c):
+        tkw.shuffle(zeros(M), 1, 64, tkw.ShuffleMode.XOR)  # here
+
+    compile_body(body)
+
+
+@mistake(errors.UnsupportedError, "extract works on a thread's part")
+def an_extract():
+    def body(a, b, c):
+        tkw.extract(zeros(M), [0])  # here
+
+    compile_body(body)
+
+
+@mistake(errors.KernelError, "pipeline is used outside a schedule")
+def a_schedules_word_in_a_kernel():
+    def body(a, b, c):
+        tkw.pipeline(None)  # here
+
+    compile_body(body)
 
 
 @mistake(errors.DTypeError, "must be an integer tile")
@@ -357,7 +481,13 @@ def test_mistake(function, error, problem, monkeypatch):
     [
         ({"target": "gfx000"}, "target is 'gfx000'"),
         ({"target_cpu": "z80"}, "target_cpu is 'z80'"),
-        ({"run_bench": True}, "run_bench is not supported"),
+        ({"backend": "asm"}, "backend is 'asm'"),
+        ({"device": "hip"}, "device is 'hip'"),
+        ({"use_water_leak_check": True}, "cannot honour"),
+        ({"target": "interpreter", "create_vmfb_file": "k.vmfb"}, "interpreter target cannot"),
+        ({"run_bench": True, "benchmark_repetitions": 0}, "benchmark_repetitions is 0"),
+        ({"dump_binaries": True}, "dump_binaries is True"),
+        ({"location_capture_config": 1}, "location_capture_config is 1"),
         ({"print_ir_after": ["nonsense"]}, "no pass 'nonsense'"),
         ({"dynamic": [B]}, "dynamic_symbols has B"),
         ({"subs": {**SIZES, M: "many"}}, "subs gives M the value 'many'"),

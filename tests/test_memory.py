@@ -5,7 +5,7 @@ import mmap
 
 import pytest
 import torch
-from helpers import TORCH, B, K, M, N, adder, build, close, gemm, run, same
+from helpers import TORCH, B, K, M, N, adder, build, close, gemm, run, same, strays
 
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
@@ -27,6 +27,7 @@ def test_transpose(dtype, any_target):
     same(run(build(kernel, any_target, dynamic=[M, N]), x, shape=(41, 75), dtype=x.dtype), x.T)
 
 
+@strays
 def test_a_mapped_address_outside_the_tensor_reads_zero(any_target):
     shifted = tkw.IndexMapping(2, inputs={M: i - 1, N: j + 3}, outputs={M: i, N: j})
     stepped = tkw.IndexMapping(2, inputs={M: i // 2, N: N - 2 * j}, outputs={M: i, N: j})
@@ -44,6 +45,7 @@ def test_a_mapped_address_outside_the_tensor_reads_zero(any_target):
     close(run(build(kernel, any_target, dynamic=[M, N]), x, shape=(6, 21)), torch.tensor(rows))
 
 
+@strays
 def test_gather_and_scatter_by_dynamic_values(any_target):
     row = tkw.IndexMapping.dynamic_val(0)
     gather = tkw.IndexMapping(2, {K: row, N: j}, {M: i, N: j}, dynamic_val_mappings={M: i})
@@ -82,6 +84,7 @@ def test_a_mapped_argument_keeps_its_own_size(target):
     ).tolist() == [3, 1, 5]
 
 
+@strays
 def test_bounds_replace_the_mask_of_their_own_access(target):
     @tkw.wave([tkw.WorkgroupConstraint(N, 16, 0), HARDWARE])
     def kernel(x: tkl.Memory[N, tkl.f32], out: tkl.Memory[N, tkl.f32]):
@@ -103,6 +106,7 @@ def test_padding_can_be_written_on_purpose(target):
     assert out.tolist() == [2] * 11 + [1] * 5 + [77] * 2
 
 
+@strays
 def test_workgroup_ids_apply_fn_and_secondary_dimensions(target):
     constraints = [
         tkw.WorkgroupConstraint(M, 4, 0, iters=3),

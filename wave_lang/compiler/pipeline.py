@@ -14,6 +14,7 @@ from wave_lang.passes.simplify import simplify
 from wave_lang.targets.cpu.coarsen import coarsen
 from wave_lang.targets.cpu.lanes import choose_lanes
 from wave_lang.targets.cpu.machine import Machine
+from wave_lang.targets.cpu.order import restore_order
 from wave_lang.targets.cpu.pack import pack_operands
 from wave_lang.targets.cpu.waves import merge_waves
 
@@ -23,6 +24,7 @@ Pass = tuple[str, Callable[[Kernel], Kernel]]
 def cpu_passes(machine: Machine) -> list[Pass]:
     return [
         ("simplify", simplify),
+        ("restore_order", restore_order),
         ("merge_waves", merge_waves),
         ("hoist_invariants", hoist_invariants),
         ("choose_lanes", partial(choose_lanes, machine=machine)),

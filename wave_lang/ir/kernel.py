@@ -82,6 +82,12 @@ class Kernel:
         return self.buffers | {buffer.name: buffer for buffer in self.allocations}
 
     @cached_property
+    def actual_sizes(self) -> dict[str, tuple[str, int]]:
+        """The variable for the size of each axis of each tensor."""
+        axes = ((b, axis) for b in self.buffers.values() for axis in range(len(b.dims)))
+        return {str(buffer.actual_size(axis)): (buffer.name, axis) for buffer, axis in axes}
+
+    @cached_property
     def changed(self) -> frozenset[str]:
         """The memories that may change while it runs."""
         accesses = (op for op in map(op_of, walk(self.body)) if isinstance(op, Access))

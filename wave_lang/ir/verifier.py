@@ -45,7 +45,7 @@ def _violations(kernel: Kernel) -> Iterator[str]:
         for expr in (dim.extent, dim.span, dim.start):
             yield from _unknown(expr, sizes | ids, f"dimension {dim.name}")
     ids |= {str(wave_id(dim.name)) for dim in kernel.dimensions.values() if dim.waves > 1}
-    yield from _region(kernel, kernel.body, set(), sizes | ids)
+    yield from _region(kernel, kernel.body, set(), sizes | ids | kernel.actual_sizes.keys())
 
 
 def _unknown(expr: Expr, known: set[str], where: str) -> Iterator[str]:

@@ -98,6 +98,7 @@ def emit(kernel: Kernel, machine: Machine, name: str, with_locations: bool = Fal
 def _words(kernel: Kernel) -> tuple[str, ...]:
     exprs = (e for dim in kernel.dimensions.values() for e in (dim.span, dim.start))
     names = {*kernel.dynamic, *(index.variables_in(exprs) & kernel.derived.keys())}
+    names |= index.variables_in(kernel.expressions()) & kernel.actual_sizes.keys()
     for buffer in kernel.buffers.values():
         names |= index.variables_in([*buffer.shape, *buffer.strides])
     scalars = (p.word for p in kernel.parameters if isinstance(p, Scalar))

@@ -37,6 +37,13 @@ _INDEX_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
+def evaluate_index(expr: Expr, variable: Callable[[Var], Tensor]) -> Tensor:
+    def call(function: str, *args: Any) -> Tensor:
+        return _INDEX_FUNCTIONS[function](*map(torch.as_tensor, args))
+
+    return torch.as_tensor(expr.fold(variable, call))
+
+
 def _widen(x: Tensor) -> Tensor:
     return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
 
@@ -89,10 +96,7 @@ class Programs:
                 return self._get(operands[int(v.name[1:])], dims).long()
             return _arrange(self.variables[v.name], (), dims)
 
-        def call(function: str, *args: Any) -> Tensor:
-            return _INDEX_FUNCTIONS[function](*map(torch.as_tensor, args))
-
-        return torch.zeros([1] * (len(dims) + 1), dtype=torch.long).add(expr.fold(variable, call))
+        return torch.zeros([1] * (len(dims) + 1), dtype=torch.long) + evaluate_index(expr, variable)
 
     def _below(self, dim: str, limit: Expr, dims: Dims, operands: Sequence[Node] = ()) -> Tensor:
         return self._coordinates(dim, dims) < self._index(limit, dims, operands)

@@ -30,6 +30,7 @@ def interpret(
         for p in kernel.parameters
     }
     memory = Memory(kernel, tensors)
+    sizes = {**sizes, **{k: tensors[name].shape[i] for k, (name, i) in kernel.actual_sizes.items()}}
     counts = {
         str(workgroup_id(axis)): max(count.substitute(sizes).offset, 0)
         for axis, count in enumerate(kernel.grid)
