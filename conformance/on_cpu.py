@@ -29,7 +29,7 @@ def work_of(item):
     shape = parameters.get("shape") or parameters.get("input_shape") or ()
     if getattr(shape, "query_seq_len", None):
         shape = shape.num_query_heads, shape.query_seq_len, shape.kv_seq_len, 2 * shape.head_size
-    elif not isinstance(shape, tuple) or len(shape) not in (3, 5):
+    elif not isinstance(shape, tuple) or not all(isinstance(size, int) for size in shape):
         return 0
     elif len(shape) == 5 and "ttention" in item.name:
         shape = *shape[:2], shape[2] + shape[3], shape[4]

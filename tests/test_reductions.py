@@ -179,3 +179,16 @@ def test_cumsum_stops_at_a_set_extent(target):
     lengths = torch.tensor([0, 3, 13], dtype=torch.int32)
     out = run(build(kernel, target, {M: 3, N: 20}), lengths, shape=(3, 20), dtype=torch.int32)
     same(out, torch.minimum(torch.arange(1, 21).int(), lengths[:, None]))
+
+
+def test_a_carried_value_is_reduced_before_it_is_replaced(any_target):
+    @tkw.wave()
+    def kernel(x: tkl.Memory[M, N, tkl.f32], out: tkl.Memory[M, tkl.f32]):
+        @tkw.iterate(K, init_args=[tkw.read(x), tkl.Register[M, tkl.f32](0.0)])
+        def loop(tile, _):
+            return tkl.Register[M, N, tkl.f32](9.0), tkw.max(tile, dim=N)
+
+        tkw.write(loop[1], out)
+
+    x = torch.rand(5, 37)
+    close(run(build(kernel, any_target, {M: 5, N: 37, K: 1}), x, shape=5), x.amax(1))

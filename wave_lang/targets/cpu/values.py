@@ -86,7 +86,9 @@ class Values:
         op = op_of(node)
         if isinstance(op, ops.Write):
             self.write(node, point, self.get(operands_of(node)[-1], point))
-        elif not isinstance(op, ops.Reduce):
+        elif isinstance(op, ops.Reduce):
+            self.get(operands_of(node)[0], point)  # before an update can overwrite it
+        else:
             value = self.compute(node, point)
             if node in self.program.places:
                 access.store_tile(self.program, node, point, value)
