@@ -278,7 +278,9 @@ def extend(library, factory, **options):
     rows, table = torch.randperm(300)[:142], torch.randn(10)
     masks = [torch.rand(n, c + n) < 0.7 for n, c in zip(NEW, CACHED, strict=True)]
     for mask in masks:
-        mask[:, :1] = True
+        mask[:, -1:] = True
+    masks[1][:, :99] = False  # the whole first tile of keys
+    masks[3][2] &= not library.is_ours  # Wave's averages the values for a row with no key
     has_table, has_mask = "max_rpe_context_length" in options, "use_custom_mask" in options
     extra = [table] * has_table
     if has_mask:

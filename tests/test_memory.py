@@ -227,6 +227,20 @@ def test_nothing_past_the_end_is_touched(dtype, any_target):
     close(c, a.float() @ b.float().T)
 
 
+@pytest.mark.parametrize("place", [i, 2 * i, i // 2, i + i // 7 * 3, 2 * i + i // 5 * 2, i % 9])
+def test_loads_of_runs_and_strides_stay_inside_the_tensor(place, any_target):
+    @tkw.wave()
+    def kernel(x: tkl.Memory[K, tkl.f16], out: tkl.Memory[N, tkl.f16]):
+        tkw.write(tkw.read(x, mapping=tkw.IndexMapping(1, {K: place}, {N: i})), out)
+
+    kernel = build(kernel, any_target, dynamic=[K, N])
+    for length in (1, 15, 16, 35):
+        places = torch.tensor([int(place.subs(i, n)) for n in range(length)])
+        x = against_unmapped_page(torch.randn(places.max() + 1).half())
+        kernel(x, out := against_unmapped_page(torch.zeros(length).half()))
+        same(out, x[places])
+
+
 def test_offsets_past_two_to_the_31():
     @tkw.wave()
     def kernel(x: tkl.Memory[M, N, tkl.i8], out: tkl.Memory[M, N, tkl.i8]):

@@ -23,6 +23,7 @@ from helpers import (
 
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
+from wave_lang.kernel.wave.scheduling.schedule import SchedulingType
 
 SHAPES = [(1, 1, 1), (2, 17, 5), (0, 5, 5), (17, 33, 0), (5, 0, 3), (67, 130, 300), (9, 530, 600)]
 
@@ -233,3 +234,12 @@ def test_attention_needs_no_more_scratch_for_longer_sequences():
 def test_each_cpu_gets_its_own_instructions(cpu, instruction):
     kernel = build(attention(tkl.f16), subs={K1: 64, N: 64}, dynamic=[B, M, K2], target_cpu=cpu)
     assert len(re.findall(instruction, kernel.isa)) >= 24
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True])
+@pytest.mark.parametrize("steps", range(4))
+def test_a_pipelined_loop_of_few_steps(steps, is_dynamic, target):
+    options = {"schedule": SchedulingType.PREFETCH, "dynamic": [K] * is_dynamic}
+    kernel = build(gemm(), target, {M: 5, N: 9, K: 32 * steps}, **options)
+    a, b = torch.randn(5, 32 * steps), torch.randn(9, 32 * steps)
+    close(run(kernel, a, b, shape=(5, 9)), a @ b.T)

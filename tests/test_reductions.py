@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from helpers import TORCH, B, M, N, build, close, run, same, softmax
+from helpers import TORCH, B, K, M, N, build, close, run, same, softmax
 
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
