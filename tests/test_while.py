@@ -120,11 +120,13 @@ def relay():
 
     @tkw.wave([tkw.GridConstraint(B), tkw.HardwareConstraint(threads_per_wave=64)])
     def relay(x: tkl.Memory[M, tkl.i32], totals: tkl.Memory[M, tkl.i32]):
-        is_waiting = sympy.Eq(GET_ITER_ARG(0), 0) & (WORKGROUP_0 + 1 < B)
+        @tkw.iterate(STEP, [], start=0, condition=sympy.Eq(STEP, 0) & (WORKGROUP_0 + 1 < B))
+        def wait():
+            tkw.set_symbol(STEP, tkw.read(totals, mapping=following, **volatile))
 
-        @tkw.iterate(STEP, [tkw.scalar(0, tkl.i32)], start=0, condition=is_waiting)
-        def rest(_):
-            return tkw.read(totals, mapping=following, **volatile)
+        @tkw.conditional(WORKGROUP_0 + 1 < B, else_return=[tkw.scalar(0, tkl.i32)])
+        def rest():
+            return tkw.read(totals, mapping=following)
 
         tkw.write(rest + tkw.read(x, mapping=own), totals, mapping=mine, **volatile)
 

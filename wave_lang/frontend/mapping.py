@@ -20,7 +20,7 @@ from wave_lang.frontend.symbols import (
 )
 from wave_lang.ir import ops
 from wave_lang.ir.index import Expr
-from wave_lang.ir.types import Buffer
+from wave_lang.ir.types import Buffer, Dims
 
 _ITERATOR, _DYNAMIC = "$index", "$dynamic_val"
 
@@ -92,13 +92,14 @@ def with_scaled_keys(mapping: Any, dims: Sequence[IndexExpr], is_write: bool) ->
 
 
 def dynamic_coordinates(
-    mapping: IndexMapping, position: int, is_write: bool, resolver: Resolver
+    mapping: IndexMapping, position: int, dims: Dims, is_write: bool, resolver: Resolver
 ) -> dict[str, Expr]:
-    """Where the mapping indexes a dynamic value, in the coordinates of the tile."""
+    """Where the mapping indexes a dynamic value's `dims`, in the coordinates of the tile."""
     tile = mapping.input_mapping if is_write else mapping.output_mapping
     bound = {iterator.name: ops.coordinate(dim_name(dim)) for dim, iterator in tile.items()}
     side = mapping._dynamic[position] if position < len(mapping._dynamic) else {}
-    return {dim_name(dim): resolver.index(at, bound=bound) for dim, at in side.items()}
+    named = {dim_name(dim): at for dim, at in side.items()}
+    return {dim: resolver.index(named[dim], bound=bound) for dim in dims if dim in named}
 
 
 def apply_mapping(

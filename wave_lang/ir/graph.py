@@ -138,7 +138,7 @@ class Rewriter(Builder):
 def without_dead_code(graph: fx.Graph) -> fx.Graph:
     live: set[Node] = set()
     lets = {op.variable: n for n in walk(graph) if isinstance(op := op_of(n), ops.Let)}
-    pending = [node for node in walk(graph) if op_of(node).writes]
+    pending = [node for node in walk(graph) if op_of(node).writes or op_of(node).is_volatile]
     while pending:
         node = pending.pop()
         if node not in live:

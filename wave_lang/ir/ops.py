@@ -117,6 +117,12 @@ class Op:
         return frozenset()
 
     @property
+    def is_volatile(self) -> bool:
+        """Whether it is, or holds, a volatile access."""
+        inner = (node.target for region in self.regions for node in region.nodes)
+        return getattr(self, "volatile", False) or any(op.is_volatile for op in inner)
+
+    @property
     def regions(self) -> tuple[fx.Graph, ...]:
         return ()
 

@@ -210,7 +210,9 @@ def access(
         symbolic, index = apply_mapping(mapping, buffer, is_write, len(dynamic), trace.resolver)
         dims = trace.dims(symbolic, "the mapping")
         for position, node in enumerate(dynamic):
-            where = dynamic_coordinates(mapping, position, is_write, trace.resolver)
+            where = dynamic_coordinates(
+                mapping, position, type_of(node).dims, is_write, trace.resolver
+            )
             dynamic[position] = trace.squeezed(_indexed(trace, node, where), dims)
     elif dynamic:
         raise MappingError("there are mapping_dynamic_vals but no mapping", "pass mapping=")
@@ -234,9 +236,7 @@ def access(
 
 def _indexed(trace: Trace, value: Node, where: Mapping[str, Expr]) -> Node:
     """A dynamic value at the coordinates that its mapping gives."""
-    moved = {
-        d: at for d, at in where.items() if d in type_of(value).dims and at != ops.coordinate(d)
-    }
+    moved = {dim: at for dim, at in where.items() if at != ops.coordinate(dim)}
     if len(moved) > 1 and any(d in ops.coordinates_in(at) for d in moved for at in moved.values()):
         raise MappingError(
             f"dynamic_val_mappings trades the dimensions {show(tuple(moved))} for each other",

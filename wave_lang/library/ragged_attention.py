@@ -53,6 +53,7 @@ class RaggedAttention:
     o_shape: Shape
     dtype: DataType
     output_dtype: DataType
+    size_dtype: DataType
     waves: int = 4
 
     def subs(self, queries: int = 64) -> Subs:
@@ -130,7 +131,7 @@ class RaggedAttention:
             lambda: factor(v, D_KV),
         )
 
-    def prefill(self, size_dtype: DataType) -> WaveKernel:
+    def prefill(self) -> WaveKernel:
         """Each token sees its whole sequence. The queries come scaled to bits."""
 
         def prefill_attention(
@@ -141,7 +142,7 @@ class RaggedAttention:
                 q, c, read(offsets), length, lambda s, x: self._through(s, x, (k, v), length)
             )
 
-        sizes = dict.fromkeys(["offsets", "sequence_lengths"], plain([S], size_dtype))
+        sizes = dict.fromkeys(["offsets", "sequence_lengths"], plain([S], self.size_dtype))
         return self._kernel(prefill_attention, sizes, sym.MAX_SEQ_LEN, S)
 
     def extend(
@@ -195,11 +196,11 @@ class RaggedAttention:
 
         inputs = {
             **self._keys_and_values("k_cache", "v_cache", *cache_shapes),
-            "qo_indptr": any_length([S], i32),
-            "kv_indptr": any_length([S], i32),
-            "kv_indices": any_length([N_KV], i32),
+            "qo_indptr": any_length([S], self.size_dtype),
+            "kv_indptr": any_length([S], self.size_dtype),
+            "kv_indices": any_length([N_KV], self.size_dtype),
             "custom_mask": any_length([sym.MASK_LEN], i8) if has_mask else None,
-            "mask_offsets": any_length([S], i32) if has_mask else None,
+            "mask_offsets": any_length([S], self.size_dtype) if has_mask else None,
             "rpe": None if reach is None else bias_table(N_KV, reach),
             LONGEST.name: SymbolBind(i32),
         }

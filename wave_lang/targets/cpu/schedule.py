@@ -22,7 +22,6 @@ from wave_lang.ir.graph import (
     operands_of,
     result_dims,
     type_of,
-    walk,
     walk_nested,
     yielded_of,
 )
@@ -140,11 +139,6 @@ def schedule(kernel: Kernel) -> Schedule:
     return plan
 
 
-def _is_volatile(node: Node) -> bool:
-    inner = (x for region in op_of(node).regions for x in walk(region))
-    return any(getattr(x.target, "volatile", False) for x in (node, *inner))
-
-
 def _looped(kernel: Kernel, dims: Dims) -> Dims:
     """The dimensions without those that have exactly one element in every program."""
     tiled = kernel.dimensions
@@ -247,7 +241,7 @@ class _Region:
                 self.position[node] = self.position[operands_of(node)[0]]
             elif node in self.plan.anchors and not op.is_structural:
                 self._place(node)
-            if _is_volatile(node):
+            if op.is_volatile:
                 self.floor = len(self.steps)
             if node in self.position:
                 for memory in op.reads:
@@ -271,7 +265,7 @@ class _Region:
         stage.nodes.append(node)
         if isinstance(op, ops.Fold | ops.Take):
             stage.across = None
-        if isinstance(op, ops.Scan | ops.Take) or _is_volatile(node):
+        if isinstance(op, ops.Scan | ops.Take) or op.is_volatile:
             stage.alone = op
         if isinstance(op, ops.Mma):
             stage.mma = node

@@ -78,6 +78,6 @@ def grouped_query(
 def ragged_form(
     shape: AttentionShape, mfma_variant: Any, shapes: Any, dtypes: Any, waves: int = 4
 ) -> RaggedAttention:
-    """`shapes` are those of q, k, v and the result, and `dtypes` those of inputs and result."""
-    (q, k, v, c), (dtype, output_dtype) = shapes, map(torch_dtype_to_wave, dtypes)
-    return RaggedAttention(shape, mfma_variant, q, k, v, c, dtype, output_dtype, waves)
+    """`shapes` are those of q, k, v and the result; `dtypes` those of inputs, result and sizes."""
+    (q, k, v, c), (dtype, output, size) = shapes, map(torch_dtype_to_wave, dtypes)
+    return RaggedAttention(shape, mfma_variant, q, k, v, c, dtype, output, size, waves)

@@ -37,10 +37,8 @@ def get_extend_attention_kernel(
 ) -> Template:
     """`kernel(q, k, v, k_cache, v_cache, qo_indptr, kv_indptr, kv_indices, [custom_mask,
     mask_offsets,] longest, c)`, where `longest` is the most new tokens that a sequence has.
-
-    Indices are i32 whatever `size_dtype` is, as in Wave.
     """
-    shapes, dtypes = (q_shape, k_shape, v_shape, o_shape), (input_dtype, output_dtype)
+    shapes, dtypes = (q_shape, k_shape, v_shape, o_shape), (input_dtype, output_dtype, size_dtype)
     form = ragged_form(shape, mfma_variant, shapes, dtypes, num_waves)
     caches = k_cache_shape, v_cache_shape
     kernel = form.extend(caches, is_causal, layer_scaling, logit_cap, use_custom_mask)

@@ -36,7 +36,9 @@ def get_extend_attention_rpe_kernel(
 ) -> Template:
     """Like `get_extend_attention_kernel`, with `rpe` in the place of a mask."""
     shapes = q_shape, k_shape, v_shape, o_shape
-    form = ragged_form(shape, mfma_variant, shapes, (input_dtype, output_dtype), num_waves)
+    form = ragged_form(
+        shape, mfma_variant, shapes, (input_dtype, output_dtype, size_dtype), num_waves
+    )
     kernel = form.extend(
         (k_cache_shape, v_cache_shape), is_causal, layer_scaling, reach=max_rpe_context_length
     )

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from wave_lang.frontend.annotations import torch_dtype_to_wave
 from wave_lang.frontend.symbols import sym
+from wave_lang.kernel.wave.templates._common import ragged_form
 from wave_lang.language.kernel import WaveKernel
 from wave_lang.library.factory import Subs, settings
-from wave_lang.library.ragged_attention import RaggedAttention
 from wave_lang.library.shapes import N_KV, N_Q, AttentionShape
 
 __all__ = ["get_prefill_attention_kernel"]
@@ -32,9 +31,9 @@ def get_prefill_attention_kernel(
 
     `q` comes scaled to bits. No sequence may be longer than `shape.max_seq_len`.
     """
-    dtype, output, size = map(torch_dtype_to_wave, (input_dtype, output_dtype, size_dtype))
-    form = RaggedAttention(shape, mfma_variant, q_shape, k_shape, v_shape, o_shape, dtype, output)
+    shapes, dtypes = (q_shape, k_shape, v_shape, o_shape), (input_dtype, output_dtype, size_dtype)
+    form = ragged_form(shape, mfma_variant, shapes, dtypes)
     sizes = {sym.S: shape.num_seqs, sym.MAX_SEQ_LEN: shape.max_seq_len}
-    return form.prefill(size), form.subs(queries=192) | settings(
+    return form.prefill(), form.subs(queries=192) | settings(
         sizes | {N_Q: q_shape[0], N_KV: k_shape[0]}, {}
     )
