@@ -55,7 +55,10 @@ class MultiplyingNest(Nest):
         is_stored = all(x in self.program.plan.anchors for x in in_lanes)
 
         lane, program = self.stage.lane, self.program
-        has_many_rows = self.rows and program.most(self.rows) > 2 * program.machine.block_rows
+        is_batch = all(lane in type_of(x).dims for x in self.factors)
+        has_many_rows = self.rows and (
+            is_batch or program.most(self.rows) > 2 * program.machine.block_rows
+        )
 
         def plane(point: Point) -> None:
             def strip(rows: list[dict[str, Expr]]) -> None:

@@ -64,7 +64,7 @@ class Prefetcher:
             and axis != along
             and kernel.dimensions[axis].tile * kernel.dimensions[along].tile <= _STEP_ELEMENTS
             and stride_along(kernel, read, axis) != kernel.dimensions[along].extent
-            and all(dim in self.stage.dims and dim != self.stage.lane for dim in others)
+            and all(dim in self.stage.dims for dim in others)
             and all(isinstance(op, ops.Read) and not op.reads & kernel.changed for op in sources)
             and not any(map(operands_of, operands_of(read)))
         )
@@ -77,14 +77,21 @@ class Prefetcher:
     def _next_rows(
         self, read: Node, axis: str, along: str, point: Point, dim: str, size: int
     ) -> None:
-        program, op = self.program, op_of(read)
+        program, op, lane = self.program, op_of(read), self.stage.lane
         assert isinstance(op, ops.Read)
         span, whole = program.count(axis, None), program.most(dim)
         first, end = (span * (point.at[dim] + n) // whole for n in (0, size))
         width = op.dtype.bitwidth() // 8 or 1
 
         def row(i: Expr, _: object) -> None:
-            ahead = Point({**point.at, axis: span + first + i, along: index.ZERO})
+            at = {**point.at, axis: span + first + i, along: index.ZERO}
+            if lane in op.dims and lane not in (axis, along):
+                program.code.loop(program.count(lane, None), lambda j, _: fetch({**at, lane: j}))
+            else:
+                fetch(at)
+
+        def fetch(at: dict[str, Expr]) -> None:
+            ahead = Point(at)
             indices = [
                 arithmetic.from_memory(program.code, self._unmasked(x, ahead).load(), x.dtype)
                 for x in map(op_of, operands_of(read))

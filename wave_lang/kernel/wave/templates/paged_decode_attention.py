@@ -100,7 +100,7 @@ def get_paged_decode_attention_kernels(
     sizes = {B: shape.num_query_heads, BH: shape.num_kv_heads, GROUP: group}
     sizes |= {K1: shape.head_size, N: shape.head_size_kv, U: num_kv_splits}
     # Heads that share nothing go several at a time, which lengthens each visit to a row.
-    heads = {BH: 4, K2: 16} if group == 1 else {BH: 1, K2: 32}
+    heads = {BH: 8, K2: 8} if group == 1 else {BH: 1, K2: 32}
     subs = settings(sizes, {S: 1, U: 1, GROUP: group, B: 16, N: shape.head_size_kv, **heads})
     first, second = (
         form.first_kernel(phase_0, parameters),
