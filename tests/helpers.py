@@ -32,8 +32,15 @@ strays = pytest.mark.filterwarnings("ignore:.*outside its shape")
 """Marks a test that reaches outside a tensor on purpose."""
 
 
+def aim(options, target):
+    """AMD's and NVIDIA's targets are simulated. Vulkan runs for real."""
+    options.target = target
+    options.simulate = options.simulate or str(target).startswith(("gfx", "sm_"))
+
+
 def build(kernel, target="cpu", subs=None, dynamic=(), **options):
-    options = WaveCompileOptions(target=target, subs=subs or {}, dynamic_symbols=dynamic, **options)
+    options = WaveCompileOptions(subs=subs or {}, dynamic_symbols=dynamic, **options)
+    aim(options, target)
     return wave_compile(options, kernel)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from helpers import build, close
+from helpers import aim, build, close
 
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
@@ -126,7 +126,7 @@ def silu_and_mul(library, factory):
 @case("test_kernels.get_gemm_prefetch_kernel_and_schedule")
 def scheduled_gemm(library, factory):
     kernel, schedule, options = factory((70, 130, 90), MMA, compile_to_mlir=False)
-    options.target = library.target
+    aim(options, library.target)
     (a, b), c = halves((70, 90), (130, 90)), torch.empty(70, 130)
     wave_compile(options, kernel, schedule)(a, b, c)
     close(c, a.float() @ b.float().T)

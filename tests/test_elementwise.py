@@ -10,7 +10,7 @@ import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
 from wave_lang.errors import UnsupportedError
 from wave_lang.ir import dtypes, functions
-from wave_lang.targets.cpu import arithmetic
+from wave_lang.targets import arithmetic
 
 SPECIAL = [0.0, -0.0, 0.5, -0.5, 1.0, -1.0, 1.5, 2.5, -2.5, 0.49999997, 1e-20, 1e-40, 88.5, 127.9]
 SPECIAL += [-200.0, 8388609.0, 1e30, -1e30, math.inf, -math.inf, math.nan]

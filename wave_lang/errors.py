@@ -14,12 +14,14 @@ __all__ = [
     "ExportError",
     "KernelError",
     "KernelWarning",
+    "LaunchError",
     "LoadError",
     "MappingError",
     "MissingSymbolError",
     "OptionError",
     "ShapeError",
     "SignatureError",
+    "SimulationError",
     "UnsupportedError",
     "WaveError",
 ]
@@ -87,8 +89,12 @@ class BoundsError(KernelError, RuntimeError):
     """With `use_bound_check`, an access had an address outside its memory, and skipped it."""
 
 
+class SimulationError(KernelError, RuntimeError):
+    """The simulator saw something that would give wrong results on a GPU."""
+
+
 class KernelWarning(RuntimeWarning):
-    """The interpreter saw a kernel do something that is probably a mistake."""
+    """A kernel did something that is probably a mistake, or is run in a way that is slow."""
 
 
 class ArgumentError(WaveError, ValueError, TypeError):
@@ -101,6 +107,10 @@ class OptionError(WaveError, ValueError):
 
 class CompileError(WaveError, RuntimeError):
     """IREE, or one of our passes, failed on input that was accepted."""
+
+
+class LaunchError(WaveError, RuntimeError):
+    """A GPU or its driver is missing, or refused a kernel."""
 
 
 class ExportError(WaveError, RuntimeError):

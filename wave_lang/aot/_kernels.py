@@ -21,9 +21,10 @@ from wave_lang.ir.types import Buffer, Panels
 from wave_lang.language.arguments import read_sizes
 from wave_lang.passes.coverage import writes_all_of
 from wave_lang.rewrites.editing import value
-from wave_lang.targets.cpu.dispatch import dispatch
-from wave_lang.targets.cpu.emit import Executable, emit
+from wave_lang.targets.cpu.emit import emit
 from wave_lang.targets.cpu.machine import Machine
+from wave_lang.targets.dispatch import dispatch
+from wave_lang.targets.executable import Executable
 from wave_lang.targets.mlir_host import HostCode, TensorValue
 from wave_lang.torch_ops.operator import KernelOperator, operator_named
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from wave_lang._location import LocationCaptureLevel
 from wave_lang.compiler import cache, iree_compile
@@ -16,14 +17,13 @@ from wave_lang.ir.index import Expr
 from wave_lang.ir.kernel import THREADS, Kernel
 from wave_lang.ir.printer import print_kernel
 from wave_lang.ir.types import Buffer, Dense, Parameter, Scalar, Strided, size_source
-from wave_lang.targets.cpu.emit import Executable, emit
+from wave_lang.targets.cpu.emit import emit
 from wave_lang.targets.cpu.machine import Machine
+from wave_lang.targets.executable import Executable
 
 
 @dataclass(frozen=True)
 class Binary:
-    """All but `mlir` are the arguments of the launcher's `_add_variant`."""
-
     mlir: str
     dense: int
     zeros: list[list[int]]
@@ -33,6 +33,12 @@ class Binary:
     cycles: list[int]
     together: bool
     image: bytes = field(repr=False)
+
+    @property
+    def for_launcher(self) -> tuple[Any, ...]:
+        """The arguments of its `_add_variant`."""
+        recipe = self.zeros, self.derived, self.words, self.workgroups, self.cycles, self.together
+        return self.image, self.dense, *recipe
 
 
 def lower(kernel: Kernel, machine: Machine, options: WaveCompileOptions) -> Executable:
@@ -59,7 +65,7 @@ def compile_binary(
     binary = Binary(
         mlir=executable.text,
         dense=sum(1 << i for i, buffer in enumerate(buffers) if buffer.layout == Dense()),
-        zeros=[formula(e, facts) for p in kernel.parameters for e in _mismatches(p) if e.terms],
+        zeros=[formula(e, facts) for p in kernel.parameters for e in mismatches(p) if e.terms],
         derived=[formula(expr, facts) for expr in executable.kernel.derived.values()],
         words=[facts[word] for word in executable.words],
         workgroups=formula(executable.workgroups, facts),
@@ -92,7 +98,7 @@ def _facts(parameters: Sequence[Parameter]) -> list[str]:
     return [*names, str(THREADS)]
 
 
-def _mismatches(parameter: Parameter) -> list[Expr]:
+def mismatches(parameter: Parameter) -> list[Expr]:
     """Expressions that are all 0 if an argument has the shape and the layout compiled for."""
     if isinstance(parameter, Scalar):
         return (

@@ -10,6 +10,7 @@ import functools
 import hashlib
 import json
 import os
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,15 @@ from wave_lang.compiler import iree_compile
 from wave_lang.errors import OptionError
 
 _DIGEST_BYTES = 32
+
+
+class Compiling:
+    """One thread compiles at a time. A forked child has no other thread, so it starts afresh."""
+
+    lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=lambda: setattr(Compiling, "lock", threading.RLock()))
 
 
 def is_set(name: str, default: bool) -> bool:

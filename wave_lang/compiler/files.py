@@ -8,17 +8,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from wave_lang._files import replacing
-from wave_lang.compiler import iree_compile
+from wave_lang.compiler import gpu_binary, iree_compile
 from wave_lang.compiler.binary import lower
 from wave_lang.compiler.cache import is_set
+from wave_lang.compiler.gpu_binary import GpuBinary, Settings
 from wave_lang.compiler.options import FilePath, WaveCompileOptions
 from wave_lang.errors import OptionError
 from wave_lang.ir import dtypes
 from wave_lang.ir.kernel import Kernel
 from wave_lang.ir.types import Buffer, is_hidden
-from wave_lang.targets.cpu.dispatch import dispatch, element_of
-from wave_lang.targets.cpu.emit import Executable
 from wave_lang.targets.cpu.machine import Machine
+from wave_lang.targets.dispatch import dispatch, element_of
+from wave_lang.targets.executable import Executable
 from wave_lang.targets.mlir import Value
 from wave_lang.targets.mlir_host import HostCode, TensorValue
 
@@ -26,13 +27,9 @@ from wave_lang.targets.mlir_host import HostCode, TensorValue
 def write_requested_files(
     kernel: Kernel, text: str, machine: Callable[[], Machine], options: WaveCompileOptions
 ) -> None:
-    if options.print_mlir or is_set("WAVE_DUMP_MLIR", False):
-        print(text)
-    if options.print_mlir_file:
-        _save(options.print_mlir_file, text.encode())
+    _print_mlir(text, options)
     if options.dump_schedule:
-        stages = (line.split("// ")[1] for line in text.splitlines() if "// stage" in line)
-        _save(options.dump_schedule, "".join(f"{stage}\n" for stage in stages).encode())
+        _save(options.dump_schedule, stages_in(text).encode())
     if options.dump_intermediates:
         files = iree_compile.intermediates_of(text, machine().iree_flags, kernel.name)
         _save_all(options.dump_intermediates, files)
@@ -42,9 +39,43 @@ def write_requested_files(
     if options.create_vmfb_file:
         quiet = replace(options, print_ir_before=(), print_ir_after=())
         module = _module(lower(kernel, machine(), quiet), options.func_name or kernel.name)
-        with replacing(options.create_vmfb_file) as draft:
-            flags = [*machine().iree_flags, "--iree-input-demote-f64-to-f32=false"]
-            iree_compile.compile_to(draft, module.encode(), flags, kernel.name)
+        _save_vmfb(options.create_vmfb_file, module, machine().iree_flags, kernel.name)
+
+
+def write_gpu_files(kernel: Kernel, binary: GpuBinary, settings: Settings) -> None:
+    options, gpu = settings.options, settings.gpu
+    _print_mlir(binary.mlir, options)
+    if options.dump_schedule:
+        _save(options.dump_schedule, binary.schedule.encode())
+    if options.dump_intermediates:
+        _save_all(options.dump_intermediates, gpu_binary.intermediates_of(binary))
+    if options.dump_binaries:
+        suffix = {"amd": "hsaco", "nvidia": "ptx", "vulkan": "vmfb"}[gpu.vendor]
+        image = binary.image or gpu_binary.assembled(binary).image
+        _save_all(options.dump_binaries, {f"{kernel.name}.{suffix}": image})
+    if options.create_vmfb_file:
+        quiet = replace(settings, options=replace(options, print_ir_before=(), print_ir_after=()))
+        executable = gpu_binary.lower(kernel, quiet, gpu_binary.aligned(kernel))
+        module = gpu.in_module(_module(executable, options.func_name or kernel.name))
+        _save_vmfb(options.create_vmfb_file, module, gpu.iree_flags, kernel.name)
+
+
+def stages_in(text: str) -> str:
+    """Of a CPU kernel's MLIR, a line for each."""
+    return "".join(f"{x.split('// ')[1]}\n" for x in text.splitlines() if "// stage" in x)
+
+
+def _print_mlir(text: str, options: WaveCompileOptions) -> None:
+    if options.print_mlir or is_set("WAVE_DUMP_MLIR", False):
+        print(text)
+    if options.print_mlir_file:
+        _save(options.print_mlir_file, text.encode())
+
+
+def _save_vmfb(path: FilePath, module: str, flags: list[str], what: str) -> None:
+    with replacing(path) as draft:
+        flags = [*flags, "--iree-input-demote-f64-to-f32=false"]
+        iree_compile.compile_to(draft, module.encode(), flags, what)
 
 
 def _save(path: FilePath, data: bytes) -> None:

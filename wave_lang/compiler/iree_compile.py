@@ -46,10 +46,10 @@ def compile_executable(text: str, flags: Sequence[str], what: str) -> bytes:
         return output.read_bytes()
 
 
-def intermediates_of(text: str, flags: Sequence[str], what: str) -> dict[str, bytes]:
-    """LLVM's IR, the assembly and the object, by file name."""
+def intermediates_of(text: str, flags: Sequence[str], what: str, *more: str) -> dict[str, bytes]:
+    """LLVM's IR, the assembly and the object, by file name, and `more` of IREE's dumps."""
     with tempfile.TemporaryDirectory() as folder:
-        dump = [f"--iree-hal-dump-executable-intermediates-to={folder}"]
+        dump = [f"--iree-hal-dump-executable-{x}-to={folder}" for x in ("intermediates", *more)]
         compile_executable(text, [*flags, *dump], what)
         return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 

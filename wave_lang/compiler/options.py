@@ -14,8 +14,11 @@ import sympy
 from wave_lang._location import LocationCaptureConfig, LocationCaptureLevel
 from wave_lang.errors import OptionError
 from wave_lang.frontend.annotations import AddressSpace
+from wave_lang.launch import drivers
+from wave_lang.targets.gpu.hardware import GPUS
 
-TARGETS = ("cpu", "interpreter")
+TARGETS = ("cpu", "interpreter", *GPUS)
+_DEVICES = {"amd": "hip", "nvidia": "cuda", "vulkan": "vulkan"}
 FilePath = str | os.PathLike[str]
 _PATHS = (
     "print_mlir_file",
@@ -23,6 +26,7 @@ _PATHS = (
     "dump_binaries",
     "dump_intermediates",
     "dump_schedule",
+    "override_schedule",
     "benchmark_results_file",
 )
 
@@ -44,6 +48,7 @@ class WaveCompileOptions:
     dynamic_symbols: Sequence[Any] = field(default_factory=list)
     target: str | None = None
     target_cpu: str | None = None
+    simulate: bool = False
     func_name: str | None = None
 
     compile_to_mlir: bool = False
@@ -64,25 +69,26 @@ class WaveCompileOptions:
     benchmark_repetitions: int | None = None
     benchmark_results_file: FilePath | None = None
 
-    # Hints, which change no result and which the CPU has no use for.
-    canonicalize: bool = False
+    # For GPUs. They change no result, and the CPU has no use for them.
     schedule: SchedulingType = SchedulingType.NONE
+    override_schedule: FilePath | None = None
     use_scheduling_barriers: bool = False
     multi_buffer_count: int | None = None
     waves_per_eu: int | None = None
     denorm_fp_math_f32: str | None = None
-    use_buffer_ops: bool = False
     use_global_to_shared: bool = False
     minimize_shared_allocs: bool = True
+
+    # Hints, which no target has a use for.
+    canonicalize: bool = False
+    use_buffer_ops: bool = False
     linearize_shared_access: bool = False
     scalarize_packed_math: bool = False
     use_fast_math: bool = False
     wave_runtime: bool = False
     iree_launch_async: bool = True
-
     optimization_level: bool = True
     reorder_allocs: bool = True
-    override_schedule: FilePath | None = None
     enforce_locations: bool = True
     use_local_scope: bool = False
     postprocess: str | None = None
@@ -119,6 +125,14 @@ def check_options(options: WaveCompileOptions) -> None:
         "device": (None, "cpu", "local-task"),
         "use_water_leak_check": (False,),
     }
+    if gpu := GPUS.get(target_of(options)):
+        allowed["device"] += (_DEVICES[gpu.vendor],)
+        _check_gpu_options(options)
+    elif options.simulate:
+        raise OptionError(
+            f"simulate is set, but the target is {target_of(options)}",
+            f"choose a target among {', '.join(GPUS)}",
+        )
     if target_of(options) == "interpreter":
         needs_code = ("override_mlir", "create_vmfb_file", "dump_binaries", "dump_intermediates")
         allowed |= dict.fromkeys((*needs_code, "dump_schedule"), (None, False))
@@ -142,16 +156,35 @@ def check_options(options: WaveCompileOptions) -> None:
         )
 
 
+def _check_gpu_options(options: WaveCompileOptions) -> None:
+    if not isinstance(options.schedule, SchedulingType | None):
+        raise OptionError(f"schedule is {options.schedule!r}", "use a member of SchedulingType")
+    for name, most in (("multi_buffer_count", 8), ("waves_per_eu", 32)):
+        count = getattr(options, name)
+        if count is not None and not (isinstance(count, int) and 0 < count <= most):
+            raise OptionError(f"{name} is {count!r}", f"give a whole number from 1 to {most}")
+    if options.denorm_fp_math_f32 not in (None, "", "ieee", "preserve-sign", "positive-zero"):
+        raise OptionError(
+            f"denorm_fp_math_f32 is {options.denorm_fp_math_f32!r}",
+            'choose "ieee", "preserve-sign" or "positive-zero"',
+        )
+
+
+class DefaultTarget(str):
+    """One that nobody asked for. Each call then runs on the device that its tensors are on."""
+
+
 def target_of(options: WaveCompileOptions) -> str:
     if not isinstance(options, WaveCompileOptions):
         raise OptionError(
             f"the options are of type {type(options).__name__}",
             "call wave_compile(WaveCompileOptions(subs=...), kernel)",
         )
-    target = options.target or os.environ.get("WAVE_DEFAULT_ARCH") or "cpu"
+    target = options.target or os.environ.get("WAVE_DEFAULT_ARCH")
+    target = target or DefaultTarget(drivers.visible_target() or "cpu")
     if target not in TARGETS:
         source = "target" if options.target else "WAVE_DEFAULT_ARCH"
-        raise OptionError(f"{source} is {target!r}", f"choose {' or '.join(map(repr, TARGETS))}")
+        raise OptionError(f"{source} is {target!r}", f"choose one of {', '.join(TARGETS)}")
     return target
 
 

@@ -4,21 +4,33 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from wave_lang.errors import OptionError
-from wave_lang.ir.kernel import Kernel
+from wave_lang.ir.kernel import AnyKernel
 from wave_lang.ir.printer import print_kernel
 from wave_lang.ir.verifier import verify
 from wave_lang.passes.hoist import hoist_invariants
 from wave_lang.passes.simplify import simplify
+from wave_lang.passes.waves import merge_waves
 from wave_lang.targets.cpu.coarsen import coarsen
 from wave_lang.targets.cpu.lanes import choose_lanes
 from wave_lang.targets.cpu.machine import Machine
 from wave_lang.targets.cpu.order import restore_order
 from wave_lang.targets.cpu.pack import pack_operands
-from wave_lang.targets.cpu.waves import merge_waves
+from wave_lang.targets.gpu.allocation import place_shared
+from wave_lang.targets.gpu.assign import assign_layouts
+from wave_lang.targets.gpu.banks import avoid_conflicts
+from wave_lang.targets.gpu.barriers import place_barriers
+from wave_lang.targets.gpu.distribution import distribute
+from wave_lang.targets.gpu.fit import fit_tiles, join_waves
+from wave_lang.targets.gpu.instructions import select_instructions
+from wave_lang.targets.gpu.localise import localise
+from wave_lang.targets.gpu.promote import promote
+from wave_lang.targets.gpu.schedule import Scheduling, schedule
+from wave_lang.targets.gpu.waits import count_waits
 
-Pass = tuple[str, Callable[[Kernel], Kernel]]
+Pass = tuple[str, Callable[[Any], Any]]
 
 
 def cpu_passes(machine: Machine) -> list[Pass]:
@@ -34,12 +46,31 @@ def cpu_passes(machine: Machine) -> list[Pass]:
     ]
 
 
+def gpu_passes(scheduling: Scheduling, asynchronous: bool, minimise: bool) -> list[Pass]:
+    return [
+        ("simplify", simplify),
+        ("merge_waves", join_waves),
+        ("fit_tiles", fit_tiles),
+        ("hoist_invariants", hoist_invariants),
+        ("localise", localise),
+        ("select_instructions", select_instructions),
+        ("distribute", distribute),
+        ("promote", partial(promote, asynchronous=asynchronous)),
+        ("assign_layouts", assign_layouts),
+        ("schedule", partial(schedule, scheduling=scheduling)),
+        ("count_waits", count_waits),
+        ("avoid_conflicts", avoid_conflicts),
+        ("place_shared", partial(place_shared, minimise=minimise)),
+        ("place_barriers", place_barriers),
+    ]
+
+
 def run_passes(
-    kernel: Kernel,
+    kernel: AnyKernel,
     passes: Sequence[Pass],
     print_before: Sequence[str] = (),
     print_after: Sequence[str] = (),
-) -> Kernel:
+) -> AnyKernel:
     print_before, print_after = (
         [x] if isinstance(x, str) else x for x in (print_before, print_after)
     )

@@ -69,6 +69,9 @@ class Definition:
             {name: most for name, most in (largest or {}).items() if name in dynamic},
             allocations=tuple(trace.allocations.values()),
             logs=tuple(trace.logs),
+            names_threads=trace.threads.are_named,
+            mma_type=tiling.mma_type,
+            supplied=tuple(tiling.supplied),
             location=self.location,
         )
         known = {*dynamic, *(str(workgroup_id(axis)) for axis in range(len(grid)))}
@@ -88,6 +91,7 @@ class Definition:
                     f"remove {name} from dynamic_symbols, and give it in subs if it is used",
                 )
         checks.check(kernel, trace, tiling)
+        trace.threads.check()
         verify(kernel, after="tracing")
         return kernel
 
@@ -113,12 +117,12 @@ class Definition:
                     name, dtype, name in self._bound_symbols, self.location
                 )
                 arguments.append(Tile(trace.add(ops.Argument(name, dtype))))
-        token = ACTIVE.set(trace)
+        token, resolver.thread = ACTIVE.set(trace), trace.threads.id_of
         try:
             result = self.function(*arguments)
         finally:
             ACTIVE.reset(token)
-        resolver.set_symbols = {}
+        resolver.set_symbols, resolver.thread = {}, None
         if not self.hints:
             trace.lane_widths.clear()
         if result is not None:
@@ -150,6 +154,7 @@ class Outline:
         self.read = frozenset[str]().union(*(op.reads for op in operations))
         self.written = frozenset(n for op in operations for n in op.writes if n in trace.parameters)
         self.logs = tuple(trace.logs)
+        self.names_threads, self.threads_per_wave = trace.threads.are_named, tiling.threads_per_wave
         self.untiled = tiling.untiled_symbols(trace)
         """The symbols in the extents of dimensions that one tile holds whole."""
         self.fixed = self.untiled | tiling.tile_sizing_symbols(trace)

@@ -80,6 +80,8 @@ class Resolver:
         """Each symbol that was met without a value, and where it was first met."""
         self.set_symbols: dict[str, Expr] = {}
         """The values that `set_symbol` has given at this point of the kernel."""
+        self.thread: Callable[[int], Expr] | None = None
+        """Gives a thread's id along an axis, while the kernel's function runs."""
         self._bound: Mapping[str, Expr] = {}
         self._at: Location | None = None
         self._open: list[str] = []
@@ -144,15 +146,19 @@ class Resolver:
         if name in self._bound:
             return self._bound[name], ONE
         if symbol in THREAD_IDS:
-            raise UnsupportedError(
-                f"THREAD_{name[-1]} names a thread, and the available targets work on whole tiles",
-                "use tkw.self_index for coordinates, or WORKGROUP_n for grid ids",
-                self._at,
-            )
+            if self.thread is None:
+                raise UnsupportedError(
+                    f"THREAD_{name[-1]} names a thread, and a tiling is the same for all of them",
+                    "use it only inside the kernel's function",
+                    self._at,
+                )
+            before = self._at, self._open, self._bound
+            found = self.thread(THREAD_IDS.index(symbol))
+            self._at, self._open, self._bound = before
+            return found, ONE
         if name.startswith(("$GPR_NUM", "$MMA_")) and name not in self.subs:
             raise UnsupportedError(
-                f"{name[1:]} belongs to a thread's part of a tile, "
-                "and the available targets work on whole tiles",
+                f"{name[1:]} belongs to a lane layout, and each target chooses its own",
                 "use tkw.self_index for coordinates",
                 self._at,
             )

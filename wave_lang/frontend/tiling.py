@@ -31,6 +31,7 @@ from wave_lang.frontend.symbols import (
     get_workgroup_symbol,
     scale_of,
 )
+from wave_lang.frontend.threads import LANE
 from wave_lang.frontend.tracer import Trace
 from wave_lang.ir import index, ops
 from wave_lang.ir.graph import axes_of, domain_of, location_of, op_of, walk, walk_nested
@@ -75,11 +76,13 @@ class Tiling:
                 "a kernel has two HardwareConstraints", "keep one", hardware[1]._location
             )
         self.hardware = hardware[0] if hardware else None
-        self.threads_per_wave = None
+        self.threads_per_wave, self.mma_type = None, None
         self.vector_shapes: dict[str, Any] = {}
         if self.hardware:
             threads, at = self.hardware.threads_per_wave, self.hardware._location
             self.threads_per_wave = resolver.count(threads, "threads_per_wave", at)
+            wish = self.hardware.mma_type
+            self.mma_type = str(wish[-1] if wish and isinstance(wish, tuple | list) else wish)
             shapes = self.hardware.vector_shapes or {}
             self.vector_shapes = {dim_name(d): resolver.expand(n) for d, n in shapes.items()}
         self.batch_dims = {dim for dim, size in self.vector_shapes.items() if size == 0}
@@ -96,7 +99,7 @@ class Tiling:
                 )
         self._grid = next((c for c in constraints if isinstance(c, GridConstraint)), None)
         self._followers: dict[str, tuple[str, Callable[[Any], Any]]] = {}
-        self._supplied: dict[str, int] = {}
+        self.supplied: dict[str, int] = {}
         """The default tile of each dimension that gets a grid axis without asking for one."""
 
     def _sizing(self, dim: str) -> TilingConstraint | WaveConstraint | WorkgroupConstraint | None:
@@ -189,17 +192,17 @@ class Tiling:
         """A dimension can be shared out if every write has it and nothing folds it."""
         written = [domain_of(n) for n in nodes if isinstance(op_of(n), ops.Store)]
         folded = {op.dim for op in map(op_of, nodes) if isinstance(op, ops.Fold | ops.Take)}
-        folded |= self._followers.keys()
+        folded |= {*self._followers, LANE}
         inner = {dim for dims in written for dim in dims[-2:]}
         for dim in reversed(ops.union(*written)):
             free = not self._sizing(dim) and dim not in folded and dim not in self.batch_dims
             if free and all(dim in dims for dims in written):
-                self._supplied[dim] = DEFAULT_TILE if dim in inner else 1
+                self.supplied[dim] = DEFAULT_TILE if dim in inner else 1
             elif dim in self.batch_dims and not self._sizing(dim):
-                self._supplied[dim] = 1
+                self.supplied[dim] = 1
 
     def untiled_symbols(self, trace: Trace) -> frozenset[str]:
-        tiled = {*self.workgroups, *self.loops, *self._supplied, *self.batch_dims}
+        tiled = {*self.workgroups, *self.loops, *self.supplied, *self.batch_dims}
         tiled |= self._followers.keys()
         return index.variables_in(map(trace.extent, _used_dims(trace) - tiled))
 
@@ -231,7 +234,7 @@ class Tiling:
         leaders = (leader for leader, _ in self._followers.values())
         for name in sorted({*_used_dims(trace), *self.workgroups, *leaders} - {*self._followers}):
             dimensions[name] = self._dimension(name, trace, dynamic, largest)
-        for name, tile in self._supplied.items():
+        for name, tile in self.supplied.items():
             axis = len(grid)
             start = workgroup_id(axis) * tile
             dimensions[name] = replace(dimensions[name], axis=axis, start=start)
@@ -305,8 +308,8 @@ class Tiling:
                     "make the tile size 1, or the vector shape more than 0",
                     sizing._location,
                 )
-        elif name in self._supplied or name in self.batch_dims:
-            tile = self._supplied.get(name, 1)
+        elif name in self.supplied or name in self.batch_dims:
+            tile = self.supplied.get(name, 1)
         else:
             tile = self._whole(name, trace, dynamic, largest)
         # An extent that only `set_symbol` gives is in the bounds that follow it, and nowhere else.

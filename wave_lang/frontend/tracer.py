@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from functools import reduce
-from typing import TYPE_CHECKING, Any, NoReturn
+from functools import reduce, wraps
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 import sympy
 from torch.fx import Graph, Node
@@ -19,6 +19,7 @@ from wave_lang.errors import DTypeError, KernelError, ShapeError, UnsupportedErr
 from wave_lang.frontend.annotations import KernelBufferUsage, checked_dims
 from wave_lang.frontend.placement import base, shifted
 from wave_lang.frontend.symbols import NotAnIndexError, Resolver, dim_name
+from wave_lang.frontend.threads import LANE, Threads
 from wave_lang.ir import dtypes, encodings, functions, index, ops
 from wave_lang.ir.dtypes import DataType
 from wave_lang.ir.graph import Builder, type_of
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from wave_lang.frontend.tiling import Tiling
 
 ACTIVE: ContextVar[Trace] = ContextVar("trace")
+Operation = TypeVar("Operation", bound=Callable[..., Any])
 
 
 def current() -> Trace:
@@ -39,6 +41,19 @@ def current() -> Trace:
             "move it into a function decorated with @tkw.wave()",
         )
     return trace
+
+
+def taggable(operation: Operation) -> Operation:
+    """Gives the `tag=` of a call to the nodes that it adds, for manual schedules."""
+
+    @wraps(operation)
+    def tagging(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("tag") is None:
+            return operation(*args, **kwargs)
+        with current().tagged(kwargs["tag"]):
+            return operation(*args, **kwargs)
+
+    return cast(Operation, tagging)
 
 
 @dataclass(frozen=True)
@@ -159,11 +174,14 @@ class Trace:
         self.lane_widths: list[tuple[Node, Any]] = []
         """The accesses that state their `elements_per_thread`."""
         self._tile_variables: dict[str, Node] = {}
+        self.threads = Threads(self)
 
     def add(self, op: ops.Op, *operands: Node) -> Node:
         self.builder.location = caller()
         if self._tile_variables:
             op, operands = self._with_tile_variables(op, operands)
+        elif self.threads.are_named:
+            op, operands = self.threads.adapted(op, operands)
         if isinstance(op, ops.Access) and not op.is_permutation:
             self.mapped.add(op.memory)
         for axis, walk in self.walks.items():
@@ -182,14 +200,20 @@ class Trace:
     ) -> tuple[ops.Op, tuple[Node, ...]]:
         """Makes an operand of each variable that has a value for every element."""
         if isinstance(op, ops.Access):
-            applying = (c for c in self.conditions if op.writes or self._dims_in(c) <= {*op.dims})
+            own = {*op.dims, *(LANE for x in operands if LANE in type_of(x).dims)}
+            applying = (c for c in self.conditions if op.writes or self._dims_in(c) <= own)
             op = replace(op, when=index.product([op.when, *applying]))
         for name in sorted(op.variables & self._tile_variables.keys()):
             tile = self._tile_variables[name]
-            allowed = op.dims if isinstance(op, ops.Access) else ()
+            allowed = (*op.dims, LANE) if isinstance(op, ops.Access) else ()
             extra = [dim for dim in type_of(tile).dims if dim not in allowed]
             if extra and not isinstance(op, ops.Index):
                 symbol = name.partition("'")[0].replace("$", "the ")
+                if extra == [LANE]:
+                    raise ShapeError(
+                        f"{symbol} differs between threads, but this {op.name} needs one value",
+                        "compute it without THREAD_0, THREAD_1 and THREAD_2",
+                    )
                 raise ShapeError(
                     f"{symbol} differs along {extra[0]}, "
                     f"but this {op.name} needs one value of it there",
@@ -198,7 +222,7 @@ class Trace:
             position = len(operands) - isinstance(op, ops.Store)
             op = op.substitute({name: ops.operand(position)})
             operands = (*operands[:position], tile, *operands[position:])
-        return op, operands
+        return self.threads.adapted(op, operands) if self.threads.are_named else (op, operands)
 
     def _dims_in(self, expr: Expr) -> set[str]:
         tiles = (self._tile_variables[name] for name in expr.variables & {*self._tile_variables})
@@ -224,6 +248,13 @@ class Trace:
         """A body. Symbols that are set in it get their old values back at its end."""
         with self.builder.region() as body, self.resolver.as_if(self.resolver.set_symbols):
             yield body
+
+    @contextmanager
+    def tagged(self, tag: object) -> Iterator[None]:
+        before = self.builder.notes
+        self.builder.notes = before if tag is None else {"tag": str(tag)}
+        yield
+        self.builder.notes = before
 
     def as_condition(self, node: Node) -> Node:
         return self.add(ops.Cast(dtypes.i1), node) if node in self.predicates else node

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 from torch import fx
 from torch.fx import Node
@@ -30,6 +30,11 @@ def type_of(node: Node) -> TileType:
 
 def location_of(node: Node) -> Location | None:
     return cast(Location | None, node.meta["location"])
+
+
+def notes_of(node: Node) -> dict[str, Any]:
+    """Its tag, and what a target has decided. A node that a pass makes of it has the same."""
+    return cast(dict[str, Any], node.meta["notes"])
 
 
 def domain_of(node: Node) -> Dims:
@@ -87,13 +92,18 @@ class Builder:
     def __init__(self) -> None:
         self.regions = [fx.Graph()]
         self.location: Location | None = None
+        self.notes: dict[str, Any] = {}
 
     def add(self, op: Op, *operands: Node, depth: int = -1) -> Node:
         """Append to the region at `depth`. A loop is added after its body is built."""
         result = infer(op, operands)
         node = self.regions[depth].create_node("call_function", op, operands, name=op.name + "_")
-        node.meta.update(type=result, location=self.location)
+        node.meta.update(type=result, location=self.location, notes=self.notes)
         return node
+
+    def follow(self, node: Node) -> None:
+        """What is added next has this node's location and notes."""
+        self.location, self.notes = location_of(node), notes_of(node)
 
     @contextmanager
     def region(self) -> Iterator[fx.Graph]:
@@ -117,7 +127,7 @@ class Rewriter(Builder):
 
     def visit_all(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
-            self.location = location_of(node)
+            self.follow(node)
             replacement = self.visit(node, [self.new[old] for old in operands_of(node)])
             if replacement is not None:
                 self.new[node] = replacement
@@ -131,7 +141,7 @@ class Rewriter(Builder):
             with self.region() as body:
                 self.visit_all(op.body.nodes)
             op = replace(op, body=body)
-            self.location = location_of(node)
+            self.follow(node)
         return self.add(op, *operands)
 
 

@@ -161,6 +161,25 @@ class Expr:
         return low, high
 
 
+def to_data(expr: Expr) -> Any:
+    """As lists, numbers and strings, which JSON can hold."""
+
+    def atom(x: Atom) -> Any:
+        return (
+            [x.name, x.signed] if isinstance(x, Var) else [x.function, list(map(to_data, x.args))]
+        )
+
+    return [expr.offset, *([factor, *map(atom, monomial)] for monomial, factor in expr.terms)]
+
+
+def from_data(data: Any) -> Expr:
+    def atom(name: str, rest: Any) -> Expr:
+        return var(name, rest) if isinstance(rest, bool) else FUNCTIONS[name](*map(from_data, rest))
+
+    terms = (product([int(factor), *(atom(*x) for x in atoms)]) for factor, *atoms in data[1:])
+    return sum(terms, wrap(int(data[0])))
+
+
 def wrap(value: Expr | int) -> Expr:
     return value if isinstance(value, Expr) else Expr((), value)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeVar
 
 from torch import fx
 
@@ -71,6 +72,11 @@ class Kernel:
     allocations: tuple[Buffer, ...] = ()
     """Memory that each workgroup has for itself."""
     logs: tuple[Log, ...] = ()
+    names_threads: bool = False
+    mma_type: str | None = None
+    """The instruction that the author wished for, where an mma names none."""
+    supplied: Dims = ()
+    """The dimensions that are shared out although no constraint says so."""
     location: Location | None = field(default=None, compare=False)
 
     @cached_property
@@ -109,6 +115,10 @@ class Kernel:
             for node, loops in walk_nested(self.body)
         )
 
+    def remarks(self) -> Iterator[str]:
+        """Lines for the printer, on what a target has decided."""
+        return iter(())
+
     def expressions(self) -> Iterator[Expr]:
         """The index expressions of the graph."""
         for node in walk(self.body):
@@ -129,3 +139,6 @@ class Kernel:
         whole = index.ceildiv(dim.extent, dim.span)
         is_shared_out = dim.axis is not None or dim.waves > 1
         return not is_shared_out and (loop.start, loop.step, loop.count) == (index.ZERO, 1, whole)
+
+
+AnyKernel = TypeVar("AnyKernel", bound=Kernel)

@@ -9,7 +9,7 @@ from typing import Any
 from torch import fx
 
 from wave_lang.ir import index, ops
-from wave_lang.ir.graph import op_of, operands_of, walk
+from wave_lang.ir.graph import notes_of, op_of, operands_of, walk
 from wave_lang.ir.kernel import Dimension, Kernel
 from wave_lang.ir.types import Buffer, Dense, Parameter, show
 
@@ -35,6 +35,11 @@ def print_kernel(kernel: Kernel) -> str:
         lines.append(f"  threads_per_wave {kernel.threads_per_wave}")
     if kernel.lanes:
         lines.append(f"  lanes {show(kernel.lanes)}")
+    if kernel.mma_type:
+        lines.append(f"  mma_type {kernel.mma_type}")
+    if kernel.supplied:
+        lines.append(f"  supplied {show(kernel.supplied)}")
+    lines += [f"  {remark}" for remark in kernel.remarks()]
     lines += _region(kernel.body, value_names(kernel), "  ")
     return "\n".join(lines)
 
@@ -76,11 +81,11 @@ def _attributes(op: Any) -> Iterator[str]:
             yield "volatile"
         if isinstance(op, ops.Write):
             yield f"over{show(op.dims)}"
-        return
+    shown = {f.name for f in fields(ops.Access)} if isinstance(op, ops.Access) else set()
     for attribute in fields(op):
         value = getattr(op, attribute.name)
         changed = attribute.default is MISSING or value != attribute.default
-        if attribute.repr and changed and attribute.name not in _SHOWN_ELSEWHERE:
+        if attribute.repr and changed and attribute.name not in _SHOWN_ELSEWHERE | shown:
             yield value if attribute.name == "text" else f"{attribute.name}={value}"
 
 
@@ -93,6 +98,6 @@ def _region(graph: fx.Graph, names: dict[fx.Node, str], indent: str) -> Iterator
             text = f"{names[node]} = {text}"
         if node.meta["type"]:
             text += f" : {node.meta['type']}"
-        yield indent + text
+        yield indent + text + "".join(f" {k}={v}" for k, v in notes_of(node).items())
         for region in op.regions:
             yield from _region(region, names, indent + "  ")

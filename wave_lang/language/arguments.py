@@ -13,6 +13,7 @@ from wave_lang.errors import ArgumentError, MissingSymbolError
 from wave_lang.ir import dtypes
 from wave_lang.ir.index import Expr, variables_in
 from wave_lang.ir.types import Buffer, Dense, Layout, Parameter, Scalar, Strided, show, size_source
+from wave_lang.launch import drivers
 from wave_lang.launch.overlap import repeats_elements, share_elements
 
 _SIZE_FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -24,6 +25,25 @@ _SIZE_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "eq": lambda a, b: 1 if a == b else 0,
     "select": lambda condition, a, b: a if condition else b,
 }
+
+
+_DLPACK_CODES = {"int": 0, "float": 2, "bool": 6}
+_DLPACK_FLOATS = {
+    dtypes.bf16: 4,
+    dtypes.f8e4m3fn: 10,
+    dtypes.f8e4m3fnuz: 11,
+    dtypes.f8e5m2: 12,
+    dtypes.f8e5m2fnuz: 13,
+    dtypes.f8e8m0fnu: 14,
+}
+
+
+def native_parameter(parameter: Parameter, written: Collection[str]) -> tuple[int, int, int, bool]:
+    """What the native launcher checks an argument against."""
+    dtype = parameter.dtype
+    code = _DLPACK_FLOATS.get(dtype, _DLPACK_CODES[dtypes.kind(dtype)])
+    rank = len(parameter.dims) if isinstance(parameter, Buffer) else -1
+    return rank, code, max(dtype.bitwidth(), 8), parameter.name in written
 
 
 def bind(
@@ -139,16 +159,23 @@ def check_shapes(
     return sizes
 
 
-def prepare_tensors(kernel: str, arguments: dict[str, Any], written: Collection[str]) -> None:
-    """Refuses tensors that cannot be used in place, and copies inputs that an output overlaps."""
+def prepare_tensors(
+    kernel: str, arguments: dict[str, Any], written: Collection[str], target: str, is_hosted: bool
+) -> None:
+    """Refuses tensors that cannot be used in place, and copies inputs that an output overlaps.
+
+    `is_hosted` says that the target takes CPU tensors.
+    """
     if torch._C._is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
         raise ArgumentError(
             f"{kernel} is called directly while PyTorch records a graph, which would leave it out",
             f"call tkw.torch_op({kernel}) instead",
         )
     tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
+    device = device_of(arguments)
     for name, tensor in tensors.items():
-        if problem := _unusable(tensor, name in written):
+        problem = _misplaced(tensor, device, target, is_hosted)
+        if problem := problem or _unusable(tensor, name in written):
             raise ArgumentError(f"argument '{name}' of {kernel} {problem[0]}", problem[1])
     for name, tensor in tensors.items():
         shared = [o for o in sorted(written) if o != name and share_elements(tensor, tensors[o])]
@@ -161,12 +188,29 @@ def prepare_tensors(kernel: str, arguments: dict[str, Any], written: Collection[
             arguments[name] = tensor.detach().resolve_neg().clone()
 
 
+def device_of(arguments: Mapping[str, Any]) -> torch.device:
+    """That of the first tensor."""
+    return next(
+        (x.device for x in arguments.values() if isinstance(x, Tensor)), torch.device("cpu")
+    )
+
+
+def _misplaced(
+    tensor: Tensor, device: torch.device, target: str, is_hosted: bool
+) -> tuple[str, str] | None:
+    where = f"is on device {tensor.device}"
+    if is_hosted:
+        runs = "runs on the CPU" if target in ("cpu", "interpreter") else "takes CPU tensors"
+        return None if tensor.is_cpu else (f"{where}, but the kernel {runs}", "move it with .cpu()")
+    if not tensor.is_cuda or target not in drivers.targets_for(tensor.device.index):
+        cure = "move it to such a GPU, or pass simulate=True to run on CPU tensors"
+        return f"{where}, but the kernel is compiled for {target}", cure
+    if tensor.device != device:
+        return f"{where}, but the first tensor is on {device}", "move them to one device"
+    return None
+
+
 def _unusable(tensor: Tensor, is_written: bool) -> tuple[str, str] | None:
-    if tensor.device.type != "cpu":
-        return (
-            f"is on device {tensor.device}, but the kernel runs on the CPU",
-            "move it with .cpu()",
-        )
     try:
         holds_data = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and (
             tensor.data_ptr() != 0 or tensor.numel() == 0

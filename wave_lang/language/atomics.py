@@ -12,12 +12,13 @@ from torch.fx import Node
 from wave_lang.errors import MappingError
 from wave_lang.frontend.mapping import IndexMapping
 from wave_lang.frontend.symbols import dim_name
-from wave_lang.frontend.tracer import Tile, Trace, current
+from wave_lang.frontend.tracer import Tile, Trace, current, taggable
 from wave_lang.ir import functions, ops
 from wave_lang.ir.graph import op_of, operands_of, type_of
 from wave_lang.language.memory import access, add_access, buffer_of, stored_value
 
 
+@taggable
 def atomic_add(
     lhs: Any,
     rhs: Any,
@@ -31,6 +32,7 @@ def atomic_add(
     return _atomic(functions.ADD, lhs, rhs, elements_per_thread, mapping, mapping_dynamic_vals)
 
 
+@taggable
 def atomic_min(
     lhs: Any,
     rhs: Any,
@@ -72,6 +74,7 @@ def _over_indices(
     return IndexMapping(mapping.num_iterators, mapping.input_mapping, outputs), value
 
 
+@taggable
 def scatter_add(
     register_src: Any,
     register_idx: Tile,

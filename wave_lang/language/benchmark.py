@@ -24,11 +24,17 @@ def benchmark(
     """Times the kernel on copies of what it writes, which are reset before each run."""
     copies = {name: _like(arguments[name]) for name in written}
 
+    def finish() -> None:
+        for device in {copy.device for copy in copies.values() if copy.is_cuda}:
+            torch.cuda.synchronize(device)
+
     def seconds() -> float:
         for name, copy in copies.items():
             copy.copy_(arguments[name].detach())
+        finish()
         start = time.perf_counter()
         run({**arguments, **copies})
+        finish()
         return time.perf_counter() - start
 
     seconds()  # it may have to compile
@@ -43,4 +49,4 @@ def benchmark(
 
 
 def _like(x: Tensor) -> Tensor:
-    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype)
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)

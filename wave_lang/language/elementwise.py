@@ -6,7 +6,7 @@ import math
 from typing import Any, Protocol
 
 from wave_lang.errors import DTypeError
-from wave_lang.frontend.tracer import Tile, current
+from wave_lang.frontend.tracer import Tile, current, taggable
 from wave_lang.ir import functions, ops
 from wave_lang.ir.dtypes import DataType
 
@@ -24,7 +24,7 @@ def _unary(function: functions.Function) -> _Unary:
         return current().apply(function, arg)
 
     operation.__name__ = operation.__qualname__ = function.name
-    return operation
+    return taggable(operation)
 
 
 def _binary(function: functions.Function) -> _Binary:
@@ -32,7 +32,7 @@ def _binary(function: functions.Function) -> _Binary:
         return current().apply(function, lhs, rhs)
 
     operation.__name__ = operation.__qualname__ = function.name
-    return operation
+    return taggable(operation)
 
 
 abs = _unary(functions.ABS)
@@ -67,6 +67,7 @@ powf = _binary(functions.POW)
 remf = _binary(functions.REM)
 
 
+@taggable
 def softsign(
     arg: Tile,
     logit_cap: float = 30.0,
@@ -83,6 +84,7 @@ def softsign(
     return arg / (1.0 + abs(arg / logit_cap))
 
 
+@taggable
 def cast(arg: Tile, dtype: DataType, *, tag: str | None = None) -> Tile:
     """Convert each element. Floats round to nearest even, or truncate when they become integers.
 
@@ -92,6 +94,7 @@ def cast(arg: Tile, dtype: DataType, *, tag: str | None = None) -> Tile:
     return Tile(trace.add(ops.Cast(trace.dtype(dtype)), trace.node(arg, "the operand of cast")))
 
 
+@taggable
 def select(cond: Tile, if_true: Any, if_false: Any, *, tag: str | None = None) -> Tile:
     """`if_true` where the `i1` tile `cond` holds, else `if_false`."""
     trace = current()

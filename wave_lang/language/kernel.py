@@ -8,9 +8,7 @@ from __future__ import annotations
 
 import copy
 import functools
-import os
 import sys
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -20,10 +18,12 @@ from typing import Any
 import torch
 
 from wave_lang._location import LEVEL
-from wave_lang.compiler import iree_compile
+from wave_lang.compiler import gpu_binary, iree_compile, reports
 from wave_lang.compiler.binary import Binary, compile_binary, lower
-from wave_lang.compiler.files import write_requested_files
+from wave_lang.compiler.cache import Compiling
+from wave_lang.compiler.files import write_gpu_files, write_requested_files
 from wave_lang.compiler.options import (
+    FilePath,
     WaveCompileOptions,
     check_options,
     cpu_name,
@@ -43,55 +43,33 @@ from wave_lang.errors import (
 )
 from wave_lang.frontend.constraints import Constraint, IteratorBindings
 from wave_lang.frontend.definition import Definition, Outline
-from wave_lang.ir import dtypes, index
+from wave_lang.ir import index
 from wave_lang.ir.kernel import Kernel
 from wave_lang.ir.printer import print_kernel
 from wave_lang.ir.types import Buffer, Parameter, is_hidden, size_source
 from wave_lang.language import arguments as checks
-from wave_lang.language import debug
+from wave_lang.language import debug, saved
 from wave_lang.language.benchmark import benchmark
+from wave_lang.language.gpu_calls import GpuCalls, Place
 from wave_lang.language.watch import NEVER_CURRENT, Watched, has_changed, watch
 from wave_lang.launch import host
 from wave_lang.launch._native import Launcher
 from wave_lang.passes.bounds import FAULTS, check_bounds, raise_first_fault
 from wave_lang.targets.cpu.machine import Machine, machine_for
+from wave_lang.targets.gpu.hardware import GPUS
 from wave_lang.targets.interpreter.grid import interpret
 
-_DLPACK_CODES = {"int": 0, "float": 2, "bool": 6}
-_DLPACK_FLOATS = {
-    dtypes.bf16: 4,
-    dtypes.f8e4m3fn: 10,
-    dtypes.f8e4m3fnuz: 11,
-    dtypes.f8e5m2: 12,
-    dtypes.f8e5m2fnuz: 13,
-    dtypes.f8e8m0fnu: 14,
-}
 _name = attrgetter("name")
-
-
-class _Compiling:
-    """One thread compiles at a time. A forked child has no other thread, so it starts afresh."""
-
-    lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=lambda: setattr(_Compiling, "lock", threading.RLock()))
-
-
-def _native_parameter(parameter: Parameter, written: frozenset[str]) -> tuple[int, int, int, bool]:
-    dtype = parameter.dtype
-    code = _DLPACK_FLOATS.get(dtype, _DLPACK_CODES[dtypes.kind(dtype)])
-    rank = len(parameter.dims) if isinstance(parameter, Buffer) else -1
-    return rank, code, max(dtype.bitwidth(), 8), parameter.name in written
 
 
 class _Callable(Launcher):
     _watched: Watched = ()
     _result: str | None = None
 
-    def __init__(self, name: str, options: WaveCompileOptions) -> None:
+    def __init__(self, name: str, options: WaveCompileOptions, gpu_calls: GpuCalls) -> None:
         super().__init__()
-        self._name, self._options = name, options
+        self._name, self._options, self._gpu_calls = name, options, gpu_calls
+        self._binaries: list[Binary] = []
 
     def __deepcopy__(self, memo: object) -> _Callable:
         return self
@@ -107,8 +85,10 @@ class _Callable(Launcher):
         return machine_for(cpu_name(self._options.target_cpu))
 
     def _start(self, signature: Kernel | Outline, variables: Watched = ()) -> None:
-        parameters = [_native_parameter(p, signature.written) for p in signature.parameters]
+        parameters = [checks.native_parameter(p, signature.written) for p in signature.parameters]
         self._reset(parameters, self._result)
+        self._binaries.clear()
+        self._gpu_calls.forget()
         hides = any(is_hidden(p.name) for p in signature.parameters)
         self._watched = NEVER_CURRENT if hides or self._options.run_bench else variables
 
@@ -120,11 +100,10 @@ class _Callable(Launcher):
                 'use target_cpu="host" to run it here',
             )
         try:
-            self._add_variant(
-                b.image, b.dense, b.zeros, b.derived, b.words, b.workgroups, b.cycles, b.together
-            )
+            self._add_variant(*b.for_launcher)
         except RuntimeError as error:
             raise CompileError(f"the binary of {self._name} cannot be loaded: {error}") from None
+        self._binaries.append(b)
 
     def _call_slowly(self, /, *args: Any, **kwargs: Any) -> str | None:
         signature = self._signature()
@@ -133,21 +112,26 @@ class _Callable(Launcher):
         if not isinstance(logs, dict | None):
             raise ArgumentError(f"debug_logs is {logs!r}", "pass a dict to be filled")
         arguments = checks.bind(self._name, visible, args, kwargs)
-        checks.prepare_tensors(self._name, arguments, signature.written & arguments.keys())
+        place = self._gpu_calls.place_for(signature, device := checks.device_of(arguments))
+        written = signature.written & arguments.keys()
+        checks.prepare_tensors(self._name, arguments, written, place.target, place.is_hosted)
         sizes = checks.check_shapes(self._name, visible, arguments)
         for p in signature.parameters:
             if isinstance(p, Buffer) and is_hidden(p.name):
-                arguments[p.name] = checks.zeros_for(p, sizes)
+                arguments[p.name] = checks.zeros_for(p, sizes).to(device)
         if self._options.run_bench:
-            benchmark(partial(self._run, sizes), arguments, signature.written, self._options)
-        self._run(sizes, arguments)
+            benchmark(partial(self._run, place, sizes), arguments, signature.written, self._options)
+        self._run(place, sizes, arguments)
         debug.report(signature.logs, arguments, {} if logs is None else logs)
         if FAULTS in arguments:
             raise_first_fault(self._graph(sizes), arguments[FAULTS].tolist())
         return self._result
 
-    def _run(self, sizes: Mapping[str, int], arguments: Mapping[str, Any]) -> None:
-        if target_of(self._options) == "interpreter":
+    def _run(self, place: Place, sizes: Mapping[str, int], arguments: Mapping[str, Any]) -> None:
+        if place.target in GPUS:
+            self._gpu_calls.run(place, sizes, arguments, partial(self._variant_for, sizes))
+            return
+        if place.target == "interpreter":
             with torch.no_grad():
                 for name, result in interpret(self._graph(sizes), arguments, sizes).items():
                     arguments[name].copy_(result)
@@ -155,10 +139,11 @@ class _Callable(Launcher):
         launch = partial(self._launch, tuple(arguments.values()), True)
         try:
             if not launch():
-                with _Compiling.lock:
+                with Compiling.lock:
                     # Another thread may have compiled the variant while this one waited.
                     if not launch():
-                        self._add_variant_for(sizes, arguments)
+                        variant = self._variant_for(sizes, arguments)
+                        self._load(compile_binary(variant, self._machine, self._options))
                         if not launch():
                             raise CompileError(
                                 f"the launcher refuses the arguments of {self._name}"
@@ -169,7 +154,7 @@ class _Callable(Launcher):
                 "use larger tiles",
             ) from None
 
-    def _add_variant_for(self, sizes: Mapping[str, int], arguments: Mapping[str, Any]) -> None:
+    def _variant_for(self, sizes: Mapping[str, int], arguments: Mapping[str, Any]) -> Kernel:
         def fits(buffer: Buffer, axis: int) -> bool:
             size = arguments[buffer.name].shape[axis]
             return bool(size == checks.evaluate(buffer.declared[axis], sizes))
@@ -179,8 +164,7 @@ class _Callable(Launcher):
             replace(p, layout=checks.layout_of(arguments[p.name])) if isinstance(p, Buffer) else p
             for p in kernel.parameters
         )
-        kernel = replace(kernel, parameters=parameters)
-        self._load(compile_binary(kernel, self._machine, self._options))
+        return replace(kernel, parameters=parameters)
 
 
 def _with_declared_sizes(kernel: Kernel, fits: Callable[[Buffer, int], bool]) -> Kernel:
@@ -207,7 +191,10 @@ class WaveKernel(_Callable):
         subs: Mapping[str, Any],
         options: WaveCompileOptions | None = None,
     ) -> None:
-        super().__init__(definition.name, options or WaveCompileOptions())
+        options = options or WaveCompileOptions()
+        super().__init__(
+            definition.name, options, GpuCalls(definition.name, options, is_direct=True)
+        )
         functools.update_wrapper(self, definition.function, updated=())
         self._definition, self._subs = definition, subs
         self._outline: Outline | None = None
@@ -220,7 +207,7 @@ class WaveKernel(_Callable):
         return f"<wave kernel {self._name}>"
 
     def _signature(self) -> Outline:
-        with _Compiling.lock:
+        with Compiling.lock:
             if self._outline is None or has_changed(self._variables):
                 self._outline = self._definition.outline(self._subs)
                 variables = watch(self._definition.function)
@@ -259,11 +246,17 @@ def _pinned(parameter: Parameter, fixed: Mapping[str, int], outline: Outline) ->
 class CompiledKernel(_Callable):
     """What `wave_compile` returns. A call writes the outputs and returns `asm`."""
 
-    def __init__(self, kernel: Kernel, options: WaveCompileOptions) -> None:
-        super().__init__(kernel.name, options)
-        self._kernel = kernel
-        binary, likely = None, _with_declared_sizes(kernel, lambda buffer, axis: True)
-        if target_of(options) == "interpreter":
+    def __init__(
+        self, kernel: Kernel, options: WaveCompileOptions, schedule: object = None
+    ) -> None:
+        super().__init__(kernel.name, options, GpuCalls(kernel.name, options, schedule=schedule))
+        self._kernel, self._place = kernel, self._gpu_calls.place_for(kernel, None)
+        self._likely = likely = _with_declared_sizes(kernel, lambda buffer, axis: True)
+        binary = None
+        if self._place.target in GPUS:
+            self._first = self._gpu_calls.compile_likely(self._place, likely)
+            self._result = self._first.mlir
+        elif self._place.target == "interpreter":
             run_passes(kernel, [], options.print_ir_before, options.print_ir_after)
             self._result = print_kernel(kernel)
         elif options.compile_to_mlir:
@@ -272,7 +265,13 @@ class CompiledKernel(_Callable):
             binary = compile_binary(likely, self._machine, options, counted=True)
             self._result = binary.mlir
         self._start(kernel)
-        if binary and not host.missing_features(self._machine.cpu):
+        if self._place.target in GPUS:
+            self._gpu_calls.adopt(self._place, self._first)
+            write_gpu_files(kernel, self._first, self._gpu_calls.settings(self._place))
+            return
+        if binary and host.missing_features(self._machine.cpu):
+            self._binaries.append(binary)
+        elif binary:
             self._load(binary)
         write_requested_files(kernel, self._result, lambda: self._machine, options)
 
@@ -282,12 +281,36 @@ class CompiledKernel(_Callable):
         assert self._result is not None
         return self._result
 
+    def _require_code(self, what: str) -> None:
+        if self._place.target == "interpreter":
+            raise OptionError(f"an interpreted kernel has no {what}", 'use target="cpu"')
+
     @functools.cached_property
     def isa(self) -> str:
-        """The machine's assembly."""
-        if target_of(self._options) == "interpreter":
-            raise OptionError("an interpreted kernel has no assembly", 'use target="cpu"')
+        """The machine's assembly: PTX for NVIDIA, and MLIR's form of SPIR-V for Vulkan."""
+        self._require_code("assembly")
+        if self._place.target in GPUS:
+            return self._first.isa or gpu_binary.assembled(self._first).isa
         return iree_compile.assembly_of(self.asm, self._machine.iree_flags, self._name)
+
+    def report(self) -> reports.Report:
+        """What the code uses of the machine. Print it for a picture of its schedule and memory."""
+        self._require_code("report")
+        if self._place.target in GPUS:
+            return reports.of_gpu(self._name, self._first, self.isa)
+        quiet = replace(self._options, print_ir_before=(), print_ir_after=())
+        return reports.of_cpu(lower(self._likely, self._machine, quiet), self._machine, self.isa)
+
+    def save(self, path: FilePath) -> None:
+        """Write a file for `load_kernel`, which needs neither the source nor IREE's compiler."""
+        self._require_code("code to save")
+        kernel, place = self._signature(), self._place
+        if place.target in GPUS:
+            saved.save(
+                path, kernel, place.target, self._gpu_calls.variants_to_save(place, self._likely)
+            )
+        else:
+            saved.save(path, kernel, self._machine.cpu, self._binaries)
 
     def _signature(self) -> Kernel:
         if self._options.compile_to_mlir:
@@ -327,7 +350,7 @@ def wave_compile(
 ) -> CompiledKernel:
     """Compile for the sizes in `options.subs`; `options.dynamic_symbols` come from each call.
 
-    A manual `schedule` only reorders work on a GPU, so it is a hint.
+    A manual `schedule` orders the work on a GPU. The other targets do not run it.
     """
     target = target_of(options)
     options = copy.copy(options)
@@ -339,7 +362,9 @@ def wave_compile(
         graph = definition_of(kernel, "wave_compile").build(named_subs(options.subs), dynamic)
     finally:
         LEVEL.reset(token)
-    return CompiledKernel(check_bounds(graph) if options.use_bound_check else graph, options)
+    return CompiledKernel(
+        check_bounds(graph) if options.use_bound_check else graph, options, schedule
+    )
 
 
 def wave_sim(

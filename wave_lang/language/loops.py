@@ -66,7 +66,8 @@ def iterate(
 
         if start is None:
             stride = trace.resolver.count(step, "the step of iterate", at)
-            return unpacked(_counted(trace, name, stride, first, body))
+            results = _counted(trace, name, stride, first, body, tag)
+            return unpacked(results)
         return unpacked(_while(trace, axis, start, condition, first, body, at))
 
     return run
@@ -77,12 +78,17 @@ def unpacked(results: Sequence[Node]) -> Any:
 
 
 def _loop(
-    trace: Trace, make: Callable[[Any], ops.Loop], first: Sequence[Node], body: Body
+    trace: Trace,
+    make: Callable[[Any], ops.Loop],
+    first: Sequence[Node],
+    body: Body,
+    tag: object = None,
 ) -> list[Node]:
     slots = list(enumerate(map(type_of, first)))
     with trace.region() as region:
         trace.add(ops.Yield(), *body([trace.add(ops.Carried(*slot)) for slot in slots]))
-    loop = trace.add(make(region), *first)
+    with trace.tagged(tag):
+        loop = trace.add(make(region), *first)
     return [trace.add(ops.Result(*slot), loop) for slot in slots]
 
 
@@ -91,12 +97,16 @@ def repeat_while(trace: Trace, flag: Node, first: Sequence[Node], body: Body) ->
     return _loop(trace, ops.While, [flag, *first], lambda carried: body(carried[1:]))[1:]
 
 
-def _counted(trace: Trace, axis: str, stride: int, first: Sequence[Node], body: Body) -> list[Node]:
+def _counted(
+    trace: Trace, axis: str, stride: int, first: Sequence[Node], body: Body, tag: object
+) -> list[Node]:
     limit = trace.extent(axis)
     start, tiles = trace.tiling.steps(axis, limit)
     count = index.ceildiv(tiles, stride)
     trace.open_axes.append(axis)
-    results = _loop(trace, lambda g: ops.Iterate(g, axis, limit, stride, start, count), first, body)
+    results = _loop(
+        trace, lambda g: ops.Iterate(g, axis, limit, stride, start, count), first, body, tag
+    )
     trace.open_axes.pop()
     return results
 

@@ -20,7 +20,7 @@ from wave_lang.frontend.mapping import (
 )
 from wave_lang.frontend.placement import base
 from wave_lang.frontend.symbols import SHARED_ADDRESS_SPACE, IndexExpr
-from wave_lang.frontend.tracer import MemoryArgument, Tile, Trace, current, is_number
+from wave_lang.frontend.tracer import MemoryArgument, Tile, Trace, current, is_number, taggable
 from wave_lang.ir import dtypes, ops
 from wave_lang.ir.dtypes import DataType
 from wave_lang.ir.graph import type_of
@@ -39,6 +39,7 @@ class MemoryAccessFlags(IntFlag):
     NONTEMPORAL = 2
 
 
+@taggable
 def read(
     memory: Any,
     elements_per_thread: Any = None,
@@ -64,6 +65,7 @@ def read(
     return Tile(add_access(trace, op, dynamic, elements_per_thread))
 
 
+@taggable
 def write(
     register_: Any,
     memory: Any,

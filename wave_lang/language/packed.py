@@ -7,7 +7,7 @@ from torch.fx import Node
 from wave_lang.errors import DTypeError, ShapeError
 from wave_lang.frontend.constraints import ScaledMMAType
 from wave_lang.frontend.symbols import scale_of
-from wave_lang.frontend.tracer import Tile, Trace, current
+from wave_lang.frontend.tracer import Tile, Trace, current, taggable
 from wave_lang.ir import dtypes, functions, ops
 from wave_lang.ir.dtypes import DataType
 from wave_lang.ir.graph import type_of
@@ -16,6 +16,7 @@ from wave_lang.language.elementwise import cast
 from wave_lang.language.tiles import mma
 
 
+@taggable
 def bitcast(arg: Tile, dtype: DataType, *, tag: str | None = None) -> Tile:
     """The same bits in another type. A narrower lengthens the last dimension, low bits first."""
     trace = current()
@@ -49,6 +50,7 @@ def bitcast(arg: Tile, dtype: DataType, *, tag: str | None = None) -> Tile:
     return Tile(trace.add(ops.Bitcast(dtype), node))
 
 
+@taggable
 def scaled_mma(
     lhs: Tile,
     lhs_scale: Tile,

@@ -14,7 +14,7 @@ from wave_lang.errors import KernelError, ShapeError, UnsupportedError
 from wave_lang.frontend.annotations import split_subscript
 from wave_lang.frontend.constraints import GenericDot, MMAType, ScaledMMAType, check_mma_type
 from wave_lang.frontend.symbols import IndexExpr
-from wave_lang.frontend.tracer import Tile, current
+from wave_lang.frontend.tracer import Tile, current, taggable
 from wave_lang.ir import functions, ops
 from wave_lang.ir.dtypes import DataType
 from wave_lang.ir.graph import type_of
@@ -23,11 +23,13 @@ from wave_lang.ir.types import show
 Shape = Sequence[IndexExpr]
 
 
+@taggable
 def scalar(value: Any, dtype: DataType, *, tag: str | None = None) -> Tile:
     """A tile without dimensions, from a number or an expression of symbols."""
     return Tile(current().number(value, dtype))
 
 
+@taggable
 def register(shape: Shape, dtype: DataType, value: Any, *, tag: str | None = None) -> Tile:
     """A tile filled with a number or an expression of symbols."""
     return broadcast(scalar(value, dtype), shape)
@@ -40,6 +42,7 @@ class Register:
         return partial(register, *split_subscript("Register", items))
 
 
+@taggable
 def broadcast(arg: Tile, target_shape: Shape, *, tag: str | None = None) -> Tile:
     """Repeat a tile along the dimensions that it lacks."""
     trace = current()
@@ -48,6 +51,7 @@ def broadcast(arg: Tile, target_shape: Shape, *, tag: str | None = None) -> Tile
     return Tile(trace.add(ops.Broadcast(dims), node))
 
 
+@taggable
 def permute(arg: Tile, target_shape: Shape, *, tag: str | None = None) -> Tile:
     """Reorder a tile's dimensions."""
     trace = current()
@@ -71,6 +75,7 @@ def reshape(
     return Tile(current().node(tiles[0], "the operand of reshape"))
 
 
+@taggable
 def self_index(
     dim: IndexExpr, dtype: DataType, elements_per_thread: Any = None, *, tag: str | None = None
 ) -> Tile:
@@ -80,6 +85,7 @@ def self_index(
     return Tile(trace.add(ops.Index(ops.coordinate(name), trace.dtype(dtype))))
 
 
+@taggable
 def apply_expr(
     register_: Tile | Sequence[Tile], expr: Callable[..., Any], *, tag: str | None = None
 ) -> Tile:
@@ -141,6 +147,7 @@ def _reduce(reduction: functions.Reduction, arg: Tile, init: Any, dim: Any, bloc
     return result if init is None else trace.apply(reduction.combine, init, result)
 
 
+@taggable
 def sum(
     arg: Tile, init: Any = None, dim: Any = None, block: bool = False, *, tag: str | None = None
 ) -> Tile:
@@ -148,6 +155,7 @@ def sum(
     return _reduce(functions.SUM, arg, init, dim, block)
 
 
+@taggable
 def max(
     arg: Tile, init: Any = None, dim: Any = None, block: bool = False, *, tag: str | None = None
 ) -> Tile:
@@ -155,6 +163,7 @@ def max(
     return _reduce(functions.MAX, arg, init, dim, block)
 
 
+@taggable
 def min(
     arg: Tile, init: Any = None, dim: Any = None, block: bool = False, *, tag: str | None = None
 ) -> Tile:
@@ -162,6 +171,7 @@ def min(
     return _reduce(functions.MIN, arg, init, dim, block)
 
 
+@taggable
 def cumsum(
     arg: Tile, init: Any = None, dim: Any = None, block: bool = False, *, tag: str | None = None
 ) -> Tile:
@@ -173,6 +183,7 @@ def cumsum(
     return result if init is None else result + init
 
 
+@taggable
 def mma(
     lhs: Tile,
     rhs: Tile,

@@ -8,10 +8,10 @@ from torch.fx import Node
 
 from wave_lang.ir import ops
 from wave_lang.ir.graph import Rewriter, axes_of, domain_of, op_of, walk_nested
-from wave_lang.ir.kernel import Kernel
+from wave_lang.ir.kernel import AnyKernel
 
 
-def hoist_invariants(kernel: Kernel) -> Kernel:
+def hoist_invariants(kernel: AnyKernel) -> AnyKernel:
     """Safe even for a loop of no steps, since no operation traps and reads are masked."""
     loops_around = dict(walk_nested(kernel.body))
     let_depths = {

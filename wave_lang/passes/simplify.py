@@ -18,10 +18,10 @@ from wave_lang.ir.graph import (
     without_dead_code,
     yielded_of,
 )
-from wave_lang.ir.kernel import Kernel
+from wave_lang.ir.kernel import AnyKernel, Kernel
 
 
-def simplify(kernel: Kernel) -> Kernel:
+def simplify(kernel: AnyKernel) -> AnyKernel:
     """Drop broadcasts, which every operation does by itself; share repeats; drop dead code."""
     return replace(kernel, body=without_dead_code(_Simplifier(kernel).run(kernel.body)))
 

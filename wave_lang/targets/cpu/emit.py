@@ -1,26 +1,20 @@
-"""From a scheduled kernel to an IREE executable with a fixed calling convention.
-
-Each tensor is one binding, in parameter order. Each 64-bit word in `Executable.words` is two
-32-bit constants, low half first. The grid is flattened onto its first axis.
-"""
+"""From a scheduled kernel to an executable for the CPU."""
 
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from torch.fx import Node
 
 from wave_lang.errors import ConstraintError
-from wave_lang.ir import dtypes, index, ops
+from wave_lang.ir import index, ops
 from wave_lang.ir.graph import carried_of, domain_of, location_of, op_of, operands_of, walk
 from wave_lang.ir.index import Expr
-from wave_lang.ir.kernel import Kernel, workgroup_id
+from wave_lang.ir.kernel import Kernel
 from wave_lang.ir.printer import value_names
-from wave_lang.ir.types import Buffer, Scalar, show
-from wave_lang.targets.cpu import arithmetic
+from wave_lang.ir.types import Buffer, show
+from wave_lang.targets import arithmetic, executable
 from wave_lang.targets.cpu.access import Point
 from wave_lang.targets.cpu.machine import Machine
 from wave_lang.targets.cpu.multiply import MultiplyingNest
@@ -29,28 +23,13 @@ from wave_lang.targets.cpu.program import Program
 from wave_lang.targets.cpu.schedule import Loop, Stage, Step, schedule
 from wave_lang.targets.cpu.scratch import Scratch
 from wave_lang.targets.cpu.values import Values
-from wave_lang.targets.mlir import Code, MemRef, Value
+from wave_lang.targets.executable import Executable
+from wave_lang.targets.mlir import Code, MemRef
 
 MOST_SCRATCH_BYTES = 128 << 20
 
 
-@dataclass(frozen=True)
-class Executable:
-    symbol: str
-    text: str
-    kernel: Kernel
-    """As it was after the last pass."""
-    words: tuple[str, ...]
-    """Variables of index expressions, and the words of scalar parameters."""
-    workgroups: Expr
-    cycles: Expr
-    """A rough cost, to tell whether threads are worth waking."""
-    scratch_bytes: int
-
-
 def emit(kernel: Kernel, machine: Machine, name: str, with_locations: bool = False) -> Executable:
-    # The prefix keeps a kernel called `exp` or `memset` apart from the C library.
-    symbol = "wave_" + re.sub(r"\W", "_", name, flags=re.ASCII)
     plan = schedule(kernel)
     scratch = Scratch(plan, machine)
     if scratch.bytes > MOST_SCRATCH_BYTES:
@@ -61,95 +40,20 @@ def emit(kernel: Kernel, machine: Machine, name: str, with_locations: bool = Fal
             f"make the tile of {widest.name} smaller than {widest.tile}, with a loop if need be",
             kernel.location,
         )
-    code, words = Code(with_locations), _words(kernel)
-    kinds = ", ".join(
-        f"#hal.pipeline.binding<storage_buffer{'' if name in kernel.written else ', ReadOnly'}>"
-        for name in kernel.buffers
-    )
-    layout = f"layout(#hal.pipeline.layout<constants = {2 * len(words)}, bindings = [{kinds}]>)"
-    scalars = _load_words(code, kernel, words, layout)
-    _split_workgroup_id(code, kernel)
-    memories = _bind(code, kernel, layout) | {
-        b.name: _allocate(code, b) for b in kernel.allocations
-    }
+    exprs = (e for dim in kernel.dimensions.values() for e in (dim.span, dim.start))
+    words = executable.words_of(kernel, index.variables_in(exprs) & kernel.derived.keys())
+    code, layout = Code(with_locations), executable.pipeline_layout(kernel, words)
+    scalars = executable.load_words(code, kernel, words, layout)
+    flat = code.pure("hal.interface.workgroup.id[0] : index", "index", 0)
+    executable.split_workgroup_id(code, kernel, flat)
+    memories = {name: executable.bind(code, kernel, layout, name) for name in kernel.buffers}
+    memories |= {b.name: _allocate(code, b) for b in kernel.allocations}
     program = Program(code, plan, scratch, machine, memories, scalars)
     _emit_steps(program, plan.steps)
-    body = "\n      ".join(code.lines)
-    text = f"""hal.executable.source public @{symbol} {{
-  hal.executable.export public @{symbol} ordinal(0) {layout}
-      count(%device: !hal.device, %workgroups: index) -> (index, index, index) {{
-    %one = arith.constant 1 : index
-    hal.return %workgroups, %one, %one : index, index, index
-  }}
-  builtin.module {{
-    func.func @{symbol}() attributes {{
-        translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>}} {{
-      {body}
-      return
-    }}
-  }}
-}}
-"""
-    workgroups = index.product(index.maximum(count, 0) for count in kernel.grid)
+    symbol, workgroups = executable.symbol_for(name), executable.workgroups_of(kernel)
+    text = executable.source(symbol, layout, code.lines, executable.translation())
     cycles = _cycles(kernel, workgroups)
     return Executable(symbol, text, kernel, words, workgroups, cycles, scratch.bytes)
-
-
-def _words(kernel: Kernel) -> tuple[str, ...]:
-    exprs = (e for dim in kernel.dimensions.values() for e in (dim.span, dim.start))
-    names = {*kernel.dynamic, *(index.variables_in(exprs) & kernel.derived.keys())}
-    names |= index.variables_in(kernel.expressions()) & kernel.actual_sizes.keys()
-    for buffer in kernel.buffers.values():
-        names |= index.variables_in([*buffer.shape, *buffer.strides])
-    scalars = (p.word for p in kernel.parameters if isinstance(p, Scalar))
-    return tuple(sorted(names.union(scalars)))
-
-
-def _load_words(code: Code, kernel: Kernel, words: Sequence[str], layout: str) -> dict[str, Value]:
-    """Defines the index variables, and returns the scalar parameters."""
-    loaded = {}
-    for position, name in enumerate(words):
-        low, high = (
-            code.convert(
-                "extui",
-                code.pure(f"hal.interface.constant.load {layout} ordinal({i}) : i32", "i32", 0),
-                "i64",
-            )
-            for i in (2 * position, 2 * position + 1)
-        )
-        loaded[name] = code.op("arith.ori", low, code.op("arith.shli", high, 32))
-        code.variables[name] = code.convert("index_cast", loaded[name], "index")
-    scalars = {}
-    for parameter in kernel.parameters:
-        if isinstance(parameter, Scalar):
-            source = dtypes.f64 if dtypes.is_float(parameter.dtype) else dtypes.i64
-            word = code.convert("bitcast", loaded[parameter.word], source.name)
-            scalars[parameter.name] = arithmetic.cast(code, word, source, parameter.dtype)
-    return scalars
-
-
-def _split_workgroup_id(code: Code, kernel: Kernel) -> None:
-    rest = code.variable(code.pure("hal.interface.workgroup.id[0] : index", "index", 0))
-    for axis, count in enumerate(kernel.grid):
-        count = code.abbreviate(index.maximum(count, 1))
-        own = rest if axis == len(kernel.grid) - 1 else rest % count
-        code.variables[str(workgroup_id(axis))] = code.index(own)
-        rest = rest // count
-
-
-def _bind(code: Code, kernel: Kernel, layout: str) -> dict[str, MemRef]:
-    """A torch view can start anywhere, so only an element's alignment is promised."""
-    bindings = {}
-    for position, buffer in enumerate(kernel.buffers.values()):
-        element = arithmetic.memory_type(buffer.dtype)
-        kind = f"memref<?x{element}>"
-        text = (
-            f"hal.interface.binding.subspan {layout} binding({position}) "
-            f"alignment({int(element[1:]) // 8}) offset({code.index(0)}) "
-            f": {kind}{{{code.index(1 << 60)}}}"
-        )
-        bindings[buffer.name] = MemRef(code.pure(text, element, 0).name, element, kind)
-    return bindings
 
 
 def _allocate(code: Code, buffer: Buffer) -> MemRef:

@@ -16,7 +16,7 @@ from wave_lang.ir import ops
 from wave_lang.ir.graph import axes_of, domain_of, op_of, operands_of, result_dims, walk_nested
 from wave_lang.ir.kernel import Kernel
 from wave_lang.ir.types import Dims
-from wave_lang.targets.cpu import freedom
+from wave_lang.passes import freedom
 from wave_lang.targets.cpu.layout import Pattern, consecutive_dim, pattern
 from wave_lang.targets.cpu.machine import Machine
 

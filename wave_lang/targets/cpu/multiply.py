@@ -12,7 +12,8 @@ from torch.fx import Node
 from wave_lang.ir import dtypes, index, ops
 from wave_lang.ir.graph import op_of, operands_of, type_of
 from wave_lang.ir.index import Expr
-from wave_lang.targets.cpu import access, arithmetic, vector_math
+from wave_lang.targets import arithmetic, vector_math
+from wave_lang.targets.cpu import access
 from wave_lang.targets.cpu.access import Point
 from wave_lang.targets.cpu.nests import Nest
 from wave_lang.targets.cpu.prefetch import Prefetcher

@@ -14,7 +14,8 @@ from torch.fx import Node
 from wave_lang.ir import index, ops
 from wave_lang.ir.graph import op_of, operands_of, type_of
 from wave_lang.ir.index import Expr
-from wave_lang.targets.cpu import access, arithmetic
+from wave_lang.targets import arithmetic
+from wave_lang.targets.cpu import access
 from wave_lang.targets.cpu.access import Point
 from wave_lang.targets.cpu.addressing import Target
 from wave_lang.targets.cpu.layout import consecutive_dim, stride_along

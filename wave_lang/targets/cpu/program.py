@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from wave_lang.ir import index, ops
 from wave_lang.ir.index import Expr
-from wave_lang.targets.cpu.arithmetic import register_type
+from wave_lang.targets.arithmetic import register_type
 from wave_lang.targets.cpu.machine import Machine
 from wave_lang.targets.cpu.schedule import Schedule, stages_in
 from wave_lang.targets.cpu.scratch import Scratch

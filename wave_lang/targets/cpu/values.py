@@ -11,7 +11,8 @@ from wave_lang.errors import UnsupportedError
 from wave_lang.ir import dtypes, functions, ops
 from wave_lang.ir.graph import location_of, op_of, operands_of, type_of
 from wave_lang.ir.index import Expr
-from wave_lang.targets.cpu import access, arithmetic
+from wave_lang.targets import arithmetic
+from wave_lang.targets.cpu import access
 from wave_lang.targets.cpu.access import Point
 from wave_lang.targets.cpu.program import Program
 from wave_lang.targets.cpu.schedule import Stage

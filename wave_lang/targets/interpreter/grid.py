@@ -52,7 +52,7 @@ def interpret(
 
     if kernel.waits:
         memory.allocate(workgroups)
-        _take_turns(workgroups, run)
+        take_turns(workgroups, run)
     else:
         for first in range(0, workgroups, batch):
             memory.allocate(count := min(batch, workgroups - first))
@@ -60,7 +60,7 @@ def interpret(
     return {name: memory.tensors[name] for name in kernel.written}
 
 
-def _take_turns(workgroups: int, run: Callable[[int, int, Callable[[], None]], None]) -> None:
+def take_turns(workgroups: int, run: Callable[[int, int, Callable[[], None]], None]) -> None:
     """One workgroup runs at a time, and lets the others on between the steps of a while loop."""
     turn, failed, with_grad = threading.Lock(), threading.Event(), torch.is_grad_enabled()
 

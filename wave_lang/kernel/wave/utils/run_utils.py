@@ -18,7 +18,7 @@ enable_scheduling_barriers = is_set("WAVE_USE_SCHED_BARRIERS", False)
 
 
 def get_default_arch() -> str:
-    """`WAVE_DEFAULT_ARCH` if that is set, else `"cpu"`."""
+    """`WAVE_DEFAULT_ARCH` if that is set, else the GPU that PyTorch sees, else `"cpu"`."""
     return target_of(WaveCompileOptions())
 
 

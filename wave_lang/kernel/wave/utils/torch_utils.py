@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 
+from wave_lang.kernel.wave.utils.run_utils import get_default_arch
+from wave_lang.launch import drivers
+
 __all__ = [
     "device_arange",
     "device_empty",
@@ -22,7 +25,7 @@ __all__ = [
 
 
 def get_default_device() -> str:
-    return "cpu"
+    return "cuda" if drivers.visible_target() and get_default_arch()[:2] in ("sm", "gf") else "cpu"
 
 
 def to_default_device(tensor: torch.Tensor) -> torch.Tensor:

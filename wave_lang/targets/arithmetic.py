@@ -12,9 +12,9 @@ from functools import partial
 from wave_lang.ir import dtypes
 from wave_lang.ir import functions as f
 from wave_lang.ir.dtypes import DataType
-from wave_lang.targets.cpu import vector_math
-from wave_lang.targets.cpu.small_floats import FORMATS
+from wave_lang.targets import vector_math
 from wave_lang.targets.mlir import Code, Value
+from wave_lang.targets.small_floats import FORMATS
 
 Rule = Callable[..., Value]
 

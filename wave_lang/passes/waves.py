@@ -1,5 +1,5 @@
-"""A CPU has no waves. They become one larger tile if nothing tells them apart; else workgroups of
-their own if they never meet; else one more dimension of the tiles.
+"""Takes the waves out of a kernel. They become one larger tile if nothing tells them apart; else
+workgroups of their own if they never meet; else one more dimension of the tiles.
 """
 
 from __future__ import annotations
@@ -25,11 +25,11 @@ from wave_lang.ir.graph import (
     yielded_of,
 )
 from wave_lang.ir.index import Expr
-from wave_lang.ir.kernel import Dimension, Kernel, wave_id, workgroup_id
-from wave_lang.targets.cpu.freedom import passes_data_along
+from wave_lang.ir.kernel import AnyKernel, Dimension, Kernel, wave_id, workgroup_id
+from wave_lang.passes.freedom import passes_data_along
 
 
-def merge_waves(kernel: Kernel) -> Kernel:
+def merge_waves(kernel: AnyKernel) -> AnyKernel:
     for dim in kernel.dimensions.values():
         if dim.waves == 1:
             continue
@@ -66,13 +66,13 @@ def _meet(kernel: Kernel, dim: Dimension) -> bool:
     return joins or bool(kernel.allocations) or passes_data_along(kernel, dim.name)
 
 
-def _separate(kernel: Kernel, dim: Dimension) -> tuple[Kernel, Expr]:
+def _separate(kernel: AnyKernel, dim: Dimension) -> tuple[AnyKernel, Expr]:
     wave = workgroup_id(len(kernel.grid))
     body = map_ops(kernel.body, lambda op: op.substitute({str(wave_id(dim.name)): wave}))
     return replace(kernel, body=body, grid=(*kernel.grid, index.wrap(dim.waves))), wave
 
 
-def _stack(kernel: Kernel, dim: Dimension) -> Kernel:
+def _stack(kernel: AnyKernel, dim: Dimension) -> AnyKernel:
     count = index.wrap(dim.waves)
     waves = Dimension(f"{dim.name}.wave", count, dim.waves, count)
     body = _Stacker(dim, waves, _varying(kernel, dim)).run(kernel.body)
@@ -129,7 +129,7 @@ class _Stacker(Rewriter):
             return self.copy(node, op, operands)
         if isinstance(op, ops.Let | ops.Nested):
             raise UnsupportedError(
-                f"the waves of {self.dim.name} work together, and the cpu target then needs "
+                f"the waves of {self.dim.name} work together, and compiled code then needs "
                 "a symbol or a condition to be the same in all of them",
                 f'remove the WaveConstraint of {self.dim.name}, or use target="interpreter"',
                 location_of(node),

@@ -8,7 +8,7 @@ from wave_lang.errors import UnsupportedError
 from wave_lang.ir import dtypes, index
 from wave_lang.ir.kernel import THREADS
 from wave_lang.ir.types import Buffer, Panels, Scalar, size_source
-from wave_lang.targets.cpu.emit import Executable
+from wave_lang.targets.executable import Executable
 from wave_lang.targets.mlir import Value
 from wave_lang.targets.mlir_host import HostCode, TensorValue
 
@@ -43,7 +43,8 @@ def dispatch(
             message = f"kernel {kernel.name}: argument '{p.name}' is negative"
             code.require(index.less(-1, index.var(p.name, signed=True)), message)
     _define_sizes(code, executable, tensors)
-    code.variables[str(THREADS)] = code.worker_count()
+    if kernel.derived:
+        code.variables[str(THREADS)] = code.worker_count()
     for name, expr in kernel.derived.items():
         code.variables[name] = code.index(expr)
     for name, shape in results.items():

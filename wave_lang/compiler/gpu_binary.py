@@ -1,0 +1,191 @@
+"""From a tile graph to GPU code and the recipe for launching it, by way of the cache."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from wave_lang._location import LocationCaptureLevel
+from wave_lang.compiler import cache, iree_compile
+from wave_lang.compiler.binary import mismatches
+from wave_lang.compiler.options import WaveCompileOptions, describe, location_level
+from wave_lang.compiler.pipeline import gpu_passes, run_passes
+from wave_lang.errors import ConstraintError
+from wave_lang.ir import index
+from wave_lang.ir.graph import location_of, walk
+from wave_lang.ir.kernel import Kernel
+from wave_lang.ir.printer import print_kernel
+from wave_lang.ir.types import Dense
+from wave_lang.targets.executable import Executable
+from wave_lang.targets.gpu import pictures
+from wave_lang.targets.gpu.banks import conflicts
+from wave_lang.targets.gpu.emit import emit
+from wave_lang.targets.gpu.fit import for_gpu
+from wave_lang.targets.gpu.hardware import Gpu, byte_size, gpu_named
+from wave_lang.targets.gpu.kernel import GpuKernel
+from wave_lang.targets.gpu.manual import check_tags, schedule_file
+from wave_lang.targets.gpu.schedule import Scheduling
+
+VECTOR_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Settings:
+    gpu: Gpu
+    options: WaveCompileOptions = field(repr=False)
+    scheduling: Scheduling | None = None
+    """None leaves it to the compiler."""
+    is_simulated: bool = False
+
+
+@dataclass(frozen=True)
+class GpuBinary:
+    """Expressions are in the form of `index.to_data`."""
+
+    target: str
+    symbol: str
+    threads: int
+    shared_bytes: int
+    words: list[str]
+    workgroups: Any
+    zeros: list[Any]
+    """It fits the arguments for which all of these are 0."""
+    tensors: list[bool]
+    """Whether each is written."""
+    waits: bool
+    mlir: str = field(default="", repr=False)
+    schedule: str = field(default="", repr=False)
+    pictures: str = field(default="", repr=False)
+    conflicts: dict[str, float] = field(default_factory=dict)
+    isa: str = field(default="", repr=False)
+    image: bytes = field(default=b"", repr=False)
+    """PTX, an AMD code object, or for Vulkan a VMFB. Empty, if only the MLIR was needed."""
+
+
+def aligned(kernel: Kernel) -> dict[str, int]:
+    """The multiples of tensors that begin where an allocation does."""
+    buffers = kernel.buffers.values()
+    return {f"{b.name}.address": VECTOR_BYTES // byte_size(b.dtype) for b in buffers}
+
+
+def lower(kernel: Kernel, settings: Settings, multiples: Mapping[str, int]) -> Executable:
+    options, gpu = settings.options, settings.gpu
+    start = for_gpu(kernel, gpu=gpu, multiples=multiples)
+    asynchronous = gpu.vendor == "nvidia" or options.use_global_to_shared
+
+    def attempt(scheduling: Scheduling) -> GpuKernel:
+        check_tags(start, scheduling.manual)
+        passes = gpu_passes(scheduling, asynchronous, options.minimize_shared_allocs)
+        return run_passes(start, passes, options.print_ir_before, options.print_ir_after)
+
+    try:
+        lowered = attempt(settings.scheduling or Scheduling("PREFETCH"))
+    except ConstraintError:
+        if settings.scheduling:
+            raise
+        lowered = attempt(Scheduling())  # it needs less shared memory
+    wishes = {
+        "amdgpu-waves-per-eu": options.waves_per_eu,
+        "denormal-fp-math-f32": options.denorm_fp_math_f32,
+    }
+    attributes = {name: str(x) for name, x in wishes.items() if x and gpu.vendor == "amd"}
+    executable = emit(
+        lowered, options.func_name or kernel.name, _has_locations(settings), attributes
+    )
+    return replace(executable, text=options.override_mlir or executable.text)
+
+
+def _has_locations(settings: Settings) -> bool:
+    return settings.is_simulated or location_level(settings.options) != LocationCaptureLevel.NONE
+
+
+def compile_binary(
+    kernel: Kernel, settings: Settings, multiples: Mapping[str, int], counted: bool = False
+) -> GpuBinary:
+    options = settings.options
+    parts = [print_kernel(kernel), describe(options), repr(settings), repr(multiples)]
+    if _has_locations(settings):
+        parts += (repr(location_of(node)) for node in walk(kernel.body))
+    key, manager = cache.key_of(*parts), cache.get_cache_manager()
+    is_fresh = options.print_ir_before or options.print_ir_after or options.compile_to_mlir
+    if not is_fresh and (entry := manager.load(key, counted)):
+        return GpuBinary(**entry[0], image=entry[1])
+    executable = lower(kernel, settings, multiples)
+    lowered = executable.kernel
+    assert isinstance(lowered, GpuKernel)
+    zeros = [expr for p in kernel.parameters for expr in mismatches(p) if expr.terms]
+    zeros += (index.var(name) % factor for name, factor in multiples.items())
+    zeros += (
+        index.var(f"{b.name}.dense") - 1 for b in kernel.buffers.values() if b.layout == Dense()
+    )
+    binary = GpuBinary(
+        target=settings.gpu.name,
+        symbol=executable.symbol,
+        threads=lowered.threads,
+        shared_bytes=sum(lowered.blocks.values()),
+        words=list(executable.words),
+        workgroups=index.to_data(executable.workgroups),
+        zeros=list(map(index.to_data, zeros)),
+        tensors=[name in kernel.written for name in kernel.buffers],
+        waits=kernel.waits,
+        mlir=executable.text,
+        schedule=schedule_file(lowered),
+        pictures=pictures.draw(lowered),
+        conflicts=conflicts(lowered),
+    )
+    if options.compile_to_mlir:
+        return binary
+    binary = binary if settings.is_simulated else assembled(binary)
+    recipe = asdict(binary)
+    manager.store(key, recipe, recipe.pop("image"), counted)
+    return binary
+
+
+def intermediates_of(binary: GpuBinary) -> dict[str, bytes]:
+    gpu = gpu_named(binary.target)
+    text = gpu.in_module(binary.mlir)
+    return iree_compile.intermediates_of(text, gpu.iree_flags, binary.symbol, "binaries")
+
+
+def assembled(binary: GpuBinary) -> GpuBinary:
+    gpu = gpu_named(binary.target)
+    if gpu.vendor != "vulkan":
+        files = {Path(name).suffix: data for name, data in intermediates_of(binary).items()}
+        isa, image = (
+            files[x] for x in ((".rocmasm", ".hsaco") if gpu.vendor == "amd" else (".ptx",) * 2)
+        )
+        return replace(binary, isa=isa.decode(), image=image)
+    with tempfile.TemporaryDirectory() as folder:
+        flags = [*gpu.iree_flags, f"--iree-hal-dump-executable-intermediates-to={folder}"]
+        output, text = Path(folder, "kernel.vmfb"), gpu.in_module(_with_host_function(binary))
+        iree_compile.compile_to(output, text.encode(), flags, binary.symbol)
+        spirv = next(Path(folder).glob("*.mlir")).read_text()
+        return replace(binary, isa=spirv, image=output.read_bytes())
+
+
+def _with_host_function(binary: GpuBinary) -> str:
+    """`launch` takes the number of workgroups, the constants, and each tensor's bytes."""
+    numbers = [f"%c{i}" for i in range(2 * len(binary.words))]
+    tensors = [f"%t{i}" for i in range(len(binary.tensors))]
+    written = [name for name, is_written in zip(tensors, binary.tensors, strict=True) if is_written]
+    kind, symbol = "tensor<?xi8>", binary.symbol
+    declared = ["%count: i32", *(f"{x}: i32" for x in numbers), *(f"{x}: {kind}" for x in tensors)]
+    types = ", ".join(["i32"] * len(numbers) + [f"{kind}{{{x}.size}}" for x in tensors])
+    results, kinds = ", ".join(f"{x}.new" for x in written), ", ".join([kind] * len(written))
+    return "\n".join(
+        [
+            binary.mlir.replace("source public", "source private", 1),
+            f"func.func @launch({', '.join(declared)}) -> ({kinds}) {{",
+            "%zero = arith.constant 0 : index",
+            "%workgroups = arith.index_cast %count : i32 to index",
+            *(f"{x}.size = tensor.dim {x}, %zero : {kind}" for x in tensors),
+            f"{results} = flow.dispatch @{symbol}::@{symbol}[%workgroups]"
+            f"({', '.join(numbers + tensors)}) : ({types})"
+            f" -> ({', '.join(f'{x}{{{x}.size}}' for x in written)})",
+            f"return {results} : {kinds}",
+            "}",
+        ]
+    )

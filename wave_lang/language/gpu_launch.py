@@ -1,0 +1,127 @@
+"""Runs compiled GPU code on a call's arguments: on the card, through Vulkan, or simulated."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wave_lang.compiler.gpu_binary import GpuBinary
+from wave_lang.errors import ArgumentError
+from wave_lang.ir import index
+from wave_lang.language.arguments import evaluate
+from wave_lang.launch import drivers
+from wave_lang.targets.gpu.hardware import GPUS
+
+
+def facts_of(sizes: Mapping[str, int], arguments: Mapping[str, Any]) -> dict[str, int]:
+    """The value of every variable that a launch or the choice of a variant may use."""
+    facts = dict(sizes)
+    for name, x in arguments.items():
+        if isinstance(x, Tensor):
+            facts[f"{name}.address"] = x.data_ptr() // x.element_size()
+            facts[f"{name}.dense"] = x.is_contiguous()
+            for axis, (size, stride) in enumerate(zip(x.shape, x.stride(), strict=True)):
+                facts[f"{name}.size{axis}"], facts[f"{name}.stride{axis}"] = size, stride
+        else:
+            is_float = isinstance(x, float)
+            facts[f"{name}.value"] = struct.unpack("q", struct.pack("d", x))[0] if is_float else x
+    return facts
+
+
+def for_vulkan(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Tensors are copied to the device, so they may as well be dense and aligned."""
+
+    def plain(x: Any) -> Any:
+        if not isinstance(x, Tensor) or (x.is_contiguous() and x.data_ptr() % 16 == 0):
+            return x
+        return x.detach().clone(memory_format=torch.contiguous_format)
+
+    return {name: plain(x) for name, x in arguments.items()}
+
+
+class Variant:
+    def __init__(self, name: str, binary: GpuBinary) -> None:
+        self.name, self.binary = name, binary
+        self._zeros = list(map(index.from_data, binary.zeros))
+        self._workgroups = index.from_data(binary.workgroups)
+        self._functions: dict[int | None, Any] = {}
+
+    def fits(self, facts: Mapping[str, int]) -> bool:
+        return not any(evaluate(expr, facts) for expr in self._zeros)
+
+    def run(
+        self, facts: Mapping[str, int], arguments: Mapping[str, Any], is_simulated: bool
+    ) -> None:
+        binary, gpu = self.binary, GPUS[self.binary.target]
+        workgroups = evaluate(self._workgroups, facts)
+        most = (2**32 - 1) // binary.threads if gpu.vendor == "amd" else 2**31 - 1
+        if workgroups > most:
+            raise ArgumentError(
+                f"{self.name} needs {workgroups:,} workgroups, and {gpu.name} allows {most:,}",
+                "use larger tiles",
+            )
+        if workgroups == 0:
+            return
+        tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
+        written = [x for x, is_written in zip(tensors, binary.tensors, strict=True) if is_written]
+        constants = [
+            facts[word] >> shift & 0xFFFFFFFF for word in binary.words for shift in (0, 32)
+        ]
+        if is_simulated:
+            from wave_lang.targets.gpu.simulator.grid import simulate
+
+            columns = min(workgroups, gpu.most_workgroups)
+            grid = columns, -(-workgroups // columns)
+            simulate(binary.mlir, tensors, written, constants, grid, binary.waits)
+        elif gpu.vendor == "vulkan":
+            self._on_vulkan(workgroups, constants, tensors, written)
+        else:
+            device = next(iter(tensors.values())).device.index
+            if device not in self._functions:
+                self._functions[device] = drivers.Function(
+                    gpu.name,
+                    binary.image,
+                    binary.symbol,
+                    device,
+                    binary.threads,
+                    binary.shared_bytes,
+                )
+            pointers = [x.data_ptr() for x in tensors.values()]
+            self._functions[device].launch(workgroups, pointers, constants)
+        torch.autograd.graph.increment_version([tensors[name] for name in written])
+
+    def _on_vulkan(
+        self,
+        workgroups: int,
+        constants: Sequence[int],
+        tensors: Mapping[str, Tensor],
+        written: Sequence[str],
+    ) -> None:
+        from wave_lang.launch.runtime import Function, Vmfb
+
+        if None not in self._functions:
+            self._functions[None] = Function(Vmfb(self.binary.image), "launch", driver="vulkan")
+        raw = {
+            name: x.detach().as_strided([x.numel()], [1]).view(torch.int8)
+            for name, x in tensors.items()
+        }
+        # A binding is never empty, and IREE reads narrow elements as parts of whole words.
+        padded = (torch.nn.functional.pad(x, (0, 16 - len(x) % 16)) for x in raw.values())
+        numbers = (n - (n >> 31 << 32) for n in constants)
+        results = self._functions[None](
+            [workgroups, *numbers, *padded], [torch.int8] * len(written)
+        )
+        for name, result in zip(written, results, strict=True):
+            raw[name].copy_(result[: len(raw[name])])
+
+
+def copy_back(given: Mapping[str, Any], used: Mapping[str, Any], variant: Variant) -> None:
+    tensors = [name for name, x in given.items() if isinstance(x, Tensor)]
+    for name, is_written in zip(tensors, variant.binary.tensors, strict=True):
+        if is_written and used[name] is not given[name]:
+            with torch.no_grad():
+                given[name].copy_(used[name])

@@ -1,0 +1,173 @@
+"""A compiled kernel in a file, which runs without its source and without IREE's compiler.
+
+The file is a zip of `kernel.json` and an image for each variant. `docs/gpus.md` describes it. A
+change to the fields needs a new `FORMAT_VERSION`, and a migration in `LoadedKernel`.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import zipfile
+import zlib
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from wave_lang._files import replacing
+from wave_lang.compiler.binary import Binary
+from wave_lang.compiler.gpu_binary import GpuBinary
+from wave_lang.errors import ArgumentError, LoadError, OptionError
+from wave_lang.ir import dtypes, index
+from wave_lang.ir.kernel import Kernel
+from wave_lang.ir.types import Buffer, Parameter, Scalar, is_hidden
+from wave_lang.language import arguments as checks
+from wave_lang.language.gpu_launch import Variant, copy_back, facts_of, for_vulkan
+from wave_lang.launch import host
+from wave_lang.targets.gpu.hardware import GPUS
+
+FORMAT_VERSION = 1
+_INDEX = "kernel.json"
+_NOT_STORED = ("image", "mlir", "isa", "schedule", "pictures", "conflicts")
+
+
+def _describe(p: Parameter) -> dict[str, Any]:
+    fields: dict[str, Any] = {"name": p.name, "dtype": p.dtype.name}
+    if isinstance(p, Scalar):
+        return fields | {"is_symbol": p.is_symbol}
+    declared, physical = (
+        [size and index.to_data(size) for size in x] for x in (p.declared, p.physical)
+    )
+    return fields | {
+        "dims": p.dims,
+        "declared": declared,
+        "own_size": p.own_size,
+        "physical": physical,
+    }
+
+
+def _parameter(fields: dict[str, Any]) -> Parameter:
+    name, dtype = fields["name"], getattr(dtypes, fields["dtype"])
+    if "dims" not in fields:
+        return Scalar(name, dtype, fields["is_symbol"])
+    declared, physical = (
+        tuple(x and index.from_data(x) for x in fields[k]) for k in ("declared", "physical")
+    )
+    return Buffer(name, tuple(fields["dims"]), declared, dtype, False, fields["own_size"], physical)
+
+
+def save(
+    path: str | os.PathLike[str],
+    kernel: Kernel,
+    target: str,
+    variants: Sequence[Binary | GpuBinary],
+) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise OptionError(f"save got {path!r}", "give a path")
+    if any(is_hidden(p.name) for p in kernel.parameters):
+        raise OptionError(
+            f"a saved kernel cannot report the logs or the bound checks of {kernel.name}",
+            "leave out debug_log and use_bound_check",
+        )
+    description = {
+        "format": FORMAT_VERSION,
+        "name": kernel.name,
+        "target": target,
+        "parameters": list(map(_describe, kernel.parameters)),
+        "written": sorted(kernel.written),
+        "variants": [
+            {k: v for k, v in asdict(x).items() if k not in _NOT_STORED} for x in variants
+        ],
+    }
+    with replacing(path) as draft, zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(_INDEX, json.dumps(description))
+        for number, variant in enumerate(variants):
+            archive.writestr(f"{number}.image", variant.image)
+
+
+class LoadedKernel:
+    """Called like the kernel that was saved. Only `load_kernel` makes one."""
+
+    def __init__(self, archive: zipfile.ZipFile, what: str) -> None:
+        fields = json.loads(archive.read(_INDEX))
+        if fields["format"] != FORMAT_VERSION:
+            raise LoadError(
+                f"{what} has format {fields['format']}, and this release reads {FORMAT_VERSION}",
+                "upgrade wave-lang-portable",
+            )
+        self._name, self._target, self._written = (
+            fields["name"],
+            fields["target"],
+            fields["written"],
+        )
+        self._parameters = list(map(_parameter, fields["parameters"]))
+        variants = [
+            {**x, "image": archive.read(f"{i}.image")} for i, x in enumerate(fields["variants"])
+        ]
+        if self._target in GPUS:
+            self._variants = [Variant(self._name, GpuBinary(**x)) for x in variants]
+            return
+        from wave_lang.launch._native import Launcher
+
+        if missing := host.missing_features(self._target):
+            raise LoadError(
+                f"{what} is built for {self._target}, and this CPU lacks {', '.join(missing)}",
+                f'compile it again with target_cpu="{host.best_cpu()}"',
+            )
+        self._launcher = Launcher()
+        self._launcher._reset(
+            [checks.native_parameter(p, self._written) for p in self._parameters], None
+        )
+        for variant in variants:
+            self._launcher._add_variant(*Binary("", **variant).for_launcher)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
+        given = checks.bind(self._name, self._parameters, args, kwargs)
+        target = self._target if self._target in GPUS else "cpu"
+        checks.prepare_tensors(
+            self._name, given, self._written, target, target in ("cpu", "vulkan")
+        )
+        sizes = checks.check_shapes(self._name, self._parameters, given)
+        if target == "cpu":
+            if self._launcher._launch(tuple(given.values()), True):
+                return
+        else:
+            arguments = for_vulkan(given) if target == "vulkan" else given
+            facts = facts_of(sizes, arguments)
+            if variant := next((x for x in self._variants if x.fits(facts)), None):
+                variant.run(facts, arguments, is_simulated=False)
+                copy_back(given, arguments, variant)
+                return
+        raise ArgumentError(
+            f"{self._name} was saved with no code for tensors of these strides and inner sizes",
+            "pass contiguous tensors of the declared shapes, or make such a call before saving",
+        )
+
+
+def load_kernel(path: str | os.PathLike[str]) -> LoadedKernel:
+    """Load what a compiled kernel's `save` wrote.
+
+    The file holds machine code, so load only what you would run as a program.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise LoadError(f"load_kernel got {path!r}", "give a path")
+    with open(path, "rb") as file:
+        try:
+            return LoadedKernel(zipfile.ZipFile(file), os.fspath(path))
+        except LoadError:
+            raise
+        except (
+            zipfile.BadZipFile,
+            zlib.error,
+            LookupError,
+            ValueError,
+            TypeError,
+            AttributeError,
+            RuntimeError,
+            OSError,
+            EOFError,
+        ) as error:
+            raise LoadError(
+                f"{os.fspath(path)} is truncated, damaged or not a saved kernel: {error}",
+                "save the kernel again",
+            ) from None

@@ -1,0 +1,104 @@
+"""Launches PTX through CUDA's driver and AMD code objects through HIP, on PyTorch's own streams."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from wave_lang.errors import LaunchError
+
+_MOST_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+_AMD = ("gfx942", "gfx950", "gfx1201")
+
+
+@functools.cache
+def targets_for(index: int) -> tuple[str, ...]:
+    """Those whose code runs on this `cuda` device, the best first."""
+    found = torch.cuda.get_device_properties(index)
+    if torch.version.hip:
+        return tuple(name for name in _AMD if name == found.gcnArchName.partition(":")[0])
+    return ("sm_90", "sm_80")[found.major < 9 :] if found.major >= 8 else ()
+
+
+def visible_target() -> str | None:
+    targets = targets_for(torch.cuda.current_device()) if torch.cuda.is_available() else ()
+    return targets[0] if targets else None
+
+
+@functools.cache
+def _library(is_amd: bool) -> Any:
+    """HIP must be the copy that PyTorch has loaded, or its streams would mean nothing."""
+    name = "libamdhip64.so" if is_amd else "libcuda.so.1"
+    mapped = (
+        line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()
+    )
+    try:
+        return ctypes.CDLL(next((path for path in mapped if name in os.path.basename(path)), name))
+    except OSError as error:
+        raise LaunchError(f"the GPU's driver cannot be loaded: {error}", "install it") from None
+
+
+class Function:
+    """A kernel on one device. It takes a pointer for each tensor, and then 32-bit constants."""
+
+    def __init__(
+        self, target: str, image: bytes, symbol: str, device: int, threads: int, shared_bytes: int
+    ) -> None:
+        self._is_amd, self._symbol, self._device = target in _AMD, symbol, device
+        self._library, self._threads = _library(self._is_amd), threads
+        # AMD's code states its own shared memory.
+        self._shared_bytes = 0 if self._is_amd else shared_bytes
+        self._context, self._handle, module = (ctypes.c_void_p() for _ in range(3))
+        if not self._is_amd:
+            ordinal = ctypes.c_int()
+            self._call("Init", 0)
+            self._call("DeviceGet", ctypes.byref(ordinal), device)
+            self._call("DevicePrimaryCtxRetain", ctypes.byref(self._context), ordinal)
+        with self._on_device():
+            self._call("ModuleLoadData", ctypes.byref(module), image + b"\0")
+            self._call("ModuleGetFunction", ctypes.byref(self._handle), module, symbol.encode())
+            if self._shared_bytes > 48 << 10:
+                self._call("FuncSetAttribute", self._handle, _MOST_DYNAMIC_SHARED, shared_bytes)
+
+    def _call(self, name: str, *arguments: Any) -> None:
+        name = ("hip" if self._is_amd else "cu") + name
+        if status := getattr(self._library, name)(*arguments):
+            raise LaunchError(
+                f"{name} failed for {self._symbol} with status {status}",
+                "check that the driver is recent, and that the tiles fit this card's shared memory",
+            )
+
+    @contextmanager
+    def _on_device(self) -> Iterator[None]:
+        before = ctypes.c_int()
+        if self._is_amd:
+            self._call("GetDevice", ctypes.byref(before))
+            self._call("SetDevice", self._device)
+        else:
+            self._call("CtxPushCurrent_v2", self._context)
+        try:
+            yield
+        finally:
+            if self._is_amd:
+                self._call("SetDevice", before)
+            else:
+                self._call("CtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
+
+    def launch(self, workgroups: int, pointers: Sequence[int], constants: Sequence[int]) -> None:
+        """Returns at once. Each value has 8 bytes, of which a constant uses the first 4."""
+        count = len(pointers) + len(constants)
+        values = (ctypes.c_uint64 * count)(*pointers, *constants)
+        first = ctypes.addressof(values)
+        places = (ctypes.c_void_p * count)(*range(first, first + 8 * count, 8))
+        stream = ctypes.c_void_p(torch.cuda.current_stream(self._device).cuda_stream)
+        shape = workgroups, 1, 1, self._threads, 1, 1, self._shared_bytes
+        with self._on_device():
+            name = "ModuleLaunchKernel" if self._is_amd else "LaunchKernel"
+            self._call(name, self._handle, *shape, stream, places, None)

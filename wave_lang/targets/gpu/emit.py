@@ -1,0 +1,192 @@
+"""From a kernel that has been through the GPU passes to an executable."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+
+from torch import fx
+from torch.fx import Node
+
+from wave_lang.ir import index, ops
+from wave_lang.ir.graph import carried_of, location_of, op_of, operands_of, type_of, yielded_of
+from wave_lang.ir.index import Expr
+from wave_lang.ir.types import Scalar
+from wave_lang.targets import arithmetic, executable
+from wave_lang.targets.executable import Executable
+from wave_lang.targets.gpu import access, exchange, pointwise, shared
+from wave_lang.targets.gpu import ops as gpu_ops
+from wave_lang.targets.gpu.code import GpuCode, bits_of
+from wave_lang.targets.gpu.hardware import byte_size
+from wave_lang.targets.gpu.kernel import GpuKernel
+from wave_lang.targets.gpu.layout import Point, group, layout_of
+from wave_lang.targets.gpu.thread import Registers, Thread
+from wave_lang.targets.mlir import Value
+
+
+def emit(
+    kernel: GpuKernel, name: str, with_locations: bool, attributes: Mapping[str, str] | None = None
+) -> Executable:
+    """`attributes` are LLVM's, for the function."""
+    gpu, code = kernel.gpu, GpuCode(kernel.gpu, kernel.threads, with_locations)
+    words = _words(kernel)
+    layout, workgroups = executable.pipeline_layout(kernel, words), executable.workgroups_of(kernel)
+    scalars = executable.load_words(code, kernel, words, layout)
+    for variable, expr in kernel.quotients.items():
+        if expr.variables.issubset(words):
+            code.variables[variable] = code.index(expr)
+    thread = Thread(code, kernel)
+    for tensor in kernel.buffers:
+        aligned = kernel.multiples.get(f"{tensor}.address", 1)
+        thread.memories[tensor] = executable.bind(code, kernel, layout, tensor, aligned), 0
+    _allocate(thread)
+
+    flat = code.pure("gpu.block_id x", "index", 0)
+    is_folded = gpu.vendor == "vulkan" and workgroups.interval()[1] > gpu.most_workgroups
+    if is_folded:
+        row = code.variable(code.pure("gpu.block_id y", "index", 0))
+        flat = code.index(row * gpu.most_workgroups + code.variable(flat))
+    executable.split_workgroup_id(code, kernel, flat)
+    is_real = code.compare("slt", flat, code.index(workgroups)) if is_folded else None
+    access.when(thread, is_real, partial(_Emitter(thread, scalars).region, kernel.body))
+
+    shape = f" workgroup_size = [{kernel.threads}, 1, 1] subgroup_size = {gpu.lanes}"
+    stated = executable.translation(shape)
+    if attributes:
+        pairs = ", ".join(f'"{key}" = "{value}"' for key, value in attributes.items())
+        stated = f"llvm_func_attrs = {{{pairs}}}, {stated}"
+    symbol, widest = executable.symbol_for(name), gpu.most_workgroups if is_folded else None
+    text = executable.source(symbol, layout, code.live_lines(), stated, widest)
+    return Executable(symbol, text, kernel, words, workgroups)
+
+
+def _words(kernel: GpuKernel) -> tuple[str, ...]:
+    """Only those that the code uses, since Vulkan promises room for no more than 16."""
+    strides = (stride for own in kernel.strides.values() for stride in own)
+    used = index.variables_in([*kernel.expressions(), *kernel.grid, *strides])
+    used |= index.variables_in(expr for name, expr in kernel.quotients.items() if name in used)
+    used |= {p.word for p in kernel.parameters if isinstance(p, Scalar)}
+    return tuple(x for x in executable.words_of(kernel) if x in used and x not in kernel.quotients)
+
+
+def _allocate(thread: Thread) -> None:
+    code, kernel = thread.code, thread.kernel
+    blocks = {
+        element: code.shared_block(element, size * 8 // bits_of(element))
+        for element, size in kernel.blocks.items()
+    }
+    for name, place in kernel.places.items():
+        dtype = (kernel.shared.get(name) or kernel.memories[name]).dtype
+        block, size = blocks[place.block], byte_size(dtype)
+        if kernel.gpu.vendor == "vulkan":
+            thread.memories[name] = block, place.offset // size
+        else:
+            element = arithmetic.memory_type(dtype)
+            thread.memories[name] = code.view(block, place.offset, element, place.size // size), 0
+
+
+class _Emitter:
+    def __init__(self, thread: Thread, scalars: Mapping[str, Value]) -> None:
+        self.thread, self.code, self.scalars = thread, thread.code, scalars
+        self.results: dict[Node, list[Registers]] = {}
+        self.fetches: list[Node] = []
+        """Those whose loads may not all be written yet."""
+
+    def region(self, graph: fx.Graph) -> None:
+        for node in graph.nodes:
+            op = op_of(node)
+            if op.writes or op.regions or op.is_volatile or isinstance(op, ops.Yield):
+                self._finish_fetches()
+            if not isinstance(op, ops.Carried | ops.Yield):
+                with self.code.at(location_of(node)):
+                    if registers := self._emit(node, op):
+                        self.thread.registers[node] = registers
+
+    def _finish_fetches(self) -> None:
+        for node in self.fetches:
+            with self.code.at(location_of(node)):
+                for point in self.thread.points(node):
+                    self.thread.registers[node][point]
+        self.fetches.clear()
+
+    def _emit(self, node: Node, op: ops.Op) -> Registers | None:
+        thread, code, found = self.thread, self.code, None
+        if isinstance(op, gpu_ops.Copy):
+            shared.emit_copy(thread, node, op)
+        elif isinstance(op, gpu_ops.Stage):
+            shared.emit_stage(thread, node, op)
+        elif isinstance(op, gpu_ops.Fetch):
+            self.fetches.append(node)
+            found = shared.fetched(thread, node, op)
+        elif isinstance(op, gpu_ops.Wait | gpu_ops.Drain):
+            code.wait_for_copies(op.pending if isinstance(op, gpu_ops.Wait) else 0)
+        elif isinstance(op, gpu_ops.Barrier):
+            code.barrier(op.tensors)
+        elif isinstance(op, gpu_ops.Hint):
+            code.hint(op.priority)
+        elif isinstance(op, ops.Access):
+            found = access.emit_access(thread, node, op)
+        elif isinstance(op, gpu_ops.Convert):
+            found = exchange.converted(thread, node)
+        elif isinstance(op, gpu_ops.Multiply):
+            found = exchange.multiplied(thread, node, op)
+        elif isinstance(op, ops.Reduce):
+            found = exchange.reduced(thread, node, op)
+        elif isinstance(op, ops.Scan):
+            found = exchange.scanned(thread, node, op)
+        elif isinstance(op, ops.Let):
+            code.variables[op.variable] = code.to_index(thread.registers[operands_of(node)[0]][{}])
+        elif isinstance(op, ops.Conditional):
+            code.branch(code.holds(op.condition), partial(self.region, op.body))
+        elif isinstance(op, ops.Loop):
+            self._loop(node, op)
+        elif isinstance(op, ops.Result):
+            found = self.results[operands_of(node)[0]][op.position]
+        elif isinstance(op, ops.Argument):
+            found = Registers(())
+            found[{}] = thread.narrow(self.scalars[op.parameter], op.dtype, is_rounded=True)
+        else:
+            pointwise.check(node)
+            found, points = Registers(type_of(node).dims), list(thread.points(node))
+            found.fill(points, (pointwise.element(thread, node, point) for point in points))
+        return found
+
+    def _vectors(self, slot: Node) -> list[list[Point]]:
+        """A carried value stays in the vectors that it is loaded or multiplied in."""
+        is_apart = self.thread.gpu.vendor == "vulkan" or type_of(slot).dtype.bitwidth() == 1
+        bits = () if is_apart else layout_of(slot).vector
+        return [group(point, bits) for point in self.thread.points(slot, bits)]
+
+    def _loop(self, loop: Node, op: ops.Loop) -> None:
+        thread, code, slots = self.thread, self.code, carried_of(loop)
+        vectors = list(map(self._vectors, slots))
+
+        def packed(values: Iterable[Node]) -> list[Value]:
+            return [
+                code.pack([thread.registers[value][point] for point in points])
+                for value, own in zip(values, vectors, strict=True)
+                for points in own
+            ]
+
+        def unpacked(values: Iterable[Value]) -> list[Registers]:
+            rest, found = iter(values), [Registers(type_of(slot).dims) for slot in slots]
+            for registers, own in zip(found, vectors, strict=True):
+                for points in own:
+                    registers.fill(points, code.unpack(next(rest)))
+            return found
+
+        def step(carried: Sequence[Value]) -> list[Value]:
+            thread.registers.update(zip(slots, unpacked(carried), strict=True))
+            self.region(op.body)
+            return packed(yielded_of(loop))
+
+        def counted(counter: Expr, carried: Sequence[Value]) -> list[Value]:
+            assert isinstance(op, ops.Iterate)
+            code.variables[op.counter] = code.index(counter)
+            return step(carried)
+
+        first = packed(operands_of(loop))
+        if isinstance(op, ops.Iterate):
+            self.results[loop] = unpacked(code.loop(op.count, counted, first))
+        else:
+            self.results[loop] = unpacked(code.repeat(first, step))

@@ -1,0 +1,163 @@
+"""A kernel on its way through the GPU passes, with what they have decided so far."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
+
+from torch.fx import Node
+
+from wave_lang.errors import ConstraintError
+from wave_lang.ir import index
+from wave_lang.ir.dtypes import DataType
+from wave_lang.ir.graph import Builder
+from wave_lang.ir.index import Expr
+from wave_lang.ir.kernel import Dimension, Kernel
+from wave_lang.ir.ops import Op
+from wave_lang.ir.types import Dims, show
+from wave_lang.targets.gpu.hardware import Gpu, byte_size
+from wave_lang.targets.gpu.layout import Layout
+
+
+Row = TypeVar("Row", int, Any)
+
+
+@dataclass(frozen=True)
+class SharedTile:
+    """Row-major, but that a row may be padded, and its columns swizzled.
+
+    Column `c` of row `r` is at `c ^ swizzle(r)`, where `r` is the coordinate of `dims[-2]`.
+    """
+
+    dims: Dims
+    sizes: tuple[int, ...]
+    dtype: DataType
+    copies: int = 1
+    padding: int = 0
+    shifts: tuple[int, ...] = ()
+    unit: int = 1
+    period: int = 1
+
+    def swizzle(self, row: Row) -> Row:
+        """Linear in the row's bits, so a thread's part and a register's can be taken apart."""
+        total: Any = row * 0
+        for shift in self.shifts:
+            total = total ^ (row >> shift)
+        return cast(Row, total % self.period * self.unit)
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        sizes = (*self.sizes[:-1], *(n + self.padding for n in self.sizes[-1:]))
+        return tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
+
+    @property
+    def elements(self) -> int:
+        """In one copy."""
+        return self.sizes[0] * self.strides[0] if self.sizes else 1
+
+    @property
+    def bytes(self) -> int:
+        return self.copies * self.elements * byte_size(self.dtype)
+
+    def __str__(self) -> str:
+        text = f"{self.dtype}{show(self.dims)} {'x'.join(map(str, self.sizes))}"
+        text += f" copies={self.copies}" * (self.copies > 1)
+        text += f" padding={self.padding}" * bool(self.padding)
+        if self.shifts:
+            row = " ^ ".join(f"row >> {shift}" for shift in self.shifts)
+            text += f" swizzle=({row}) % {self.period} * {self.unit}"
+        return text
+
+
+@dataclass(frozen=True)
+class Place:
+    """Bytes of shared memory, and the first and last operations during which they are in use."""
+
+    block: str
+    offset: int
+    size: int
+    first: int
+    last: int
+
+    def overlaps(self, other: Place) -> bool:
+        begin, end = max(self.offset, other.offset), min(self.end, other.end)
+        return self.block == other.block and begin < end
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.size
+
+
+@dataclass(frozen=True)
+class Slot:
+    """An operation's place in the schedule of a loop."""
+
+    label: str
+    stage: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuKernel(Kernel):
+    """A tile is the whole workgroup's. After `localise`, its coordinates count from 0."""
+
+    gpu: Gpu
+    multiples: Mapping[str, int] = field(default_factory=dict)
+    """What is known to divide a variable. `x.address` is that of tensor `x`, in elements."""
+    wished_waves: Mapping[str, int] = field(default_factory=dict)
+    quotients: Mapping[str, Expr] = field(default_factory=dict)
+    """Variables that stand for a size divided by its known factor."""
+    strides: Mapping[str, tuple[Expr, ...]] = field(default_factory=dict)
+    waves: tuple[str | None, ...] = ()
+    """For each bit of the wave's id, the dimension that it splits in the results of an mma."""
+    layouts: Mapping[frozenset[str], Layout] = field(default_factory=dict)
+    """The layout of most tiles with these dimensions, or with some of them."""
+    shared: Mapping[str, SharedTile] = field(default_factory=dict)
+    places: Mapping[str, Place] = field(default_factory=dict)
+    """Of the shared tiles and the allocations."""
+    schedules: tuple[tuple[str, tuple[Slot, ...]], ...] = ()
+
+    @property
+    def threads(self) -> int:
+        return self.gpu.lanes << len(self.waves)
+
+    @property
+    def blocks(self) -> dict[str, int]:
+        """The size of each block of shared memory."""
+        ends = sorted((place.block, place.end) for place in self.places.values())
+        return dict(ends)
+
+    def sizes(self, dims: Iterable[str]) -> dict[str, int]:
+        return {dim: self.dimensions[dim].tile for dim in dims}
+
+    def elements(self, dims: Iterable[str]) -> int:
+        return math.prod(self.sizes(dims).values())
+
+    def remarks(self) -> Iterator[str]:
+        if self.layouts:
+            yield f"threads {self.threads}"
+        yield from (f"layout {show(tuple(sorted(d)))} {x}" for d, x in self.layouts.items())
+        yield from (f"shared {name}: {tile}" for name, tile in self.shared.items())
+        yield from (f"place {name}: bytes {p.offset} to {p.end}" for name, p in self.places.items())
+
+    def too_large(self, what: str, amount: int, limit: int, dims: Iterable[str]) -> ConstraintError:
+        """The cure names the largest of these dimensions that the author knows."""
+        own = [dim for dim in dims if "." not in dim] or list(self.dimensions)
+        widest = max((self.dimensions[dim] for dim in own), key=lambda dim: dim.tile)
+        return ConstraintError(
+            f"{self.name} needs {amount:,} {what}, and the limit on {self.gpu.name} is {limit:,}",
+            f"make the tile of {widest.name} smaller than {widest.tile}, with a loop if need be",
+            self.location,
+        )
+
+
+def local_dimension(name: str, size: int) -> Dimension:
+    """Its span is 0, as no step of a loop moves it."""
+    return Dimension(name, index.wrap(size), size, index.ZERO)
+
+
+def placed(builder: Builder, layout: Layout, op: Op, *operands: Node) -> Node:
+    node = builder.add(op, *operands)
+    node.meta["notes"] = {**node.meta["notes"], "layout": layout}
+    return node

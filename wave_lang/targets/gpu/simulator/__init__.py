@@ -1,0 +1,4 @@
+"""Runs the MLIR of a GPU kernel on CPU tensors, and reports what would go wrong on a GPU.
+
+It shares nothing with the emitter but that text: even its lane layouts are IREE's own.
+"""

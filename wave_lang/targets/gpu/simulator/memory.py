@@ -1,0 +1,136 @@
+"""Memory that remembers who touched each cell last, and so notices what a barrier should part."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from wave_lang.errors import KernelWarning, SimulationError
+from wave_lang.targets.gpu.simulator.arithmetic import Array
+from wave_lang.targets.gpu.simulator.program import Operation
+
+THREADS = 2048
+"""A stamp is a phase times this, plus a thread. A phase is a workgroup between two barriers."""
+PHASES = 1 << 30
+_MANY = THREADS - 1
+_BARRIER = "if this is the kernel's own MLIR, it is a bug in wave_lang; else add a gpu.barrier"
+
+
+def fault(op: Operation, problem: str, cure: str) -> SimulationError:
+    return SimulationError(problem, cure, op.location)
+
+
+@dataclass(frozen=True)
+class Access:
+    """Of one operation: for each thread that takes part, its stamp and its cells."""
+
+    op: Operation
+    cells: Array
+    stamps: Array
+    """A column."""
+
+    def of(self, chosen: Any) -> Access:
+        return Access(self.op, self.cells[chosen], self.stamps[chosen])
+
+
+class _History:
+    def __init__(self, size: int) -> None:
+        self.stamps, self.ops = np.full(size, -THREADS), np.zeros(size, "i4")
+
+    def rivals(self, access: Access) -> Array:
+        """Where another thread has been in the same phase."""
+        before = self.stamps[access.cells]
+        return (before != access.stamps) & (before // THREADS == access.stamps // THREADS)  # type: ignore[no-any-return]
+
+    def record(self, access: Access, number: int) -> None:
+        is_shared = self.rivals(access)
+        self.stamps[access.cells], self.ops[access.cells] = access.stamps, number
+        is_shared |= self.stamps[access.cells] != access.stamps
+        if is_shared.any():
+            stamps = np.broadcast_to(access.stamps | _MANY, is_shared.shape)
+            self.stamps[access.cells[is_shared]] = stamps[is_shared]
+
+
+class Memory:
+    """A tensor, or the shared memory of a batch of workgroups. A cell is its smallest element."""
+
+    def __init__(self, name: str, cells: Array, is_shared: bool, may_change: bool = True) -> None:
+        self.name, self.cells, self.is_shared, self.may_change = name, cells, is_shared, may_change
+        size = len(cells) * may_change
+        self.reads, self.writes = _History(size), _History(size)
+        self.awaited = np.zeros(size * is_shared, bool)
+        self.ops: dict[Operation, int] = {}
+        self.warned: set[Operation] = set()
+        self.takes_turns = False
+        """Whether workgroups overwrite each other's values on purpose."""
+
+    def _number(self, op: Operation) -> int:
+        return self.ops.setdefault(op, len(self.ops))
+
+    def _race(self, access: Access, verb: str, where: Array, history: _History) -> SimulationError:
+        row, column = np.argwhere(where)[0]
+        cell, stamp = access.cells[row, column], int(access.stamps[row, 0])
+        other, op = history.stamps[cell] % THREADS, list(self.ops)[history.ops[cell]]
+        who = "other threads have" if other == _MANY else f"thread {other} has"
+        return fault(
+            access.op,
+            f"a race: thread {stamp % THREADS} of workgroup {stamp // THREADS // PHASES} {verb} "
+            f"{self.name} that {who} {'read' if history is self.reads else 'written'} "
+            f"at {op.location or op.name}, and the barrier between them is missing",
+            _BARRIER,
+        )
+
+    def _check_arrived(self, access: Access, verb: str) -> None:
+        if self.is_shared and self.awaited[access.cells].any():
+            raise fault(
+                access.op,
+                f"this {verb} shared memory that an asynchronous copy is to fill, before its wait",
+                "wait for the copy first",
+            )
+
+    def load(self, access: Access, is_atomic: bool = False) -> Array:
+        if self.may_change:
+            self._check_arrived(access, "reads")
+            rivals = self.writes.rivals(access)
+            if is_atomic and rivals.any():
+                are_plain = np.array(["atomic" not in op.name for op in self.ops])
+                rivals &= are_plain[self.writes.ops[access.cells]]
+            if rivals.any():
+                raise self._race(access, "reads", rivals, self.writes)
+            if self.is_shared and (self.writes.stamps[access.cells] < 0).any():
+                raise fault(
+                    access.op, "this reads uninitialised shared memory", "write all of it first"
+                )
+            if not is_atomic:
+                self.reads.record(access, self._number(access.op))
+        return self.cells[access.cells]
+
+    def claim(self, access: Access) -> None:
+        """Checks that the cells may be written now."""
+        if not self.may_change:
+            raise fault(access.op, f"this writes {self.name}, an input", "declare it written")
+        self._check_arrived(access, "writes")
+        if (rivals := self.reads.rivals(access)).any():
+            raise self._race(access, "writes", rivals, self.reads)
+
+    def store(self, access: Access, values: Array, is_atomic: bool = False) -> None:
+        self.claim(access)
+        before, earlier = self.cells[access.cells], self.writes.stamps[access.cells]
+        rivals = self.writes.rivals(access)
+        if not self.is_shared and not self.takes_turns:
+            rivals |= (earlier >= 0) & (
+                earlier // THREADS // PHASES != access.stamps // THREADS // PHASES
+            )
+        self.cells[access.cells] = values
+        rivals = (rivals & (before != values)) | (self.cells[access.cells] != values)
+        if rivals.any() and not is_atomic:
+            problem = f"a race: threads write different values to one place in {self.name}"
+            if self.is_shared:
+                raise fault(access.op, problem, "give each its own, or part them by a barrier")
+            if access.op not in self.warned and (at := access.op.location):
+                self.warned.add(access.op)
+                warnings.warn_explicit(problem, KernelWarning, at.file, at.line)
+        self.writes.record(access, self._number(access.op))
