@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import build, close, compiled, same
+from helpers import aim, build, close, compiled, same
 from template_cases import (
     CASES,
     DENSE,
@@ -71,7 +71,8 @@ def test_mxfp4_gemms(name, shuffled, target):
     kernel, options = getattr(tagged_mxfp4_gemm, f"get_tagged_{name}")(
         (64, 96, 512), block_shape=(32, 32, 256)
     )
-    options.target, c = target, torch.zeros(64, 96)
+    c = torch.zeros(64, 96)
+    aim(options, target)
     given = [mxfp_utils.e8m0_shuffle(s) if shuffled else s for s in scales]
     b = mxfp_utils.b_preshuffle(w.T) if "b" in shuffled else w.T
     wave_compile(options, kernel)(x, given[0], b, given[1], c)

@@ -14,6 +14,7 @@ import sympy
 from wave_lang._location import LocationCaptureConfig, LocationCaptureLevel
 from wave_lang.errors import OptionError
 from wave_lang.frontend.annotations import AddressSpace
+from wave_lang.frontend.symbols import MOST_TILE
 from wave_lang.launch import drivers
 from wave_lang.targets.gpu.hardware import GPUS
 
@@ -186,6 +187,10 @@ def target_of(options: WaveCompileOptions) -> str:
         source = "target" if options.target else "WAVE_DEFAULT_ARCH"
         raise OptionError(f"{source} is {target!r}", f"choose one of {', '.join(TARGETS)}")
     return target
+
+
+def subs_for(target: str) -> dict[str, Any]:
+    return {MOST_TILE.name: GPUS[target].most_tile} if target in GPUS else {}
 
 
 def cpu_name(target_cpu: str | None) -> str:

@@ -48,7 +48,7 @@ class _Recomputer(Rewriter):
                 moved: dict[Node, Node] = {}
                 for old in chain:
                     sources = (moved.get(x, x) for x in operands_of(old))
-                    moved[old] = self.add(_moved(op_of(old), op.dim, op.at), *sources)
+                    moved[old] = self.add(moved_to(op_of(old), op.dim, op.at), *sources)
                 value = moved.get(operands[0], operands[0])
                 return self.add(ops.Broadcast(type_of(node).dims), value)
         return self.copy(node, op, operands)
@@ -72,7 +72,7 @@ class _Recomputer(Rewriter):
         return list(chain) if reach(last, 0) else None
 
 
-def _moved(op: ops.Op, dim: str, at: Expr) -> ops.Op:
+def moved_to(op: ops.Op, dim: str, at: Expr) -> ops.Op:
     op = op.substitute({str(ops.coordinate(dim)): at})
     if not isinstance(op, ops.Read | ops.Broadcast):
         return op

@@ -46,6 +46,8 @@ SHARED_ADDRESS_SPACE = index_symbol("$SHARED_ADDRESS_SPACE")
 THREAD_IDS = tuple(index_symbol(f"$T{axis}") for axis in range(3))
 THREAD_0, THREAD_1, THREAD_2 = THREAD_IDS
 DEVICE_IDS = tuple(index_symbol(f"$DD{axis}") for axis in range(3))
+MOST_TILE = index_symbol("$MOST_TILE")
+"""For the library: how long a tile the target has room for. A CPU has no limit."""
 ITER_ARG = "$GET_ITER_ARG_"
 
 
@@ -75,7 +77,7 @@ class Resolver:
     """Converts sympy to index expressions, replacing the symbols that have values."""
 
     def __init__(self, subs: Mapping[str, Any]) -> None:
-        self.subs = subs
+        self.subs = {MOST_TILE.name: 1 << 30, **subs}
         self.unresolved: dict[str, Location | None] = {}
         """Each symbol that was met without a value, and where it was first met."""
         self.set_symbols: dict[str, Expr] = {}

@@ -97,7 +97,8 @@ def shuffle(arg: Tile, offset: Any, width: Any, mode: Any, *, tag: str | None = 
             ShuffleMode.UP: own - offset,
             ShuffleMode.IDX: index.wrap(offset % width),
         }[mode]
-        return lane + index.less(-1, other) * index.less(other, width) * (other - own)
+        is_inside = index.less(-1, other) * index.less(other, width)
+        return index.wrap(lane + is_inside * (other - own))
 
     with trace.tagged(tag):
         return Tile(trace.threads.from_lane(node, partner))

@@ -29,6 +29,7 @@ from wave_lang.compiler.options import (
     cpu_name,
     location_level,
     named_subs,
+    subs_for,
     symbol_name,
     target_of,
 )
@@ -77,7 +78,7 @@ class _Callable(Launcher):
     def _signature(self) -> Kernel | Outline:
         raise NotImplementedError
 
-    def _graph(self, sizes: Mapping[str, int]) -> Kernel:
+    def _graph(self, sizes: Mapping[str, int], target: str = "cpu") -> Kernel:
         raise NotImplementedError
 
     @functools.cached_property
@@ -129,7 +130,7 @@ class _Callable(Launcher):
 
     def _run(self, place: Place, sizes: Mapping[str, int], arguments: Mapping[str, Any]) -> None:
         if place.target in GPUS:
-            self._gpu_calls.run(place, sizes, arguments, partial(self._variant_for, sizes))
+            self._gpu_calls.run(place, sizes, arguments, partial(self._variant_for, place, sizes))
             return
         if place.target == "interpreter":
             with torch.no_grad():
@@ -142,7 +143,7 @@ class _Callable(Launcher):
                 with Compiling.lock:
                     # Another thread may have compiled the variant while this one waited.
                     if not launch():
-                        variant = self._variant_for(sizes, arguments)
+                        variant = self._variant_for(place, sizes, arguments)
                         self._load(compile_binary(variant, self._machine, self._options))
                         if not launch():
                             raise CompileError(
@@ -154,12 +155,14 @@ class _Callable(Launcher):
                 "use larger tiles",
             ) from None
 
-    def _variant_for(self, sizes: Mapping[str, int], arguments: Mapping[str, Any]) -> Kernel:
+    def _variant_for(
+        self, place: Place, sizes: Mapping[str, int], arguments: Mapping[str, Any]
+    ) -> Kernel:
         def fits(buffer: Buffer, axis: int) -> bool:
             size = arguments[buffer.name].shape[axis]
             return bool(size == checks.evaluate(buffer.declared[axis], sizes))
 
-        kernel = _with_declared_sizes(self._graph(sizes), fits)
+        kernel = _with_declared_sizes(self._graph(sizes, place.target), fits)
         parameters = tuple(
             replace(p, layout=checks.layout_of(arguments[p.name])) if isinstance(p, Buffer) else p
             for p in kernel.parameters
@@ -215,11 +218,12 @@ class WaveKernel(_Callable):
                 self._variables = variables
             return self._outline
 
-    def _graph(self, sizes: Mapping[str, int]) -> Kernel:
+    def _graph(self, sizes: Mapping[str, int], target: str = "cpu") -> Kernel:
         outline = self._signature()
         fixed = {s: n for s, n in sizes.items() if s in outline.fixed}
         try:
-            kernel = self._definition.build({**self._subs, **fixed}, sizes.keys() - fixed.keys())
+            subs = {**self._subs, **fixed, **subs_for(target)}
+            kernel = self._definition.build(subs, sizes.keys() - fixed.keys())
         except MissingSymbolError as error:
             raise MissingSymbolError(
                 error.problem,
@@ -319,7 +323,7 @@ class CompiledKernel(_Callable):
             )
         return self._kernel
 
-    def _graph(self, sizes: Mapping[str, int]) -> Kernel:
+    def _graph(self, sizes: Mapping[str, int], target: str = "cpu") -> Kernel:
         return self._kernel
 
 
@@ -357,9 +361,10 @@ def wave_compile(
     options.target = target
     check_options(options)
     dynamic = {symbol_name(s, "dynamic_symbols") for s in options.dynamic_symbols or ()}
+    subs = named_subs(options.subs) | subs_for(target)
     token = LEVEL.set(location_level(options))
     try:
-        graph = definition_of(kernel, "wave_compile").build(named_subs(options.subs), dynamic)
+        graph = definition_of(kernel, "wave_compile").build(subs, dynamic)
     finally:
         LEVEL.reset(token)
     return CompiledKernel(

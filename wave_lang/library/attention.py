@@ -23,10 +23,10 @@ from wave_lang.language import tiles
 from wave_lang.language.elementwise import cast
 from wave_lang.language.memory import read, write
 from wave_lang.library import flash
-from wave_lang.library.factory import make_operator
+from wave_lang.library.factory import fitted, make_operator
 from wave_lang.torch_ops.operator import KernelOperator
 
-_TILE = 64
+_TILE = fitted(64)
 
 
 @dataclass(frozen=True)

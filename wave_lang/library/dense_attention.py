@@ -11,7 +11,7 @@ import torch
 
 from wave_lang.errors import UnsupportedError
 from wave_lang.frontend.annotations import ExactLayout
-from wave_lang.frontend.constraints import TilingConstraint, WaveConstraint
+from wave_lang.frontend.constraints import TilingConstraint, WaveConstraint, WorkgroupConstraint
 from wave_lang.frontend.symbols import IndexExpr, get_workgroup_symbol
 from wave_lang.frontend.tracer import Tile
 from wave_lang.ir import dtypes
@@ -25,6 +25,7 @@ from wave_lang.library.factory import (
     Dims,
     any_length,
     block,
+    fitted,
     hardware,
     make_kernel,
     shared_out,
@@ -93,12 +94,17 @@ class DenseAttention:
             "c": tensor(self.c, self.output_dtype),
         }
         constraints = [
-            *shared_out(self.queries, depth, *reversed(batch)),
-            WaveConstraint(self.queries, block(self.queries) / self.waves),
+            WorkgroupConstraint(self.queries, self._query_tile, 0),
+            *shared_out(self.queries, depth, *reversed(batch))[1:],
+            WaveConstraint(self.queries, self._query_tile / self.waves),
             self._visible_keys(),
             hardware(self.mma_type),
         ]
         return make_kernel(attention, parameters, constraints)
+
+    @property
+    def _query_tile(self) -> IndexExpr:
+        return fitted(block(self.queries), self.waves)
 
     def _narrowed(self, x: Tile) -> Tile:
         return cast(x, self.quantized) if self.quantized else x
@@ -114,11 +120,11 @@ class DenseAttention:
 
     def _visible_keys(self) -> TilingConstraint:
         """Tiles of keys that no query of the workgroup sees are skipped."""
-        step = block(self.keys)
+        step = fitted(block(self.keys))
         if not self.is_causal:
             return TilingConstraint(self.keys, step)
-        first_query = get_workgroup_symbol(0) * block(self.queries)
-        last = sympy.ceiling(sympy.Min(first_query + block(self.queries), self.keys) / step)
+        first_query = get_workgroup_symbol(0) * self._query_tile
+        last = sympy.ceiling(sympy.Min(first_query + self._query_tile, self.keys) / step)
         first = sympy.Max(first_query - self.window, 0) // step if self.window > 0 else 0
         return TilingConstraint(self.keys, step, iters=last - first, start=first * step)
 

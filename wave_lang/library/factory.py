@@ -6,13 +6,14 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import sympy
 from torch import Tensor
 
 from wave_lang.errors import OptionError
 from wave_lang.frontend.annotations import ExactLayout, Memory, MemoryLayout
 from wave_lang.frontend.constraints import Constraint, HardwareConstraint, WorkgroupConstraint
 from wave_lang.frontend.definition import Definition
-from wave_lang.frontend.symbols import SHARED_ADDRESS_SPACE, IndexExpr, index_symbol, sym
+from wave_lang.frontend.symbols import MOST_TILE, SHARED_ADDRESS_SPACE, IndexExpr, index_symbol, sym
 from wave_lang.ir.dtypes import DataType
 from wave_lang.language.kernel import WaveKernel
 from wave_lang.torch_ops.operator import KernelOperator
@@ -41,6 +42,11 @@ def plain(dims: Dims, dtype: DataType, staged: bool = False) -> Any:
 def block(dim: IndexExpr) -> IndexExpr:
     """The symbol of a dimension's tile size. Wave's `N_Q` is named `N_D`."""
     return index_symbol("BLOCK_" + {"N_D": "N_Q"}.get(dim.name, dim.name))
+
+
+def fitted(size: IndexExpr | int, waves: int = 1) -> IndexExpr:
+    """The tile size, or a smaller one for as many waves where the target has less room."""
+    return sympy.Min(size, sympy.ceiling(MOST_TILE / waves) * waves)
 
 
 def shared_out(*dims: IndexExpr) -> list[Constraint]:

@@ -30,6 +30,7 @@ from wave_lang.library.factory import (
     Subs,
     any_length,
     block,
+    fitted,
     hardware,
     make_kernel,
     plain,
@@ -39,7 +40,6 @@ from wave_lang.library.indexing import at, load, store
 from wave_lang.library.shapes import D_KV, D_Q, H_KV, N_KV, N_Q, AttentionShape, H
 
 S, FIRST, LONGEST = sym.S, sym.FIRST_TOKEN, sym.MAX_EXTEND_SEQ_LEN
-_FIRST_QUERY = get_workgroup_symbol(0) * block(N_Q)
 Shape = Sequence[int]
 
 
@@ -63,6 +63,14 @@ class RaggedAttention:
         tiles = {N_Q: math.lcm(queries, self.waves), N_KV: 96, D_KV: shape.head_size_kv}
         return settings(sizes, {**tiles, H: 1, S: 1})
 
+    @property
+    def _query_tile(self) -> IndexExpr:
+        return fitted(block(N_Q), self.waves)
+
+    @property
+    def _first_query(self) -> IndexExpr:
+        return get_workgroup_symbol(0) * self._query_tile
+
     def _tokens(self) -> dict[str, Any]:
         return {
             "q": any_length([N_Q, H, D_Q], self.dtype, self.q_shape),
@@ -79,12 +87,14 @@ class RaggedAttention:
         self, body: Callable[..., None], inputs: dict[str, Any], longest: Any, sequences: Any
     ) -> WaveKernel:
         constraints: list[Constraint] = [
-            WorkgroupConstraint(N_Q, block(N_Q), 0, iters=sympy.ceiling(longest / block(N_Q))),
+            WorkgroupConstraint(
+                N_Q, self._query_tile, 0, iters=sympy.ceiling(longest / self._query_tile)
+            ),
             WorkgroupConstraint(D_KV, block(D_KV), 1),
             WorkgroupConstraint(H, block(H), 2),
             WorkgroupConstraint(S, block(S), 3, iters=sequences),
-            WaveConstraint(N_Q, block(N_Q) / self.waves),
-            TilingConstraint(N_KV, block(N_KV)),
+            WaveConstraint(N_Q, self._query_tile / self.waves),
+            TilingConstraint(N_KV, fitted(block(N_KV))),
             hardware(self.mma_type, [H, S]),
         ]
         result = any_length([N_Q, H, D_KV], self.output_dtype, self.o_shape)
@@ -103,7 +113,7 @@ class RaggedAttention:
         set_symbol(N_Q, length)
         tokens = {N_Q: FIRST + at(N_Q)}
 
-        @conditional(length > _FIRST_QUERY)
+        @conditional(length > self._first_query)
         def has_queries() -> None:
             queries = load(q, [H, N_Q, D_Q], tokens)
             softmax = attend(flash.Softmax.begin([H, N_Q], D_KV), queries)
@@ -189,7 +199,7 @@ class RaggedAttention:
             def attend(softmax: flash.Softmax, queries: Tile) -> flash.Softmax:
                 caches = more["k_cache"], more["v_cache"]
                 softmax = self._through(softmax, queries, caches, cached, cached_token, any_scores)
-                seen = minimum(new, _FIRST_QUERY + block(N_Q)) if is_causal else new
+                seen = minimum(new, self._first_query + self._query_tile) if is_causal else new
                 return self._through(softmax, queries, (k, v), seen, adjust=new_scores)
 
             self._sequence(q, c, first, new, attend)

@@ -32,11 +32,11 @@ def _polynomial(code: Code, x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
-def _odd_polynomial(code: Code, x: Value, coefficients: Sequence[float]) -> Value:
+def odd_polynomial(code: Code, x: Value, coefficients: Sequence[float]) -> Value:
     return code.op("arith.mulf", x, _polynomial(code, code.op("arith.mulf", x, x), coefficients))
 
 
-def _clamp(code: Code, x: Value, low: float, high: float) -> Value:
+def clamp(code: Code, x: Value, low: float, high: float) -> Value:
     """Keeps NaN, and is one instruction for each side."""
     x = code.select(code.compare("ogt", low, x), low, x)
     return code.select(code.compare("olt", high, x), high, x)
@@ -49,14 +49,14 @@ def _power_of_two(code: Code, n: Value) -> Value:
 
 
 def exp2(code: Code, x: Value) -> Value:
-    x = _clamp(code, x, -127.0, 128.0)
+    x = clamp(code, x, -127.0, 128.0)
     n = code.op("math.floor", x)
     fraction = _polynomial(code, code.op("arith.subf", x, n), _EXP2)
     return code.op("arith.mulf", fraction, _power_of_two(code, n))
 
 
 def exp(code: Code, x: Value) -> Value:
-    x = _clamp(code, x, -88.0, 89.0)
+    x = clamp(code, x, -88.0, 89.0)
     n = code.op("math.floor", code.op("arith.mulf", x, 1 / math.log(2)))
     rest = fma(code, n, _LN2_HIGH - math.log(2), fma(code, n, -_LN2_HIGH, x))
     return code.op("arith.mulf", _polynomial(code, rest, _EXP), _power_of_two(code, n))
@@ -64,7 +64,7 @@ def exp(code: Code, x: Value) -> Value:
 
 def erf(code: Code, x: Value) -> Value:
     square = code.op("arith.mulf", x, x)
-    top = _odd_polynomial(code, x, _ERF_TOP)
+    top = odd_polynomial(code, x, _ERF_TOP)
     near = code.op("arith.divf", top, _polynomial(code, square, _ERF_BOTTOM))
     is_far = code.compare("ogt", square, _ERF_LIMIT**2)
     return code.select(is_far, code.op("math.copysign", 1.0, x), near)
@@ -74,7 +74,7 @@ def sinh(code: Code, x: Value) -> Value:
     """A series near 0, where the exponentials would cancel."""
     size = code.op("math.absf", x)
     series = [1 / math.factorial(n) for n in range(1, 12, 2)]
-    near = _odd_polynomial(code, x, series)
+    near = odd_polynomial(code, x, series)
     root = exp(code, code.op("arith.mulf", size, 0.5))
     half = code.op("arith.mulf", code.op("arith.mulf", root, 0.5), root)
     far = code.op(
@@ -91,9 +91,9 @@ def sine(code: Code, x: Value, quarter_turns: int) -> Value:
     offset = code.op("arith.subf", turns, shift)
     high = round(math.pi * 2**24) / 2**24
     rest = fma(code, offset, high - math.pi - math.sin(math.pi), fma(code, offset, -high, wide))
-    angle = _clamp(code, code.convert("truncf", rest, "f32"), -1.6, 1.6)
+    angle = clamp(code, code.convert("truncf", rest, "f32"), -1.6, 1.6)
     series = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)]
-    result = _odd_polynomial(code, angle, series)
+    result = odd_polynomial(code, angle, series)
     halved = code.op("arith.mulf", turns, 0.5)
     is_even = code.compare("oeq", halved, code.op("math.floor", halved))
     return code.select(is_even, result, code.op("arith.negf", result))
@@ -114,7 +114,7 @@ def logarithm(code: Code, x: Value, base: float) -> Value:
         "arith.divf", code.op("arith.subf", mantissa, 1.0), code.op("arith.addf", mantissa, 1.0)
     )
     series = [2 / n / math.log(base) for n in range(1, 10, 2)]
-    rest = _odd_polynomial(code, ratio, series)
+    rest = odd_polynomial(code, ratio, series)
     result = fma(code, code.convert("sitofp", power, "f32"), math.log(2, base), rest)
     result = code.select(code.compare("oeq", x, math.inf), math.inf, result)
     result = code.select(code.compare("oeq", x, 0.0), -math.inf, result)
@@ -139,7 +139,7 @@ def _atan(code: Code, x: Value) -> Value:
     bottom = code.select(is_low, 1.0, code.select(is_high, x, code.op("arith.addf", x, 1.0)))
     centre = code.select(is_high, code.constant(math.pi / 2, "f32"), math.pi / 4)
     series = [(-1) ** n / (2 * n + 1) for n in range(9)]
-    near = _odd_polynomial(code, code.op("arith.divf", top, bottom), series)
+    near = odd_polynomial(code, code.op("arith.divf", top, bottom), series)
     return code.op("arith.addf", code.select(is_low, 0.0, centre), near)
 
 

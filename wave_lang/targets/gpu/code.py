@@ -38,6 +38,11 @@ class GpuCode(Code):
         self._pure.add(value.name)
         return value
 
+    def convert(self, name: str, x: Value, element: str) -> Value:
+        if name == "index_castui" and self.gpu.vendor == "vulkan":  # which has none from i1
+            name, x = "index_cast", super().convert("extui", x, "i32")
+        return super().convert(name, x, element)
+
     def live_lines(self) -> list[str]:
         """Without the pure operations that nothing uses."""
         used: set[str] = set()
@@ -228,6 +233,11 @@ class GpuCode(Code):
             return self.pure(f"rocdl.exp2 {x} f32 -> f32", "f32", 0, x)
         assembly = f'"ex2.approx.ftz.f32 $0, $1;", "=f,f" {x} : (f32) -> f32'
         return self.pure(f"llvm.inline_asm {assembly}", "f32", 0, x)
+
+    def fma(self, a: Value, b: Value | float, c: Value) -> Value:
+        b = b if isinstance(b, Value) else self.constant(b, a.element)
+        is_vulkan = self.gpu.vendor == "vulkan"
+        return self.op("math.fma", a, b, c) if is_vulkan else self.intrinsic("fma", a, b, c)
 
     def _flat(self, x: Value, kind: str) -> Value:
         return self.pure(f"vector.shape_cast {x} : {kind} to {x.type}", x.element, x.lanes, x)

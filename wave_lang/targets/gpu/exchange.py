@@ -155,8 +155,6 @@ def multiplied(thread: Thread, node: Node, op: Multiply) -> Registers:
 
     first = [vector(acc, point, bits) for point in points]
     is_scalar = instruction.kind == "fma"
-    if is_scalar:
-        multiply, add = (_combiner(thread, x, op.dtype) for x in (functions.MUL, functions.ADD))
     # NVIDIA's integer sums saturate, which no tile's own products can make them do.
     is_apart = instruction.kind == "mma.sync" and not dtypes.is_float(op.dtype)
     totals = [code.constant(0, x.element, x.lanes) for x in first] if is_apart else list(first)
@@ -171,7 +169,10 @@ def multiplied(thread: Thread, node: Node, op: Multiply) -> Registers:
                     arithmetic.cast(code, thread.wide(v, dtype), dtypes.widened(dtype), op.dtype)
                     for v in (x, y)
                 )
-                totals[i] = add(multiply(x, y), totals[i])
+                if dtypes.is_float(dtype):
+                    totals[i] = code.fma(x, y, totals[i])
+                else:
+                    totals[i] = code.op("arith.addi", code.op("arith.muli", x, y), totals[i])
             else:
                 groups = {**here, depth.removesuffix("bytes") + "scales": step[depth] // 16}
                 given = (thread.registers[scale][groups] for scale in scales)

@@ -70,7 +70,7 @@ def _amd(kind: Literal["mfma", "wmma"], dtype: DataType, side: int, k: int) -> I
     lanes = 6 if kind == "mfma" else 5
     low, depth = side.bit_length() - 1, k.bit_length() - 1
     own = depth - (lanes - low)
-    operand = f"{{}}0-{low - 1} k{own}-{depth - 1} | k0-{own - 1}"
+    operand = f"{{}}0-{low - 1} k{own}-{depth - 1} | " + f"k0-{own - 1}" * bool(own)
     result = {
         ("mfma", 16): "n0-3 m2-3 | m0-1",
         ("mfma", 32): "n0-4 m2 | m0-1 m3-4",
@@ -107,6 +107,11 @@ class Gpu:
     @property
     def lane_bits(self) -> int:
         return self.lanes.bit_length() - 1
+
+    @property
+    def most_tile(self) -> int:
+        """The longest that the library makes a tile of queries or of keys."""
+        return 128 if self.instructions else 32
 
     def widest(self, dtype: DataType) -> int:
         """The most elements in one load or store."""

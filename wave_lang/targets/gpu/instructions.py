@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torch.fx import Node
 
-from wave_lang.ir import dtypes, functions, ops
+from wave_lang.frontend.recompute import moved_to
+from wave_lang.ir import dtypes, functions, index, ops
 from wave_lang.ir.dtypes import DataType
-from wave_lang.ir.graph import Rewriter, op_of, type_of, walk, without_dead_code
+from wave_lang.ir.graph import Rewriter, op_of, operands_of, type_of, walk, without_dead_code
 from wave_lang.ir.kernel import Dimension
+from wave_lang.ir.types import TileType
 from wave_lang.targets.gpu import scaled
 from wave_lang.targets.gpu.addressing import contiguous_dim
 from wave_lang.targets.gpu.hardware import SCALED_FP4, Instruction
-from wave_lang.targets.gpu.kernel import GpuKernel
+from wave_lang.targets.gpu.kernel import GpuKernel, local_dimension
 from wave_lang.targets.gpu.ops import Multiply
+
+_PART = 32
 
 
 def select_instructions(kernel: GpuKernel) -> GpuKernel:
@@ -66,26 +71,61 @@ class _Selector(Rewriter):
 
     def _multiply(self, op: ops.Mma, factors: list[Node], acc: Node, own: list[str]) -> Node:
         wish, total = op.instruction or self.kernel.mma_type or "", type_of(acc).dtype
-        depth, limit, instruction = op.dim, op.limit, None
-        scales: list[Node] = []
         if "GenericDot" not in wish and all(map(scaled.fits_bf16, factors)):
             if SCALED_FP4 in self.gpu.instructions and total == dtypes.f32:
-                packed = scaled.packed_factors(
-                    self, self.dimensions, op, factors, self.kernel.changed
-                )
-                if packed:
-                    (factors, scales, depth), instruction = packed, SCALED_FP4
-                    limit = self.dimensions[depth].extent
-            if instruction is None and self.gpu.instructions:
-                factors = [self._cast(x, dtypes.bf16) for x in factors]
-        if instruction is None:
-            instruction = self._choose(op, type_of(factors[0]).dtype, total, own, wish)
-            factors = [self._cast(x, instruction.dtype) for x in factors]
+                changed = self.kernel.changed
+                if packed := scaled.packed_factors(self, self.dimensions, op, factors, changed):
+                    factors, scales, depth = packed
+                    op = replace(op, dim=depth, limit=self.dimensions[depth].extent)
+                    return self._oriented(op, SCALED_FP4, own, factors, acc, scales)
+            factors = [self._cast(x, dtypes.bf16) for x in factors]
+            if summed := self._in_steps(op, factors, acc, own):
+                return summed
+        instruction = self._choose(op, type_of(factors[0]).dtype, total, own, wish)
+        factors = [self._cast(x, instruction.dtype) for x in factors]
+        return self._oriented(op, instruction, own, factors, acc)
+
+    def _in_steps(self, op: ops.Mma, factors: list[Node], acc: Node, own: list[str]) -> Node | None:
+        """Unpacked factors need more room than their author meant, so a loop takes parts."""
+        size, chain = (
+            self.dimensions[op.dim].tile,
+            scaled.chain(factors, op.dim, self.kernel.changed),
+        )
+        if chain is None or size % _PART or size == _PART:
+            return None
+        part, tile = f"{op.dim}.{_PART}", TileType(op.dims, type_of(acc).dtype)
+        self.dimensions[part] = local_dimension(part, _PART)
+        first = ops.step_number(part) * _PART
+        with self.region() as body:
+            carried, notes = self.add(ops.Carried(0, tile)), (self.location, self.notes)
+            moved: dict[Node, Node] = {}
+            for old in chain:
+                self.follow(old)
+                there = moved_to(op_of(old), op.dim, first + ops.coordinate(part))
+                moved[old] = self.add(there, *(moved.get(x, x) for x in operands_of(old)))
+            self.location, self.notes = notes
+            limit = index.wrap(_PART) if op.limit == index.wrap(size) else op.limit - first
+            step, parts = replace(op, dim=part, limit=limit), [moved.get(x, x) for x in factors]
+            self.add(ops.Yield(), self._multiply(step, parts, carried, own))
+        steps = ops.Iterate(body, part, index.wrap(_PART), count=index.wrap(size // _PART))
+        return self.add(ops.Result(0, tile), self.add(steps, acc))
+
+    def _oriented(
+        self,
+        op: ops.Mma,
+        instruction: Instruction,
+        own: list[str],
+        factors: list[Node],
+        acc: Node,
+        scales: Sequence[Node] = (),
+    ) -> Node:
         if self._letter(own, instruction) == "n":
             factors, scales, own = factors[::-1], scales[::-1], own[::-1]
         self.letters.update(zip(own, "mn", strict=True))
-        multiply = Multiply(instruction, (own[0], own[1], depth), limit, op.dims, total)
-        return self.add(multiply, *factors, acc, *scales)
+        axes, total = (own[0], own[1], op.dim), type_of(acc).dtype
+        return self.add(
+            Multiply(instruction, axes, op.limit, op.dims, total), *factors, acc, *scales
+        )
 
     def _letter(self, own: list[str], instruction: Instruction) -> str:
         """Whether the first factor is along m or n. Results that meet then have one layout."""

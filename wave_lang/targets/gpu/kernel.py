@@ -20,7 +20,6 @@ from wave_lang.ir.types import Dims, show
 from wave_lang.targets.gpu.hardware import Gpu, byte_size
 from wave_lang.targets.gpu.layout import Layout
 
-
 Row = TypeVar("Row", int, Any)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import Sequence
 
 from torch.fx import Node
@@ -12,22 +13,55 @@ from wave_lang.ir import dtypes, ops
 from wave_lang.ir import functions as f
 from wave_lang.ir.dtypes import DataType
 from wave_lang.ir.graph import location_of, op_of, operands_of, type_of
-from wave_lang.targets import arithmetic
+from wave_lang.targets import arithmetic, vector_math
 from wave_lang.targets.gpu import guards
 from wave_lang.targets.gpu.code import GpuCode
 from wave_lang.targets.gpu.layout import Point, layout_of
 from wave_lang.targets.gpu.thread import Thread
 from wave_lang.targets.mlir import Value
 
+_LN2 = struct.unpack("f", struct.pack("f", math.log(2)))[0]
+
+
+def _exp(code: GpuCode, x: Value) -> Value:
+    """By `exp2`, corrected for the rounding of its argument."""
+    bits = code.op("arith.mulf", x, math.log2(math.e))
+    error = code.fma(bits, _LN2 - math.log(2), code.fma(bits, -_LN2, x))
+    error = code.select(code.compare("olt", code.op("math.absf", bits), 256.0), error, 0.0)
+    return code.op("arith.mulf", code.exp2(bits), code.op("arith.addf", error, 1.0))
+
+
+def _power_of_two(code: GpuCode, n: Value) -> Value:
+    """For a whole f64 from -1022 to 1023."""
+    biased = code.op("arith.addi", code.convert("fptosi", n, "i64"), 1023)
+    return code.convert("bitcast", code.op("arith.shli", biased, 52), "f64")
+
+
+def _positive_power(code: GpuCode, size: Value, exponent: Value) -> Value:
+    """The exponent multiplies the error of the logarithm, so that is refined in f64."""
+    rough = vector_math.logarithm(code, size, 2)
+    is_finite = code.compare("olt", code.op("math.absf", rough), 200.0)
+    near = code.op("math.floor", code.op("arith.addf", code.select(is_finite, rough, 0.0), 0.5))
+    rough, near, size, exponent = (code.convert("extf", x, "f64") for x in (rough, near, size, exponent))
+    whole = _power_of_two(code, near)
+    ratio = code.op("arith.divf", code.op("arith.subf", size, whole), code.op("arith.addf", size, whole))
+    series = [2 / n / math.log(2) for n in range(1, 16, 2)]
+    exact = code.op("arith.addf", near, vector_math.odd_polynomial(code, ratio, series))
+    bits = code.op("arith.mulf", exponent, code.select(is_finite, exact, rough))
+    bits = vector_math.clamp(code, bits, -200.0, 200.0)
+    n = code.select(code.compare("uno", bits, bits), 0.0, code.op("math.floor", bits))
+    rest = apply(code, f.EXP2, dtypes.f32, [code.convert("truncf", code.op("arith.subf", bits, n), "f32")])
+    power = code.op("arith.mulf", code.convert("extf", rest, "f64"), _power_of_two(code, n))
+    return code.convert("truncf", power, "f32")
+
 
 def _power(code: GpuCode, base: Value, exponent: Value) -> Value:
-    """From the size's logarithm. A negative base has a power only if the exponent is whole."""
+    """A negative base has a power only if the exponent is whole."""
     size, half = code.op("math.absf", base), code.op("arith.mulf", exponent, 0.5)
-    scaled = code.op("arith.mulf", exponent, apply(code, f.LOG2, dtypes.f32, [size]))
     is_one = code.op(
         "arith.ori", code.compare("oeq", size, 1.0), code.compare("oeq", exponent, 0.0)
     )
-    power = code.select(is_one, 1.0, apply(code, f.EXP2, dtypes.f32, [scaled]))
+    power = code.select(is_one, 1.0, _positive_power(code, size, exponent))
     is_whole = code.compare("oeq", code.op("math.floor", exponent), exponent)
     is_odd = code.op("arith.andi", is_whole, code.compare("one", code.op("math.floor", half), half))
     is_below = code.op(
@@ -42,6 +76,12 @@ def apply(code: GpuCode, function: f.Function, dtype: DataType, operands: Sequen
     x, is_vulkan = operands[0], code.gpu.vendor == "vulkan"
     if function == f.POW:
         return _power(code, *operands)
+    if function == f.REM and x.element == "f32" and code.gpu.vendor != "amd":
+        # The instruction rounds the quotient, so it is given one with more digits.
+        a, b = (code.convert("extf", value, "f64") for value in operands)
+        rest = code.convert("truncf", code.op("arith.remf", a, b), "f32")
+        is_less = code.compare("olt", *(code.op("math.absf", value) for value in operands))
+        return code.select(is_less, x, rest)
     if function == f.ROUNDEVEN and is_vulkan:
         # From this size on, every value is whole.
         size, large = code.op("math.absf", x), 2.0 ** (23 if x.element == "f32" else 52)
@@ -59,7 +99,7 @@ def apply(code: GpuCode, function: f.Function, dtype: DataType, operands: Sequen
         if function == f.EXP2:
             return code.exp2(x)
         if function == f.EXP:
-            return code.exp2(code.op("arith.mulf", x, math.log2(math.e)))
+            return _exp(code, x)
     return arithmetic.apply(code, function, dtype, operands)
 
 

@@ -42,7 +42,7 @@ def _column(thread: Thread, tile: SharedTile, row: Split, column: Split) -> Expr
     number = column[1] ^ tile.swizzle(row[1])
     if number & reached:
         varying = code.op("arith.xori", varying, number & reached)
-    return code.variable(varying) + (number & ~reached)
+    return code.variable(varying) + int(number & ~reached)
 
 
 def _address(thread: Thread, op: OnTile, at: Mapping[str, Split], swizzled: bool = True) -> Value:

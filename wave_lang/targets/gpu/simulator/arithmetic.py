@@ -36,6 +36,10 @@ def _truncated(a: Array, b: Array) -> Array:
     return (a - np.fmod(a, b)) // b  # type: ignore[no-any-return]
 
 
+def _fma(a: Array, b: Array, c: Array) -> Array:
+    return np.asarray(a.astype("f8") * b + c, a.dtype)
+
+
 def _exp2(x: Array) -> Array:
     return np.where(x < -126, x.dtype.type(0), np.exp2(x))
 
@@ -47,6 +51,7 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     **dict.fromkeys(["arith.remsi", "arith.remf"], np.fmod),
     **dict.fromkeys(["arith.maxsi", "llvm.intr.maximum"], np.maximum),
     **dict.fromkeys(["arith.minsi", "llvm.intr.minimum"], np.minimum),
+    **dict.fromkeys(["math.fma", "llvm.intr.fma"], _fma),
     "arith.divf": np.divide,
     "arith.negf": np.negative,
     "arith.divsi": _truncated,

@@ -26,7 +26,7 @@ def _table(element: str) -> Array:
 def _numbers(x: Array, element: str) -> Array:
     if element == "bf16":
         return (x.astype("i4") << 16).view("f4").astype("f8")
-    return _table(element)[x.view("u1")] if element[:2] in ("f8", "f4") else x.astype("f8")
+    return _table(element).take(x.view("u1")) if element[:2] in ("f8", "f4") else x.astype("f8")
 
 
 def _intrinsic(op: Operation) -> str:
@@ -52,7 +52,7 @@ def multiply(op: Operation, operands: Sequence[Array]) -> Array:
     for position, x in enumerate((a, b)):
         rows, columns = fragment(intrinsic, position, lanes)
         matrices.append(np.empty((len(x), rows.max() + 1, columns.max() + 1)))
-        matrices[-1][:, rows, columns] = x
+        matrices[-1][:, rows, columns] = x.reshape(len(x), lanes, -1)
     rows, columns = fragment(intrinsic, 2, lanes)
     total = (matrices[0] @ matrices[1])[:, rows, columns] + c
     if operands[2].dtype.kind == "i":
