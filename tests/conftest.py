@@ -36,16 +36,16 @@ def _use_schedule_of(cpu, monkeypatch):
     monkeypatch.setattr(kernel_module, "machine_for", lambda name: machine)
 
 
-@pytest.fixture(params=["interpreter", "cpu"])
+@pytest.fixture(params=["interpreter", "cpu", "sm_80"])
 def target(request):
     return request.param
 
 
-@pytest.fixture(params=["interpreter", *CPUS])
+@pytest.fixture(params=["interpreter", *CPUS, "gfx950"])
 def any_target(request, monkeypatch):
-    """The interpreter, and the CPU target with every vector width."""
-    if request.param == "interpreter":
-        return "interpreter"
+    """The interpreter, the CPU target with every vector width, and a simulated GPU."""
+    if request.param not in CPUS:
+        return request.param
     _use_schedule_of(request.param, monkeypatch)
     return "cpu"
 

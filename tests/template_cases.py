@@ -6,17 +6,18 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from helpers import aim, build, close
+from helpers import aim, close
 
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
-from wave_lang.kernel.wave.compile import wave_compile
+from wave_lang.kernel.wave.compile import WaveCompileOptions, wave_compile
 from wave_lang.kernel.wave.templates.attention_common import AttentionShape
 from wave_lang.kernel.wave.utils import mxfp_utils
 
 MMA = tkw.MMAType.F32_16x16x16_F16
 MMAS, FP8_MMAS = (MMA, MMA), (tkw.MMAType.F32_16x16x32_F8, tkw.MMAType.F32_16x16x32_K4_F8)
 SCALED = tkw.ScaledMMAType.F32_16x16x128_F8F6F4
+OURS = "wave_lang.kernel.wave.templates"
 LN2 = math.log(2)
 CASES = {}
 
@@ -31,9 +32,16 @@ class Library:
     def module(self, name):
         return importlib.import_module(f"{self.package}.{name}")
 
+    def compile(self, options, kernel, schedule=None):
+        aim(options, self.target)
+        return wave_compile(options, kernel, schedule)
+
+    def build(self, kernel, subs, dynamic=()):
+        return self.compile(WaveCompileOptions(subs=subs, dynamic_symbols=dynamic), kernel)
+
     def run(self, template, *inputs, shape, dtype=torch.float32):
         out = torch.full(shape, 77.0).to(dtype)
-        build(template[0], self.target, *template[1:])(*inputs, out)
+        self.build(*template)(*inputs, out)
         return out
 
 
@@ -126,9 +134,8 @@ def silu_and_mul(library, factory):
 @case("test_kernels.get_gemm_prefetch_kernel_and_schedule")
 def scheduled_gemm(library, factory):
     kernel, schedule, options = factory((70, 130, 90), MMA, compile_to_mlir=False)
-    aim(options, library.target)
     (a, b), c = halves((70, 90), (130, 90)), torch.empty(70, 130)
-    wave_compile(options, kernel, schedule)(a, b, c)
+    library.compile(options, kernel, schedule)(a, b, c)
     close(c, a.float() @ b.float().T)
 
 
@@ -307,7 +314,7 @@ def extend(library, factory, **options):
 
 
 def two_phases(library, templates, inputs, shapes, between, out):
-    first, second = (build(template[0], library.target, *template[1:]) for template in templates)
+    first, second = (library.build(*template) for template in templates)
     partial = [torch.full(shape, math.nan) for shape in shapes]
     first(*inputs, *partial)
     second(*partial, *between, out)
@@ -382,8 +389,6 @@ def speculative_sampling(library, factory):
 
     kernel, subs, dynamic = factory(batch, depth, 0.3, 0.25, nodes, words, batch * nodes)
     tree = tokens, places, child, sibling, depth
-    build(kernel, library.target, subs, dynamic)(
-        coins, last_coins, target, outputs[0], *tree, *outputs[1:]
-    )
+    library.build(kernel, subs, dynamic)(coins, last_coins, target, outputs[0], *tree, *outputs[1:])
     assert len(set(counts.tolist())) >= 3
     close(outputs, [draft, predicts, counts, path], 0)

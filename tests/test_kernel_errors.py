@@ -231,7 +231,7 @@ def branching_in_apply_expr():
     compile_body(body)
 
 
-@mistake(errors.UnsupportedError, "THREAD_0 names a thread")
+@mistake(errors.ConstraintError, "does not say how many a wave has")
 def naming_a_thread():
     compile_body(lambda a, b, c: tkw.scalar(THREAD_0, tkl.i32))  # here
 
@@ -383,15 +383,7 @@ def keeping_the_steps_of_no_loop():
     compile_body(body)
 
 
-@mistake(errors.UnsupportedError, "shuffle works on a thread's part")
-def a_shuffle():
-    def body(a, b, c):
-        tkw.shuffle(zeros(M), 1, 64, tkw.ShuffleMode.XOR)  # here
-
-    compile_body(body)
-
-
-@mistake(errors.UnsupportedError, "extract works on a thread's part")
+@mistake(errors.ConstraintError, "this works on single threads")
 def an_extract():
     def body(a, b, c):
         tkw.extract(zeros(M), [0])  # here

@@ -9,6 +9,7 @@ from template_cases import (
     DENSE,
     MMA,
     MMAS,
+    OURS,
     SCALED,
     Library,
     attend,
@@ -33,9 +34,8 @@ from wave_lang.kernel.wave.templates import (
 from wave_lang.kernel.wave.templates.attention_common import AttentionShape
 from wave_lang.kernel.wave.utils import mxfp_utils
 
-OURS = "wave_lang.kernel.wave.templates"
 
-
+@pytest.mark.parametrize("target", ["interpreter", "cpu"])
 @pytest.mark.parametrize("name", CASES)
 def test_template(name, target):
     CASES[name](Library(OURS, target))

@@ -80,6 +80,29 @@ def export(
     return ExportOutput(module, function, signature)
 
 
+def _chosen_target(target: str | None, backends: Any, target_cpu: str | None) -> str:
+    """A backend of IREE's stands for its first target."""
+    from wave_lang.targets.gpu.hardware import GPUS
+
+    names = {"amd": "rocm", "nvidia": "cuda", "vulkan": "vulkan-spirv"}
+    known = {"cpu": "llvm-cpu"} | {name: names[gpu.vendor] for name, gpu in GPUS.items()}
+    if not isinstance(target, str | None) or target not in (None, *known):
+        raise OptionError(f"target is {target!r}", f"choose one of {', '.join(known)}")
+    backend = backends[0] if isinstance(backends, list | tuple) and len(backends) == 1 else backends
+    fitting = [
+        name for name, own in known.items() if backend in (own, None) and target in (name, None)
+    ]
+    if not fitting and not (target and backend == "llvm-cpu"):
+        raise OptionError(
+            f"target_backends is {backends!r}" + (f", but target is {target!r}" if target else ""),
+            f"leave it out, and choose a target among {', '.join(known)}",
+        )
+    target = target or fitting[0]
+    if target_cpu and target != "cpu":
+        raise OptionError(f"target_cpu is set, but the target is {target}", "leave target_cpu out")
+    return target
+
+
 class ExportOutput:
     """An imported model, ready to compile. Only `export` makes one."""
 
@@ -97,27 +120,39 @@ class ExportOutput:
     def print_readable(self, large_elements_limit: int = 50) -> None:
         print(self._module.text(large_elements_limit))
 
-    def _expanded(self, target_cpu: str | None, library_too: bool) -> tuple[Module, list[str]]:
-        """A copy with the kernels compiled in, and the flags for their CPU."""
+    def _expanded(
+        self, target: str, target_cpu: str | None, library_too: bool
+    ) -> tuple[Module, list[str]]:
+        """A copy with the kernels compiled in, and the flags for their target."""
         from wave_lang.aot._kernels import expand_kernels
         from wave_lang.aot._lowering import lower_operations
         from wave_lang.compiler.options import cpu_name
         from wave_lang.targets.cpu.machine import machine_for
+        from wave_lang.targets.gpu.hardware import gpu_named
 
-        machine = machine_for(cpu_name(target_cpu), _SCRATCH_BYTES)
         module = self._module.clone()
-        scratch = expand_kernels(module, machine, library_too)
+        if target == "cpu":
+            machine = machine_for(cpu_name(target_cpu), _SCRATCH_BYTES)
+            scratch, flags = expand_kernels(module, machine, library_too), machine.iree_flags
+            features = sorted(host.FEATURES[machine.cpu])
+            facts: dict[str, Any] = {
+                "cpu": machine.cpu,
+                "features": features,
+                "scratch_bytes": scratch,
+            }
+        else:
+            gpu = gpu_named(target)
+            expand_kernels(module, gpu, library_too)
+            facts, flags = {"gpu": gpu.name, "driver": gpu.driver}, gpu.iree_flags
+            if gpu.device_targets:
+                module.set_attribute("hal.device.targets", gpu.device_targets)
         lower_operations(module)
-        features = sorted(host.FEATURES[machine.cpu])
-        signature = replace(
-            self._signature, cpu=machine.cpu, features=features, scratch_bytes=scratch
-        )
-        module.reflect(self._function, ATTRIBUTE, signature.dumps())
-        return module, machine.iree_flags
+        module.reflect(self._function, ATTRIBUTE, replace(self._signature, **facts).dumps())
+        return module, flags
 
     def save_mlir(self, file_path: FilePath) -> None:
         """Write MLIR that `iree-compile` accepts: bytecode for `.mlirbc`, else text."""
-        module, _ = self._expanded(None, library_too=False)
+        module, _ = self._expanded("cpu", None, library_too=False)
         is_bytecode = Path(file_path).suffix == ".mlirbc"
         with replacing(file_path) as draft:
             draft.write_bytes(module.bytecode() if is_bytecode else module.text().encode())
@@ -128,16 +163,16 @@ class ExportOutput:
         *,
         target_backends: str | Sequence[str] | None = ("llvm-cpu",),
         target_cpu: str | None = None,
+        target: str | None = None,
     ) -> Any:
-        """Write a VMFB for this CPU, or for `target_cpu`.
+        """Write a VMFB for this CPU, for `target_cpu`, or for the GPU that `target` names.
 
         With `save_to=None`, return an object whose `map_memory()` is the VMFB.
         """
         from wave_lang.aot._mlir import memory_output
         from wave_lang.compiler.iree_compile import compile_to
 
-        if target_backends not in (None, "llvm-cpu", ("llvm-cpu",), ["llvm-cpu"]):
-            raise OptionError(f"target_backends is {target_backends!r}", 'use "llvm-cpu"')
+        target = _chosen_target(target, target_backends, target_cpu)
         if not isinstance(save_to, str | os.PathLike | None):
             raise OptionError(
                 f"save_to is of type {type(save_to).__name__}", "give a path, or None"
@@ -145,9 +180,9 @@ class ExportOutput:
         if save_to is None:
             with tempfile.TemporaryDirectory() as folder:
                 path = Path(folder, "model.vmfb")
-                self.compile(path, target_cpu=target_cpu)
+                self.compile(path, target_cpu=target_cpu, target=target)
                 return memory_output(path.read_bytes())
         with replacing(save_to) as draft:
-            module, flags = self._expanded(target_cpu, library_too=True)
+            module, flags = self._expanded(target, target_cpu, library_too=True)
             compile_to(draft, module.bytecode(), [*flags, *_FLAGS], "the model")
         return None

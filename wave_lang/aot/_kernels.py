@@ -16,6 +16,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from wave_lang.aot._bridge import bridged_function
 from wave_lang.aot._mlir import Module, TorchType, Use
+from wave_lang.compiler import gpu_binary
+from wave_lang.compiler.options import WaveCompileOptions
 from wave_lang.compiler.pipeline import cpu_passes, run_passes
 from wave_lang.ir.types import Buffer, Panels
 from wave_lang.language.arguments import read_sizes
@@ -25,6 +27,7 @@ from wave_lang.targets.cpu.emit import emit
 from wave_lang.targets.cpu.machine import Machine
 from wave_lang.targets.dispatch import dispatch
 from wave_lang.targets.executable import Executable
+from wave_lang.targets.gpu.hardware import Gpu
 from wave_lang.targets.mlir_host import HostCode, TensorValue
 from wave_lang.torch_ops.operator import KernelOperator, operator_named
 
@@ -87,7 +90,7 @@ def attach_plain_bodies(module: Module, bodies: list[tuple[str, Graph]]) -> None
             module.redirect(call, function)
 
 
-def expand_kernels(module: Module, machine: Machine, library_too: bool) -> int:
+def expand_kernels(module: Module, machine: Machine | Gpu, library_too: bool) -> int:
     """Compile kernels into the module. Returns the most scratch memory that one needs."""
     expanded: dict[tuple[object, ...], tuple[str, Executable]] = {}
     for call in module.uses(operator_named):
@@ -120,22 +123,27 @@ def _pack(tensor: Tensor, layout: Panels) -> Tensor:
 
 
 def _expand(
-    module: Module, call: Use, operator: KernelOperator, machine: Machine
+    module: Module, call: Use, operator: KernelOperator, machine: Machine | Gpu
 ) -> tuple[str, Executable]:
     """Adds the executable, and a function with the operator's types that dispatches it."""
     types = dict(zip((p.name for p in operator.inputs), call.operand_types, strict=True))
     shapes: dict[str, Any] = {name: t.shape for name, t in types.items() if t.shape is not None}
     sizes = {symbol: size for symbol, (size, _) in read_sizes(operator.inputs, shapes).items()}
-    kernel = operator.build(sizes)
+    kernel = operator.build(sizes, machine.name if isinstance(machine, Gpu) else "cpu")
     zeroed = {name for name in kernel.written if not writes_all_of(kernel, name)}
     constant = {operator.inputs[position].name for position in call.constants} - kernel.written
     parameters = tuple(
         replace(p, constant=True) if isinstance(p, Buffer) and p.name in constant else p
         for p in kernel.parameters
     )
-    kernel = run_passes(replace(kernel, parameters=parameters), cpu_passes(machine))
     function = module.unused_name(f"call_{operator.name}")
-    executable = emit(kernel, machine, function.removeprefix("call_"))
+    name = function.removeprefix("call_")
+    if isinstance(machine, Gpu):
+        settings = gpu_binary.Settings(machine, WaveCompileOptions(func_name=name))
+        executable = gpu_binary.lower(kernel, settings, gpu_binary.aligned(kernel))
+    else:
+        kernel = run_passes(replace(kernel, parameters=parameters), cpu_passes(machine))
+        executable = emit(kernel, machine, name)
 
     for position, layout in _packed_operands(operator, executable).items():
         name = operator.inputs[position].name

@@ -38,7 +38,7 @@ class LoadedModel:
         self._what = what
         self._caller = _signature.Caller(signature, what)
         self._dtypes = [_signature.dtype_of(leaf) for leaf in signature.outputs if "dtype" in leaf]
-        self._function = Function(vmfb, found[0], signature.scratch_bytes)
+        self._function = Function(vmfb, found[0], signature.scratch_bytes, signature.driver)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         inputs = self._caller.flatten(args, kwargs)

@@ -222,6 +222,10 @@ class Module:
             attribute = ir.DictAttr.get({key: ir.StringAttr.get(text)})
             self._function(function).attributes["iree.reflection"] = attribute
 
+    def set_attribute(self, name: str, text: str) -> None:
+        with self.operation.context:
+            self.operation.attributes[name] = ir.Attribute.parse(text)
+
     def text(self, large_elements_limit: int | None = None) -> str:
         limit = large_elements_limit
         return str(self.operation.get_asm(large_elements_limit=limit, large_resource_limit=limit))

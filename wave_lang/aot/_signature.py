@@ -1,4 +1,4 @@
-"""What a VMFB says about itself: its format, its CPU, and how its model is called.
+"""What a VMFB says about itself: its format, its target, and how its model is called.
 
 This is stored as JSON, in the reflection attribute `ATTRIBUTE` of the entry function.
 `docs/export.md` describes the fields. A change to them needs a new `FORMAT_VERSION`, and a
@@ -19,7 +19,8 @@ from torch.utils import _pytree as pytree
 from wave_lang.errors import ArgumentError, LoadError
 
 ATTRIBUTE = "wave_lang.signature"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_SINCE_2 = ("gpu", "driver")
 
 Leaf = dict[str, Any]
 
@@ -36,16 +37,23 @@ class Signature:
     cpu: str = ""
     features: list[str] = field(default_factory=list)
     scratch_bytes: int = 0
+    gpu: str = ""
+    driver: str = "local-task"
 
     def dumps(self) -> str:
-        return json.dumps({"format": FORMAT_VERSION, **asdict(self)})
+        """A file for a CPU keeps format 1, which earlier releases read."""
+        if self.gpu:
+            return json.dumps({"format": FORMAT_VERSION, **asdict(self)})
+        return json.dumps(
+            {"format": 1, **{k: v for k, v in asdict(self).items() if k not in _SINCE_2}}
+        )
 
 
 def parse(text: str, what: str) -> Signature:
     try:
         fields = json.loads(text)
         version = fields.pop("format")
-        if version == FORMAT_VERSION:
+        if version in (1, FORMAT_VERSION):
             return Signature(**fields)
     except (ValueError, KeyError, TypeError, AttributeError):
         raise LoadError(f"{what} has a damaged signature", "export the model again") from None

@@ -19,7 +19,6 @@ from wave_lang.launch import drivers
 from wave_lang.targets.gpu.hardware import GPUS
 
 TARGETS = ("cpu", "interpreter", *GPUS)
-_DEVICES = {"amd": "hip", "nvidia": "cuda", "vulkan": "vulkan"}
 FilePath = str | os.PathLike[str]
 _PATHS = (
     "print_mlir_file",
@@ -127,7 +126,7 @@ def check_options(options: WaveCompileOptions) -> None:
         "use_water_leak_check": (False,),
     }
     if gpu := GPUS.get(target_of(options)):
-        allowed["device"] += (_DEVICES[gpu.vendor],)
+        allowed["device"] += (gpu.driver,)
         _check_gpu_options(options)
     elif options.simulate:
         raise OptionError(

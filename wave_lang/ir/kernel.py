@@ -97,7 +97,7 @@ class Kernel:
     def changed(self) -> frozenset[str]:
         """The memories that may change while it runs."""
         accesses = (op for op in map(op_of, walk(self.body)) if isinstance(op, Access))
-        return frozenset(op.memory for op in accesses if op.writes or op.volatile)
+        return frozenset(op.memory for op in accesses if op.memory in op.writes or op.volatile)
 
     @cached_property
     def written(self) -> frozenset[str]:

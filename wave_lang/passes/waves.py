@@ -36,7 +36,7 @@ def merge_waves(kernel: AnyKernel) -> AnyKernel:
         if _can_merge(kernel, dim):
             tile = dim.tile * dim.waves
             dim = replace(dim, tile=tile, span=index.wrap(tile))
-        elif _meet(kernel, dim):
+        elif _meet(kernel, dim) or _can_order_writes(kernel, dim):
             kernel = _stack(kernel, dim)
         else:
             kernel, wave = _separate(kernel, dim)
@@ -64,6 +64,16 @@ def _meet(kernel: Kernel, dim: Dimension) -> bool:
     """Whether one wave may see what another has computed."""
     joins = any(_joins(op_of(node), dim) for node in walk(kernel.body))
     return joins or bool(kernel.allocations) or passes_data_along(kernel, dim.name)
+
+
+def _can_order_writes(kernel: Kernel, dim: Dimension) -> bool:
+    """Whether one wave may overwrite what another has stored, and they can be stacked."""
+    stores = {
+        (op.memory, op.index) for op in map(op_of, walk(kernel.body)) if isinstance(op, ops.Store)
+    }
+    if len(stores) == len({memory for memory, _ in stores}):
+        return False
+    return not any(isinstance(op_of(n), ops.Let | ops.Nested) for n in _varying(kernel, dim))
 
 
 def _separate(kernel: AnyKernel, dim: Dimension) -> tuple[AnyKernel, Expr]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wave_lang.compiler.options import named_subs
+from wave_lang.compiler.options import named_subs, subs_for
 from wave_lang.errors import ArgumentError, MissingSymbolError, UnsupportedError
 from wave_lang.frontend.definition import Definition
 from wave_lang.ir import dtypes
@@ -81,11 +81,13 @@ class KernelOperator:
                     buffer.location,
                 )
 
-    def build(self, sizes: Mapping[str, int | None]) -> Kernel:
+    def build(self, sizes: Mapping[str, int | None], target: str) -> Kernel:
         """The kernel's graph, with None for a size that is dynamic."""
         known = {symbol: size for symbol, size in sizes.items() if size is not None}
         dynamic = sizes.keys() - known.keys()
-        return self.definition.build({**self.subs, **known}, dynamic, self.largest)
+        return self.definition.build(
+            {**self.subs, **known, **subs_for(target)}, dynamic, self.largest
+        )
 
     def _bind(self, args: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         name = self.definition.name

@@ -40,7 +40,7 @@ class GpuCode(Code):
 
     def convert(self, name: str, x: Value, element: str) -> Value:
         if name == "index_castui" and self.gpu.vendor == "vulkan":  # which has none from i1
-            name, x = "index_cast", super().convert("extui", x, "i32")
+            return self.select(x, self.index(1), 0)
         return super().convert(name, x, element)
 
     def live_lines(self) -> list[str]:

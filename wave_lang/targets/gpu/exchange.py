@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 
 from torch.fx import Node
 
@@ -82,6 +83,19 @@ def _lane_positions(thread: Thread, layout: Layout, dim: str) -> dict[int, int]:
     return {bit[1]: position for position, bit in lanes if bit and bit[0] == dim}
 
 
+def _in_registers(
+    thread: Thread, op: ops.Reduce, dtype: dtypes.DataType, values: list[Value]
+) -> Value:
+    code, function = thread.code, op.reduction.combine
+    if thread.gpu.keeps_nan or function == functions.ADD or not dtypes.is_float(dtype):
+        return _tree(_combiner(thread, function, dtype), values)
+    # Looking for a NaN apart takes a third of the instructions.
+    best = reduce(partial(code.intrinsic, f"{op.name[-3:]}num"), values)
+    pairs = zip(values[::2], [*values[1::2], values[-1]], strict=False)
+    has_nan = _tree(partial(code.op, "arith.ori"), [code.compare("uno", *pair) for pair in pairs])
+    return code.select(has_nan, math.nan, best)
+
+
 def reduced(thread: Thread, node: Node, op: ops.Reduce) -> Registers:
     """Registers first, and then lanes in a butterfly, which leaves the result in all of them."""
     (value,), dtype = operands_of(node), type_of(node).dtype
@@ -90,7 +104,7 @@ def reduced(thread: Thread, node: Node, op: ops.Reduce) -> Registers:
     offsets = layout.offsets(op.dim, thread.kernel.dimensions[op.dim].tile)
     for point in thread.points(node):
         held = (thread.registers[value][{**point, op.dim: offset}] for offset in offsets)
-        total = _tree(combine, [thread.wide(x, dtype) for x in held])
+        total = _in_registers(thread, op, dtype, [thread.wide(x, dtype) for x in held])
         for position in _lane_positions(thread, layout, op.dim).values():
             total = combine(total, _partner(thread, total, position))
         found[point] = thread.narrow(total, dtype)

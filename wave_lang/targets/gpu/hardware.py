@@ -103,6 +103,8 @@ class Gpu:
     """The bytes that a thread can copy from a tensor to shared memory without waiting."""
     threads: int = 1024
     banks: int = 32
+    keeps_nan: bool = True
+    """False, if its instructions for a maximum and a minimum pass over a NaN."""
 
     @property
     def lane_bits(self) -> int:
@@ -112,6 +114,11 @@ class Gpu:
     def most_tile(self) -> int:
         """The longest that the library makes a tile of queries or of keys."""
         return 128 if self.instructions else 32
+
+    @property
+    def driver(self) -> str:
+        """As IREE's runtime names it."""
+        return {"amd": "hip", "nvidia": "cuda", "vulkan": "vulkan"}[self.vendor]
 
     def widest(self, dtype: DataType) -> int:
         """The most elements in one load or store."""
@@ -196,7 +203,7 @@ _RDNA4 = tuple(_amd("wmma", dtype, 16, 16) for dtype in (f16, bf16, i8, *_OCP))
 _AMPERE = tuple(map(_mma_sync, (f16, bf16, i8)))
 
 _GPUS = (
-    Gpu("gfx942", "amd", 64, 64 << 10, (*_CDNA, *_mfma(dict.fromkeys(_FNUZ, 32)))),
+    Gpu("gfx942", "amd", 64, 64 << 10, (*_CDNA, *_mfma(dict.fromkeys(_FNUZ, 32))), keeps_nan=False),
     Gpu("gfx950", "amd", 64, 160 << 10, _CDNA4, (4, 16), banks=64),
     Gpu("gfx1201", "amd", 32, 64 << 10, _RDNA4),
     Gpu("sm_80", "nvidia", 32, 163 << 10, _AMPERE, (4, 8, 16)),

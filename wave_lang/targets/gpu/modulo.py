@@ -102,6 +102,9 @@ def modulo_plan(body: Body, given: Mapping[str, int]) -> Plan:
             last = min((times[x] - latency[node] for x in users[node]), default=interval - 1)
             if not book(node, range(last, last - interval, -1)):
                 return None
+        # The last operation ends its interval, which leaves room there for those before it.
+        shift = interval - 1 - max(times.values())
+        times = {node: time + shift for node, time in times.items()}
         return times if min(times.values()) >= -_MOST_LEAD * interval else None
 
     totals: Counter[str] = Counter()

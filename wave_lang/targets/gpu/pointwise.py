@@ -42,15 +42,21 @@ def _positive_power(code: GpuCode, size: Value, exponent: Value) -> Value:
     rough = vector_math.logarithm(code, size, 2)
     is_finite = code.compare("olt", code.op("math.absf", rough), 200.0)
     near = code.op("math.floor", code.op("arith.addf", code.select(is_finite, rough, 0.0), 0.5))
-    rough, near, size, exponent = (code.convert("extf", x, "f64") for x in (rough, near, size, exponent))
+    rough, near, size, exponent = (
+        code.convert("extf", x, "f64") for x in (rough, near, size, exponent)
+    )
     whole = _power_of_two(code, near)
-    ratio = code.op("arith.divf", code.op("arith.subf", size, whole), code.op("arith.addf", size, whole))
+    ratio = code.op(
+        "arith.divf", code.op("arith.subf", size, whole), code.op("arith.addf", size, whole)
+    )
     series = [2 / n / math.log(2) for n in range(1, 16, 2)]
     exact = code.op("arith.addf", near, vector_math.odd_polynomial(code, ratio, series))
     bits = code.op("arith.mulf", exponent, code.select(is_finite, exact, rough))
     bits = vector_math.clamp(code, bits, -200.0, 200.0)
     n = code.select(code.compare("uno", bits, bits), 0.0, code.op("math.floor", bits))
-    rest = apply(code, f.EXP2, dtypes.f32, [code.convert("truncf", code.op("arith.subf", bits, n), "f32")])
+    rest = apply(
+        code, f.EXP2, dtypes.f32, [code.convert("truncf", code.op("arith.subf", bits, n), "f32")]
+    )
     power = code.op("arith.mulf", code.convert("extf", rest, "f64"), _power_of_two(code, n))
     return code.convert("truncf", power, "f32")
 

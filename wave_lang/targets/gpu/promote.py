@@ -61,6 +61,7 @@ class _Promoter(Rewriter):
         self.anchored = anchored_nodes(kernel)
         self.tiles: dict[str, SharedTile] = {}
         self.staged: dict[Node, str] = {}
+        self.copies: dict[str, Node] = {}
         self.layouts: dict[str, Layout] = {}
         """In which each tile is stored, unless its value has a layout of its own."""
         self.wanted: dict[Node, Multiply] = {}
@@ -149,7 +150,7 @@ class _Promoter(Rewriter):
         layout = blocked(kernel, rows, along, dtype, across=across)
         if along == inner and (copy := self._copy(value, name, layout)):
             self.follow(value)
-            placed(self, layout, copy, *operands_of(value))
+            self.copies[name] = placed(self, layout, copy, *operands_of(value))
             self.under_way[name] = None
         else:
             self.under_way[name] = value
@@ -182,6 +183,7 @@ class _Promoter(Rewriter):
         if name in self.under_way:
             value, before = self.under_way.pop(name), (self.location, self.notes)
             if value is None:
+                self.follow(self.copies[name])
                 self.add(Wait(name))
             else:
                 self.follow(value)

@@ -8,7 +8,7 @@ from functools import partial, reduce
 
 from torch.fx import Node
 
-from wave_lang.ir import ops
+from wave_lang.ir import index, ops
 from wave_lang.ir.graph import operands_of
 from wave_lang.ir.index import Expr
 from wave_lang.targets.gpu import guards
@@ -42,7 +42,7 @@ def _column(thread: Thread, tile: SharedTile, row: Split, column: Split) -> Expr
     number = column[1] ^ tile.swizzle(row[1])
     if number & reached:
         varying = code.op("arith.xori", varying, number & reached)
-    return code.variable(varying) + int(number & ~reached)
+    return index.wrap(code.variable(varying) + (number & ~reached))
 
 
 def _address(thread: Thread, op: OnTile, at: Mapping[str, Split], swizzled: bool = True) -> Value:

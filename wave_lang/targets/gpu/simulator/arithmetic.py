@@ -52,6 +52,8 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     **dict.fromkeys(["arith.maxsi", "llvm.intr.maximum"], np.maximum),
     **dict.fromkeys(["arith.minsi", "llvm.intr.minimum"], np.minimum),
     **dict.fromkeys(["math.fma", "llvm.intr.fma"], _fma),
+    "llvm.intr.maxnum": np.fmax,
+    "llvm.intr.minnum": np.fmin,
     "arith.divf": np.divide,
     "arith.negf": np.negative,
     "arith.divsi": _truncated,
