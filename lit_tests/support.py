@@ -9,6 +9,7 @@ host.l2_bytes = lambda: 512 << 10
 
 B, M, N, K = tkl.sym.B, tkl.sym.M, tkl.sym.N, tkl.sym.K
 MK, NK, MN = (tkl.Memory[dims, tkl.f32] for dims in [(M, K), (N, K), (M, N)])
+MK16, NK16 = (tkl.Memory[dims, tkl.f16] for dims in [(M, K), (N, K)])
 VECTOR = tkl.Memory[M, tkl.f32]
 GPU_TILES = [
     tkw.WorkgroupConstraint(M, 64, 0),
@@ -20,7 +21,7 @@ GPU_TILES = [
 ]
 
 
-def show(after, constraints=None, subs=None, dynamic=(), cpu="x86-64-v3"):
+def show(after, constraints=None, subs=None, dynamic=(), cpu="x86-64-v3", **more):
     """A decorator that prints the graph after a pass, after "tracing", or as "mlir"."""
 
     def decorate(function):
@@ -32,6 +33,7 @@ def show(after, constraints=None, subs=None, dynamic=(), cpu="x86-64-v3"):
             print_ir_before=["simplify"] if after == "tracing" else [],
             print_ir_after=[] if after in ("tracing", "mlir") else [after],
             print_mlir=after == "mlir",
+            **more,
         )
         wave_compile(options, tkw.wave(constraints)(function))
 
@@ -57,4 +59,21 @@ def streaming_attention(q, k, v, out):
     tkw.write(total, out)
 
 
+def half_attention(q, k, v, out):
+    @tkw.iterate(K, init_args=[zeros(M, N)])
+    def total(acc):
+        scores = tkw.mma(tkw.read(k), tkw.read(q), zeros(K, M))
+        weights = tkw.cast(scores - tkw.max(scores, dim=K), tkl.f16)
+        return tkw.mma(tkw.read(v), weights, acc)
+
+    tkw.write(total, out)
+
+
+HALF_ATTENTION = [*(tkl.Memory[dims, tkl.f16] for dims in [(M, B), (K, B), (K, N)]), MN]
+QUERY_TILES = [
+    *GPU_TILES[:2],
+    tkw.TilingConstraint(K, 64),
+    tkw.WaveConstraint(M, 16),
+    GPU_TILES[-1],
+]
 ATTENTION = [tkl.Memory[dims, tkl.f32] for dims in [(M, B), (K, B), (K, N), (M, N)]]

@@ -43,6 +43,10 @@ def for_vulkan(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {name: plain(x) for name, x in arguments.items()}
 
 
+def _device_index(tensor: Tensor) -> int:
+    return tensor.device.index
+
+
 class Variant:
     def __init__(self, name: str, binary: GpuBinary) -> None:
         self.name, self.binary = name, binary
@@ -80,7 +84,7 @@ class Variant:
         elif gpu.vendor == "vulkan":
             self._on_vulkan(workgroups, constants, tensors, written)
         else:
-            device = next(iter(tensors.values())).device.index
+            device = _device_index(next(iter(tensors.values())))
             if device not in self._functions:
                 self._functions[device] = drivers.Function(
                     gpu.name,

@@ -31,6 +31,7 @@ from wave_lang.library.factory import (
     Subs,
     any_length,
     block,
+    fitted,
     hardware,
     make_kernel,
     plain,
@@ -74,6 +75,8 @@ class Gemm:
     splits: int | None = None
     """Workgroups share K out in this many parts, and each adds its part to the result."""
     more: Sequence[Constraint] = ()
+    is_fitted: bool = False
+    """Whether steps along K may be shorter on a target with little shared memory."""
 
     def __post_init__(self) -> None:
         lengths = {
@@ -94,7 +97,9 @@ class Gemm:
     def _kernel(
         self, body: Callable[..., None], inputs: dict[str, Any], *more: Constraint
     ) -> WaveKernel:
-        steps: list[Constraint] = [TilingConstraint(K, block(K))]
+        steps: list[Constraint] = [
+            TilingConstraint(K, fitted(block(K)) if self.is_fitted else block(K))
+        ]
         if self.splits:
             count = sympy.ceiling(K / (block(K) * sym.S))
             start = get_workgroup_symbol(2) * count * block(K)

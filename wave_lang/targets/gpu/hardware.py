@@ -153,7 +153,7 @@ class Gpu:
         if self.vendor == "amd":
             return ["--iree-hal-target-device=hip", f"--iree-rocm-target={self.name}"]
         if self.vendor == "vulkan":
-            return ["--iree-spirv-index-bits=64"]
+            return ["--iree-spirv-index-bits=64", "--iree-input-demote-f64-to-f32=false"]
         if self._inline_target:
             return []
         return ["--iree-hal-target-device=cuda", f"--iree-cuda-target={self.name}"]

@@ -24,7 +24,7 @@ def get_tagged_gemm(
     compile_to_mlir: bool = False,
 ) -> tuple[WaveKernel, WaveCompileOptions]:
     """Its tags are `k_loop`, `read_a`, `read_b` and `mma`."""
-    form = Gemm(shape, mfma_variant, (128, 256, 64), (4, 2))
+    form = Gemm(shape, mfma_variant, (128, 256, 64), (4, 2), is_fitted=True)
     return form.kernel(), gemm_options(form, compile_to_mlir=compile_to_mlir)
 
 

@@ -57,7 +57,8 @@ def _gemm(
     dtype: torch.dtype = torch.float16,
 ) -> Gemm:
     tiles, waves = tiles or Gemm.tiles, waves or Gemm.waves
-    return Gemm(shape, mma_type, tiles, waves, torch_dtype_to_wave(dtype), threads_per_wave=threads)
+    more: dict[str, Any] = {"threads_per_wave": threads, "is_fitted": tiles is _LARGE_TILES}
+    return Gemm(shape, mma_type, tiles, waves, torch_dtype_to_wave(dtype), **more)
 
 
 def get_gemm_kernel_transpose_a_b(

@@ -25,7 +25,7 @@ def _table(element: str) -> Array:
 
 def _numbers(x: Array, element: str) -> Array:
     if element == "bf16":
-        return (x.astype("i4") << 16).view("f4").astype("f8")
+        x = (x.astype("i4") << 16).view("f4")
     return np.asarray(_table(element)[x.view("u1")] if element[:2] in ("f8", "f4") else x, "f8")
 
 

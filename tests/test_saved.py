@@ -1,0 +1,186 @@
+"""Saved kernels, and launches through the drivers of GPUs."""
+
+import ctypes
+import re
+import zipfile
+from contextlib import nullcontext
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import M, N, build, output_of, python, run, same
+
+import wave_lang.kernel.lang as tkl
+import wave_lang.kernel.wave as tkw
+from wave_lang import errors
+from wave_lang.kernel.wave.compile import WaveCompileOptions, load_kernel, wave_compile
+from wave_lang.language import arguments, gpu_launch
+from wave_lang.launch import drivers, host, vulkan
+from wave_lang.targets.gpu.simulator.grid import simulate
+
+DATA = Path(__file__).with_name("data")
+
+
+@tkw.wave()
+def scale(x: tkl.Memory[M, N, tkl.f32], factor: tkl.f32, out: tkl.Memory[M, N, tkl.f32]):
+    tkw.write(tkw.read(x) * factor, out)
+
+
+@pytest.mark.parametrize("target", ["cpu", "vulkan"])
+def test_a_saved_kernel_runs_without_irees_compiler(target, tmp_path):
+    build(scale, target, dynamic=[M, N]).save(tmp_path / "scale")
+    source = """
+        import sys, torch
+        sys.modules["iree.compiler"] = None
+        from wave_lang.kernel.wave.compile import load_kernel
+
+        kernel = load_kernel(sys.argv[1])
+        for columns in (8, 5):
+            x, out = torch.randn(2, 70, columns)
+            kernel(x, factor=3.0, out=out)
+            print(torch.equal(out, x * 3))
+    """
+    assert output_of(python(source, tmp_path / "scale")) == "True\nTrue"
+
+
+def test_it_has_the_variants_that_were_called_for(tmp_path):
+    kernel, x = build(scale, dynamic=[M, N]), torch.randn(4, 6)
+    kernel.save(tmp_path / "before")
+    run(kernel, x.T, 2.0, shape=(6, 4))
+    kernel.save(tmp_path / "after")
+    same(run(load_kernel(tmp_path / "after"), x.T, 2.0, shape=(6, 4)), x.T * 2)
+    with pytest.raises(errors.ArgumentError, match="no code for tensors of these strides"):
+        run(load_kernel(tmp_path / "before"), x.T, 2.0, shape=(6, 4))
+    with pytest.raises(errors.ArgumentError, match=r"'out' of scale .* M = 5"):
+        run(load_kernel(tmp_path / "before"), x, 2.0, shape=(5, 6))
+
+
+def test_a_damaged_or_newer_file_is_refused(tmp_path):
+    path = tmp_path / "scale"
+    build(scale, "sm_80", dynamic=[M, N]).save(path)
+    data = path.read_bytes()
+    for damaged in (b"", data[:-30], data[:200] + bytes(40) + data[240:]):
+        path.write_bytes(damaged)
+        with pytest.raises(errors.LoadError, match="truncated, damaged or not a saved kernel"):
+            load_kernel(path)
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("kernel.json", '{"format": 9}')
+    with pytest.raises(errors.LoadError, match="has format 9"):
+        load_kernel(path)
+
+
+def test_format_1_still_opens(card):
+    """The files are never made again. They hold `scale`, with M and N dynamic."""
+    x = torch.randn(70, 5)
+    runs_here = {
+        "cpu": not host.missing_features("x86-64-v2"),
+        "vulkan": vulkan.first_device().lanes == 8,
+    }
+    for name, runs in runs_here.items():
+        with nullcontext() if runs else pytest.raises((errors.LoadError, errors.LaunchError)):
+            same(run(load_kernel(DATA / f"format-1.{name}.kernel"), x, 2.0, shape=x.shape), x * 2)
+    run(load_kernel(DATA / "format-1.sm_80.kernel"), x, 2.0, shape=x.shape)
+    assert card.calls[-2] == "cuLaunchKernel" and b".entry wave_scale(" in card.image
+
+
+def test_a_gpu_kernel_refuses_cpu_tensors():
+    kernel = wave_compile(WaveCompileOptions(dynamic_symbols=[M, N], target="gfx942"), scale)
+    with pytest.raises(
+        errors.ArgumentError, match=r"(?s)'x' .* compiled for gfx942.*simulate=True"
+    ):
+        run(kernel, torch.ones(2, 2), 2.0, shape=(2, 2))
+
+
+def test_only_the_alignment_of_rows_tells_variants_apart(monkeypatch):
+    kernel, added = build(scale, "sm_80", dynamic=[M, N]), []
+    monkeypatch.setattr(gpu_launch.Variant, "__init__", _noting(gpu_launch.Variant.__init__, added))
+    for shape, start in (((3, 8), 0), ((70, 64), 0), ((5, 7), 0), ((9, 130), 0), ((3, 8), 1)):
+        x = torch.randn(start + shape[0] * shape[1])[start:].view(shape)
+        same(run(kernel, x, 2.0, shape=shape), x * 2)
+    assert len(added) == 2
+
+
+def _noting(function, calls):
+    return lambda *args: calls.append(function(*args))
+
+
+class Card:
+    """Stands in for a driver, as C functions with its signatures. CPU tensors pass for its own."""
+
+    STREAM, FUNCTION = 0x7F00_0000_1234, 0x7F00_0000_5678
+
+    def __init__(self):
+        self.calls, self.image, self.launches, self.status, self.count = [], b"", [], 0, 0
+
+    def __getattr__(self, name):
+        pointer, number = ctypes.c_void_p, ctypes.c_uint
+        signature, function = {
+            "ModuleLoadData": ([pointer, ctypes.c_char_p], lambda _, x: vars(self).update(image=x)),
+            "ModuleGetFunction": (
+                [ctypes.POINTER(pointer)],
+                lambda x: x.__setitem__(0, self.FUNCTION),
+            ),
+            "LaunchKernel": (
+                [pointer, *[number] * 7, pointer, ctypes.POINTER(pointer), pointer],
+                self._launch,
+            ),
+        }.get(re.sub("^(cu|hipModule(?=Launch)|hip)", "", name), ([], lambda: None))
+
+        def entry(*values):
+            self.calls.append(name)
+            function(*values)
+            return self.status
+
+        address = ctypes.cast(kept := ctypes.CFUNCTYPE(ctypes.c_int, *signature)(entry), pointer)
+        untyped = ctypes.CFUNCTYPE(ctypes.c_int)(address.value)
+        untyped.argtypes, untyped.kept = None, kept
+        return untyped
+
+    def _launch(self, function, *rest):
+        *shape, stream, places, extra = rest
+        assert (function, stream, extra) == (self.FUNCTION, self.STREAM, None)
+        kinds = [ctypes.c_uint64] * 2 + [ctypes.c_uint32] * self.count
+        self.launches.append(
+            (shape, [kind.from_address(places[i]).value for i, kind in enumerate(kinds)])
+        )
+
+
+@pytest.fixture
+def card(monkeypatch):
+    card = Card()
+    monkeypatch.setattr(drivers, "_library", lambda is_amd: card)
+    monkeypatch.setattr(arguments, "_misplaced", lambda *_: None)
+    monkeypatch.setattr(gpu_launch, "_device_index", lambda tensor: 0)
+    monkeypatch.setattr(
+        torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=Card.STREAM)
+    )
+    return card
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_a_launch_passes_what_the_code_takes_on_the_current_stream(card, target):
+    kernel = wave_compile(WaveCompileOptions(dynamic_symbols=[M, N], target=target), scale)
+    kinds = re.findall(r"\.param \.\w(\d+)", kernel.isa) or [
+        8 * int(x)
+        for x in re.findall(
+            r"\.size: +(\d+)\n +\.value_kind: +(?:global_buffer|by_value)", kernel.isa
+        )
+    ]
+    card.count = len(kinds) - 2
+    assert list(map(int, kinds)) == [64, 64] + [32] * card.count
+
+    x, out = torch.randn(2, 70, 8)
+    for _ in range(2):
+        kernel(x, -2.5, out)
+    assert sum("ModuleLoadData" in name for name in card.calls) == 1
+    assert not any("Sync" in name or "Memcpy" in name for name in card.calls)
+    (workgroups, *shape), (*pointers,) = card.launches[1]
+    assert pointers[:2] == [x.data_ptr(), out.data_ptr()]
+    assert shape == [1, 1, kernel.report().threads, 1, 1, 0]
+    simulate(kernel.asm, {"x": x, "out": out}, ["out"], pointers[2:], (workgroups, 1), False)
+    same(out, x * -2.5)
+
+    card.status = 700
+    with pytest.raises(errors.LaunchError, match="wave_scale with status 700"):
+        kernel(x, 1.0, out)

@@ -1,0 +1,73 @@
+"""Kernels that run for real on Vulkan's first device, which in CI is Mesa's lavapipe."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import K1, K2, B, K, M, N, adder, attention, build, close, gemm, run, same, softmax
+from template_cases import CASES, OURS, Library, attend, causal, halves
+
+import wave_lang.kernel.lang as tkl
+import wave_lang.kernel.wave as tkw
+from wave_lang.kernel.wave import nn
+from wave_lang.kernel.wave.scheduling.schedule import SchedulingType
+
+
+@pytest.mark.parametrize("kind", [SchedulingType.NONE, SchedulingType.PREFETCH])
+def test_gemm(kind):
+    kernel = build(gemm(tkl.f16), "vulkan", dynamic=[M, N, K], schedule=kind)
+    assert "spirv.ControlBarrier" in kernel.isa
+    for m, n, k in ((130, 72, 96), (1, 8, 0), (0, 8, 8)):
+        a, b = halves((m, k), (n, k))
+        close(run(kernel, a, b, shape=(m, n)), a.float() @ b.float().T)
+
+
+@pytest.mark.parametrize("length", [5, 1000])
+def test_softmax(length):
+    x = -10 * torch.rand(37, length)
+    close(run(build(softmax(), "vulkan", {N: length}, [M]), x, shape=x.shape), x.softmax(1), 1e-6)
+
+
+def test_attention():
+    kernel = build(attention(tkl.f16, causal=True), "vulkan", {B: 2, N: 32, K1: 32}, [M, K2])
+    q, k, v = halves((2, 150, 32), (2, 200, 32), (2, 200, 32))
+    close(run(kernel, q, k, v, shape=q.shape), attend(q, k, v, seen=causal(150, 200)), 2e-3)
+
+
+@pytest.mark.parametrize(
+    "name", [x for x in CASES if "speculative" in x or "mxfp4" in x or "rpe.get_ext" in x]
+)
+def test_templates_with_control_flow_and_packed_types(name):
+    CASES[name](Library(OURS, "vulkan"))
+
+
+def test_views_scalars_and_a_grid_that_is_longer_than_an_axis():
+    @tkw.wave([tkw.WorkgroupConstraint(M, 1, 0)])
+    def scale(
+        x: tkl.Memory[M, tkl.f32], factor: tkl.f32, shift: tkl.i64, out: tkl.Memory[M, tkl.f32]
+    ):
+        tkw.write(tkw.read(x) * factor + tkw.cast(shift, tkl.f32), out)
+
+    x, both = torch.randn(70_001)[1:], torch.zeros(70_000, 2)
+    build(scale, "vulkan", dynamic=[M])(x, -0.5, -3, both[:, 1])
+    same(both, torch.stack([torch.zeros_like(x), x * -0.5 - 3], 1))
+
+
+def test_direct_calls_and_layers_follow_the_default_target(monkeypatch, capsys):
+    monkeypatch.setenv("WAVE_DEFAULT_ARCH", "vulkan")
+    x, kernel = torch.randn(5, 8), adder()
+    same(run(kernel, x, x, shape=x.shape), x + x)
+    assert kernel._gpu_calls._variants
+    layer, (rows,) = nn.WaveLinear(40, 24), halves((9, 40))
+    close(layer(rows).float(), rows.float() @ layer.weight.float().T + layer.bias, 3e-3)
+
+
+def test_the_bundle_builds_and_runs(tmp_path):
+    build_, bundle = Path(__file__).parents[1] / "bundle" / "build.py", tmp_path / "bundle.pyz"
+    options = ["--targets", "vulkan", "sm_90", "--only", "transpose_a_b", "[1, 2, 256, 64]"]
+    subprocess.run([sys.executable, build_, "--output", bundle, *options], check=True)
+    command = [sys.executable, bundle, "--target", "vulkan", "--rounds", "1"]
+    printed = subprocess.check_output(command, text=True, cwd=tmp_path, timeout=300)
+    assert "1 passed, 0 failed" in printed and "x PyTorch" in printed
