@@ -1,4 +1,4 @@
-# RUN: %python %s | filecheck %s --implicit-check-not "{{^ *barrier}}"
+# RUN: %python %s | filecheck %s
 
 from support import GPU_TILES, MK, MK16, MN, NK16, K, M, N, product, show, tkw
 
@@ -6,21 +6,24 @@ from wave_lang.kernel.wave.scheduling.schedule import SchedulingType
 
 
 # CHECK-LABEL: kernel one_copy_takes_two_in_a_step
+# CHECK-NOT: {{ barrier\b}}
 # CHECK: iterate
 # CHECK: barrier
 # CHECK-NEXT: stage
 # CHECK-NEXT: stage
 # CHECK-NEXT: barrier
 # CHECK-NEXT: fetch
+# CHECK-NOT: {{ barrier\b}}
 @show("place_barriers", GPU_TILES, target="gfx942")
 def one_copy_takes_two_in_a_step(a: MK16, b: NK16, c: MN):
     tkw.write(product(a, b), c)
 
 
 # CHECK-LABEL: kernel two_copies_take_one
+# CHECK-NOT: {{ barrier\b}}
 # CHECK: iterate
 # CHECK: barrier
-# CHECK: yield
+# CHECK-NOT: {{ barrier\b}}
 @show(
     "place_barriers",
     GPU_TILES,
@@ -33,15 +36,18 @@ def two_copies_take_one(a: MK16, b: NK16, c: MN):
 
 
 # CHECK-LABEL: kernel one_follows_the_waits
+# CHECK-NOT: {{ barrier\b}}
 # CHECK: wait tile=b.1
 # CHECK-NEXT: barrier
 # CHECK-NEXT: copy
+# CHECK-NOT: {{ barrier\b}}
 @show("place_barriers", GPU_TILES, target="sm_80", schedule=SchedulingType.PREFETCH)
 def one_follows_the_waits(a: MK16, b: NK16, c: MN):
     tkw.write(product(a, b), c)
 
 
 # CHECK-LABEL: kernel a_thread_needs_none_for_its_own_elements
+# CHECK-NOT: {{ barrier\b}}
 @show("place_barriers", target="sm_80")
 def a_thread_needs_none_for_its_own_elements(x: MK):
     @tkw.iterate(K, [])
@@ -50,9 +56,11 @@ def a_thread_needs_none_for_its_own_elements(x: MK):
 
 
 # CHECK-LABEL: kernel data_that_passes_through_a_tensor_needs_one
+# CHECK-NOT: {{ barrier\b}}
 # CHECK: write
 # CHECK-NEXT: barrier tensors=True
 # CHECK-NEXT: read
+# CHECK-NOT: {{ barrier\b}}
 @show("place_barriers", GPU_TILES[:2], target="sm_80")
 def data_that_passes_through_a_tensor_needs_one(x: MN, out: MN):
     i, j = map(tkw.IndexMapping.iterator, range(2))

@@ -63,9 +63,12 @@ def a_small_change_of_lanes_is_an_exchange(q: Q, k: KEYS, x: tkl.Memory[M, B, tk
 
 
 # CHECK-LABEL: kernel a_change_of_waves_goes_through_shared_memory
-# CHECK: cast {{.*}} : f16[K, M]
-# CHECK: stage {{.*}} tile=[[TILE:tile.[0-9]]]
+# CHECK: [[LARGEST:%.*]] = max
+# CHECK: stage [[LARGEST]] tile=[[TILE:tile.[0-9]]]
 # CHECK: fetch tile=[[TILE]]
-@show("assign_layouts", GPU_TILES, {B: 64, N: 64}, target="gfx942")
-def a_change_of_waves_goes_through_shared_memory(q: Q, k: KEYS, v: VALUES, out: OUT):
-    half_attention(q, k, v, out)
+@show(
+    "assign_layouts", [tkw.WorkgroupConstraint(M, 64, 0)], {B: 16, K: 16, N: 128}, target="gfx942"
+)
+def a_change_of_waves_goes_through_shared_memory(q: Q, k: KEYS, x: tkl.Memory[N, M, tkl.f32]):
+    largest = tkw.max(tkw.mma(tkw.read(k), tkw.read(q), zeros(M, K)), dim=K)
+    tkw.write(tkw.read(x) * largest, x)

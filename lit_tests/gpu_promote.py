@@ -59,12 +59,12 @@ def rows_are_swizzled(a: MK16, b: NK16, c: MN):
     tkw.write(product(a, b), c)
 
 
-# CHECK-LABEL: kernel rows_of_an_odd_length_are_padded
-# CHECK: shared a.0: f16[M, K] 64x48 padding=8
+# CHECK-LABEL: kernel rows_that_leave_a_swizzle_no_room_are_padded
+# CHECK: shared b.{{.}}: f16[N, K] 64x80 padding=
 @show(
     "avoid_conflicts",
-    [*GPU_TILES[:2], tkw.TilingConstraint(K, 48), *GPU_TILES[3:]],
-    target="gfx942",
+    [*GPU_TILES[:2], tkw.TilingConstraint(K, 80), *GPU_TILES[3:]],
+    target="gfx950",
 )
-def rows_of_an_odd_length_are_padded(a: MK16, b: NK16, c: MN):
+def rows_that_leave_a_swizzle_no_room_are_padded(a: MK16, b: KN16, c: MN):
     tkw.write(product(a, b), c)
