@@ -8,8 +8,11 @@ Usage, in a checkout of Wave at v3.9.1 from which `wave_lang/` has been removed:
 It stands in for their conftest, drops the marks that ask for a certain GPU, and makes "cuda" mean
 the CPU. It leaves out what Wave runs only on request (performance and expensive tests), and, unless
 `--every-case` is given, cases of over 300 GFLOP and all but one of those that differ only in hints.
+
+With `--simulate gfx942`, it runs the cases of up to 1 GFLOP on that target in the simulator.
 """
 
+import functools
 import math
 import random
 import re
@@ -17,6 +20,8 @@ import re
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
+
+from wave_lang.kernel.wave.compile import WaveCompileOptions
 
 NARROW = (torch.float16, torch.bfloat16)
 PRODUCTS = {"matmul", "__matmul__", "mm", "bmm", "einsum", "linear", "conv2d"}
@@ -36,13 +41,13 @@ def work_of(item):
     return 2 * math.prod(shape) * parameters.get("batch", 1) if len(shape) < 5 else 0
 
 
-def distinct(items):
+def distinct(items, most):
     """One case of each kind, drawn with a fixed seed so that the hints still vary."""
     kinds = {}
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         rest = {name: value for name, value in parameters.items() if not HINTS.search(name)}
-        if work_of(item) <= 300e9 and not item.get_closest_marker("skip"):
+        if work_of(item) <= most and not item.get_closest_marker("skip"):
             kinds.setdefault((item.path, item.originalname, repr(rest)), []).append(item)
     draw = random.Random(0)
     return [draw.choice(cases) for cases in kinds.values()]
@@ -67,7 +72,11 @@ class OnCpu(TorchFunctionMode):
 
 
 @pytest.fixture(autouse=True)
-def on_cpu(monkeypatch):
+def on_cpu(monkeypatch, request):
+    if target := request.config.getoption("--simulate"):
+        monkeypatch.setenv("WAVE_DEFAULT_ARCH", target)
+        simulated = functools.partialmethod(WaveCompileOptions.__init__, simulate=True)
+        monkeypatch.setattr(WaveCompileOptions, "__init__", simulated)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda *_: None)
     torch.manual_seed(0)
     with OnCpu():
@@ -82,6 +91,7 @@ perf_filename_iree = pytest.fixture(name="perf_filename_iree")(lambda: None)
 
 def pytest_addoption(parser):
     parser.addoption("--every-case", action="store_true")
+    parser.addoption("--simulate", metavar="TARGET")
     parser.addoption("--runperf", action="store_true")
     parser.addoption("--dump-perf-files-path")
 
@@ -93,7 +103,7 @@ def pytest_collection_modifyitems(config, items):
 
     items[:] = filter(is_wanted, items)
     if not config.getoption("--every-case"):
-        items[:] = distinct(items)
+        items[:] = distinct(items, 1e9 if config.getoption("--simulate") else 300e9)
     for item in items:
         for node in item.listchain():
             node.own_markers[:] = [

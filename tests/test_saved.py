@@ -9,12 +9,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import M, N, build, output_of, python, run, same
+from helpers import K, M, N, build, close, gemm, gemm_tiling, output_of, python, run, same
 
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
 from wave_lang import errors
 from wave_lang.kernel.wave.compile import WaveCompileOptions, load_kernel, wave_compile
+from wave_lang.kernel.wave.utils.run_utils import set_default_run_config
 from wave_lang.language import arguments, gpu_launch
 from wave_lang.launch import drivers, host, vulkan
 from wave_lang.targets.gpu.simulator.grid import simulate
@@ -184,3 +185,25 @@ def test_a_launch_passes_what_the_code_takes_on_the_current_stream(card, target)
     card.status = 700
     with pytest.raises(errors.LaunchError, match="wave_scale with status 700"):
         kernel(x, 1.0, out)
+
+
+def test_a_repeated_launch_still_checks_what_may_differ(card):
+    kernel = wave_compile(WaveCompileOptions(dynamic_symbols=[M, N], target="sm_80"), scale)
+    x, y, out = torch.randn(3, 4, 8)
+    kernel(x, 2.0, out)
+    kernel(y, 2.0, out)
+    assert card.launches[-1][1] == [y.data_ptr(), out.data_ptr()] and out._version == 2
+    kernel(out, 2.0, out)
+    assert card.launches[-1][1][0] != out.data_ptr()  # an input that is written is copied first
+    with pytest.raises(errors.ArgumentError, match="requires grad"):
+        kernel(x, 2.0, out.clone().requires_grad_())
+
+
+def test_with_a_gpu_in_sight_cpu_tensors_still_run_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(drivers, "visible_target", lambda: "gfx942")
+    options = set_default_run_config(WaveCompileOptions(dynamic_symbols=[M, N, K]))
+    a, b = torch.randn(2, 9, 9)
+    for depth, word in ((32, "amdgpu.mfma"), (1024, "vector.load")):  # the second is too large
+        kernel = wave_compile(options, gemm(constraints=gemm_tiling(k=depth)))
+        assert word in kernel.asm and ("gpu." in kernel.asm) == (depth == 32)
+        close(run(kernel, a, b, shape=(9, 9)), a @ b.T)

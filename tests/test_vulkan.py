@@ -6,7 +6,23 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import K1, K2, B, K, M, N, adder, attention, build, close, gemm, run, same, softmax
+from helpers import (
+    K1,
+    K2,
+    B,
+    K,
+    M,
+    N,
+    adder,
+    attention,
+    build,
+    close,
+    elementwise,
+    gemm,
+    run,
+    same,
+    softmax,
+)
 from template_cases import CASES, OURS, Library, attend, causal, halves
 
 import wave_lang.kernel.lang as tkl
@@ -31,8 +47,9 @@ def test_softmax(length):
 
 
 def test_attention():
-    kernel = build(attention(tkl.f16, causal=True), "vulkan", {B: 2, N: 32, K1: 32}, [M, K2])
-    q, k, v = halves((2, 150, 32), (2, 200, 32), (2, 200, 32))
+    """Scores pass through shared memory here, which has no room for a tile of 128 queries."""
+    kernel = build(attention(tkl.f16, causal=True), "vulkan", {B: 2, N: 64, K1: 64}, [M, K2])
+    q, k, v = halves((2, 150, 64), (2, 200, 64), (2, 200, 64))
     close(run(kernel, q, k, v, shape=q.shape), attend(q, k, v, seen=causal(150, 200)), 2e-3)
 
 
@@ -53,6 +70,18 @@ def test_views_scalars_and_a_grid_that_is_longer_than_an_axis():
     x, both = torch.randn(70_001)[1:], torch.zeros(70_000, 2)
     build(scale, "vulkan", dynamic=[M])(x, -0.5, -3, both[:, 1])
     same(both, torch.stack([torch.zeros_like(x), x * -0.5 - 3], 1))
+
+
+def test_what_a_driver_would_simplify_or_round():
+    def function(x, y):
+        whole = tkw.cast(x, tkl.i32) % tkw.cast(y, tkl.i32)
+        return tkw.select(
+            y > 0, tkw.cast(tkw.cast(x, tkl.f8e4m3fn), tkl.f32) + x % y, tkw.cast(whole, tkl.f32)
+        )
+
+    x, y = torch.tensor([[1.07, 300, 447.0, -(2.0**31), 7], [0.3, 1e-9, 3e-20, -7, -2]])
+    kernel = elementwise(function, tkl.f32, tkl.f32, tkl.f32)
+    same(*(run(build(kernel, name, {N: 5}), x, y, shape=5) for name in ("vulkan", "interpreter")))
 
 
 def test_direct_calls_and_layers_follow_the_default_target(monkeypatch, capsys):

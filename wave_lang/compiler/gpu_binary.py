@@ -21,6 +21,7 @@ from wave_lang.ir.printer import print_kernel
 from wave_lang.ir.types import Dense
 from wave_lang.targets.executable import Executable
 from wave_lang.targets.gpu import pictures
+from wave_lang.targets.gpu.allocation import Crowded
 from wave_lang.targets.gpu.banks import conflicts
 from wave_lang.targets.gpu.emit import emit
 from wave_lang.targets.gpu.fit import for_gpu
@@ -30,6 +31,7 @@ from wave_lang.targets.gpu.manual import check_tags, schedule_file
 from wave_lang.targets.gpu.schedule import Scheduling
 
 VECTOR_BYTES = 16
+_MOST_HALVINGS = 3
 
 
 @dataclass(frozen=True)
@@ -71,22 +73,31 @@ def aligned(kernel: Kernel) -> dict[str, int]:
     return {f"{b.name}.address": VECTOR_BYTES // byte_size(b.dtype) for b in buffers}
 
 
+def _through_passes(kernel: GpuKernel, settings: Settings) -> GpuKernel:
+    """While shared memory is short, it gives up what the author did not ask for."""
+    options, errors = settings.options, []
+    asynchronous = kernel.gpu.vendor == "nvidia" or options.use_global_to_shared
+    choices = (
+        [settings.scheduling] if settings.scheduling else [Scheduling("PREFETCH"), Scheduling()]
+    )
+    check_tags(kernel, choices[0].manual)
+    for halvings in range(_MOST_HALVINGS + 1):
+        for scheduling in choices:
+            passes = gpu_passes(scheduling, asynchronous, options.minimize_shared_allocs, halvings)
+            try:
+                return run_passes(kernel, passes, options.print_ir_before, options.print_ir_after)
+            except Crowded as crowded:
+                errors.append(crowded.error)
+            except ConstraintError as error:
+                if scheduling is choices[-1]:
+                    raise
+                errors.append(error)
+    raise errors[len(choices) - 1]
+
+
 def lower(kernel: Kernel, settings: Settings, multiples: Mapping[str, int]) -> Executable:
     options, gpu = settings.options, settings.gpu
-    start = for_gpu(kernel, gpu=gpu, multiples=multiples)
-    asynchronous = gpu.vendor == "nvidia" or options.use_global_to_shared
-
-    def attempt(scheduling: Scheduling) -> GpuKernel:
-        check_tags(start, scheduling.manual)
-        passes = gpu_passes(scheduling, asynchronous, options.minimize_shared_allocs)
-        return run_passes(start, passes, options.print_ir_before, options.print_ir_after)
-
-    try:
-        lowered = attempt(settings.scheduling or Scheduling("PREFETCH"))
-    except ConstraintError:
-        if settings.scheduling:
-            raise
-        lowered = attempt(Scheduling())  # it needs less shared memory
+    lowered = _through_passes(for_gpu(kernel, gpu=gpu, multiples=multiples), settings)
     wishes = {
         "amdgpu-waves-per-eu": options.waves_per_eu,
         "denormal-fp-math-f32": options.denorm_fp_math_f32,

@@ -19,6 +19,7 @@ from wave_lang.launch import drivers
 from wave_lang.targets.gpu.hardware import GPUS
 
 TARGETS = ("cpu", "interpreter", *GPUS)
+_CPUS = ("cpu", "local-task")
 FilePath = str | os.PathLike[str]
 _PATHS = (
     "print_mlir_file",
@@ -122,7 +123,7 @@ def check_options(options: WaveCompileOptions) -> None:
     """Refuses what cannot be honoured."""
     allowed: dict[str, tuple[Any, ...]] = {
         "backend": ("llvm",),
-        "device": (None, "cpu", "local-task"),
+        "device": (None, *_CPUS),
         "use_water_leak_check": (False,),
     }
     if gpu := GPUS.get(target_of(options)):
@@ -174,14 +175,18 @@ class DefaultTarget(str):
     """One that nobody asked for. Each call then runs on the device that its tensors are on."""
 
 
-def target_of(options: WaveCompileOptions) -> str:
+def target_of(options: WaveCompileOptions, look_for_gpu: bool = True) -> str:
+    """Looking for a GPU starts its driver."""
     if not isinstance(options, WaveCompileOptions):
         raise OptionError(
             f"the options are of type {type(options).__name__}",
             "call wave_compile(WaveCompileOptions(subs=...), kernel)",
         )
     target = options.target or os.environ.get("WAVE_DEFAULT_ARCH")
-    target = target or DefaultTarget(drivers.visible_target() or "cpu")
+    if not target:
+        speaks_of_cpu = options.target_cpu or options.create_vmfb_file or options.device in _CPUS
+        found = drivers.visible_target() if look_for_gpu and not speaks_of_cpu else None
+        target = DefaultTarget(found or "cpu")
     if target not in TARGETS:
         source = "target" if options.target else "WAVE_DEFAULT_ARCH"
         raise OptionError(f"{source} is {target!r}", f"choose one of {', '.join(TARGETS)}")

@@ -46,11 +46,13 @@ def cpu_passes(machine: Machine) -> list[Pass]:
     ]
 
 
-def gpu_passes(scheduling: Scheduling, asynchronous: bool, minimise: bool) -> list[Pass]:
+def gpu_passes(
+    scheduling: Scheduling, asynchronous: bool, minimise: bool, halvings: int
+) -> list[Pass]:
     return [
         ("simplify", simplify),
         ("merge_waves", join_waves),
-        ("fit_tiles", fit_tiles),
+        ("fit_tiles", partial(fit_tiles, halvings=halvings)),
         ("hoist_invariants", hoist_invariants),
         ("localise", localise),
         ("select_instructions", select_instructions),

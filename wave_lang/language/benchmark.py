@@ -16,7 +16,7 @@ from wave_lang.compiler.options import WaveCompileOptions
 
 
 def benchmark(
-    run: Callable[[Mapping[str, Any]], None],
+    run: Callable[[Mapping[str, Any]], object],
     arguments: Mapping[str, Any],
     written: Collection[str],
     options: WaveCompileOptions,

@@ -24,7 +24,14 @@ from wave_lang.frontend.definition import Outline
 from wave_lang.ir.kernel import Kernel
 from wave_lang.ir.types import Strided
 from wave_lang.language import schedules
-from wave_lang.language.gpu_launch import Variant, copy_back, facts_of, for_vulkan
+from wave_lang.language.gpu_launch import (
+    Launch,
+    Shortcuts,
+    Variant,
+    copy_back,
+    facts_of,
+    for_vulkan,
+)
 from wave_lang.launch import drivers
 from wave_lang.targets.gpu.hardware import GPUS, byte_size, gpu_named
 from wave_lang.targets.gpu.manual import ScheduleFile
@@ -73,13 +80,15 @@ class GpuCalls:
         self._variants: dict[Place, list[tuple[Variant, dict[str, int]]]] = {}
         """Each with the multiples that it would have liked, but that its arguments lacked."""
         self._has_warned = False
+        self.shortcuts = Shortcuts()
 
     def forget(self) -> None:
         self._variants.clear()
+        self.shortcuts.clear()
 
     def place_for(self, signature: Kernel | Outline, device: torch.device | None) -> Place:
         """For tensors on this device or, without one, for what is compiled ahead of any call."""
-        target = target_of(self._options)
+        target = target_of(self._options, look_for_gpu=device is None)
         if isinstance(target, DefaultTarget) and device is not None and not self._options.simulate:
             targets = drivers.targets_for(device.index) if device.type == "cuda" else ("cpu",)
             if not targets:
@@ -154,7 +163,7 @@ class GpuCalls:
         sizes: Mapping[str, int],
         given: Mapping[str, Any],
         graph_for: Callable[[Mapping[str, Any]], Kernel],
-    ) -> None:
+    ) -> Launch | None:
         is_copied = place.target == "vulkan" and not place.is_simulated
         arguments = for_vulkan(given) if is_copied else given
         facts = facts_of(sizes, arguments)
@@ -163,9 +172,10 @@ class GpuCalls:
                 variant = self._fitting(place, facts) or self._compile(
                     place, graph_for(arguments), facts
                 )
-        variant.run(facts, arguments, place.is_simulated)
+        launch = variant.run(facts, arguments, place.is_simulated)
         if is_copied:
             copy_back(given, arguments, variant)
+        return launch
 
     def _compile(self, place: Place, kernel: Kernel, facts: Mapping[str, int]) -> Variant:
         wanted = _wanted_multiples(kernel)

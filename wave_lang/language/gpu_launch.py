@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 import struct
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,7 +16,11 @@ from wave_lang.errors import ArgumentError
 from wave_lang.ir import index
 from wave_lang.language.arguments import evaluate
 from wave_lang.launch import drivers
+from wave_lang.launch.overlap import span_of
 from wave_lang.targets.gpu.hardware import GPUS
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_MOST_SHORTCUTS = 256
 
 
 def facts_of(sizes: Mapping[str, int], arguments: Mapping[str, Any]) -> dict[str, int]:
@@ -47,6 +53,68 @@ def _device_index(tensor: Tensor) -> int:
     return tensor.device.index
 
 
+@dataclass(frozen=True)
+class Launch:
+    """One on a card, which can be repeated with other tensors that are laid out alike."""
+
+    function: drivers.Function
+    workgroups: int
+    constants: Sequence[int]
+    spans: Sequence[int]
+    """The bytes from each tensor's first element to its last."""
+    written: Sequence[int]
+
+
+class Shortcuts(dict[object, Launch]):
+    """Spares a call the checks that one with the same sizes, strides and scalars has passed."""
+
+    def _key(self, args: Sequence[Any]) -> object:
+        parts: list[object] = []
+        for x in args:
+            if type(x) in _PLAIN and x.layout is torch.strided and not x.is_nested:
+                parts.append((x.shape, x.stride(), x.dtype, x.device, x.is_neg(), x.requires_grad))
+            elif type(x) in (int, float, bool):
+                parts.append(repr(x))
+            else:
+                return None
+        return torch.is_grad_enabled(), *parts
+
+    def remember(
+        self, args: Sequence[Any], arguments: Mapping[str, Any], launch: Launch | None
+    ) -> None:
+        """`arguments` are what the launch used."""
+        is_as_given = len(args) == len(arguments) and all(
+            map(operator.is_, args, arguments.values())
+        )
+        is_aligned = all(x.data_ptr() % 16 == 0 for x in args if isinstance(x, Tensor))
+        if launch and is_as_given and is_aligned and (key := self._key(args)):
+            if len(self) >= _MOST_SHORTCUTS:
+                self.clear()
+            self[key] = launch
+
+    def take(self, args: Sequence[Any]) -> bool:
+        """Launches, if there is one for these arguments."""
+        if not self or torch._C._is_tracing() or torch._C._len_torch_dispatch_stack():
+            return False
+        tensors = [x for x in args if isinstance(x, Tensor)]
+        try:
+            launch, starts = self[self._key(args)], [x.data_ptr() for x in tensors]
+        except (KeyError, RuntimeError):  # a tensor may have no data of its own
+            return False
+        if any(start % 16 or not start for start in starts):
+            return False
+        for own in launch.written:
+            begin, end = starts[own], starts[own] + launch.spans[own]
+            if (
+                sum(x < end and begin < x + n for x, n in zip(starts, launch.spans, strict=True))
+                > 1
+            ):
+                return False
+        launch.function.launch(launch.workgroups, starts, launch.constants)
+        torch.autograd.graph.increment_version([tensors[own] for own in launch.written])
+        return True
+
+
 class Variant:
     def __init__(self, name: str, binary: GpuBinary) -> None:
         self.name, self.binary = name, binary
@@ -59,7 +127,7 @@ class Variant:
 
     def run(
         self, facts: Mapping[str, int], arguments: Mapping[str, Any], is_simulated: bool
-    ) -> None:
+    ) -> Launch | None:
         binary, gpu = self.binary, GPUS[self.binary.target]
         workgroups = evaluate(self._workgroups, facts)
         most = (2**32 - 1) // binary.threads if gpu.vendor == "amd" else 2**31 - 1
@@ -69,12 +137,13 @@ class Variant:
                 "use larger tiles",
             )
         if workgroups == 0:
-            return
+            return None
         tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
         written = [x for x, is_written in zip(tensors, binary.tensors, strict=True) if is_written]
         constants = [
             facts[word] >> shift & 0xFFFFFFFF for word in binary.words for shift in (0, 32)
         ]
+        launch = None
         if is_simulated:
             from wave_lang.targets.gpu.simulator.grid import simulate
 
@@ -96,7 +165,11 @@ class Variant:
                 )
             pointers = [x.data_ptr() for x in tensors.values()]
             self._functions[device].launch(workgroups, pointers, constants)
+            spans = [span_of(x) * x.element_size() for x in tensors.values()]
+            places = [i for i, is_written in enumerate(binary.tensors) if is_written]
+            launch = Launch(self._functions[device], workgroups, constants, spans, places)
         torch.autograd.graph.increment_version([tensors[name] for name in written])
+        return launch
 
     def _on_vulkan(
         self,

@@ -23,6 +23,7 @@ from wave_lang.compiler.binary import Binary, compile_binary, lower
 from wave_lang.compiler.cache import Compiling
 from wave_lang.compiler.files import write_gpu_files, write_requested_files
 from wave_lang.compiler.options import (
+    DefaultTarget,
     FilePath,
     WaveCompileOptions,
     check_options,
@@ -38,6 +39,7 @@ from wave_lang.errors import (
     ArgumentError,
     CompileError,
     ConstraintError,
+    KernelError,
     MissingSymbolError,
     OptionError,
     SignatureError,
@@ -52,6 +54,7 @@ from wave_lang.language import arguments as checks
 from wave_lang.language import debug, saved
 from wave_lang.language.benchmark import benchmark
 from wave_lang.language.gpu_calls import GpuCalls, Place
+from wave_lang.language.gpu_launch import Launch
 from wave_lang.language.watch import NEVER_CURRENT, Watched, has_changed, watch
 from wave_lang.launch import host
 from wave_lang.launch._native import Launcher
@@ -107,7 +110,9 @@ class _Callable(Launcher):
         self._binaries.append(b)
 
     def _call_slowly(self, /, *args: Any, **kwargs: Any) -> str | None:
-        signature = self._signature()
+        signature, shortcuts = self._signature(), self._gpu_calls.shortcuts
+        if not kwargs and shortcuts.take(args):
+            return self._result
         visible = [p for p in signature.parameters if not is_hidden(p.name)]
         logs = kwargs.pop("debug_logs", None) if "debug_logs" not in map(_name, visible) else None
         if not isinstance(logs, dict | None):
@@ -122,21 +127,33 @@ class _Callable(Launcher):
                 arguments[p.name] = checks.zeros_for(p, sizes).to(device)
         if self._options.run_bench:
             benchmark(partial(self._run, place, sizes), arguments, signature.written, self._options)
-        self._run(place, sizes, arguments)
+        launch = self._run(place, sizes, arguments)
+        if launch and not self._options.run_bench:
+            shortcuts.remember(args, arguments, launch)
         debug.report(signature.logs, arguments, {} if logs is None else logs)
         if FAULTS in arguments:
             raise_first_fault(self._graph(sizes), arguments[FAULTS].tolist())
         return self._result
 
-    def _run(self, place: Place, sizes: Mapping[str, int], arguments: Mapping[str, Any]) -> None:
+    def _run(
+        self, place: Place, sizes: Mapping[str, int], arguments: Mapping[str, Any]
+    ) -> Launch | None:
+        """Returns the launch, if it was on a card."""
         if place.target in GPUS:
-            self._gpu_calls.run(place, sizes, arguments, partial(self._variant_for, place, sizes))
-            return
+            return self._gpu_calls.run(
+                place, sizes, arguments, partial(self._variant_for, place, sizes)
+            )
         if place.target == "interpreter":
             with torch.no_grad():
                 for name, result in interpret(self._graph(sizes), arguments, sizes).items():
                     arguments[name].copy_(result)
-            return
+        else:
+            self._run_on_cpu(place, sizes, arguments)
+        return None
+
+    def _run_on_cpu(
+        self, place: Place, sizes: Mapping[str, int], arguments: Mapping[str, Any]
+    ) -> None:
         launch = partial(self._launch, tuple(arguments.values()), True)
         try:
             if not launch():
@@ -258,7 +275,13 @@ class CompiledKernel(_Callable):
         self._likely = likely = _with_declared_sizes(kernel, lambda buffer, axis: True)
         binary = None
         if self._place.target in GPUS:
-            self._first = self._gpu_calls.compile_likely(self._place, likely)
+            try:
+                self._first = self._gpu_calls.compile_likely(self._place, likely)
+            except KernelError:
+                if not isinstance(options.target, DefaultTarget) or kernel.names_threads:
+                    raise
+                self._place = Place("cpu")  # a call with a GPU's tensors will raise it again
+        if self._place.target in GPUS:
             self._result = self._first.mlir
         elif self._place.target == "interpreter":
             run_passes(kernel, [], options.print_ir_before, options.print_ir_after)

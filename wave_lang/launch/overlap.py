@@ -25,6 +25,12 @@ def _addresses(tensor: Tensor) -> Any:
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
+def span_of(tensor: Tensor) -> int:
+    """In elements, from the first to the last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+
+
 def share_elements(a: Tensor, b: Tensor) -> bool:
     if not a.numel() or not b.numel():
         return False

@@ -69,11 +69,23 @@ class Format:
         size = code.select(code.compare("ogt", size, 2 * self.largest), 2 * self.largest, size)
         scale = code.select(code.compare("ogt", size, self._least_normal), size, self._least_normal)
         power = code.op("arith.andi", code.convert("bitcast", scale, "i32"), 0xFF << 23)
-        large = code.convert("bitcast", code.op("arith.addi", power, self._shift << 23), "f32")
-        size = code.op("arith.subf", code.op("arith.addf", size, large), large)
+        large = code.op("arith.addi", power, self._shift << 23)
+        total = code.op("arith.addf", size, code.convert("bitcast", large, "f32"))
+        # It is taken off again as an integer, since a Vulkan driver would cancel the two.
+        steps = code.op("arith.subi", code.convert("bitcast", total, "i32"), large)
+        step = code.convert(
+            "bitcast", code.op("arith.subi", power, self.mantissa_bits << 23), "f32"
+        )
+        rounded = code.op("arith.mulf", code.convert("sitofp", steps, "f32"), step)
+        size = code.select(code.compare("uno", x, x), math.nan, rounded)
         size = code.select(code.compare("ogt", size, self.largest), self.overflow, size)
         result = code.op("math.copysign", size, x)
-        return code.op("arith.addf", result, 0.0) if self.nan == 0x80 else result
+        if self.nan != 0x80:
+            return result
+        bits = code.convert("bitcast", result, "i32")
+        return code.convert(
+            "bitcast", code.select(code.compare("eq", bits, -(2**31)), 0, bits), "f32"
+        )
 
 
 class Exponent:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from torch.fx import Node
 
+from wave_lang.errors import ConstraintError
 from wave_lang.ir import index
 from wave_lang.ir.graph import op_of, walk, walk_nested
 from wave_lang.passes.liveness import Request, allocate
@@ -15,6 +16,13 @@ from wave_lang.targets.gpu.hardware import byte_size
 from wave_lang.targets.gpu.kernel import GpuKernel, Place
 
 _ALIGNMENT = 16
+
+
+class Crowded(Exception):
+    """What the author put in shared memory fits, but not with what the compiler has added."""
+
+    def __init__(self, error: ConstraintError) -> None:
+        self.error = error
 
 
 def place_shared(kernel: GpuKernel, minimise: bool) -> GpuKernel:
@@ -26,7 +34,12 @@ def place_shared(kernel: GpuKernel, minimise: bool) -> GpuKernel:
             return placed
     largest = max(placed.places, key=lambda name: placed.places[name].size)
     dims = (kernel.shared.get(largest) or kernel.memories[largest]).dims
-    raise kernel.too_large("bytes of shared memory", total, limit, dims)
+    error = kernel.too_large("bytes of shared memory", total, limit, dims)
+    asked = [name for name, buffer in kernel.memories.items() if buffer.shared]
+    own = (
+        p.size for name, p in placed.places.items() if {name, name.rpartition(".")[0]} & {*asked}
+    )
+    raise error if sum(own) > limit else Crowded(error)
 
 
 def _places(kernel: GpuKernel, minimise: bool, within_loops: bool) -> dict[str, Place]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from wave_lang.ir import index
 from wave_lang.ir.index import Expr
 from wave_lang.targets.gpu.hardware import Gpu, Instruction
-from wave_lang.targets.mlir import Code, MemRef, Value, listed, vector_type
+from wave_lang.targets.mlir import Code, MemRef, Operand, Value, listed, vector_type
 
 _WORKGROUP = "#gpu.address_space<workgroup>"
 _NAME = re.compile(r"%v\d+")
@@ -42,6 +42,12 @@ class GpuCode(Code):
         if name == "index_castui" and self.gpu.vendor == "vulkan":  # which has none from i1
             return self.select(x, self.index(1), 0)
         return super().convert(name, x, element)
+
+    def op(self, name: str, *operands: Operand) -> Value:
+        if name == "arith.remsi" and self.gpu.vendor == "vulkan":  # wrong for the lowest integer
+            whole = self.op("arith.muli", self.op("arith.divsi", *operands), operands[1])
+            return self.op("arith.subi", operands[0], whole)
+        return super().op(name, *operands)
 
     def live_lines(self) -> list[str]:
         """Without the pure operations that nothing uses."""

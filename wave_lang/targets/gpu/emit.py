@@ -41,7 +41,9 @@ def emit(
         thread.memories[tensor] = executable.bind(code, kernel, layout, tensor, aligned), 0
     _allocate(thread)
 
-    flat = code.pure("gpu.block_id x", "index", 0)
+    # A bound lets LLVM divide coordinates in 32 bits.
+    most = max(int(min(workgroups.interval()[1], gpu.most_workgroups)), 1)
+    flat = code.pure(f"gpu.block_id x upper_bound {most}", "index", 0)
     is_folded = gpu.vendor == "vulkan" and workgroups.interval()[1] > gpu.most_workgroups
     if is_folded:
         row = code.variable(code.pure("gpu.block_id y", "index", 0))

@@ -40,9 +40,13 @@ def join_waves(kernel: GpuKernel) -> GpuKernel:
     return replace(merged, wished_waves=wished)
 
 
-def fit_tiles(kernel: GpuKernel) -> GpuKernel:
-    """Shrinks the tiles that no constraint sizes, to their extents and to a thread's registers."""
-    free = [dim for dim in free_grid_dims(kernel) if dim in kernel.supplied]
+def fit_tiles(kernel: GpuKernel, halvings: int) -> GpuKernel:
+    """Shrinks the tiles that no constraint sizes, to their extents and to a thread's registers.
+
+    The longest tile whose size changes no result is then halved, `halvings` times.
+    """
+    resizable = free_grid_dims(kernel)
+    free = [dim for dim in resizable if dim in kernel.supplied]
     tiles = {name: dim.tile for name, dim in kernel.dimensions.items()}
     for name in free:
         if extent := kernel.dimensions[name].extent.value:
@@ -53,8 +57,11 @@ def fit_tiles(kernel: GpuKernel) -> GpuKernel:
             if widest is None or tiles[widest] == 1:
                 break
             tiles[widest] //= 2
+    for _ in range(halvings if resizable else 0):
+        widest = max(resizable, key=tiles.__getitem__)
+        tiles[widest] = -(-tiles[widest] // 2)
     grid, dimensions = list(kernel.grid), dict(kernel.dimensions)
-    for name in free:
+    for name in resizable:
         dim, tile = dimensions[name], tiles[name]
         assert dim.axis is not None
         start = workgroup_id(dim.axis) * tile

@@ -77,17 +77,28 @@ def _power(code: GpuCode, base: Value, exponent: Value) -> Value:
     return code.select(is_odd, code.op("math.copysign", power, base), power)
 
 
+def _remainder(code: GpuCode, a: Value, b: Value) -> Value:
+    """A GPU's own rounds the quotient. This takes 28 bits of it at a time, exactly, in f64."""
+    rest, size = (code.convert("extf", code.op("math.absf", x), "f64") for x in (a, b))
+    is_less = code.compare("olt", rest, size)
+    for shift in range(252, -1, -28):
+        divisor = code.op("arith.mulf", size, 2.0**shift)
+        quotient = code.op("math.floor", code.op("arith.divf", rest, divisor))
+        rest = code.op("arith.subf", rest, code.op("arith.mulf", quotient, divisor))
+        rest = code.select(
+            code.compare("olt", rest, 0.0), code.op("arith.addf", rest, divisor), rest
+        )
+    rest = code.select(code.compare("oge", rest, size), code.op("arith.subf", rest, size), rest)
+    return code.select(is_less, a, code.op("math.copysign", code.convert("truncf", rest, "f32"), a))
+
+
 def apply(code: GpuCode, function: f.Function, dtype: DataType, operands: Sequence[Value]) -> Value:
     """The result before it is rounded to a narrow float."""
     x, is_vulkan = operands[0], code.gpu.vendor == "vulkan"
     if function == f.POW:
         return _power(code, *operands)
-    if function == f.REM and x.element == "f32" and code.gpu.vendor != "amd":
-        # The instruction rounds the quotient, so it is given one with more digits.
-        a, b = (code.convert("extf", value, "f64") for value in operands)
-        rest = code.convert("truncf", code.op("arith.remf", a, b), "f32")
-        is_less = code.compare("olt", *(code.op("math.absf", value) for value in operands))
-        return code.select(is_less, x, rest)
+    if function == f.REM and x.element == "f32":
+        return _remainder(code, *operands)
     if function == f.ROUNDEVEN and is_vulkan:
         # From this size on, every value is whole.
         size, large = code.op("math.absf", x), 2.0 ** (23 if x.element == "f32" else 52)

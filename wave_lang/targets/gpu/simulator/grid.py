@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from wave_lang.launch.overlap import span_of
 from wave_lang.targets.gpu.simulator.machine import Launch, Machine
 from wave_lang.targets.gpu.simulator.memory import Memory
 from wave_lang.targets.gpu.simulator.program import Operation, Program, parse
@@ -26,9 +27,7 @@ def _prepared(text: str) -> tuple[Program, dict[Operation, Any]]:
 
 def _memory(name: str, tensor: Tensor, is_written: bool) -> Memory:
     """From the tensor's first element to its last, where it lies."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    span = 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
-    flat = tensor.detach().as_strided((span,), (1,)).view(_CELLS[tensor.element_size()])
+    flat = tensor.detach().as_strided((span_of(tensor),), (1,)).view(_CELLS[tensor.element_size()])
     return Memory(name, flat.numpy(), is_shared=False, may_change=is_written)
 
 
