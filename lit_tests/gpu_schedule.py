@@ -9,14 +9,18 @@ from support import (
     QUERY_TILES,
     B,
     K,
+    M,
     N,
     half_attention,
     product,
     show,
     tkw,
+    zeros,
 )
 
+from wave_lang.kernel.lang.global_symbols import GLOBAL_ADDRESS_SPACE
 from wave_lang.kernel.wave.scheduling.schedule import SchedulingType
+from wave_lang.kernel.wave.wave_schedule import wave_schedule
 
 Q, KEYS, VALUES, OUT = HALF_ATTENTION
 
@@ -91,3 +95,25 @@ def what_the_loop_writes_is_not_read_ahead(a: MK16, b: NK16, c: MN):
     @tkw.iterate(K, [])
     def steps():
         tkw.write(tkw.mma(tkw.read(a), tkw.read(b), tkw.read(c)), c)
+
+
+@wave_schedule()
+def only_a_runs_ahead():
+    reads = tkw.get_node_by_tag_and_type("a", tkw.Read)
+    loads, _ = tkw.partition_by_address_space(reads, GLOBAL_ADDRESS_SPACE)
+    with tkw.pipeline(tkw.get_node_by_tag("steps")) as loop:
+        loop.set_stage([(loads,)])
+        loop.set_stage([(tkw.get_node_by_tag("mma"),)])
+
+
+# CHECK-LABEL: kernel by_tag
+# CHECK: iterate
+# CHECK-DAG: read a{{.*}}min($step.K + 1, 31)
+# CHECK-DAG: read b[64*$WG1 + @N, 32*$step.K + @K]
+@show("schedule", GPU_TILES, target="gfx942", manual=only_a_runs_ahead)
+def by_tag(a: MK16, b: NK16, c: MN):
+    @tkw.iterate(K, [zeros(M, N)], tag="steps")
+    def total(acc):
+        return tkw.mma(tkw.read(a, tag="a"), tkw.read(b), acc, tag="mma")
+
+    tkw.write(total, c)

@@ -21,7 +21,7 @@ GPU_TILES = [
 ]
 
 
-def show(after, constraints=None, subs=None, dynamic=(), cpu="x86-64-v3", **more):
+def show(after, constraints=None, subs=None, dynamic=(), cpu="x86-64-v3", manual=None, **more):
     """A decorator that prints the graph after a pass, after "tracing", or as "mlir"."""
 
     def decorate(function):
@@ -35,7 +35,7 @@ def show(after, constraints=None, subs=None, dynamic=(), cpu="x86-64-v3", **more
             print_mlir=after == "mlir",
             **more,
         )
-        wave_compile(options, tkw.wave(constraints)(function))
+        wave_compile(options, tkw.wave(constraints)(function), manual)
 
     return decorate
 

@@ -82,7 +82,8 @@ class Tiling:
             threads, at = self.hardware.threads_per_wave, self.hardware._location
             self.threads_per_wave = resolver.count(threads, "threads_per_wave", at)
             wish = self.hardware.mma_type
-            self.mma_type = str(wish[-1] if wish and isinstance(wish, tuple | list) else wish)
+            wish = wish[-1] if wish and isinstance(wish, tuple | list) else wish
+            self.mma_type = str(wish) if wish else None
             shapes = self.hardware.vector_shapes or {}
             self.vector_shapes = {dim_name(d): resolver.expand(n) for d, n in shapes.items()}
         self.batch_dims = {dim for dim, size in self.vector_shapes.items() if size == 0}

@@ -15,7 +15,7 @@ from wave_lang.compiler.gpu_binary import GpuBinary
 from wave_lang.errors import ArgumentError
 from wave_lang.ir import index
 from wave_lang.language.arguments import evaluate
-from wave_lang.launch import drivers
+from wave_lang.launch import drivers, vulkan
 from wave_lang.launch.overlap import span_of
 from wave_lang.targets.gpu.hardware import GPUS
 
@@ -180,6 +180,14 @@ class Variant:
     ) -> None:
         from wave_lang.launch.runtime import Function, Vmfb
 
+        if device := vulkan.first_device():
+            for name, x in tensors.items():
+                if x.nbytes >= device.tensor_bytes - 16:
+                    raise ArgumentError(
+                        f"argument '{name}' of {self.name} has {x.nbytes:,} bytes, "
+                        f"and {device.name} takes less than {device.tensor_bytes - 16:,}",
+                        "split the tensor",
+                    )
         if None not in self._functions:
             self._functions[None] = Function(Vmfb(self.binary.image), "launch", driver="vulkan")
         raw = {

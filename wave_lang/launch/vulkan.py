@@ -10,7 +10,7 @@ from dataclasses import dataclass
 _APPLICATION, _INSTANCE, _PROPERTIES, _SUBGROUP = 0, 1, 1000059001, 1000094000
 _VERSION_1_1 = 1 << 22 | 1 << 12
 # Offsets in VkPhysicalDeviceProperties2.
-_NAME, _SHARED_BYTES, _THREADS = 36, 528, 544
+_NAME, _LIMITS = 36, (528, 544, 340, 344)
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class Device:
     lanes: int
     shared_bytes: int
     threads: int
+    tensor_bytes: int
+    constant_bytes: int
 
 
 def _structure(size: int, form: str, *values: int) -> ctypes.Array[ctypes.c_char]:
@@ -47,6 +49,6 @@ def first_device() -> Device | None:
         loader.vkGetPhysicalDeviceProperties2(device, properties)
     finally:
         loader.vkDestroyInstance(instance, None)
-    places = (subgroup, 16), (properties, _SHARED_BYTES), (properties, _THREADS)
+    places = (subgroup, 16), *((properties, at) for at in _LIMITS)
     name = properties.raw[_NAME:].partition(b"\0")[0].decode(errors="replace")
     return Device(name, *(struct.unpack_from("I", data, at)[0] for data, at in places))

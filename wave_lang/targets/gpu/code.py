@@ -240,6 +240,13 @@ class GpuCode(Code):
         assembly = f'"ex2.approx.ftz.f32 $0, $1;", "=f,f" {x} : (f32) -> f32'
         return self.pure(f"llvm.inline_asm {assembly}", "f32", 0, x)
 
+    def to_bf16(self, x: Value) -> Value | None:
+        """Its bits, if one instruction rounds an f32."""
+        if self.gpu.vendor == "nvidia":
+            assembly = f'"cvt.rn.bf16.f32 $0, $1;", "=h,f" {x} : (f32) -> i16'
+            return self.pure(f"llvm.inline_asm {assembly}", "i16", 0, x)
+        return None
+
     def fma(self, a: Value, b: Value | float, c: Value) -> Value:
         b = b if isinstance(b, Value) else self.constant(b, a.element)
         is_vulkan = self.gpu.vendor == "vulkan"

@@ -8,6 +8,7 @@ from functools import partial
 from torch import fx
 from torch.fx import Node
 
+from wave_lang.errors import UnsupportedError
 from wave_lang.ir import index, ops
 from wave_lang.ir.graph import carried_of, location_of, op_of, operands_of, type_of, yielded_of
 from wave_lang.ir.index import Expr
@@ -30,6 +31,13 @@ def emit(
     """`attributes` are LLVM's, for the function."""
     gpu, code = kernel.gpu, GpuCode(kernel.gpu, kernel.threads, with_locations)
     words = _words(kernel)
+    if len(words) > gpu.words:
+        raise UnsupportedError(
+            f"{kernel.name} needs {len(words)} sizes, strides and scalars at run time, "
+            f"and the limit on {gpu.name} is {gpu.words}",
+            "give some of the sizes in subs, or pass contiguous tensors",
+            kernel.location,
+        )
     layout, workgroups = executable.pipeline_layout(kernel, words), executable.workgroups_of(kernel)
     scalars = executable.load_words(code, kernel, words, layout)
     for variable, expr in kernel.quotients.items():

@@ -103,6 +103,8 @@ class Gpu:
     """The bytes that a thread can copy from a tensor to shared memory without waiting."""
     threads: int = 1024
     banks: int = 32
+    words: int = 256
+    """The most sizes, strides and scalars that a launch can pass."""
     keeps_nan: bool = True
     """False, if its instructions for a maximum and a minimum pass over a NaN."""
 
@@ -208,7 +210,7 @@ _GPUS = (
     Gpu("gfx1201", "amd", 32, 64 << 10, _RDNA4),
     Gpu("sm_80", "nvidia", 32, 163 << 10, _AMPERE, (4, 8, 16)),
     Gpu("sm_90", "nvidia", 32, 227 << 10, _AMPERE, (4, 8, 16)),
-    Gpu("vulkan", "vulkan", 32, 32 << 10),
+    Gpu("vulkan", "vulkan", 32, 32 << 10, words=16),
 )
 GPUS = {gpu.name: gpu for gpu in _GPUS}
 
@@ -217,5 +219,12 @@ def gpu_named(name: str) -> Gpu:
     """Vulkan code loads only on a device of its subgroup size, so it is made for the one here."""
     if name == "vulkan" and (device := vulkan.first_device()):
         threads = 1 << min(device.threads, 1024).bit_length() - 1
-        return Gpu(name, "vulkan", device.lanes, device.shared_bytes, threads=threads)
+        return Gpu(
+            name,
+            "vulkan",
+            device.lanes,
+            device.shared_bytes,
+            threads=threads,
+            words=device.constant_bytes // 8,
+        )
     return GPUS[name]

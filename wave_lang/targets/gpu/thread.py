@@ -102,6 +102,8 @@ class Thread:
     def narrow(self, x: Value, dtype: DataType, is_rounded: bool = False) -> Value:
         if dtype == dtypes.i1 or dtype == dtypes.f16:
             return self.code.convert("truncf", x, dtype.name)
+        if dtype == dtypes.bf16 and not is_rounded and (bits := self.code.to_bf16(x)):
+            return bits
         x = x if is_rounded else arithmetic.rounded(self.code, x, dtype)
         held = arithmetic.to_memory(self.code, x, dtype)
         self._wide[held, dtype] = x

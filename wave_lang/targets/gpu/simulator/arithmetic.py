@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from wave_lang.targets.gpu.simulator.program import Operation
@@ -44,6 +45,10 @@ def _exp2(x: Array) -> Array:
     return np.where(x < -126, x.dtype.type(0), np.exp2(x))
 
 
+def _to_bf16(x: Array) -> Array:
+    return np.asarray(torch.tensor(x).bfloat16().view(torch.int16))
+
+
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
     **dict.fromkeys(["arith.addi", "arith.addf"], np.add),
     **dict.fromkeys(["arith.subi", "arith.subf"], np.subtract),
@@ -75,6 +80,7 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "rocdl.exp2": _exp2,
     "vector.shape_cast": lambda x: x,
 }
+_ASSEMBLY = {"ex2.approx.ftz.f32": _exp2, "cvt.rn.bf16.f32": _to_bf16}
 # In the order of MLIR's enumerations.
 _INTEGER_TESTS = [np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal]
 _FLOAT_TESTS = [np.equal, np.greater, np.greater_equal, np.less, np.less_equal]
@@ -128,8 +134,8 @@ def rule_for(op: Operation) -> Callable[..., Any] | None:
         return lambda x: np.stack([x & 15, x >> 4 & 15], -1).reshape(*x.shape[:2], -1)
     if kind == "bitcast":
         return lambda x: np.ascontiguousarray(x).view(dtype)
-    if name == "llvm.inline_asm" and stated["asm_string"].startswith("ex2.approx.ftz.f32"):
-        return _exp2
+    if name == "llvm.inline_asm":
+        return _ASSEMBLY.get(stated["asm_string"].split()[0])
     if name == "vector.broadcast":
         return lambda x: np.broadcast_to(x[..., None], (*x.shape, *shape))
     if name == "vector.extract":
