@@ -4,7 +4,7 @@ import pytest
 import sympy
 import torch
 import torch.nn.functional as F
-from helpers import K1, K2, B, Function, M, N, build, close, compiled, run, same, strays
+from helpers import K1, K2, B, Function, K, M, N, build, close, compiled, run, same, strays
 
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
@@ -191,3 +191,17 @@ def test_reordered_workgroups(target):
         tkw.write(tkw.reshape(tkw.scalar(WORKGROUP_0, tkl.f32), {N: 2}), out)
 
     assert run(build(kernel, target, {N: 6}), shape=6).tolist() == [2, 2, 0, 0, 1, 1]
+
+
+def test_a_symbol_from_a_read_that_repeats_one_element(target):
+    i, row = tkw.IndexMapping.iterator(0), tkl.sym.ROW
+
+    @tkw.wave()
+    def kernel(
+        rows: tkl.Memory[K, tkl.i32], x: tkl.Memory[M, N, tkl.f32], out: tkl.Memory[N, tkl.f32]
+    ):
+        tkw.set_symbol(row, tkw.read(rows, mapping=tkw.IndexMapping(1, {K: 1}, {K: i})))
+        tkw.write(tkw.read(x, mapping=tkw.IndexMapping(1, {M: row, N: i}, {N: i})), out)
+
+    x, rows = torch.randn(4, 5), torch.tensor([3, 2, 0], dtype=torch.int32)
+    same(run(build(kernel, target, {K: 3, M: 4, N: 5}), rows, x, shape=5), x[2])

@@ -94,7 +94,7 @@ def test_each_thread_copies_a_row_of_its_own(target):
 
         @tkw.conditional(THREAD_0 < N)
         def gather():
-            own = tkl.Register[N, tkl.i32](THREAD_0)
+            own = tkl.Register[N, tkl.i32](THREAD_0) + tkl.Register[N, tkl.i32](2) * 0
             source = tkw.read(
                 order, mapping=tkw.IndexMapping(1, {N: row}, {N: i}), mapping_dynamic_vals=own
             )
@@ -109,6 +109,29 @@ def test_each_thread_copies_a_row_of_its_own(target):
     out = run(build(kernel, target, {M: 64, N: 50, K: 40}), x, order, shape=x.shape, dtype=x.dtype)
     same(out[:50], x[order])
     assert (out[50:, :16] == -1).all() and (out[50:, 16:] == 77).all()
+
+
+def test_a_thread_adds_to_a_counter_of_its_own_after_a_loop(target):
+    counter = tkw.IndexMapping(
+        1, {M: tkw.IndexMapping.dynamic_val(0)}, {M: tkw.IndexMapping.iterator(0)}
+    )
+    constraints = [
+        tkw.WorkgroupConstraint(M, 8, 0),
+        tkw.TilingConstraint(K, 4),
+        tkw.HardwareConstraint(64),
+    ]
+
+    @tkw.wave(constraints)
+    def kernel(x: tkl.Memory[K, tkl.i32], out: tkl.Memory[M, tkl.i32]):
+        own = tkw.scalar(THREAD_0 % 5, tkl.i32)
+        total = tkw.iterate(K, [tkw.scalar(0, tkl.i32)])(
+            lambda acc: tkw.sum(tkw.read(x), acc, dim=K)
+        )
+        tkw.atomic_add(total, out, mapping=counter, mapping_dynamic_vals=[own])
+
+    out = torch.zeros(8, dtype=torch.int32)
+    build(kernel, target, {M: 8, K: 10})(torch.ones(10, dtype=torch.int32), out)
+    assert out.tolist() == [130, 130, 130, 130, 120, 0, 0, 0]
 
 
 def test_on_cpu_tensors_it_is_simulated_with_one_warning():

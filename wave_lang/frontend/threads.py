@@ -18,7 +18,7 @@ from wave_lang._location import caller
 from wave_lang.errors import ConstraintError, ShapeError
 from wave_lang.frontend.placement import base
 from wave_lang.ir import dtypes, index, ops
-from wave_lang.ir.graph import domain_of, location_of, type_of
+from wave_lang.ir.graph import domain_of, location_of, op_of, operands_of, type_of
 from wave_lang.ir.index import Expr
 from wave_lang.ir.kernel import wave_id
 from wave_lang.ir.types import Dims
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from wave_lang.frontend.tracer import Trace
 
 LANE = "$lane"
+_DEEPEST = 12
 
 
 @dataclass(frozen=True)
@@ -127,10 +128,11 @@ class Threads:
 
     def adapted(self, op: ops.Op, operands: tuple[Node, ...]) -> tuple[ops.Op, tuple[Node, ...]]:
         """The operation, if some of its operands have a value for each thread."""
-        groups = [type_of(x).dims for x in operands]
-        if op.is_structural or op.folded_dim or not any(LANE in dims for dims in groups):
+        if op.is_structural or op.folded_dim or not any(LANE in type_of(x).dims for x in operands):
             return op, operands
-        dims = ops.union(*groups)
+        if isinstance(op, ops.Access):
+            operands = tuple(self._bare(x) if LANE in type_of(x).dims else x for x in operands)
+        dims = ops.union(*(type_of(x).dims for x in operands))
         if isinstance(op, ops.Access):
             # A dimension that no coordinate and no value has would only repeat the thread's work.
             used = {*dims, *(dim for expr in op.index for dim in ops.coordinates_in(expr))}
@@ -146,8 +148,19 @@ class Threads:
         elif isinstance(op, ops.Access):
             op = replace(op, dims=(LANE, *dims))
         elif isinstance(op, ops.Broadcast):
-            op = ops.Broadcast(groups[0])
+            op = ops.Broadcast(tuple(dict.fromkeys((LANE, *dims))))
         return op, operands
+
+    def _bare(self, value: Node, depth: int = 0) -> Node:
+        """Without the dimensions along which it is only broadcast."""
+        op, sources = op_of(value), operands_of(value)
+        is_plain = isinstance(op, ops.Broadcast | ops.Elementwise | ops.Cast | ops.Select)
+        if not is_plain or set(type_of(value).dims) <= {LANE} or depth > _DEEPEST:
+            return value
+        bare = tuple(self._bare(x, depth + 1) for x in sources)
+        if isinstance(op, ops.Broadcast) and type_of(bare[0]).dims in ((), (LANE,)):
+            return bare[0]
+        return value if bare == sources else self.trace.builder.add(op, *bare)
 
     def _taken(self, value: Node, dim: str, at: Expr) -> Node:
         taken = self.trace.add(ops.Take(dim, at), value)

@@ -22,7 +22,7 @@ from wave_lang.frontend.symbols import NotAnIndexError, Resolver, dim_name
 from wave_lang.frontend.threads import LANE, Threads
 from wave_lang.ir import dtypes, encodings, functions, index, ops
 from wave_lang.ir.dtypes import DataType
-from wave_lang.ir.graph import Builder, type_of
+from wave_lang.ir.graph import Builder, op_of, operands_of, type_of
 from wave_lang.ir.index import Expr
 from wave_lang.ir.types import Buffer, Dims, Log, Parameter
 
@@ -206,6 +206,9 @@ class Trace:
         for name in sorted(op.variables & self._tile_variables.keys()):
             tile = self._tile_variables[name]
             allowed = (*op.dims, LANE) if isinstance(op, ops.Access) else ()
+            for dim in (dim for dim in _repeated_dims(tile) if dim not in allowed):
+                if not isinstance(op, ops.Index):
+                    tile = self.add(ops.Reduce(dim, self.extent(dim), functions.MAX), tile)
             extra = [dim for dim in type_of(tile).dims if dim not in allowed]
             if extra and not isinstance(op, ops.Index):
                 symbol = name.partition("'")[0].replace("$", "the ")
@@ -377,6 +380,16 @@ class Trace:
 
 _LOGIC = (functions.AND, functions.OR, functions.XOR, functions.NOT)
 _REAL_FUNCTIONS = {sympy.Add: functions.ADD, sympy.Mul: functions.MUL, sympy.Pow: functions.POW}
+
+
+def _repeated_dims(node: Node) -> list[str]:
+    """Those of a read along which every element comes from one place."""
+    op = op_of(node)
+    if not isinstance(op, ops.Read) or op.dtype == dtypes.i1:
+        return []
+    used = {dim for expr in (*op.index, op.when) for dim in ops.coordinates_in(expr)}
+    used.update(dim for x in operands_of(node) for dim in type_of(x).dims)
+    return [dim for dim in op.dims if dim not in used]
 
 
 def is_number(value: Any) -> bool:

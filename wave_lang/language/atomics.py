@@ -12,6 +12,7 @@ from torch.fx import Node
 from wave_lang.errors import MappingError
 from wave_lang.frontend.mapping import IndexMapping
 from wave_lang.frontend.symbols import dim_name
+from wave_lang.frontend.threads import LANE
 from wave_lang.frontend.tracer import Tile, Trace, current, taggable
 from wave_lang.ir import functions, ops
 from wave_lang.ir.graph import op_of, operands_of, type_of
@@ -65,7 +66,7 @@ def _over_indices(
     """A histogram's mapping may name its bins where it means its indices. Then those count."""
     tile, have = mapping.output_mapping, type_of(trace.squeezed(indices, ())).dims
     stated = {dim_name(dim) for side in (tile, *mapping._dynamic) for dim in side}
-    if len(tile) != 1 or len(have) != 1 or have[0] in stated:
+    if len(tile) != 1 or len(have) != 1 or have[0] in (*stated, LANE):
         return mapping, value
     if isinstance(value, Tile) and isinstance(op_of(value._node), ops.Broadcast):
         value = Tile(operands_of(value._node)[0])
