@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import K1, K2, B, K, M, N, attention, build, close, gemm, run, same
+from helpers import K1, K2, TORCH, B, K, M, N, attention, build, close, elementwise, gemm, run, same
 from template_cases import halves
 
 import wave_lang.kernel.lang as tkl
@@ -165,6 +165,15 @@ def test_folds_across_waves(target, length):
     x[1, length // 2] = torch.nan
     out = run(build(kernel, target, {M: 3, N: length}), x, shape=x.shape)
     close(out, x.cumsum(1) - x.amax(1, keepdim=True))
+
+
+@pytest.mark.parametrize("target", ["gfx1201", "vulkan"])
+@pytest.mark.parametrize("dtype", [tkl.i8, tkl.i64, tkl.f64, tkl.bf16], ids=str)
+def test_shuffles_of_other_widths(target, dtype):
+    kernel = elementwise(lambda x: x - tkw.min(x, dim=N) + tkw.sum(x, dim=N), dtype, dtype)
+    x = (torch.randint(-99, 99, (300,)) << 33 * (dtype.bitwidth() == 64)).to(TORCH[dtype])
+    kernels = (build(kernel, name, {N: 300}) for name in (target, "interpreter"))
+    same(*(run(compiled, x, shape=300, dtype=x.dtype) for compiled in kernels))
 
 
 @pytest.mark.parametrize(

@@ -145,6 +145,11 @@ def test_on_cpu_tensors_it_is_simulated_with_one_warning():
         assert "simulated" in str(warning.message) and warning.filename.endswith("helpers.py")
 
 
+def test_a_stand_in_for_the_cpu_is_not_saved(tmp_path):
+    with pytest.raises(errors.OptionError, match="save has no code for the CPU"):
+        build(by_rows(lambda x: x + THREAD_0), "cpu", {M: 2, N: 128}).save(tmp_path / "kernel")
+
+
 @pytest.mark.parametrize(
     ("function", "problem"),
     [

@@ -1,4 +1,7 @@
-"""Index expressions in the postfix form that the launcher evaluates (`csrc/formula.h`)."""
+"""Index expressions in the postfix form that the launcher evaluates (`csrc/formula.h`).
+
+Saved kernels hold these, so an opcode keeps its number.
+"""
 
 from __future__ import annotations
 

@@ -164,7 +164,7 @@ class GpuCalls:
         given: Mapping[str, Any],
         graph_for: Callable[[Mapping[str, Any]], Kernel],
     ) -> Launch | None:
-        is_copied = place.target == "vulkan" and not place.is_simulated
+        is_copied = place.target == "vulkan"
         arguments = for_vulkan(given) if is_copied else given
         facts = facts_of(sizes, arguments)
         if (variant := self._fitting(place, facts)) is None:

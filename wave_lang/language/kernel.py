@@ -274,6 +274,8 @@ class CompiledKernel(_Callable):
         self._kernel, self._place = kernel, self._gpu_calls.place_for(kernel, None)
         self._likely = likely = _with_declared_sizes(kernel, lambda buffer, axis: True)
         binary = None
+        if options.create_vmfb_file:
+            self._require_own_code("create_vmfb_file")
         if self._place.target in GPUS:
             try:
                 self._first = self._gpu_calls.compile_likely(self._place, likely)
@@ -312,6 +314,13 @@ class CompiledKernel(_Callable):
         if self._place.target == "interpreter":
             raise OptionError(f"an interpreted kernel has no {what}", 'use target="cpu"')
 
+    def _require_own_code(self, what: str) -> None:
+        if self._options.target == "cpu" and self._place.is_simulated:
+            raise OptionError(
+                f"{self._name} names threads, so {what} has no code for the CPU",
+                "choose a GPU target",
+            )
+
     @functools.cached_property
     def isa(self) -> str:
         """The machine's assembly: PTX for NVIDIA, and MLIR's form of SPIR-V for Vulkan."""
@@ -331,6 +340,7 @@ class CompiledKernel(_Callable):
     def save(self, path: FilePath) -> None:
         """Write a file for `load_kernel`, which needs neither the source nor IREE's compiler."""
         self._require_code("code to save")
+        self._require_own_code("save")
         kernel, place = self._signature(), self._place
         if place.target in GPUS:
             saved.save(

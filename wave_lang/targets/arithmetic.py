@@ -9,6 +9,8 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from wave_lang._location import Location
+from wave_lang.errors import UnsupportedError
 from wave_lang.ir import dtypes
 from wave_lang.ir import functions as f
 from wave_lang.ir.dtypes import DataType
@@ -196,6 +198,15 @@ def rules_for(dtype: DataType) -> dict[f.Function, Rule]:
     if not dtypes.is_float(dtype):
         return _INTEGER
     return _FLOAT if dtype == dtypes.f64 else _SINGLE
+
+
+def require_rule(function: f.Function, dtype: DataType, at: Location | None) -> None:
+    if function not in rules_for(dtype):
+        raise UnsupportedError(
+            f"compiled code has no {function} for {dtype}",
+            'compute it in f32, or use target="interpreter"',
+            at,
+        )
 
 
 def is_long(function: f.Function, dtype: DataType) -> bool:

@@ -163,12 +163,7 @@ class Values:
     @_rule.register
     def _elementwise(self, op: ops.Elementwise, node: Node, point: Point) -> Value:
         dtype = type_of(operands_of(node)[0]).dtype
-        if op.function not in arithmetic.rules_for(dtype):
-            raise UnsupportedError(
-                f"the cpu target has no {op.name} for {dtype}",
-                'compute it in f32, or use target="interpreter"',
-                location_of(node),
-            )
+        arithmetic.require_rule(op.function, dtype, location_of(node))
         result = arithmetic.apply(self.code, op.function, dtype, self._operands(node, point))
         return arithmetic.rounded(self.code, result, type_of(node).dtype)
 

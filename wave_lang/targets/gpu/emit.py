@@ -156,7 +156,6 @@ class _Emitter:
             found = Registers(())
             found[{}] = thread.narrow(self.scalars[op.parameter], op.dtype, is_rounded=True)
         else:
-            pointwise.check(node)
             found, points = Registers(type_of(node).dims), list(thread.points(node))
             found.fill(points, (pointwise.element(thread, node, point) for point in points))
         return found

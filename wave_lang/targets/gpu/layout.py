@@ -14,8 +14,6 @@ from typing import cast
 
 from torch.fx import Node
 
-from wave_lang.ir.types import Dims
-
 Bit = tuple[str, int]
 """A dimension and a power of two."""
 Point = Mapping[str, int]
@@ -76,10 +74,6 @@ class Layout:
         for dim, size in sizes.items():
             total *= size >> self.mask(dim).bit_count()
         return total
-
-    @property
-    def dims(self) -> Dims:
-        return tuple(dict.fromkeys(bit[0] for bit in self.bits if bit))
 
 
 def group(point: Point, bits: Iterable[Bit]) -> list[Point]:

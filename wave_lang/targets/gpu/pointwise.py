@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 from torch.fx import Node
 
-from wave_lang.errors import UnsupportedError
 from wave_lang.ir import dtypes, ops
 from wave_lang.ir import functions as f
 from wave_lang.ir.dtypes import DataType
@@ -120,18 +119,6 @@ def apply(code: GpuCode, function: f.Function, dtype: DataType, operands: Sequen
     return arithmetic.apply(code, function, dtype, operands)
 
 
-def check(node: Node) -> None:
-    op = op_of(node)
-    if isinstance(op, ops.Elementwise):
-        dtype = type_of(operands_of(node)[0]).dtype
-        if op.function not in arithmetic.rules_for(dtype):
-            raise UnsupportedError(
-                f"compiled code has no {op.name} of {dtype}",
-                "convert the operand with tkw.cast(x, tkl.f32)",
-                location_of(node),
-            )
-
-
 def element(thread: Thread, node: Node, point: Point) -> Value:
     code, op, operands, dtype = thread.code, op_of(node), operands_of(node), type_of(node).dtype
     if isinstance(op, ops.Constant):
@@ -161,4 +148,5 @@ def element(thread: Thread, node: Node, point: Point) -> Value:
             )
         return thread.narrow(arithmetic.cast(code, wide[0], source, dtype), dtype, True)
     assert isinstance(op, ops.Elementwise)
+    arithmetic.require_rule(op.function, source, location_of(node))
     return thread.narrow(apply(code, op.function, source, wide), dtype)
