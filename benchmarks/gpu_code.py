@@ -5,6 +5,7 @@ process with its cache off.
 """
 
 import argparse
+import gc
 import json
 import os
 import re
@@ -65,6 +66,7 @@ def compile_kernel(name, target, **more):
     options = WaveCompileOptions(
         subs=subs, target=target, schedule=schedule, canonicalize=True, **more
     )
+    gc.collect()  # or the garbage of the imports is collected on the clock
     start = time.perf_counter()
     return wave_compile(options, kernel), time.perf_counter() - start
 
