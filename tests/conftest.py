@@ -3,6 +3,7 @@ import os
 # Test processes share the cores, and OpenMP's idle threads would spin on them.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
+import random
 from dataclasses import replace
 
 import pytest
@@ -14,6 +15,22 @@ from wave_lang.targets.cpu.machine import machine_for
 
 # Each has a vector width and a register count of its own.
 CPUS = ["x86-64-v4", "x86-64-v3", "aarch64"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--every-case", action="store_true", help="run sampled tests in full")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Keeps a fixed one in `n` of the cases of a test that is marked `sampled(n)`."""
+    groups, dropped = {}, set()
+    for item in items:
+        if (mark := item.get_closest_marker("sampled")) and not config.getoption("--every-case"):
+            groups.setdefault((item.originalname, *mark.args), []).append(item)
+    for (name, n), cases in groups.items():
+        dropped.update(random.Random(name).sample(cases, len(cases) * (n - 1) // n))
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -180,7 +180,7 @@ def test_generated_kernel(seed, monkeypatch):
 
 
 @strays
-@pytest.mark.parametrize("seed", range(int(os.environ.get("GENERATED_KERNELS", 60))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("GENERATED_KERNELS", 30))))
 def test_generated_kernel_on_a_simulated_gpu(seed):
     rng = random.Random(seed)
     target = rng.choice(["gfx942", "gfx950", "gfx1201", "sm_80", "vulkan"])

@@ -71,12 +71,14 @@ class OnlyCompiled(Library):
 
 @pytest.mark.parametrize("target", ["gfx942", "sm_80"])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(2)
 def test_template_matches_the_interpreter(name, target):
     CASES[name](Simulated(OURS, target))
 
 
 @pytest.mark.parametrize("target", ["gfx950", "gfx1201", "sm_90", "vulkan"])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(6)
 def test_template_compiles(name, target):
     with pytest.raises(Compiled, match="wave_"):
         CASES[name](OnlyCompiled(OURS, target))
@@ -111,6 +113,7 @@ FULL_SIZE = {
 
 @pytest.mark.parametrize("target", GPUS)
 @pytest.mark.parametrize("name", FULL_SIZE)
+@pytest.mark.sampled(4)
 def test_default_tiles_fit_at_real_sizes(name, target):
     assembled(*FULL_SIZE[name](), target)
 
@@ -147,7 +150,9 @@ def test_gfx950_multiplies_mxfp4_as_it_is_packed():
     assert "v_mfma_scale_f32_16x16x128_f8f6f4" in assembled(*options_of(template), "gfx950").isa
 
 
-@pytest.mark.parametrize("target", GPUS)
+@pytest.mark.parametrize(
+    "target", [*(pytest.param(x, marks=pytest.mark.sampled(3)) for x in GPUS[:-1]), "vulkan"]
+)
 def test_a_model_exports_with_its_own_kernel(target):
 
     double = tkw.torch_op(

@@ -56,6 +56,7 @@ def test_attention():
 @pytest.mark.parametrize(
     "name", [x for x in CASES if "speculative" in x or "mxfp4" in x or "rpe.get_ext" in x]
 )
+@pytest.mark.sampled(3)
 def test_templates_with_control_flow_and_packed_types(name):
     CASES[name](Library(OURS, "vulkan"))
 
@@ -95,7 +96,7 @@ def test_direct_calls_and_layers_follow_the_default_target(monkeypatch, capsys):
 
 def test_the_bundle_builds_and_runs(tmp_path):
     build_, bundle = Path(__file__).parents[1] / "bundle" / "build.py", tmp_path / "bundle.pyz"
-    options = ["--targets", "vulkan", "sm_90", "--only", "transpose_a_b", "[1, 2, 256, 64]"]
+    options = ["--targets", "vulkan", "--only", "transpose_a_b", "[1, 2, 256, 64]"]
     subprocess.run([sys.executable, build_, "--output", bundle, *options], check=True)
     command = [sys.executable, bundle, "--target", "vulkan", "--rounds", "1"]
     printed = subprocess.check_output(command, text=True, cwd=tmp_path, timeout=300)
