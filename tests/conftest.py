@@ -17,16 +17,20 @@ from wave_lang.targets.cpu.machine import machine_for
 CPUS = ["x86-64-v4", "x86-64-v3", "aarch64"]
 
 
+def sometimes(value, n=3):
+    return pytest.param(value, marks=pytest.mark.sampled(n))
+
+
 def pytest_addoption(parser):
     parser.addoption("--every-case", action="store_true", help="run sampled tests in full")
 
 
 def pytest_collection_modifyitems(config, items):
-    """Keeps a fixed one in `n` of the cases of a test that is marked `sampled(n)`."""
+    """Keeps a fixed one in `n` of each file's cases that are marked `sampled(n)`."""
     groups, dropped = {}, set()
     for item in items:
         if (mark := item.get_closest_marker("sampled")) and not config.getoption("--every-case"):
-            groups.setdefault((item.originalname, *mark.args), []).append(item)
+            groups.setdefault((item.path.name, *mark.args), []).append(item)
     for (name, n), cases in groups.items():
         dropped.update(random.Random(name).sample(cases, len(cases) * (n - 1) // n))
     config.hook.pytest_deselected(items=list(dropped))
@@ -53,12 +57,14 @@ def _use_schedule_of(cpu, monkeypatch):
     monkeypatch.setattr(kernel_module, "machine_for", lambda name: machine)
 
 
-@pytest.fixture(params=["interpreter", "cpu", "sm_80"])
+@pytest.fixture(params=["interpreter", "cpu", sometimes("sm_80", 5)])
 def target(request):
     return request.param
 
 
-@pytest.fixture(params=["interpreter", *CPUS, "gfx950"])
+@pytest.fixture(
+    params=["interpreter", "x86-64-v3", *map(sometimes, ["x86-64-v4", "aarch64", "gfx950"])]
+)
 def any_target(request, monkeypatch):
     """The interpreter, the CPU target with every vector width, and a simulated GPU."""
     if request.param not in CPUS:

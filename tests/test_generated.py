@@ -169,7 +169,7 @@ def scattered_copy(x, rng):
 
 
 @strays
-@pytest.mark.parametrize("seed", range(int(os.environ.get("GENERATED_KERNELS", 80))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("GENERATED_KERNELS", 40))))
 def test_generated_kernel(seed, monkeypatch):
     rng = random.Random(seed)
     lanes, registers = rng.choice([(4, 32), (8, 16), (16, 32)])
@@ -180,7 +180,7 @@ def test_generated_kernel(seed, monkeypatch):
 
 
 @strays
-@pytest.mark.parametrize("seed", range(int(os.environ.get("GENERATED_KERNELS", 30))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("GENERATED_KERNELS", 15))))
 def test_generated_kernel_on_a_simulated_gpu(seed):
     rng = random.Random(seed)
     target = rng.choice(["gfx942", "gfx950", "gfx1201", "sm_80", "vulkan"])

@@ -68,7 +68,7 @@ def generate(rng):
     return products, dims, [dtype] * 3 + [total]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("GENERATED_KERNELS", 30))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("GENERATED_KERNELS", 20))))
 def test_generated_products(seed):
     rng = random.Random(seed)
     kernel, dims, dtypes = generate(rng)

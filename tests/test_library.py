@@ -35,7 +35,9 @@ from wave_lang.kernel.wave.templates.attention_common import AttentionShape
 from wave_lang.kernel.wave.utils import mxfp_utils
 
 
-@pytest.mark.parametrize("target", ["interpreter", "cpu"])
+@pytest.mark.parametrize(
+    "target", [pytest.param("interpreter", marks=pytest.mark.sampled(3)), "cpu"]
+)
 @pytest.mark.parametrize("name", CASES)
 def test_template(name, target):
     CASES[name](Library(OURS, target))

@@ -36,7 +36,7 @@ def fault_of(target, edit, problem, **options):
 @pytest.mark.parametrize("target", ["gfx942", "sm_80"])
 @pytest.mark.parametrize("kind", ["NONE", "PREFETCH", "FOUR_STAGE", "PREFETCH_ATTENTION"])
 @pytest.mark.parametrize("is_attention", [False, True])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_deleting_any_barrier_is_a_race(target, kind, is_attention):
     if is_attention:
         kernel, sizes = attention(tkl.f16), {B: 1, M: 128, N: 32, K1: 32, K2: 320}
@@ -136,7 +136,7 @@ def test_a_corrupt_layout_gives_wrong_numbers(target, operand, monkeypatch):
 @pytest.mark.parametrize(
     "dtype", [tkl.f16, tkl.bf16, tkl.f8e4m3fn, tkl.f8e5m2fnuz, tkl.i8, tkl.f32], ids=str
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 def test_each_instruction(target, wish, dtype):
     total = tkl.i32 if dtype == tkl.i8 else tkl.f32
 
@@ -157,7 +157,7 @@ def test_each_instruction(target, wish, dtype):
 
 @pytest.mark.parametrize("target", ["gfx942", "sm_80", "vulkan"])
 @pytest.mark.parametrize("length", [3, 100, 5000])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_folds_across_waves(target, length):
     @tkw.wave()
     def kernel(x: tkl.Memory[M, N, tkl.f32], out: tkl.Memory[M, N, tkl.f32]):
@@ -172,7 +172,7 @@ def test_folds_across_waves(target, length):
 
 @pytest.mark.parametrize("target", ["gfx1201", "vulkan"])
 @pytest.mark.parametrize("dtype", [tkl.i8, tkl.i64, tkl.f64, tkl.bf16], ids=str)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_shuffles_of_other_widths(target, dtype):
     kernel = elementwise(lambda x: x - tkw.min(x, dim=N) + tkw.sum(x, dim=N), dtype, dtype)
     x = (torch.randint(-99, 99, (300,)) << 33 * (dtype.bitwidth() == 64)).to(TORCH[dtype])

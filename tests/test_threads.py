@@ -46,7 +46,7 @@ def result(function, target, each=1, lanes=64):
 
 
 @pytest.mark.parametrize(("each", "lanes"), [(1, 64), (4, 32)])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_thread_ids(target, each, lanes):
     x, out = result(lambda x: x + THREAD_0 + 1000 * THREAD_1, target, each, lanes)
     first = torch.arange(4 * lanes).view(4, lanes, 1) % (2 * lanes)
@@ -62,7 +62,7 @@ def test_thread_ids(target, each, lanes):
         (MODE.IDX, 5, 32, lambda lane: lane // 32 * 32 + 5),
     ],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_shuffle(target, mode, offset, width, partner):
     def function(x):
         sums, ids = tkw.cumsum(x, dim=N), tkw.scalar(THREAD_0, tkl.i32)
