@@ -17,7 +17,7 @@ from wave_lang.targets.cpu.machine import machine_for
 CPUS = ["x86-64-v4", "x86-64-v3", "aarch64"]
 
 
-def sometimes(value, n=3):
+def sometimes(value, n=6):
     return pytest.param(value, marks=pytest.mark.sampled(n))
 
 
@@ -57,7 +57,7 @@ def _use_schedule_of(cpu, monkeypatch):
     monkeypatch.setattr(kernel_module, "machine_for", lambda name: machine)
 
 
-@pytest.fixture(params=["interpreter", "cpu", sometimes("sm_80", 5)])
+@pytest.fixture(params=["interpreter", "cpu", sometimes("sm_80", 8)])
 def target(request):
     return request.param
 

@@ -71,14 +71,14 @@ class OnlyCompiled(Library):
 
 @pytest.mark.parametrize("target", ["gfx942", "sm_80"])
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(8)
 def test_template_matches_the_interpreter(name, target):
     CASES[name](Simulated(OURS, target))
 
 
 @pytest.mark.parametrize("target", ["gfx950", "gfx1201", "sm_90", "vulkan"])
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sampled(14)
+@pytest.mark.sampled(22)
 def test_template_compiles(name, target):
     with pytest.raises(Compiled, match="wave_"):
         CASES[name](OnlyCompiled(OURS, target))
@@ -113,7 +113,7 @@ FULL_SIZE = {
 
 @pytest.mark.parametrize("target", GPUS)
 @pytest.mark.parametrize("name", FULL_SIZE)
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(15)
 def test_default_tiles_fit_at_real_sizes(name, target):
     assembled(*FULL_SIZE[name](), target)
 

@@ -28,7 +28,7 @@ def check_gemm(kernel, depth=200):
 @on_each_target
 @pytest.mark.parametrize("copies", [None, 3])
 @pytest.mark.parametrize("kind", AUTOMATIC)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 def test_gemm_of_any_number_of_steps(kind, copies, target):
     options = {"schedule": kind, "multi_buffer_count": copies, "use_global_to_shared": True}
     kernel = build(
@@ -40,7 +40,7 @@ def test_gemm_of_any_number_of_steps(kind, copies, target):
 
 @on_each_target
 @pytest.mark.parametrize("kind", AUTOMATIC)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 def test_attention(kind, target):
     sizes = {B: 1, M: 100, N: 32, K1: 32}
     options = {"schedule": kind, "use_global_to_shared": True}
