@@ -3,6 +3,7 @@ import os
 # Test processes share the cores, and OpenMP's idle threads would spin on them.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
+import gc
 import random
 from dataclasses import replace
 
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 from wave_lang.language import kernel as kernel_module
-from wave_lang.launch import host
+from wave_lang.launch import host, runtime
 from wave_lang.targets.cpu.machine import machine_for
 
 # Each has a vector width and a register count of its own.
@@ -47,6 +48,14 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def close_gpus():
+    """An open lavapipe device would take two cores from every later test."""
+    yield
+    if runtime.OPEN:
+        gc.collect()
 
 
 def _use_schedule_of(cpu, monkeypatch):

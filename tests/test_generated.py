@@ -169,7 +169,7 @@ def scattered_copy(x, rng):
 
 
 @strays
-@pytest.mark.parametrize("seed", range(int(os.environ.get("GENERATED_KERNELS", 25))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("GENERATED_KERNELS", 60))))
 def test_generated_kernel(seed, monkeypatch):
     rng = random.Random(seed)
     lanes, registers = rng.choice([(4, 32), (8, 16), (16, 32)])

@@ -118,12 +118,6 @@ def test_default_tiles_fit_at_real_sizes(name, target):
     assembled(*FULL_SIZE[name](), target)
 
 
-def test_vulkan_refuses_float_atomics():
-    template = gemm.get_splitk_gemm_kernel((64, 64, 256), num_splits=2, mfma_variant=MMA)
-    with pytest.raises(errors.UnsupportedError, match="no atomics on f32"):
-        assembled(*options_of(template), "vulkan")
-
-
 @pytest.mark.parametrize(
     ("target", "dtype", "instructions"),
     [

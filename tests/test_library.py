@@ -37,10 +37,7 @@ from wave_lang.kernel.wave.utils import mxfp_utils
 
 @pytest.mark.parametrize(
     "target",
-    [
-        pytest.param("interpreter", marks=pytest.mark.sampled(6)),
-        pytest.param("cpu", marks=pytest.mark.sampled(2)),
-    ],
+    [pytest.param("interpreter", marks=pytest.mark.sampled(6)), "cpu"],
 )
 @pytest.mark.parametrize("name", CASES)
 def test_template(name, target):

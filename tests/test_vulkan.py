@@ -1,5 +1,6 @@
 """Kernels that run for real on Vulkan's first device, which in CI is Mesa's lavapipe."""
 
+import gc
 import subprocess
 import sys
 from pathlib import Path
@@ -23,12 +24,14 @@ from helpers import (
     same,
     softmax,
 )
-from template_cases import CASES, OURS, Library, attend, causal, halves
+from template_cases import CASES, MMA, OURS, Library, attend, causal, halves
 
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
 from wave_lang.kernel.wave import nn
 from wave_lang.kernel.wave.scheduling.schedule import SchedulingType
+from wave_lang.kernel.wave.templates.gemm import get_splitk_gemm_kernel
+from wave_lang.launch import runtime
 
 
 @pytest.mark.parametrize("kind", [SchedulingType.NONE, SchedulingType.PREFETCH])
@@ -59,6 +62,39 @@ def test_attention():
 @pytest.mark.sampled(3)
 def test_templates_with_control_flow_and_packed_types(name):
     CASES[name](Library(OURS, "vulkan"))
+
+
+@pytest.mark.parametrize("simulate", [False, True])
+def test_no_atomic_sum_of_floats_is_lost(simulate):
+    @tkw.wave([tkw.WorkgroupConstraint(M, 64, 0)])
+    def histogram(
+        x: tkl.Memory[M, tkl.f32], bins: tkl.Memory[M, tkl.i32], out: tkl.Memory[N, tkl.f32]
+    ):
+        i, place = tkw.IndexMapping.iterator(0), tkw.IndexMapping.dynamic_val(0)
+        mapping = tkw.IndexMapping(1, {N: place}, {M: i}, dynamic_val_mappings={M: i})
+        tkw.atomic_add(tkw.read(x), out, mapping=mapping, mapping_dynamic_vals=(tkw.read(bins),))
+
+    count = 300 if simulate else 50_000
+    x, bins = torch.randint(-4, 5, (count,)) / 2, torch.randint(3, (count,), dtype=torch.int32)
+    build(histogram, "vulkan", {M: count, N: 3}, simulate=simulate)(x, bins, out := torch.ones(3))
+    same(out, torch.ones(3).index_add(0, bins, x))
+
+
+def test_split_k():
+    kernel, subs = get_splitk_gemm_kernel((70, 64, 256), num_splits=4, mfma_variant=MMA)
+    a, b = halves((70, 256), (64, 256))
+    build(kernel, "vulkan", subs)(a, b, c := torch.zeros(70, 64))
+    close(c, a.float() @ b.float().T)
+
+
+def test_the_device_closes_with_its_last_kernel():
+    """While it is open, lavapipe keeps two threads busy."""
+    x, kernel = torch.ones(3), build(adder((N,)), "vulkan", {N: 3})
+    same(run(kernel, x, x, shape=3), x + x)
+    assert runtime.OPEN
+    del kernel
+    gc.collect()
+    assert not runtime.OPEN
 
 
 def test_views_scalars_and_a_grid_that_is_longer_than_an_axis():

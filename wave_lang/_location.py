@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 import linecache
 import os
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -81,3 +82,16 @@ def caller() -> Location | None:
     everything = level == LocationCaptureLevel.STACK_TRACE_WITH_SYSTEM
     stack = (_exact(f) for f in _frames(innermost) if everything or _is_users(f))
     return replace(_exact(frame), stack=tuple(stack))
+
+
+def users_line(frames: Sequence[Location]) -> Location | None:
+    """Of a model's frames, innermost first, the first that is neither PyTorch's nor ours."""
+    libraries = _PACKAGE, os.path.dirname(sys.modules["torch"].__file__ or "") + os.sep
+    own = (frame for frame in frames if not frame.file.startswith((*libraries, "<eval")))
+    return next(own, frames[0] if frames else None)
+
+
+def line_in(stack_trace: str | None) -> Location | None:
+    """The model's line, from the stack trace of an FX node."""
+    frames = re.findall(r'File "([^"]+)", line (\d+)', stack_trace or "")
+    return users_line([Location(file, int(line)) for file, line in reversed(frames)])

@@ -1,33 +1,27 @@
-"""Describes an exported program's inputs and outputs, and leaves only tensors among them."""
+"""Describes an exported program's inputs and outputs, and leaves no constants among them."""
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from wave_lang.aot._signature import Leaf, Signature
 from wave_lang.errors import ExportError
+from wave_lang.lowering.sizes import SYMBOLIC, constant_of
 
 
-def take_signature(program: ExportedProgram) -> Signature:
+def take_signature(
+    program: ExportedProgram, weights: Collection[Node], updated: Sequence[Node]
+) -> Signature:
     """Also removes the inputs and outputs that are constants from the program's graph."""
-    for spec in program.graph_signature.output_specs:
-        if spec.kind != OutputKind.USER_OUTPUT:
-            raise ExportError(
-                f"the model changes '{spec.target}' in place, and an exported model keeps no state",
-                "call model.eval(), or take the old value as an argument and return the new one",
-            )
     graph, call = program.graph, program.call_spec
-    specs = zip(
-        graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
-    )
-    given = [node for node, spec in specs if spec.kind == InputKind.USER_INPUT]
+    given = [node for node in graph.find_nodes(op="placeholder") if node not in weights]
     args, kwargs = call.in_spec.unflatten(range(len(given)))
     recorded = program.module_call_graph[0].signature
     known = (recorded and recorded.forward_arg_names) or []
@@ -42,32 +36,50 @@ def take_signature(program: ExportedProgram) -> Signature:
     inputs = []
     for name, node in zip(names, given, strict=True):
         leaf = {"name": name, **_leaf(node, f"argument '{name}'")}
+        value = node.meta.get("val")
         if "dtype" in leaf:
-            leaf["shape"] = [_size(size, program, ranges) for size in node.meta["val"].shape]
-        else:
+            leaf["shape"] = [_size(size, program, ranges) for size in value.shape]
+            leaf |= {"is_updated": True} if node in updated else {}
+        elif isinstance(value, torch.SymInt) and "scalar" in leaf:
+            leaf["size"] = _size(value, program, ranges)
+        elif "value" in leaf:
             node.replace_all_uses_with(leaf["value"])
             graph.erase_node(node)
         inputs.append(leaf)
     output = graph.output_node()
-    results: Any = output.args[0]
+    everything: Any = output.args[0]
+    updates, results = everything[: len(updated)], everything[len(updated) :]
     outputs = [_leaf(x, f"result {position}") for position, x in enumerate(results)]
-    output.args = (tuple(x for x, leaf in zip(results, outputs, strict=True) if "dtype" in leaf),)
+    returned = (x for x, leaf in zip(results, outputs, strict=True) if "value" not in leaf)
+    output.args = ((*updates, *returned),)
+    structure = call.out_spec
+    if structure.num_leaves != len(results):  # a joint graph also gives the gradients
+        structure = pytree.tree_structure(tuple(range(len(results))))
+    return Signature(inputs, outputs, *stored_trees(call.in_spec, structure), parameters, ranges)
+
+
+def stored_trees(inputs: Any, outputs: Any) -> tuple[str, str]:
     try:
-        trees = pytree.treespec_dumps(call.in_spec), pytree.treespec_dumps(call.out_spec)
+        return pytree.treespec_dumps(inputs), pytree.treespec_dumps(outputs)
     except (NotImplementedError, TypeError) as error:
         raise ExportError(
             f"the structure of the model's arguments or results cannot be stored: {error}",
             "use tuples, lists and dicts, or register the type with a serialized_type_name",
         ) from None
-    return Signature(inputs, outputs, *trees, parameters, ranges)
 
 
 def _leaf(item: Any, what: str) -> Leaf:
     value = item.meta.get("val") if isinstance(item, Node) else item
     if isinstance(value, torch.Tensor):
-        if value.device.type != "cpu":
+        if value.layout != torch.strided:
+            raise ExportError(f"{what} is sparse", "convert it with .to_dense()")
+        if value.device.type not in ("cpu", "meta"):
             raise ExportError(f"{what} is on device {value.device}", "move it to the CPU")
         return {"dtype": str(value.dtype).removeprefix("torch.")}
+    if isinstance(value, SYMBOLIC):
+        known = constant_of(value.node.expr)
+        kinds = {int: "i64", float: "f64", bool: "i1"}
+        return {"scalar": kinds[value.node.pytype]} if known is None else {"value": known}
     if not isinstance(value, bool | int | float | str | None):
         raise ExportError(
             f"{what} is neither a tensor nor a constant", "wrap it in a tensor with torch.tensor"
@@ -86,10 +98,10 @@ def _size(size: Any, program: ExportedProgram, ranges: dict[str, list[int | None
         raise ExportError(
             f"an argument's size is {expr} of the others", "state it as a Dim, or as a * Dim + b"
         )
-    bounds = program.range_constraints.get(symbol) or size.node.shape_env.var_to_range[symbol]
-    low, high = (
-        int(x) if isinstance(x, sympy.Integer) else None for x in (bounds.lower, bounds.upper)
-    )
+    traced = size.node.shape_env.var_to_range[symbol]
+    stated = program.range_constraints.get(symbol) or traced
+    bounds = traced.lower if traced.lower > 2 else stated.lower, min(traced.upper, stated.upper)
+    low, high = (int(x) if isinstance(x, sympy.Integer) else None for x in bounds)
     # Tracing assumes 2 or more of a size that is given no minimum, and the graph holds for 1 too.
     ranges[symbol.name] = [1 if low == 2 else low, high]
     return [symbol.name, int(factor), int(offset)]

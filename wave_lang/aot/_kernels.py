@@ -11,16 +11,18 @@ import sympy
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.fx import Graph, Node
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from wave_lang.aot._bridge import bridged_function
-from wave_lang.aot._mlir import Module, TorchType, Use
+from wave_lang.bindings.module import Module, Use
 from wave_lang.compiler import gpu_binary
 from wave_lang.compiler.options import WaveCompileOptions
 from wave_lang.compiler.pipeline import cpu_passes, run_passes
+from wave_lang.errors import OptionError
 from wave_lang.ir.types import Buffer, Panels
 from wave_lang.language.arguments import read_sizes
+from wave_lang.lowering.emit.bridge import bridged_function
+from wave_lang.lowering.types import TorchType, shape_of
 from wave_lang.passes.coverage import writes_all_of
 from wave_lang.rewrites.editing import value
 from wave_lang.targets.cpu.emit import emit
@@ -59,48 +61,45 @@ def _bounded(operator: KernelOperator, largest: tuple[tuple[str, int], ...]) -> 
     return KernelOperator(operator.definition, operator.subs, dict(largest), operator.reference)
 
 
-def trace_plain_bodies(program: ExportedProgram) -> list[tuple[str, Graph]]:
+def trace_plain_bodies(program: ExportedProgram) -> list[tuple[str, GraphModule]]:
     """What each library operator does, in PyTorch's operators, for each set of operand types."""
-    bodies: dict[tuple[object, ...], tuple[str, Graph]] = {}
+    bodies: dict[tuple[object, ...], tuple[str, GraphModule]] = {}
     for node, operator in _kernel_nodes(program):
         if operator.reference is None:
             continue
         inputs = [value(x) for x in node.args]
         key = (
             operator,
-            *(tuple(n if isinstance(n, int) else None for n in x.shape) for x in inputs),
+            *(shape_of(x.shape) for x in inputs),
         )
         if key not in bodies:
             with inputs[0].fake_mode:
                 fresh = [torch.empty(x.shape, dtype=x.dtype) for x in inputs]
-            graph = make_fx(operator.reference, tracing_mode="symbolic")(*fresh).graph
-            graph.eliminate_dead_code()
+            graph = make_fx(operator.reference, tracing_mode="symbolic")(*fresh)
+            graph.graph.eliminate_dead_code()
+            for inner in graph.graph.nodes:
+                inner.meta.pop("tensor_meta", None)
             bodies[key] = f"torch.{node.target}".removesuffix(".default"), graph
     return list(bodies.values())
 
 
-def attach_plain_bodies(module: Module, bodies: list[tuple[str, Graph]]) -> None:
-    calls = module.uses(operator_named)
-    functions = {}
-    for operator, graph in bodies:
-        name, types = module.add_plain_body(graph, operator)
-        functions[operator, types] = name
-    for call in calls:
-        if function := functions.get((call.operator, call.operand_types)):
-            module.redirect(call, function)
-
-
-def expand_kernels(module: Module, machine: Machine | Gpu, library_too: bool) -> int:
-    """Compile kernels into the module. Returns the most scratch memory that one needs."""
+def expand_kernels(module: Module, machine: Machine | Gpu | None, library_too: bool) -> None:
+    """Compile kernels into the module. A library operator may keep its plain body."""
     expanded: dict[tuple[object, ...], tuple[str, Executable]] = {}
     for call in module.uses(operator_named):
         operator = operator_named(call.operator)
         assert operator is not None
-        if operator.reference is not None and not library_too:
+        if operator.reference is not None and not (library_too and machine):
             continue
-        key = (operator, call.operand_types, *call.constants)
+        if machine is None:
+            raise OptionError(
+                f"the kernel {operator.definition.name} cannot be compiled for these backends",
+                "choose one with compile(..., target=...)",
+            )
+        call, constants = module.current(call), module.constants(call)
+        key = (operator, call.operand_types, *constants)
         if key not in expanded:
-            expanded[key] = _expand(module, call, operator, machine)
+            expanded[key] = _expand(module, call, constants, operator, machine)
         function, executable = expanded[key]
         packings = [
             (position, functools.partial(_pack, layout=layout), layout)
@@ -108,7 +107,6 @@ def expand_kernels(module: Module, machine: Machine | Gpu, library_too: bool) ->
         ]
         module.redirect(call, function, packings)
     module.remove_unused()
-    return max((executable.scratch_bytes for _, executable in expanded.values()), default=0)
 
 
 def _packed_operands(operator: KernelOperator, executable: Executable) -> dict[int, Panels]:
@@ -123,7 +121,11 @@ def _pack(tensor: Tensor, layout: Panels) -> Tensor:
 
 
 def _expand(
-    module: Module, call: Use, operator: KernelOperator, machine: Machine | Gpu
+    module: Module,
+    call: Use,
+    constants: dict[int, Tensor],
+    operator: KernelOperator,
+    machine: Machine | Gpu,
 ) -> tuple[str, Executable]:
     """Adds the executable, and a function with the operator's types that dispatches it."""
     types = dict(zip((p.name for p in operator.inputs), call.operand_types, strict=True))
@@ -131,12 +133,12 @@ def _expand(
     sizes = {symbol: size for symbol, (size, _) in read_sizes(operator.inputs, shapes).items()}
     kernel = operator.build(sizes, machine.name if isinstance(machine, Gpu) else "cpu")
     zeroed = {name for name in kernel.written if not writes_all_of(kernel, name)}
-    constant = {operator.inputs[position].name for position in call.constants} - kernel.written
+    constant = {operator.inputs[position].name for position in constants} - kernel.written
     parameters = tuple(
         replace(p, constant=True) if isinstance(p, Buffer) and p.name in constant else p
         for p in kernel.parameters
     )
-    function = module.unused_name(f"call_{operator.name}")
+    function = next(module.unused_names(f"call_{operator.name}"))
     name = function.removeprefix("call_")
     if isinstance(machine, Gpu):
         settings = gpu_binary.Settings(machine, WaveCompileOptions(func_name=name))
@@ -147,8 +149,8 @@ def _expand(
 
     for position, layout in _packed_operands(operator, executable).items():
         name = operator.inputs[position].name
-        shape = list(_pack(call.constants[position].to("meta"), layout).shape)
-        types[name] = TorchType(f"!torch.vtensor<{shape},{types[name].element}>".replace(" ", ""))
+        shape = list(_pack(constants[position].to("meta"), layout).shape)
+        types[name] = TorchType.tensor(shape, types[name].dtype)
     wanted = {
         b.name: t.shape or () for b, t in zip(operator.results, call.result_types, strict=True)
     }

@@ -2,61 +2,118 @@
 
 from __future__ import annotations
 
-import io
 import os
-import zipfile
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from wave_lang.aot import _signature
-from wave_lang.errors import ArgumentError, LoadError
+from wave_lang.aot._signature import Caller, Signature
+from wave_lang.errors import ArgumentError, LaunchError, LoadError
 from wave_lang.launch import host
 
 
-class LoadedModel:
-    """Called like the model that was exported. Only `load` makes one."""
+def open_vmfb(data: bytes, what: str) -> tuple[Any, dict[str, Signature]]:
+    """IREE's module, and the signature of each function. None of its code runs."""
+    from wave_lang.launch import runtime
 
-    def __init__(self, data: bytes, what: str) -> None:
-        from wave_lang.launch.runtime import Function, Vmfb
+    module = runtime.open_module(data, what)
+    found = runtime.reflections(module, _signature.ATTRIBUTE)
+    if not found:
+        raise LoadError(f"{what} was not made by aot.export", "run it with iree.runtime")
+    return module, {name: _signature.parse(text, what) for name, text in found.items()}
 
-        damaged = f"{what} is truncated, damaged or not a VMFB", "export the model again"
-        if not zipfile.is_zipfile(io.BytesIO(data)):
-            raise LoadError(*damaged)
+
+class _Instance:
+    """A module with its weights and its state."""
+
+    def __init__(self, module: Any, facts: Signature, providers: list[Any], what: str) -> None:
+        self._module, self._facts, self._providers, self._what = module, facts, providers, what
+        self._has_changed = False
+        self._start()
+
+    def _start(self) -> None:
+        from wave_lang.launch import runtime
+
+        device = runtime.device_for(self._facts.driver, self._facts.scratch_bytes)
         try:
-            vmfb = Vmfb(data)
-        except (ValueError, RuntimeError, IndexError) as error:
-            raise LoadError(f"{damaged[0]}: {error}", damaged[1]) from None
-        found = vmfb.find_attribute(_signature.ATTRIBUTE)
-        if found is None:
-            raise LoadError(f"{what} was not made by aot.export", "run it with iree.runtime")
-        signature = _signature.parse(found[1], what)
-        if missing := sorted(set(signature.features) - host.features()):
+            self._context = runtime.Context(self._module, device, self._providers)
+        except LaunchError:
+            raise
+        except runtime.FAULTS as error:
+            raise LoadError(f"{self._what} cannot be started: {runtime.reason(error)}") from None
+
+    def call(self, name: str, caller: Caller, /, *args: Any, **kwargs: Any) -> Any:
+        from wave_lang.launch import runtime
+
+        inputs, updated = caller.flatten(args, kwargs)
+        if self._context.process != os.getpid():
+            if self._has_changed:
+                raise LaunchError(
+                    f"the state of {self._what} did not survive a fork", "load it in this process"
+                )
+            self._start()
+        self._has_changed = self._facts.has_state
+        try:
+            results = self._context.call(name, inputs, caller.dtypes, updated)
+        except runtime.FAULTS as error:
+            raise ArgumentError(
+                f"{self._what} refused its arguments: {runtime.reason(error)}"
+            ) from None
+        return caller.unflatten(results)
+
+
+class LoadedModel:
+    """Called like the model that was exported. Only `load` makes one.
+
+    `functions` has each entry point by its name, and so has an attribute. They share their state.
+    """
+
+    def __init__(self, data: bytes, what: str, parameters: Any = None) -> None:
+        from wave_lang.aot._parameters import providers_for
+
+        module, signatures = open_vmfb(data, what)
+        facts = next(iter(signatures.values()))
+        if missing := sorted(set(facts.features) - host.features()):
             raise LoadError(
-                f"{what} is built for {signature.cpu}, and this CPU lacks {', '.join(missing)}",
+                f"{what} is built for {facts.cpu}, and this CPU lacks {', '.join(missing)}",
                 f'compile it again with target_cpu="{host.best_cpu()}"',
             )
-        self._what = what
-        self._caller = _signature.Caller(signature, what)
-        self._dtypes = [_signature.dtype_of(leaf) for leaf in signature.outputs if "dtype" in leaf]
-        self._function = Function(vmfb, found[0], signature.scratch_bytes, signature.driver)
+        callers = {name: Caller(signature, what) for name, signature in signatures.items()}
+        instance = _Instance(module, facts, providers_for(facts.weights, parameters, what), what)
+        self.functions: Mapping[str, Callable[..., Any]] = {
+            name: partial(instance.call, name, caller) for name, caller in callers.items()
+        }
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        functions = vars(self).get("functions", {})
+        if name not in functions:
+            raise AttributeError(f"the model has no function '{name}', only {', '.join(functions)}")
+        return functions[name]  # type: ignore[no-any-return]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        inputs = self._caller.flatten(args, kwargs)
-        try:
-            results = self._function(inputs, self._dtypes)
-        except (ValueError, RuntimeError, IndexError) as error:
-            reason = str(error).split("; ")[1:2] or [str(error)]  # after IREE's status code
-            raise ArgumentError(f"{self._what} refused its arguments: {reason[0]}") from None
-        return self._caller.unflatten(results)
+        first, *others = self.functions
+        if others and "main" not in self.functions:
+            raise ArgumentError(
+                f"the model has the functions {', '.join(self.functions)}, and none is main",
+                f"call one by its name, as in model.{first}(...)",
+            )
+        return self.functions["main" if others else first](*args, **kwargs)
 
 
-def load(source: str | os.PathLike[str] | bytes | memoryview) -> LoadedModel:
+def load(
+    source: str | os.PathLike[str] | bytes | memoryview, *, parameters: Any = None
+) -> LoadedModel:
     """Load a VMFB that `export(...).compile(...)` wrote, from a path or from memory.
+
+    External weights come from `parameters`: a path, an archive, a module, a state dict, a list of
+    those, or a dict of those by scope.
 
     The file holds machine code, so load only what you would run as a program.
     """
     if isinstance(source, str | os.PathLike):
-        return LoadedModel(Path(source).read_bytes(), os.fspath(source))
+        return LoadedModel(Path(source).read_bytes(), os.fspath(source), parameters)
     try:
         data = bytes(memoryview(source))
     except TypeError:
@@ -64,4 +121,4 @@ def load(source: str | os.PathLike[str] | bytes | memoryview) -> LoadedModel:
             f"load cannot read a {type(source).__name__}",
             "give a path, bytes, or compile(None).map_memory()",
         ) from None
-    return LoadedModel(data, "the VMFB")
+    return LoadedModel(data, "the VMFB", parameters)

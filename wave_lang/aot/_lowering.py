@@ -1,55 +1,62 @@
-"""Lowers the torch operations that IREE lacks, or gets wrong."""
+"""Puts our own MLIR in the place of basic operators, and names those that nobody can lower."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from wave_lang.aot._bridge import bridged_function
-from wave_lang.aot._mlir import Module, Use
-from wave_lang.ir import index
-from wave_lang.targets.mlir_host import HostCode, TensorValue
+from wave_lang.bindings.module import Module, Operand, Use
+from wave_lang.errors import CompileError
+from wave_lang.lowering.emit.bridge import bridged_function
+from wave_lang.lowering.emit.operators import Given, Rule, rule_for
+from wave_lang.lowering.emit.tensors import TensorCode
+from wave_lang.lowering.legalise import REFUSED, UNKNOWN
 
-_ASSERTION = "torch.wave_lang.require"
 
-
-def lower_operations(module: Module) -> None:
-    functions: dict[tuple[object, ...], str] = {}
-    for use in module.uses(_RULES.__contains__):
-        shapes = [kind.shape for kind in (*use.operand_types[:1], *use.result_types)]
-        if use.operator != _ASSERTION and not any(shape and None in shape for shape in shapes):
+def lower_operations(module: Module, only_ours: bool = False) -> None:
+    """With `only_ours`, those that stock IREE would not know or would drop."""
+    wanted = ("torch.wave_lang.", "torch.aten._assert_scalar" if only_ours else "torch.aten.")
+    functions: dict[str, str] = {}
+    names, texts, calls = module.unused_names("lowered"), [], []
+    for use in module.uses(lambda name: name.startswith(wanted)):
+        operands, results = use.operand_types, use.result_types
+        rule = None if REFUSED in use.op.attributes else rule_for(use.operator, operands, results)
+        if rule is None:
             continue
-        key = (use.operator, use.operand_types, use.result_types, use.strings)
+        key = repr((use.operator, use.arguments, operands, results))
         if key not in functions:
-            functions[key] = module.unused_name("lowered")
-
-            def body(code: HostCode, operands: list[Any], use: Use = use) -> Sequence[TensorValue]:
-                return _RULES[use.operator](code, use, *operands)
-
-            module.merge(
-                bridged_function(functions[key], use.operand_types, use.result_types, body)
+            functions[key] = next(names)
+            texts.append(
+                bridged_function(functions[key], operands, results, partial(_body, rule, use))
             )
-        module.redirect(use, functions[key])
+        calls.append((use, functions[key]))
+    module.merge("\n".join(texts))
+    for use, function in calls:
+        module.redirect(use, function)
 
 
-def _reshape(code: HostCode, use: Use, x: TensorValue, *given: Any) -> Sequence[TensorValue]:
-    """IREE's own lowering guesses which dynamic sizes pair up, and can silently take one for 1."""
-    old = [code.variable(code.tensor_size(x, axis)) for axis in range(len(x.shape))]
-    new = [code.variable(code.to_index(size), signed=True) for size in given]
-    inferred = index.product(old) // index.product(index.maximum(size, 1) for size in new)
-    sizes = [code.index(index.select(index.less(size, 0), inferred, size)) for size in new]
-    return [code.reshape(x, use.result_types[0].shape or (), sizes)]
+def _body(rule: Rule, use: Use, code: TensorCode, operands: list[Any]) -> Sequence[Any]:
+    types = use.operand_types
+
+    def given(argument: Any) -> Any:
+        if isinstance(argument, Operand):
+            return Given.of(operands[argument.position], types[argument.position])
+        return tuple(map(given, argument)) if isinstance(argument, tuple) else argument
+
+    result = rule(code, next(iter(use.result_types), None), *map(given, use.arguments))
+    return [] if result is None else [result]
 
 
-def _assertion(code: HostCode, use: Use, condition: TensorValue) -> Sequence[TensorValue]:
-    truth = code.to_index(code.only_element(condition))
-    code.require(code.variable(truth), use.strings[0])
-    return []
-
-
-_RULES: dict[str, Callable[..., Sequence[TensorValue]]] = {
-    "torch.aten.reshape": _reshape,
-    "torch.aten.view": _reshape,
-    "torch.aten._unsafe_view": _reshape,
-    _ASSERTION: _assertion,
-}
+def refusal(module: Module, is_certain: bool) -> CompileError | None:
+    """The error for the first operator that IREE does not know or, unless `is_certain`, may not."""
+    for use in module.uses(lambda name: name.startswith("torch.")):
+        own = use.op.attributes
+        if use.op.name == "torch.operator" or REFUSED in own or (UNKNOWN in own and not is_certain):
+            at, when = use.location, own[REFUSED].value if REFUSED in own else ""
+            problem = f"{use.operator.removeprefix('torch.')} cannot be compiled {when}".rstrip()
+            return CompileError(
+                f"{at}: {problem}\n    {at.source}" if at else problem,
+                "rewrite that line with the operators in docs/operators.md, or as a kernel",
+            )
+    return None

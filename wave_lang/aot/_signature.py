@@ -8,6 +8,7 @@ migration in `parse`.
 from __future__ import annotations
 
 import json
+import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -17,10 +18,12 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from wave_lang.errors import ArgumentError, LoadError
+from wave_lang.launch.overlap import repeats_elements, share_elements
 
 ATTRIBUTE = "wave_lang.signature"
-FORMAT_VERSION = 2
-_SINCE_2 = ("gpu", "driver")
+FORMAT_VERSION = 3
+_SINCE = {"gpu": 2, "driver": 2, "weights": 3, "has_state": 3}
+_INTEGER_BITS = {"index": 63, "i64": 63, "i32": 31}
 
 Leaf = dict[str, Any]
 
@@ -39,21 +42,32 @@ class Signature:
     scratch_bytes: int = 0
     gpu: str = ""
     driver: str = "local-task"
+    weights: list[dict[str, Any]] = field(default_factory=list)
+    """The external ones."""
+    has_state: bool = False
+    format: int = FORMAT_VERSION
 
-    def dumps(self) -> str:
-        """A file for a CPU keeps format 1, which earlier releases read."""
-        if self.gpu:
-            return json.dumps({"format": FORMAT_VERSION, **asdict(self)})
-        return json.dumps(
-            {"format": 1, **{k: v for k, v in asdict(self).items() if k not in _SINCE_2}}
-        )
+    @property
+    def result_dtypes(self) -> list[torch.dtype | None]:
+        """None for a scalar."""
+        returned = (leaf for leaf in self.outputs if "value" not in leaf)
+        return [dtype_of(leaf) if "dtype" in leaf else None for leaf in returned]
+
+    def dumps(self, is_alone: bool) -> str:
+        """In the earliest format that can say it all, so that earlier releases read what they can."""
+        leaves = [*self.inputs, *self.outputs]
+        is_plain = not any("scalar" in leaf or "is_updated" in leaf for leaf in leaves)
+        is_simple = is_alone and is_plain and not self.weights and not self.has_state
+        version = 3 if not is_simple else 2 if self.gpu else 1
+        fields = {key: x for key, x in asdict(self).items() if _SINCE.get(key, 1) <= version}
+        return json.dumps({"format": version} | fields | {"format": version})
 
 
 def parse(text: str, what: str) -> Signature:
     try:
         fields = json.loads(text)
-        version = fields.pop("format")
-        if version in (1, FORMAT_VERSION):
+        version = fields["format"]
+        if version in range(1, FORMAT_VERSION + 1):
             return Signature(**fields)
     except (ValueError, KeyError, TypeError, AttributeError):
         raise LoadError(f"{what} has a damaged signature", "export the model again") from None
@@ -79,8 +93,12 @@ class Caller:
         positional, keywords = self._inputs.children()
         self._names = [*signature.parameters, *keywords.context]
         self._trees = [*positional.children(), *keywords.children()]
+        self.dtypes = signature.result_dtypes
 
-    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    def flatten(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[list[Any], dict[int, Tensor]]:
+        """The function's arguments, and by position those that it changes."""
         usage = f"call it with ({', '.join(self._names)})"
         given = dict(zip(self._names, args, strict=False))
         if len(args) > len(self._names):
@@ -105,11 +123,50 @@ class Caller:
         sizes: dict[str, tuple[int, str]] = {}
         for leaf, value in zip(self.signature.inputs, leaves, strict=True):
             self._check(leaf, value, sizes)
-        return [x for leaf, x in zip(self.signature.inputs, leaves, strict=True) if "dtype" in leaf]
+        passed = [
+            pair
+            for pair in zip(self.signature.inputs, leaves, strict=True)
+            if "value" not in pair[0]
+        ]
+        updated = {i: x for i, (leaf, x) in enumerate(passed) if leaf.get("is_updated")}
+        for position, x in updated.items():
+            others = (
+                y for i, (_, y) in enumerate(passed) if i != position and isinstance(y, Tensor)
+            )
+            if repeats_elements(x) or any(share_elements(x, y) for y in others):
+                raise ArgumentError(
+                    f"argument '{passed[position][0]['name']}' is changed in place, but shares memory",
+                    "pass a tensor of its own",
+                )
+        return [
+            float(x) if leaf.get("scalar") in ("f32", "f64") else x for leaf, x in passed
+        ], updated
+
+    def _check_scalar(self, leaf: Leaf, value: Any, sizes: dict[str, tuple[int, str]]) -> None:
+        kind, what = (
+            leaf["scalar"],
+            f"argument '{leaf['name']}' is {'a tensor' if isinstance(value, Tensor) else repr(value)}",
+        )
+        if kind in _INTEGER_BITS:
+            most = 2 ** _INTEGER_BITS[kind]
+            if not isinstance(value, numbers.Integral) or not -most <= int(value) < most:
+                raise ArgumentError(f"{what}, but was exported as {kind}", "pass an int that fits")
+        elif not isinstance(value, bool if kind == "i1" else numbers.Real):
+            raise ArgumentError(
+                f"{what}, but was exported as {kind}",
+                f"pass a {'bool' if kind == 'i1' else 'float'}",
+            )
+        if "size" in leaf and (
+            wanted := self._mismatch(leaf["size"], int(value), leaf["name"], sizes)
+        ):
+            raise ArgumentError(f"{what}, but must be {wanted}", "pass such a value")
 
     def _check(self, leaf: Leaf, value: Any, sizes: dict[str, tuple[int, str]]) -> None:
         what = f"argument '{leaf['name']}'"
-        if "dtype" not in leaf:
+        if "scalar" in leaf:
+            self._check_scalar(leaf, value, sizes)
+            return
+        if "value" in leaf:
             if isinstance(value, Tensor) or value != leaf["value"]:
                 raise ArgumentError(
                     f"{what} was fixed at {leaf['value']!r} by the export",
@@ -155,10 +212,15 @@ class Caller:
             return f"at least {factor * low + offset}"
         return f"at most {factor * high + offset}" if high is not None and value > high else None
 
-    def unflatten(self, tensors: Sequence[Tensor]) -> Any:
-        results = iter(tensors)
+    def unflatten(self, values: Sequence[Any]) -> Any:
+        results = iter(values)
         leaves = [
-            next(results) if "dtype" in leaf else leaf["value"] for leaf in self.signature.outputs
+            leaf["value"]
+            if "value" in leaf
+            else bool(next(results))
+            if leaf.get("scalar") == "i1"
+            else next(results)
+            for leaf in self.signature.outputs
         ]
         return self._outputs.unflatten(leaves)
 

@@ -19,7 +19,7 @@ from wave_lang.ir.printer import print_kernel
 from wave_lang.ir.types import Buffer, Dense, Parameter, Scalar, Strided, size_source
 from wave_lang.targets.cpu.emit import emit
 from wave_lang.targets.cpu.machine import Machine
-from wave_lang.targets.executable import Executable
+from wave_lang.targets.executable import Executable, without_host
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def lower(kernel: Kernel, machine: Machine, options: WaveCompileOptions) -> Exec
     kernel = run_passes(kernel, passes, options.print_ir_before, options.print_ir_after)
     with_locations = location_level(options) != LocationCaptureLevel.NONE
     executable = emit(kernel, machine, options.func_name or kernel.name, with_locations)
-    return replace(executable, text=options.override_mlir or executable.text)
+    return replace(executable, text=without_host(options.override_mlir or executable.text))
 
 
 def compile_binary(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,15 +12,10 @@ from wave_lang.compiler.binary import lower
 from wave_lang.compiler.cache import is_set
 from wave_lang.compiler.gpu_binary import GpuBinary, Settings
 from wave_lang.compiler.options import FilePath, WaveCompileOptions
-from wave_lang.errors import OptionError
-from wave_lang.ir import dtypes
 from wave_lang.ir.kernel import Kernel
-from wave_lang.ir.types import Buffer, is_hidden
 from wave_lang.targets.cpu.machine import Machine
-from wave_lang.targets.dispatch import dispatch, element_of
-from wave_lang.targets.executable import Executable
-from wave_lang.targets.mlir import Value
-from wave_lang.targets.mlir_host import HostCode, TensorValue
+from wave_lang.targets.dispatch import module_text
+from wave_lang.targets.executable import without_host
 
 
 def write_requested_files(
@@ -31,14 +25,16 @@ def write_requested_files(
     if options.dump_schedule:
         _save(options.dump_schedule, stages_in(text).encode())
     if options.dump_intermediates:
-        files = iree_compile.intermediates_of(text, machine().iree_flags, kernel.name)
+        files = iree_compile.intermediates_of(without_host(text), machine().iree_flags, kernel.name)
         _save_all(options.dump_intermediates, files)
     if options.dump_binaries:
-        image = iree_compile.compile_executable(text, machine().iree_flags, kernel.name)
+        image = iree_compile.compile_executable(
+            without_host(text), machine().iree_flags, kernel.name
+        )
         _save_all(options.dump_binaries, {f"{kernel.name}.so": image})
     if options.create_vmfb_file:
         quiet = replace(options, print_ir_before=(), print_ir_after=())
-        module = _module(lower(kernel, machine(), quiet), options.func_name or kernel.name)
+        module = module_text(lower(kernel, machine(), quiet), options.func_name or kernel.name)
         _save_vmfb(options.create_vmfb_file, module, machine().iree_flags, kernel.name)
 
 
@@ -56,7 +52,7 @@ def write_gpu_files(kernel: Kernel, binary: GpuBinary, settings: Settings) -> No
     if options.create_vmfb_file:
         quiet = replace(settings, options=replace(options, print_ir_before=(), print_ir_after=()))
         executable = gpu_binary.lower(kernel, quiet, gpu_binary.aligned(kernel))
-        module = gpu.in_module(_module(executable, options.func_name or kernel.name))
+        module = gpu.in_module(module_text(executable, options.func_name or kernel.name))
         _save_vmfb(options.create_vmfb_file, module, gpu.iree_flags, kernel.name)
 
 
@@ -87,35 +83,3 @@ def _save_all(folder: FilePath, files: Mapping[str, bytes]) -> None:
     Path(folder).mkdir(parents=True, exist_ok=True)
     for name, data in files.items():
         _save(Path(folder, name), data)
-
-
-def _module(executable: Executable, function: str) -> str:
-    """One function that takes every parameter, and returns the new values of those written."""
-    kernel, code = executable.kernel, HostCode()
-    inputs: dict[str, TensorValue | Value] = {}
-    for position, p in enumerate(kernel.parameters):
-        if is_hidden(p.name):
-            raise OptionError(
-                f"a VMFB cannot report the logs or the bound checks of {kernel.name}",
-                "leave out create_vmfb_file, or else debug_log and use_bound_check",
-            )
-        if isinstance(p, Buffer):
-            shape = tuple(size.value for size in p.shape)
-            inputs[p.name] = TensorValue(f"%arg{position}", shape, element_of(p))
-        else:
-            inputs[p.name] = Value(f"%arg{position}", "f64" if dtypes.is_float(p.dtype) else "i64")
-    declared = ", ".join(f"{x.name}: {x.type}" for x in inputs.values())
-    written = {
-        n: x.shape for n, x in inputs.items() if n in kernel.written and isinstance(x, TensorValue)
-    }
-    results = dispatch(code, executable, inputs, written, ())
-    types = ", ".join(x.type for x in results)
-    return "\n".join(
-        [
-            executable.text.replace("source public", "source private", 1),
-            f"func.func @{json.dumps(function, ensure_ascii=False)}({declared}) -> ({types}) {{",
-            *code.lines,
-            f"return {', '.join(x.name for x in results)} : {types}",
-            "}",
-        ]
-    )

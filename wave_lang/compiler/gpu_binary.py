@@ -19,7 +19,8 @@ from wave_lang.ir.graph import location_of, walk
 from wave_lang.ir.kernel import Kernel
 from wave_lang.ir.printer import print_kernel
 from wave_lang.ir.types import Dense
-from wave_lang.targets.executable import Executable
+from wave_lang.targets.dispatch import with_host_function
+from wave_lang.targets.executable import Executable, without_host
 from wave_lang.targets.gpu import pictures
 from wave_lang.targets.gpu.allocation import Crowded
 from wave_lang.targets.gpu.banks import conflicts
@@ -106,7 +107,7 @@ def lower(kernel: Kernel, settings: Settings, multiples: Mapping[str, int]) -> E
     executable = emit(
         lowered, options.func_name or kernel.name, _has_locations(settings), attributes
     )
-    return replace(executable, text=options.override_mlir or executable.text)
+    return replace(executable, text=without_host(options.override_mlir or executable.text))
 
 
 def _has_locations(settings: Settings) -> bool:
@@ -148,7 +149,7 @@ def compile_binary(
         conflicts=conflicts(lowered),
     )
     if options.compile_to_mlir:
-        return binary
+        return replace(binary, mlir=with_host_function(executable, options.func_name))
     binary = binary if settings.is_simulated else assembled(binary)
     recipe = asdict(binary)
     manager.store(key, recipe, recipe.pop("image"), counted)
@@ -157,7 +158,7 @@ def compile_binary(
 
 def intermediates_of(binary: GpuBinary) -> dict[str, bytes]:
     gpu = gpu_named(binary.target)
-    text = gpu.in_module(binary.mlir)
+    text = gpu.in_module(without_host(binary.mlir))
     return iree_compile.intermediates_of(text, gpu.iree_flags, binary.symbol, "binaries")
 
 
@@ -171,13 +172,13 @@ def assembled(binary: GpuBinary) -> GpuBinary:
         return replace(binary, isa=isa.decode(), image=image)
     with tempfile.TemporaryDirectory() as folder:
         flags = [*gpu.iree_flags, f"--iree-hal-dump-executable-intermediates-to={folder}"]
-        output, text = Path(folder, "kernel.vmfb"), gpu.in_module(_with_host_function(binary))
+        output, text = Path(folder, "kernel.vmfb"), gpu.in_module(_with_launcher(binary))
         iree_compile.compile_to(output, text.encode(), flags, binary.symbol)
         spirv = next(Path(folder).glob("*.mlir")).read_text()
         return replace(binary, isa=spirv, image=output.read_bytes())
 
 
-def _with_host_function(binary: GpuBinary) -> str:
+def _with_launcher(binary: GpuBinary) -> str:
     """`launch` takes the number of workgroups, the constants, and each tensor's bytes."""
     numbers = [f"%c{i}" for i in range(2 * len(binary.words))]
     tensors = [f"%t{i}" for i in range(len(binary.tensors))]
@@ -188,7 +189,7 @@ def _with_host_function(binary: GpuBinary) -> str:
     results, kinds = ", ".join(f"{x}.new" for x in written), ", ".join([kind] * len(written))
     return "\n".join(
         [
-            binary.mlir.replace("source public", "source private", 1),
+            without_host(binary.mlir).replace("source public", "source private", 1),
             f"func.func @launch({', '.join(declared)}) -> ({kinds}) {{",
             "%zero = arith.constant 0 : index",
             "%workgroups = arith.index_cast %count : i32 to index",

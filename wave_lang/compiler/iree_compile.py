@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import os
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -30,20 +31,30 @@ def compile_to(output: Path, source: bytes, flags: Sequence[str], what: str) -> 
     with tempfile.NamedTemporaryFile(suffix=".mlir") as file:
         file.write(source)
         file.flush()
-        command = [_package() / "_mlir_libs" / "iree-compile", file.name, *flags, "-o", output]
-        done = subprocess.run(list(map(str, command)), capture_output=True, check=False)
+        compile_file(output, Path(file.name), flags, what)
+
+
+def compile_file(output: Path, source: Path, flags: Sequence[str], what: str) -> None:
+    command = [_package() / "_mlir_libs" / "iree-compile", source, *flags, "-o", output]
+    # Its linker's files go where an interrupted compile does not leave them.
+    with tempfile.TemporaryDirectory() as folder:
+        environment = {**os.environ, "TMPDIR": folder}
+        done = subprocess.run(list(map(str, command)), capture_output=True, env=environment)
     if done.returncode:
         lines = done.stderr.decode(errors="replace").splitlines()
         report = "\n".join(line[:400] for line in lines[:12])
         raise CompileError(f"IREE failed to compile {what}:\n{report}")
 
 
+def vmfb_of(text: str, flags: Sequence[str], what: str) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        compile_to(output := Path(folder, "output"), text.encode(), flags, what)
+        return output.read_bytes()
+
+
 def compile_executable(text: str, flags: Sequence[str], what: str) -> bytes:
     """The shared object of one `hal.executable.source`."""
-    with tempfile.TemporaryDirectory() as folder:
-        output = Path(folder, "kernel.so")
-        compile_to(output, text.encode(), [*flags, "--compile-mode=hal-executable"], what)
-        return output.read_bytes()
+    return vmfb_of(text, [*flags, "--compile-mode=hal-executable"], what)
 
 
 def intermediates_of(text: str, flags: Sequence[str], what: str, *more: str) -> dict[str, bytes]:

@@ -27,7 +27,6 @@ _PATHS = (
     "dump_binaries",
     "dump_intermediates",
     "dump_schedule",
-    "override_schedule",
     "benchmark_results_file",
 )
 
@@ -148,7 +147,7 @@ def check_options(options: WaveCompileOptions) -> None:
         count = getattr(options, name)
         if options.run_bench and count is not None and not (isinstance(count, int) and count > 0):
             raise OptionError(f"{name} is {count!r}", "give a whole number of at least 1")
-    for name in _PATHS:
+    for name in (*_PATHS, "override_schedule") if gpu else _PATHS:
         if (path := getattr(options, name)) and not isinstance(path, str | os.PathLike):
             raise OptionError(f"{name} is {path!r}", "give a path")
     if not isinstance(options.dynamic_symbols, list | tuple | set | frozenset | None):

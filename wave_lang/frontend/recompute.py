@@ -5,6 +5,7 @@ That reaches any coordinate, not only those in the program's tile, and keeps no 
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from torch import fx
@@ -42,8 +43,12 @@ class _Recomputer(Rewriter):
     def visit(self, node: Node, operands: list[Node]) -> Node:
         op = op_of(node)
         if isinstance(op, ops.Take):
-            axes = axes_of(self.loops[node])
-            chain = self._chain(operands[0], op.dim, set(axes))
+            axes = set(axes_of(self.loops[node]))
+
+            def has_moved(x: Node) -> bool:
+                return x.graph is not self.regions[-1] and not axes.isdisjoint(type_of(x).dims)
+
+            chain = chain_along(op.dim, operands[:1], self.changed, has_moved)
             if chain is not None:
                 moved: dict[Node, Node] = {}
                 for old in chain:
@@ -53,23 +58,32 @@ class _Recomputer(Rewriter):
                 return self.add(ops.Broadcast(type_of(node).dims), value)
         return self.copy(node, op, operands)
 
-    def _chain(self, last: Node, dim: str, axes: set[str]) -> list[Node] | None:
-        """The nodes that depend on `dim`, operands first, if all can be computed here."""
-        chain: dict[Node, None] = {}
 
-        def reach(node: Node, depth: int) -> bool:
-            op, dims = op_of(node), type_of(node).dims
-            if dim not in dims or node in chain:
-                return True
-            is_stable = isinstance(op, ops.Read) and op.memory not in self.changed
-            has_moved = node.graph is not self.regions[-1] and not axes.isdisjoint(dims)
-            if has_moved or depth > _DEEPEST or not (is_stable or isinstance(op, _POINTWISE)):
-                return False
-            is_possible = all(reach(x, depth + 1) for x in operands_of(node))
-            chain[node] = None
-            return is_possible
+def is_pointwise(node: Node) -> bool:
+    return isinstance(op_of(node), _POINTWISE)
 
-        return list(chain) if reach(last, 0) else None
+
+def chain_along(
+    dim: str,
+    lasts: Sequence[Node],
+    changed: Collection[str],
+    is_out_of_reach: Callable[[Node], bool] = lambda node: False,
+) -> list[Node] | None:
+    """The nodes along `dim` that make `lasts`, operands first, if all can be computed again."""
+    chain: dict[Node, None] = {}
+
+    def reach(node: Node, depth: int) -> bool:
+        op = op_of(node)
+        if dim not in type_of(node).dims or node in chain:
+            return True
+        is_stable = is_pointwise(node) or (isinstance(op, ops.Read) and op.memory not in changed)
+        if depth > _DEEPEST or not is_stable or is_out_of_reach(node):
+            return False
+        is_possible = all(reach(x, depth + 1) for x in operands_of(node))
+        chain[node] = None
+        return is_possible
+
+    return list(chain) if all(reach(last, 0) for last in lasts) else None
 
 
 def moved_to(op: ops.Op, dim: str, at: Expr) -> ops.Op:

@@ -140,9 +140,9 @@ class GpuCalls:
         return Scheduling(kind, copies, costs, manual, override, with_hints)
 
     def compile_likely(self, place: Place, kernel: Kernel) -> GpuBinary:
-        """The variant for whole tensors, with rows of round sizes."""
-        settings = self.settings(place)
-        return gpu_binary.compile_binary(kernel, settings, _wanted_multiples(kernel), counted=True)
+        """The variant for whole tensors, with rows of round sizes unless its MLIR is to be reused."""
+        wanted = gpu_binary.aligned if self._options.compile_to_mlir else _wanted_multiples
+        return gpu_binary.compile_binary(kernel, self.settings(place), wanted(kernel), counted=True)
 
     def adopt(
         self, place: Place, binary: GpuBinary, lacked: dict[str, int] | None = None

@@ -178,7 +178,7 @@ class Variant:
         tensors: Mapping[str, Tensor],
         written: Sequence[str],
     ) -> None:
-        from wave_lang.launch.runtime import Function, Vmfb
+        from wave_lang.launch.runtime import Context, device_for, open_module
 
         if device := vulkan.first_device():
             for name, x in tensors.items():
@@ -189,7 +189,7 @@ class Variant:
                         "split the tensor",
                     )
         if None not in self._functions:
-            self._functions[None] = Function(Vmfb(self.binary.image), "launch", driver="vulkan")
+            self._functions[None] = Context(open_module(self.binary.image), device_for("vulkan"))
         raw = {
             name: x.detach().as_strided([x.numel()], [1]).view(torch.int8)
             for name, x in tensors.items()
@@ -197,9 +197,7 @@ class Variant:
         # A binding is never empty, and IREE reads narrow elements as parts of whole words.
         padded = (torch.nn.functional.pad(x, (0, 16 - len(x) % 16)) for x in raw.values())
         numbers = (n - (n >> 31 << 32) for n in constants)
-        results = self._functions[None](
-            [workgroups, *numbers, *padded], [torch.int8] * len(written)
-        )
+        results = self._functions[None].call("launch", [workgroups, *numbers, *padded])
         for name, result in zip(written, results, strict=True):
             raw[name].copy_(result[: len(raw[name])])
 

@@ -60,6 +60,8 @@ from wave_lang.launch import host
 from wave_lang.launch._native import Launcher
 from wave_lang.passes.bounds import FAULTS, check_bounds, raise_first_fault
 from wave_lang.targets.cpu.machine import Machine, machine_for
+from wave_lang.targets.dispatch import with_host_function
+from wave_lang.targets.executable import without_host
 from wave_lang.targets.gpu.hardware import GPUS
 from wave_lang.targets.interpreter.grid import interpret
 
@@ -289,7 +291,9 @@ class CompiledKernel(_Callable):
             run_passes(kernel, [], options.print_ir_before, options.print_ir_after)
             self._result = print_kernel(kernel)
         elif options.compile_to_mlir:
-            self._result = lower(likely, self._machine, options).text
+            self._result = with_host_function(
+                lower(likely, self._machine, options), options.func_name
+            )
         else:
             binary = compile_binary(likely, self._machine, options, counted=True)
             self._result = binary.mlir
@@ -327,7 +331,9 @@ class CompiledKernel(_Callable):
         self._require_code("assembly")
         if self._place.target in GPUS:
             return self._first.isa or gpu_binary.assembled(self._first).isa
-        return iree_compile.assembly_of(self.asm, self._machine.iree_flags, self._name)
+        return iree_compile.assembly_of(
+            without_host(self.asm), self._machine.iree_flags, self._name
+        )
 
     def report(self) -> reports.Report:
         """What the code uses of the machine. Print it for a picture of its schedule and memory."""

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import io
 import os
+import re
 import threading
-from collections.abc import Sequence
+import weakref
+import zipfile
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import iree.runtime as rt
@@ -13,9 +18,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wave_lang.errors import LaunchError
+from wave_lang.errors import LaunchError, LoadError
 
-_CPU = "local-task"
+CPU = "local-task"
+FAULTS = (ValueError, RuntimeError, IndexError)
+"""What IREE's statuses become."""
 _LEAST_SCRATCH_BYTES = 1 << 20
 _ELEMENT_TYPES = {
     torch.bool: "BOOL_8",
@@ -30,130 +37,219 @@ _ELEMENT_TYPES = {
     torch.float64: "FLOAT_64",
     torch.complex64: "COMPLEX_64",
     torch.complex128: "COMPLEX_128",
+    torch.float8_e4m3fn: "FLOAT_8_E4M3_FN",
+    torch.float8_e4m3fnuz: "FLOAT_8_E4M3_FNUZ",
+    torch.float8_e5m2: "FLOAT_8_E5M2",
+    torch.float8_e5m2fnuz: "FLOAT_8_E5M2_FNUZ",
+}
+_DTYPES = {
+    int(getattr(rt.HalElementType, spelling)): dtype
+    for dtype, name in _ELEMENT_TYPES.items()
+    for spelling in (name, name.replace("SINT", "INT"))
 }
 
 
 @functools.cache
-def _instance() -> Any:
+def instance() -> Any:
     return rt.VmInstance()
 
 
-@functools.cache
-def _device(process: int, driver: str, threads: int, scratch_bytes: int) -> Any:
-    """Workers do not survive a fork, so each process has its own. A driver reads global flags."""
-    if driver != _CPU:
-        return _gpu(process, driver)
-    settings = {
-        "task_topology_group_count": threads,
-        "task_worker_local_memory": scratch_bytes,
-    }
-    rt.flags.parse_flags(*(f"--{name}={value}" for name, value in settings.items()))
-    try:
-        return rt._binding.create_hal_driver(_CPU).create_default_device()
-    finally:
-        rt.flags.parse_flags(*(f"--{name}=0" for name in settings))
+def bytes_of(tensor: Tensor) -> np.ndarray[Any, Any]:
+    """A dense CPU tensor's own memory, and a copy of any other's."""
+    data = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return data.as_strided([data.numel()], [1]).view(torch.uint8).numpy()
 
 
-@functools.cache
-def _gpu(process: int, driver: str) -> Any:
-    """The driver's first device."""
-    try:
-        found = rt._binding.create_hal_driver(driver)
-        return found.create_device(found.query_available_devices()[0])
-    except (RuntimeError, ValueError, IndexError) as error:
-        cure = "install the GPU's driver"
-        raise LaunchError(
-            f"there is no {driver} device: {str(error)[:300]}",
-            f"{cure}, or Debian's mesa-vulkan-drivers" if driver == "vulkan" else cure,
-        ) from None
+class Device:
+    def __init__(self, hal: Any, driver: str) -> None:
+        self.hal, self.driver, self._is_hosted = hal, driver, driver.startswith("local")
 
-
-class Vmfb:
-    """Opening one runs none of its code."""
-
-    def __init__(self, data: bytes) -> None:
-        self._module = rt.VmModule.copy_buffer(_instance(), data)
-
-    def find_attribute(self, key: str) -> tuple[str, str] | None:
-        """The synchronous function that has this reflection attribute, and its value."""
-        for name in self._module.function_names:
-            reflection = self._module.lookup_function(name).reflection
-            if key in reflection and not name.endswith("$async"):
-                return name, reflection[key]
-        return None
-
-
-class Function:
-    def __init__(self, vmfb: Vmfb, name: str, scratch_bytes: int = 0, driver: str = _CPU) -> None:
-        self._module, self._function = vmfb._module, vmfb._module.lookup_function(name)
-        self._is_hosted = driver == _CPU
-        self._settings = driver, torch.get_num_threads(), max(scratch_bytes, _LEAST_SCRATCH_BYTES)
-        self._start()
-
-    def _start(self) -> None:
-        self._process, self._lock = os.getpid(), threading.Lock()
-        self._device = _device(self._process, *self._settings)
-        modules = [rt.create_hal_module(_instance(), self._device), self._module]
-        try:
-            self._context = rt.VmContext(_instance(), modules)
-        except (RuntimeError, ValueError) as error:
-            if self._is_hosted:
-                raise
-            raise LaunchError(
-                f"the {self._settings[0]} device refuses the code: {str(error)[:300]}",
-                "compile it on this machine, for this device",
-            ) from None
-
-    def __call__(
-        self, inputs: Sequence[Tensor | int], dtypes: Sequence[torch.dtype]
-    ) -> list[Tensor]:
-        if self._process != os.getpid():
-            self._start()
-        arguments, results = rt.VmVariantList(len(inputs)), rt.VmVariantList(len(dtypes))
-        for x in inputs:
-            if isinstance(x, int):
-                arguments.push_int(x)
-            else:
-                arguments.push_ref(self._to_device(x))
-        with self._lock:
-            self._context.invoke(self._function, arguments, results)
-        return [
-            self._to_host(results.get_as_object(i, rt.HalBufferView), t)
-            for i, t in enumerate(dtypes)
-        ]
-
-    def _to_device(self, tensor: Tensor) -> Any:
-        data = tensor.detach().resolve_conj().resolve_neg().contiguous().reshape(-1)
-        raw = (
-            data.as_strided(data.shape, (1,)).view(torch.uint8).numpy()
-            if data.numel()
-            else np.zeros(1, np.uint8)
-        )
-        buffer = self._device.allocator.allocate_buffer_copy(
+    def take(self, tensor: Tensor) -> Any:
+        """A buffer view with a copy of the tensor."""
+        buffer = self.hal.allocator.allocate_buffer_copy(
             int(rt.MemoryType.DEVICE_LOCAL) | int(rt.MemoryType.HOST_VISIBLE) * self._is_hosted,
             int(rt.BufferUsage.DEFAULT) | int(rt.BufferUsage.MAPPING) * self._is_hosted,
-            self._device,
-            raw,
+            self.hal,
+            bytes_of(tensor) if tensor.numel() else np.zeros(1, np.uint8),
         )
         element = getattr(rt.HalElementType, _ELEMENT_TYPES[tensor.dtype])
         return rt.HalBufferView(buffer, list(tensor.shape), element)
 
-    def _to_host(self, view: Any, dtype: torch.dtype) -> Tensor:
-        result = torch.empty(view.shape, dtype=dtype)
+    def give(self, view: Any, dtype: torch.dtype | None = None) -> Tensor:
+        """A CPU tensor with a copy of the buffer view."""
+        result = torch.empty(view.shape, dtype=dtype or _DTYPES[int(view.element_type)])
         if result.numel():
-            raw = result.view(-1).view(torch.uint8).numpy()
+            raw = bytes_of(result)
             source = view if self._is_hosted else self._staged(view.get_buffer())
             raw[:] = source.map().asarray(raw.shape, raw.dtype)
         return result
 
     def _staged(self, buffer: Any) -> Any:
         """A copy in memory that the host can map."""
-        staging = self._device.allocator.allocate_buffer(
+        staging = self.hal.allocator.allocate_buffer(
             int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE),
             int(rt.BufferUsage.TRANSFER_TARGET | rt.BufferUsage.MAPPING_SCOPED),
             buffer.byte_length(),
         )
-        done = self._device.create_semaphore(0)
-        self._device.queue_copy(buffer, staging, [(done, 0)], [(done, 1)])
+        done = self.hal.create_semaphore(0)
+        self.hal.queue_copy(buffer, staging, [(done, 0)], [(done, 1)])
         rt.HalFence.create_at(done, 1).wait()
         return staging
+
+    def invoke(self, context: Any, function: Any, given: Any, found: Any, is_async: bool) -> None:
+        """An asynchronous function takes two more arguments: fences to wait for and to signal."""
+        if not is_async:
+            context.invoke(function, given, found)
+            return
+        timeline = self.hal.create_semaphore(0)
+        done = rt.HalFence.create_at(timeline, 1)
+        given.push_ref(rt.HalFence.create_at(timeline, 0))
+        given.push_ref(done)
+        context.invoke(function, given, found)
+        done.wait()
+
+
+@functools.cache
+def _cpu(process: int, threads: int, scratch_bytes: int) -> Device:
+    """Workers do not survive a fork, so each process has its own. A driver reads global flags."""
+    settings = {"task_topology_group_count": threads, "task_worker_local_memory": scratch_bytes}
+    rt.flags.parse_flags(*(f"--{name}={value}" for name, value in settings.items()))
+    try:
+        return Device(rt._binding.create_hal_driver(CPU).create_default_device(), CPU)
+    finally:
+        rt.flags.parse_flags(*(f"--{name}=0" for name in settings))
+
+
+# An open lavapipe device keeps two threads spinning, so a device closes with its last user.
+OPEN: weakref.WeakValueDictionary[tuple[int, str, int], Device] = weakref.WeakValueDictionary()
+
+
+def device_for(driver: str, scratch_bytes: int = 0, number: int = 0) -> Device:
+    if driver == CPU:
+        return _cpu(os.getpid(), torch.get_num_threads(), max(scratch_bytes, _LEAST_SCRATCH_BYTES))
+    if device := OPEN.get((os.getpid(), driver, number)):
+        return device
+    try:
+        found = rt._binding.create_hal_driver(driver)
+        device = Device(found.create_device(found.query_available_devices()[number]), driver)
+    except FAULTS as error:
+        cure = "install the GPU's driver"
+        raise LaunchError(
+            f"there is no {driver} device: {str(error)[:300]}",
+            f"{cure}, or Debian's mesa-vulkan-drivers" if driver == "vulkan" else cure,
+        ) from None
+    OPEN[os.getpid(), driver, number] = device
+    return device
+
+
+def reason(error: Exception) -> str:
+    """What follows IREE's status code."""
+    parts = re.split(r"; |\n", str(error))
+    return parts[1] if len(parts) > 1 else parts[0]
+
+
+def open_module(data: bytes, what: str = "the VMFB") -> Any:
+    """Opening a VMFB runs none of its code."""
+    damaged = f"{what} is truncated, damaged or not a VMFB", "export the model again"
+    if not zipfile.is_zipfile(io.BytesIO(data)):
+        raise LoadError(*damaged)
+    try:
+        return rt.VmModule.copy_buffer(instance(), data)
+    except FAULTS as error:
+        raise LoadError(f"{damaged[0]}: {error}", damaged[1]) from None
+
+
+def hal_module(device: Device) -> Any:
+    return rt.create_hal_module(instance(), device.hal)
+
+
+def reflections(module: Any, key: str) -> dict[str, str]:
+    """The value of a reflection attribute, for each synchronous function that has it."""
+    names = (name for name in module.function_names if not name.endswith("$async"))
+    found = {name: module.lookup_function(name).reflection for name in names}
+    return {name: reflection[key] for name, reflection in found.items() if key in reflection}
+
+
+def parameter_index() -> Any:
+    return rt.ParameterIndex()
+
+
+def add_archive(index: Any, data: memoryview, form: str, writable: bool) -> None:
+    index.load_from_file_handle(rt.FileHandle.wrap_memory(data, writable=writable), form)
+
+
+def entry_bytes(entry: Any) -> Tensor:
+    """The memory of an entry of a parameter index, which the tensor keeps alive."""
+    if entry.is_splat:
+        pattern = torch.tensor(list(entry.splat_pattern), dtype=torch.uint8)
+        return pattern.repeat(entry.length // len(pattern))
+    if not entry.length:
+        return torch.empty(0, dtype=torch.uint8)
+    address = np.frombuffer(entry.file_view, np.uint8).ctypes.data
+    memory = (ctypes.c_uint8 * entry.length).from_address(address)
+    vars(memory)["owner"] = entry.file_storage[0]
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def provider_of(scope: str, entries: Mapping[str, Any]) -> Any:
+    """Serves entries of other indices under new keys."""
+    index = parameter_index()
+    for key, entry in entries.items():
+        index.add_buffer(key, bytes_of(entry_bytes(entry)))
+    return index.create_provider(scope=scope)
+
+
+class Context:
+    """A module with its globals. Calls take turns."""
+
+    def __init__(self, module: Any, device: Device, providers: Sequence[Any] = ()) -> None:
+        self.module, self.device, self.process = module, device, os.getpid()
+        self._lock = threading.Lock()
+        modules = [hal_module(device), module]
+        if providers:
+            modules.insert(1, rt.create_io_parameters_module(instance(), *providers))
+        try:
+            self._context = rt.VmContext(instance(), modules)
+        except FAULTS as error:
+            if device.driver.startswith("local"):
+                raise
+            raise LaunchError(
+                f"the {device.driver} device refuses the code: {str(error)[:300]}",
+                "compile it on this machine, for this device",
+            ) from None
+
+    def call(
+        self,
+        name: str,
+        inputs: Sequence[Tensor | int | float],
+        dtypes: Sequence[torch.dtype | None] = (),
+        updated: Mapping[int, Tensor] | None = None,
+    ) -> list[Any]:
+        """`dtypes` are the first results'. The arguments at the `updated` places are read back."""
+        given, found = rt.VmVariantList(len(inputs) + 2), rt.VmVariantList(len(dtypes))
+        views = {i: self.device.take(x) for i, x in enumerate(inputs) if isinstance(x, Tensor)}
+        for position, x in enumerate(inputs):
+            if position in views:
+                given.push_ref(views[position])
+            elif isinstance(x, float):
+                given.push_float(x)
+            else:
+                given.push_int(int(x))
+        function = self.module.lookup_function(name)
+        with self._lock:
+            self.device.invoke(self._context, function, given, found, name.endswith("$async"))
+            # A result may be a view of a global, which the next call changes.
+            results = [
+                self._result(found, i, dtypes[i] if i < len(dtypes) else None)
+                for i in range(len(found))
+            ]
+        for position, target in (updated or {}).items():
+            with torch.no_grad():
+                target.copy_(self.device.give(views[position], target.dtype))
+        return results
+
+    def _result(self, found: Any, position: int, dtype: torch.dtype | None) -> Any:
+        value = found.get_variant(position)
+        if isinstance(value, rt.VmRef):
+            return self.device.give(value.deref(rt.HalBufferView), dtype)
+        return value

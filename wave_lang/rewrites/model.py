@@ -3,37 +3,31 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
-from torch._decomp import get_decompositions
 from torch.export import ExportedProgram
+from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
+from torch.export.graph_signature import InputKind
 from torch.fx import Graph, Node
 
 from wave_lang.rewrites.attention import rewrite_attention
 from wave_lang.rewrites.editing import arguments, aten, source, value
-from wave_lang.rewrites.indices import guard_indices
 from wave_lang.rewrites.linear import rewrite_addmm, rewrite_linear
 from wave_lang.rewrites.norms import rewrite_layer_norm
-
-_ATTENTION = aten.scaled_dot_product_attention.default
 
 # Each leaves the graph as it was if its conditions do not hold.
 _REWRITES: dict[Any, Callable[[Node], None]] = {
     aten.linear.default: rewrite_linear,
     aten.addmm.default: rewrite_addmm,
     aten.layer_norm.default: rewrite_layer_norm,
-    _ATTENTION: rewrite_attention,
+    aten.scaled_dot_product_attention.default: rewrite_attention,
 }
-# IREE takes these, but not what PyTorch would decompose them into.
-_KEPT_FOR_IREE = (aten.squeeze.default, aten.squeeze.dim)
-_LACKING_IN_IREE = [aten._native_batch_norm_legit_no_training, aten._native_batch_norm_legit]
 
 
-def rewrite_model(program: ExportedProgram) -> ExportedProgram:
+def rewrite_model(program: ExportedProgram, table: Mapping[Any, Any]) -> ExportedProgram:
     """A new program that computes the same, and can still be run by PyTorch."""
-    program = _decomposed(program, keep=[*_REWRITES, aten.silu.default])
+    program = decomposed(program, table)
     graph = program.graph
     for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
         graph.erase_node(node)
@@ -47,25 +41,21 @@ def rewrite_model(program: ExportedProgram) -> ExportedProgram:
         node.target = aten.reshape.default
     graph.eliminate_dead_code()
     program.graph_module.recompile()
-    if graph.find_nodes(op="call_function", target=_ATTENTION):
-        program = _decomposed(program, keep=[])
-    for module in program.graph_module.modules():
-        guard_indices(module.graph)
-        module.recompile()
     return program
 
 
-def _decomposed(program: ExportedProgram, keep: list[Any]) -> ExportedProgram:
-    table = torch.export.default_decompositions()
-    table.update(get_decompositions(_LACKING_IN_IREE))
-    for operator in (*keep, *_KEPT_FOR_IREE):
-        if operator in table:
-            table.pop(operator)
+def decomposed(program: ExportedProgram, table: Mapping[Any, Any]) -> ExportedProgram:
+    """Functional, and with the operators that the rewrites look for left whole."""
+    kept = (*_REWRITES, aten.silu.default)
     with warnings.catch_warnings():
         # PyTorch warns of its own use of this class.
         warnings.filterwarnings("ignore", message=".*LeafSpec", category=FutureWarning)
-        decomposed: ExportedProgram = program.run_decompositions(table)
-    return decomposed
+        found: ExportedProgram = program.run_decompositions(
+            {op: x for op, x in table.items() if op not in kept}
+        )
+    has_effects = any(x.kind == InputKind.TOKEN for x in found.graph_signature.input_specs)
+    # They keep their order without tokens.
+    return _remove_effect_tokens(found) if has_effects else found
 
 
 def _cancel_permutations(graph: Graph) -> None:

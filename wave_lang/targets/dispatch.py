@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Collection, Mapping
 
-from wave_lang.errors import UnsupportedError
+from wave_lang.errors import OptionError, UnsupportedError
 from wave_lang.ir import dtypes, index
 from wave_lang.ir.kernel import THREADS
-from wave_lang.ir.types import Buffer, Panels, Scalar, size_source
-from wave_lang.targets.executable import Executable
+from wave_lang.ir.types import Buffer, Panels, Scalar, is_hidden, size_source
+from wave_lang.targets.executable import HOST_MARK, Executable
 from wave_lang.targets.mlir import Value
 from wave_lang.targets.mlir_host import HostCode, TensorValue
 
@@ -96,3 +97,44 @@ def _define_sizes(
     for name, most in kernel.largest.items():
         message = f"kernel {kernel.name}: {name} is more than {most}"
         code.require(index.less(index.var(name), most + 1), message)
+
+
+def module_text(executable: Executable, function: str, visibility: str = "") -> str:
+    """One function that takes every parameter, and returns the new values of those written."""
+    kernel, code = executable.kernel, HostCode()
+    inputs: dict[str, TensorValue | Value] = {}
+    for position, p in enumerate(kernel.parameters):
+        if is_hidden(p.name):
+            raise OptionError(
+                f"a VMFB cannot report the logs or the bound checks of {kernel.name}",
+                "leave out create_vmfb_file, or else debug_log and use_bound_check",
+            )
+        if isinstance(p, Buffer):
+            shape = tuple(size.value for size in p.shape)
+            inputs[p.name] = TensorValue(f"%arg{position}", shape, element_of(p))
+        else:
+            inputs[p.name] = Value(f"%arg{position}", "f64" if dtypes.is_float(p.dtype) else "i64")
+    declared = ", ".join(f"{x.name}: {x.type}" for x in inputs.values())
+    written = {
+        n: x.shape for n, x in inputs.items() if n in kernel.written and isinstance(x, TensorValue)
+    }
+    results = dispatch(code, executable, inputs, written, ())
+    types, symbol = ", ".join(x.type for x in results), json.dumps(function, ensure_ascii=False)
+    return "\n".join(
+        [
+            executable.text.replace("source public", "source private", 1),
+            HOST_MARK,
+            f"func.func {visibility}@{symbol}({declared}) -> ({types}) {{",
+            *code.lines,
+            f"return {', '.join(x.name for x in results)} : {types}",
+            "}",
+        ]
+    )
+
+
+def with_host_function(executable: Executable, name: str | None) -> str:
+    """The text and, where one is possible, a private function that runs it."""
+    try:
+        return module_text(executable, name or executable.kernel.name, "private ")
+    except (OptionError, UnsupportedError):
+        return executable.text

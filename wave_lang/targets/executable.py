@@ -17,6 +17,8 @@ from wave_lang.ir.types import Scalar
 from wave_lang.targets import arithmetic
 from wave_lang.targets.mlir import Code, MemRef, Value
 
+HOST_MARK = "// The host's side"
+
 
 @dataclass(frozen=True)
 class Executable:
@@ -30,6 +32,11 @@ class Executable:
     cycles: Expr = index.ZERO
     """On a CPU, a rough cost, to tell whether threads are worth waking."""
     scratch_bytes: int = 0
+
+
+def without_host(text: str) -> str:
+    """The executable alone, of a text that may go on with a function that dispatches it."""
+    return text.partition(HOST_MARK)[0].replace("source private", "source public", 1)
 
 
 def symbol_for(name: str) -> str:
@@ -90,9 +97,11 @@ def split_workgroup_id(code: Code, kernel: Kernel, flat: Value) -> None:
         rest = rest // count
 
 
-def bind(code: Code, kernel: Kernel, layout: str, name: str, aligned: int = 1) -> MemRef:
+def bind(
+    code: Code, kernel: Kernel, layout: str, name: str, aligned: int = 1, element: str = ""
+) -> MemRef:
     """A torch view can start anywhere, so only a multiple of `aligned` elements is promised."""
-    element = arithmetic.memory_type(kernel.buffers[name].dtype)
+    element = element or arithmetic.memory_type(kernel.buffers[name].dtype)
     kind = f"memref<?x{element}>"
     text = (
         f"hal.interface.binding.subspan {layout} binding({list(kernel.buffers).index(name)}) "

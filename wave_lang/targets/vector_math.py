@@ -25,7 +25,7 @@ def fma(code: Code, a: Operand, b: Operand, c: Operand) -> Value:
     return code.op("arith.addf", code.op("arith.mulf", a, b), c)
 
 
-def _polynomial(code: Code, x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(code: Code, x: Value, coefficients: Sequence[float]) -> Value:
     total = fma(code, x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
         total = fma(code, total, x, coefficient)
@@ -33,7 +33,7 @@ def _polynomial(code: Code, x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def odd_polynomial(code: Code, x: Value, coefficients: Sequence[float]) -> Value:
-    return code.op("arith.mulf", x, _polynomial(code, code.op("arith.mulf", x, x), coefficients))
+    return code.op("arith.mulf", x, polynomial(code, code.op("arith.mulf", x, x), coefficients))
 
 
 def clamp(code: Code, x: Value, low: float, high: float) -> Value:
@@ -51,7 +51,7 @@ def _power_of_two(code: Code, n: Value) -> Value:
 def exp2(code: Code, x: Value) -> Value:
     x = clamp(code, x, -127.0, 128.0)
     n = code.op("math.floor", x)
-    fraction = _polynomial(code, code.op("arith.subf", x, n), _EXP2)
+    fraction = polynomial(code, code.op("arith.subf", x, n), _EXP2)
     return code.op("arith.mulf", fraction, _power_of_two(code, n))
 
 
@@ -59,13 +59,13 @@ def exp(code: Code, x: Value) -> Value:
     x = clamp(code, x, -88.0, 89.0)
     n = code.op("math.floor", code.op("arith.mulf", x, 1 / math.log(2)))
     rest = fma(code, n, _LN2_HIGH - math.log(2), fma(code, n, -_LN2_HIGH, x))
-    return code.op("arith.mulf", _polynomial(code, rest, _EXP), _power_of_two(code, n))
+    return code.op("arith.mulf", polynomial(code, rest, _EXP), _power_of_two(code, n))
 
 
 def erf(code: Code, x: Value) -> Value:
     square = code.op("arith.mulf", x, x)
     top = odd_polynomial(code, x, _ERF_TOP)
-    near = code.op("arith.divf", top, _polynomial(code, square, _ERF_BOTTOM))
+    near = code.op("arith.divf", top, polynomial(code, square, _ERF_BOTTOM))
     is_far = code.compare("ogt", square, _ERF_LIMIT**2)
     return code.select(is_far, code.op("math.copysign", 1.0, x), near)
 

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import functools
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from wave_lang.compiler.iree_compile import compile_to
+from wave_lang.compiler.iree_compile import vmfb_of
 from wave_lang.compiler.options import WaveCompileOptions
 from wave_lang.errors import ArgumentError, OptionError
 from wave_lang.language.benchmark import benchmark
@@ -22,7 +20,7 @@ __all__ = ["generate_iree_ref"]
 
 @functools.lru_cache(16)
 def _compiled_product(batch: int, m: int, n: int, k: int, element: str) -> Any:
-    from wave_lang.launch.runtime import Function, Vmfb
+    from wave_lang.launch.runtime import CPU, Context, device_for, open_module
 
     a, b, c = (f"tensor<{batch}x{x}x{y}x{element}>" for x, y in ((m, k), (k, n), (m, n)))
     text = f"""func.func @product(%a: {a}, %b: {b}, %zeros: {c}) -> {c} {{
@@ -30,9 +28,8 @@ def _compiled_product(batch: int, m: int, n: int, k: int, element: str) -> Any:
       return %c : {c}
     }}"""
     flags = [*machine_for("host").iree_flags, "--iree-opt-data-tiling"]
-    with tempfile.TemporaryDirectory() as folder:
-        compile_to(path := Path(folder, "product.vmfb"), text.encode(), flags, "the reference")
-        return Function(Vmfb(path.read_bytes()), "product", 0)
+    context = Context(open_module(vmfb_of(text, flags, "the reference")), device_for(CPU))
+    return functools.partial(context.call, "product")
 
 
 def _product(a: Tensor, b: Tensor, rounded: torch.dtype | None) -> Tensor:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from torch.fx import Node
 
+from wave_lang.frontend.recompute import is_pointwise
 from wave_lang.ir import dtypes, index, ops
 from wave_lang.ir.dtypes import DataType
 from wave_lang.ir.graph import Rewriter, domain_of, op_of, operands_of, result_dims, type_of, walk
@@ -209,11 +210,6 @@ def fragment_layout(
 
 def result_layout(kernel: GpuKernel, op: Multiply) -> Layout:
     return fragment_layout(kernel, op, op.instruction.c)
-
-
-def is_pointwise(node: Node) -> bool:
-    kinds = ops.Elementwise | ops.Select | ops.Cast | ops.Bitcast | ops.Index | ops.Broadcast
-    return isinstance(op_of(node), kinds)
 
 
 def anchored_nodes(kernel: GpuKernel) -> set[Node]:

@@ -10,7 +10,15 @@ from torch.fx import Node
 
 from wave_lang.errors import UnsupportedError
 from wave_lang.ir import index, ops
-from wave_lang.ir.graph import carried_of, location_of, op_of, operands_of, type_of, yielded_of
+from wave_lang.ir.graph import (
+    carried_of,
+    location_of,
+    op_of,
+    operands_of,
+    type_of,
+    walk,
+    yielded_of,
+)
 from wave_lang.ir.index import Expr
 from wave_lang.ir.types import Scalar
 from wave_lang.targets import arithmetic, executable
@@ -47,6 +55,10 @@ def emit(
     for tensor in kernel.buffers:
         aligned = kernel.multiples.get(f"{tensor}.address", 1)
         thread.memories[tensor] = executable.bind(code, kernel, layout, tensor, aligned), 0
+    if gpu.vendor == "vulkan":
+        atomics = (op for op in map(op_of, walk(kernel.body)) if isinstance(op, ops.Atomic))
+        for tensor in (op.memory for op in atomics if op.memory in kernel.buffers):
+            thread.as_words[tensor] = executable.bind(code, kernel, layout, tensor, element="i32")
     _allocate(thread)
 
     # A bound lets LLVM divide coordinates in 32 bits.

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from torch.fx import Node
 
-from wave_lang.frontend.recompute import moved_to
+from wave_lang.frontend.recompute import chain_along, moved_to
 from wave_lang.ir import dtypes, functions, index, ops
 from wave_lang.ir.dtypes import DataType
 from wave_lang.ir.graph import Rewriter, op_of, operands_of, type_of, walk, without_dead_code
@@ -87,10 +87,8 @@ class _Selector(Rewriter):
 
     def _in_steps(self, op: ops.Mma, factors: list[Node], acc: Node, own: list[str]) -> Node | None:
         """Unpacked factors need more room than their author meant, so a loop takes parts."""
-        size, chain = (
-            self.dimensions[op.dim].tile,
-            scaled.chain(factors, op.dim, self.kernel.changed),
-        )
+        size = self.dimensions[op.dim].tile
+        chain = chain_along(op.dim, factors, self.kernel.changed)
         if chain is None or size % _PART or size == _PART:
             return None
         part, tile = f"{op.dim}.{_PART}", TileType(op.dims, type_of(acc).dtype)

@@ -9,11 +9,12 @@ from dataclasses import replace
 
 from torch.fx import Node
 
+from wave_lang.frontend.recompute import is_pointwise
 from wave_lang.ir import index, ops
 from wave_lang.ir.graph import Rewriter, op_of, operands_of, type_of, walk, without_dead_code
 from wave_lang.ir.types import Dims, TileType
 from wave_lang.targets.gpu.addressing import contiguous_dim, run_of
-from wave_lang.targets.gpu.distribution import anchored_nodes, blocked, is_pointwise, usual_layout
+from wave_lang.targets.gpu.distribution import anchored_nodes, blocked, usual_layout
 from wave_lang.targets.gpu.factors import factor_layouts
 from wave_lang.targets.gpu.hardware import byte_size
 from wave_lang.targets.gpu.kernel import GpuKernel, SharedTile, local_dimension, placed
@@ -58,6 +59,7 @@ class _Promoter(Rewriter):
         super().__init__()
         self.kernel, self.asynchronous = kernel, asynchronous
         self.dimensions = dict(kernel.dimensions)
+        self.multiplies = any(isinstance(op_of(node), Multiply) for node in walk(kernel.body))
         self.anchored = anchored_nodes(kernel)
         self.tiles: dict[str, SharedTile] = {}
         self.staged: dict[Node, str] = {}
@@ -114,13 +116,17 @@ class _Promoter(Rewriter):
 
     def _is_transposed(self, node: Node, op: ops.Read) -> bool:
         along, layout = contiguous_dim(self.kernel, op), usual_layout(self.kernel, op.dims)
-        if along is None or node in self.anchored or op.memory not in self.kernel.buffers:
+        if (
+            along is None
+            or self.multiplies
+            or node in self.anchored
+            or op.memory not in self.kernel.buffers
+        ):
             return False
         first = [bit[0] for bit in layout.bits[:2] if bit]
-        is_blocked = not any(isinstance(op_of(n), Multiply) for n in walk(self.kernel.body))
         is_small = self.kernel.elements(op.dims) * byte_size(op.dtype) <= 16 << 10
         is_long = self.kernel.dimensions[along].tile >= 8
-        return is_blocked and is_small and is_long and len(first) == 2 and along not in first
+        return is_small and is_long and len(first) == 2 and along not in first
 
     def _inner(self, factor: Node, op: Multiply) -> str:
         """Rows run along k, unless the target can read them across as well."""

@@ -11,7 +11,6 @@ from wave_lang.ir import dtypes, functions, index, ops
 from wave_lang.ir.graph import Builder, op_of, operands_of, type_of
 from wave_lang.ir.kernel import Dimension
 from wave_lang.targets.gpu import guards
-from wave_lang.targets.gpu.distribution import is_pointwise
 from wave_lang.targets.gpu.kernel import local_dimension
 
 _VALUES_PER_BYTE, _VALUES_PER_SCALE = 2, 32
@@ -34,22 +33,6 @@ def _values_and_scales(factor: Node) -> tuple[Node, Node] | None:
 def fits_bf16(factor: Node) -> bool:
     """It has at most four significant bits, and bf16 has the exponents of f32."""
     return _values_and_scales(factor) is not None
-
-
-def chain(factors: Sequence[Node], dim: str, changed: Collection[str]) -> list[Node] | None:
-    """The nodes along `dim` that make the factors, operands first, if all can be computed again."""
-    found: dict[Node, None] = {}
-
-    def reach(node: Node) -> bool:
-        op = op_of(node)
-        if node in found or dim not in type_of(node).dims:
-            return True
-        is_stable = is_pointwise(node) or (isinstance(op, ops.Read) and op.memory not in changed)
-        is_possible = is_stable and all(map(reach, operands_of(node)))
-        found[node] = None
-        return is_possible
-
-    return list(found) if all(map(reach, factors)) else None
 
 
 def _bytes_of(values: Node, dim: str) -> Node | None:

@@ -7,6 +7,7 @@ __all__ = [
     "check_individual_kernels",
     "dump_generated_mlir",
     "enable_scheduling_barriers",
+    "get_arch_family",
     "get_default_arch",
     "set_default_run_config",
 ]
@@ -20,6 +21,11 @@ enable_scheduling_barriers = is_set("WAVE_USE_SCHED_BARRIERS", False)
 def get_default_arch() -> str:
     """`WAVE_DEFAULT_ARCH` if that is set, else the GPU that PyTorch sees, else `"cpu"`."""
     return target_of(WaveCompileOptions())
+
+
+def get_arch_family() -> str:
+    """Which of AMD's `MMAType`s to name. Every target but RDNA's takes CDNA's as a wish."""
+    return "RDNA" if get_default_arch().startswith("gfx12") else "CDNA"
 
 
 def set_default_run_config(options: WaveCompileOptions) -> WaveCompileOptions:

@@ -65,6 +65,7 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "arith.floordivsi": np.floor_divide,
     "arith.divui": _on_unsigned(np.floor_divide),
     "arith.maxui": _on_unsigned(np.maximum),
+    "arith.minui": _on_unsigned(np.minimum),
     "arith.andi": np.bitwise_and,
     "arith.ori": np.bitwise_or,
     "arith.xori": np.bitwise_xor,

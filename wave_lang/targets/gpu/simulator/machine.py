@@ -20,6 +20,14 @@ from wave_lang.targets.gpu.simulator.program import Block, Operation, Program
 
 _OURS = "if this is the kernel's own MLIR, it is a bug in wave_lang"
 _NO_EFFECT = {"amdgpu.sched_barrier", "rocdl.s.setprio", "llvm.fence", "func.return"}
+# By MLIR's numbers for addf, addi, andi, maxu and mins.
+_ATOMICS: dict[int, Callable[[Array, Array], Array]] = {
+    0: np.add,
+    1: np.add,
+    2: np.bitwise_and,
+    7: lambda a, b: np.maximum(a.view(np.uint32), b.view(np.uint32)).view(a.dtype),
+    10: np.minimum,
+}
 _ENDS = {"scf.yield", "scf.condition", "memref.atomic_yield"}
 
 
@@ -256,8 +264,8 @@ class Machine:
         return [found]
 
     def _memref_atomic_rmw(self, op: Operation, x: Array, view: _View, at: Array) -> list[Array]:
-        is_sum = op.attributes["kind"] in (0, 1)
-        return self._atomic(op, view, at, lambda old: old + x if is_sum else np.minimum(old, x))
+        combine = _ATOMICS[op.attributes["kind"]]
+        return self._atomic(op, view, at, lambda old: combine(old, x))
 
     def _memref_generic_atomic_rmw(self, op: Operation, view: _View, at: Array) -> list[Array]:
         return self._atomic(op, view, at, lambda old: self.run(op.regions[0], [old])[0])

@@ -5,28 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from wave_lang.aot._mlir import TorchType
+from wave_lang.lowering.emit.tensors import TensorCode
+from wave_lang.lowering.types import TorchType
 from wave_lang.targets.mlir import Value
-from wave_lang.targets.mlir_host import HostCode, TensorValue
-
-_SCALARS = {"!torch.int": "i64", "!torch.float": "f64", "!torch.bool": "i1"}
+from wave_lang.targets.mlir_host import TensorValue
 
 
 def bridged_function(
     name: str,
     operand_types: Sequence[TorchType],
     result_types: Sequence[TorchType],
-    body: Callable[[HostCode, list[Any]], Sequence[TensorValue]],
+    body: Callable[[TensorCode, list[Any]], Sequence[TensorValue | Value]],
 ) -> str:
     """`body` gets a `TensorValue` for each tensor, and an i64 or f64 `Value` for each scalar."""
-    code = HostCode()
+    code = TensorCode()
     operands = [_from_torch(code, f"%arg{i}", kind) for i, kind in enumerate(operand_types)]
-    results = [
-        code.tensor(
-            f"torch_c.from_builtin_tensor {x.name} : {x.type} -> {kind.text}", x.shape, x.element
-        ).name
-        for x, kind in zip(body(code, operands), result_types, strict=True)
-    ]
+    found = zip(body(code, operands), result_types, strict=True)
+    results = [_to_torch(code, x, kind) for x, kind in found]
     declared = ", ".join(f"%arg{i}: {kind.text}" for i, kind in enumerate(operand_types))
     returned = ", ".join(kind.text for kind in result_types)
     ending = f"return {', '.join(results)} : {returned}" if results else "return"
@@ -35,11 +30,17 @@ def bridged_function(
     )
 
 
-def _from_torch(code: HostCode, name: str, kind: TorchType) -> TensorValue | Value:
+def _from_torch(code: TensorCode, name: str, kind: TorchType) -> TensorValue | Value:
     if kind.shape is None:
-        element = _SCALARS[kind.text]
-        x = code.pure(f"torch_c.to_{element} {name}", element, 0)
-        return code.convert("extui", x, "i64") if element == "i1" else x
+        x = code.pure(f"torch_c.to_{kind.element} {name}", kind.element, 0)
+        return code.convert("extui", x, "i64") if kind.element == "i1" else x
     builtin = TensorValue(name, kind.shape, kind.element).type
     text = f"torch_c.to_builtin_tensor {name} : {kind.text} -> {builtin}"
     return code.tensor(text, kind.shape, kind.element)
+
+
+def _to_torch(code: TensorCode, x: TensorValue | Value, kind: TorchType) -> str:
+    if isinstance(x, Value):
+        return code.fixed(f"torch_c.from_{x.element} {x}", x.element).name
+    x = code.cast(x, kind.shape or ())
+    return code.fixed(f"torch_c.from_builtin_tensor {x.name} : {x.type} -> {kind.text}", "").name

@@ -1,0 +1,245 @@
+"""Exports every f32 entry of PyTorch's OpInfo database, and compares it with eager PyTorch.
+
+An entry passes if each of its samples that `torch.export` can capture gives PyTorch's values.
+"""
+
+import argparse
+import gc
+import json
+import logging
+import multiprocessing
+import os
+import random
+import sys
+import time
+import warnings
+from collections import Counter
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils import _pytree as pytree
+
+from wave_lang import aot
+from wave_lang.errors import CompileError, ExportError
+
+BATCH = 24
+"""Samples that share one model, to spare compiles."""
+SECONDS = 900
+ENTRIES = {
+    ".".join(filter(None, (op.name, op.variant_test_name))): op
+    for op in op_db
+    if torch.float32 in op.supported_dtypes("cpu")
+}
+WORST_FIRST = ["crash", "wrong", "refused", "unchecked", "pass", "not exportable"]
+
+
+class Calls(torch.nn.Module):
+    def __init__(self, function, samples):
+        super().__init__()
+        self.calls = [(function, *pytree.tree_flatten(sample)) for sample in samples]
+
+    def forward(self, tensors):
+        rest, results = iter(tensors), []
+        for function, leaves, tree in self.calls:
+            args, kwargs = tree.unflatten([next(rest) if torch.is_tensor(x) else x for x in leaves])
+            results.append(pytree.tree_leaves(function(*args, **kwargs)))
+        return results
+
+    def tensors(self):
+        leaves = (x for _, own, _ in self.calls for x in own)
+        return [x.detach().clone() for x in leaves if torch.is_tensor(x)]
+
+
+def unseeded(op):
+    """OpInfo seeds the generator around a random operator, which no graph can record."""
+
+    def call(*args, **kwargs):
+        names = getattr(op.op, "__globals__", {})
+        before, names["wrapper_set_seed"] = (
+            names.get("wrapper_set_seed"),
+            lambda f, *a, **k: f(*a, **k),
+        )
+        try:
+            return op.op(*args, **kwargs)
+        finally:
+            names["wrapper_set_seed"] = before
+
+    return call
+
+
+def compare(op, model, actual):
+    state = torch.get_rng_state()
+    expected = model(model.tensors())
+    is_defined = torch.equal(state, torch.get_rng_state()) and "empty" not in op.name
+    for found, wanted in zip(actual, expected, strict=True):
+        if is_defined:
+            wanted = [x.resolve_conj() if torch.is_tensor(x) else x for x in wanted]
+            torch.testing.assert_close(
+                found, wanted, rtol=1e-4, atol=_tolerance(wanted), equal_nan=True
+            )
+        else:
+            assert [(x.shape, x.dtype) for x in found] == [(x.shape, x.dtype) for x in wanted]
+    return "pass" if is_defined else "unchecked"
+
+
+def _tolerance(results):
+    """1e-4, or for a tensor of large values 1e-5 of the largest, as sums cancel."""
+    floats = [
+        x for x in results if torch.is_tensor(x) and (x.is_floating_point() or x.is_complex())
+    ]
+    sizes = (x.abs().nan_to_num(0, 0, 0).max().item() for x in floats if x.numel())
+    return max(1e-4, 1e-5 * min(max(sizes, default=0), 1e3))
+
+
+def attempt(op, samples):
+    model = Calls(unseeded(op), samples)
+    try:
+        program = torch.export.export(model, (model.tensors(),), strict=False)
+    except Exception as error:
+        return "not exportable", repr(error)
+    try:
+        loaded = aot.load(aot.export(program).compile(None).map_memory())
+    except (CompileError, ExportError) as error:
+        return "crash" if "IREE failed" in error.problem else "refused", error.problem
+    except Exception as error:
+        return "crash", repr(error)
+    try:
+        return compare(op, model, loaded(model.tensors())), ""
+    except Exception as error:
+        return "wrong", repr(error)
+
+
+def outcomes(op, samples):
+    """A batch that fails is halved, until one sample shows how."""
+    status, detail = attempt(op, samples)
+    if status in ("pass", "unchecked") or len(samples) == 1:
+        shown = pytree.tree_map_only(torch.Tensor, lambda x: list(x.shape), samples[0])
+        yield status, len(samples), detail and f"{detail[:1500]} <- {shown}"
+    else:
+        yield from outcomes(op, samples[: len(samples) // 2])
+        yield from outcomes(op, samples[len(samples) // 2 :])
+
+
+def check(name, most=None):
+    op, start = ENTRIES[name], time.perf_counter()
+    torch.manual_seed(0)
+    samples = [((x.input, *x.args), x.kwargs) for x in op.sample_inputs("cpu", torch.float32)]
+    if most and len(samples) > most:
+        samples = random.Random(0).sample(samples, most)
+    found, failures = [], 0
+    for first in range(0, len(samples), BATCH):
+        for outcome in outcomes(op, samples[first : first + BATCH]) if failures < 3 else ():
+            found.append(outcome)
+            passed = any(status == "pass" for status, _, _ in found)
+            failures += outcome[0] in ("crash", "wrong", "refused") or not passed
+            if failures >= 3 and outcome[0] not in ("pass", "unchecked"):
+                break
+        failures *= not all(status in ("pass", "unchecked") for status, _, _ in found)
+    status, _, detail = min(
+        found or [("not exportable", 0, "")], key=lambda x: WORST_FIRST.index(x[0])
+    )
+    passed = sum(count for own, count, _ in found if own == "pass")
+    seconds = round(time.perf_counter() - start, 1)
+    return {"name": name, "status": status, "passed": passed, "seconds": seconds, "detail": detail}
+
+
+def _work(name, most, pipe):
+    torch.set_num_threads(1)
+    pipe.send(check(name, most))
+
+
+def check_all(names, most, jobs):
+    """Each in a process of its own, so that a crash is a result too."""
+    waiting, running, context = list(reversed(names)), {}, multiprocessing.get_context("fork")
+    while waiting or running:
+        while waiting and len(running) < jobs:
+            reader, writer = context.Pipe(duplex=False)
+            process = context.Process(target=_work, args=(waiting[-1], most, writer))
+            process.start()
+            writer.close()
+            running[reader] = waiting.pop(), process, time.monotonic()
+        for _, process, start in running.values():
+            if time.monotonic() - start > SECONDS:
+                process.kill()
+        for reader in wait(list(running), timeout=10):
+            name, process, _ = running.pop(reader)
+            try:
+                yield reader.recv()
+            except EOFError:
+                process.join()
+                yield {
+                    "name": name,
+                    "status": "crash",
+                    "passed": 0,
+                    "detail": f"exit {process.exitcode}",
+                }
+            process.join()
+
+
+def table(results):
+    counts = Counter(x["status"] for x in results)
+    total = len(results) - counts["not exportable"]
+
+    def names(status):
+        return ", ".join(f"`{x['name']}`" for x in results if x["status"] == status) or "None"
+
+    rows = [
+        ("pass", "Pass"),
+        ("unchecked", "Run, but random or uninitialised, so only shapes and dtypes are compared"),
+        ("refused", "Refused, for some samples or all"),
+        ("wrong", "Wrong"),
+        ("crash", "Crash"),
+    ]
+    return "\n".join(
+        [
+            f"Of {total} entries, {counts['pass']} pass ({counts['pass'] / total:.0%}), on "
+            f"{sum(x['passed'] for x in results if x['status'] == 'pass'):,} samples.",
+            "",
+            "| Result | Entries | Names |",
+            "|---|---|---|",
+            *(
+                f"| {label} | {counts[status]} | {names(status)} |"
+                for status, label in reversed(rows)
+            ),
+            "",
+        ]
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="default: all")
+    parser.add_argument("--samples", type=int, help="at most this many of each entry's")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    parser.add_argument("--log", type=Path, help="keep results here, and skip the entries in it")
+    parser.add_argument("--write", type=Path, help="put the table at the end of this page")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.CRITICAL)
+
+    lines = options.log.read_text().splitlines() if options.log and options.log.exists() else []
+    results = {x["name"]: x for x in map(json.loads, lines)}
+    names = options.names or [name for name in ENTRIES if name not in results]
+    # Once here, so that no worker pays for the imports.
+    aot.export(Calls(torch.add, [((torch.ones(1), 1), {})]), args=([torch.ones(1)],)).compile(None)
+    gc.freeze()
+    for done, result in enumerate(check_all(names, options.samples, options.jobs), 1):
+        results[result["name"]] = result
+        print(
+            f"{done}/{len(names)} {result['name']}: {result['status']} {result['detail'][:200]!r}",
+            file=sys.stderr,
+        )
+        if options.log:
+            with options.log.open("a") as file:
+                print(json.dumps(result), file=file)
+    text = table(sorted(results.values(), key=lambda x: x["name"].lower()))
+    print(text.partition("\n")[0])
+    if options.write:
+        heading = "## The table\n\n"
+        options.write.write_text(options.write.read_text().partition(heading)[0] + heading + text)
+
+
+if __name__ == "__main__":
+    main()

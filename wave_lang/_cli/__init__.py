@@ -1,0 +1,1 @@
+"""The `wave-lang` command."""

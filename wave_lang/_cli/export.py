@@ -1,0 +1,49 @@
+"""`wave-lang export`."""
+
+from __future__ import annotations
+
+import argparse
+from contextlib import ExitStack
+from pathlib import Path
+
+from wave_lang import aot
+from wave_lang._cli import sources
+from wave_lang._cli.progress import step
+from wave_lang._files import replacing
+from wave_lang.aot import _target
+from wave_lang.aot.params import _externalize
+from wave_lang.errors import OptionError
+
+
+def run(options: argparse.Namespace) -> None:
+    source = Path(options.model)
+    is_file = source.suffix == ".pt2" or source.is_file()
+    output = Path(options.output or f"{source.stem if is_file else source.resolve().name}.vmfb")
+    weights = options.parameters and Path(options.parameters)
+    if weights and weights.suffix not in (".irpa", ".safetensors"):
+        raise OptionError(f"--parameters is {weights}", "end it in .irpa or .safetensors")
+    written = [path.resolve() for path in (output, weights) if path]
+    if len({source.resolve(), *written}) <= len(written):
+        raise OptionError("two of the files are the same", "give each a name of its own")
+    _target.choose(options.target, None, options.target_cpu)
+
+    # A path that cannot be written fails at once, and no old file goes until both new ones exist.
+    with ExitStack() as stack:
+        drafts = [stack.enter_context(replacing(path)) for path in written]
+        with step(f"Loading {options.model}"):
+            model = sources.from_pt2(source) if is_file else sources.load_pretrained(options.model)
+        tensors = list((model.state_dict if is_file else model.state_dict(keep_vars=True)).items())  # type: ignore[operator, union-attr]
+        if weights:
+            _externalize(tensors, "")
+        with step("Exporting"):
+            exported = aot.export(model if is_file else sources.from_pretrained(model))
+        with step("Compiling"):
+            exported.compile(drafts[0], target=options.target, target_cpu=options.target_cpu)
+        if weights:
+            with step("Writing the weights"):
+                archive = aot.ParameterArchiveBuilder()
+                for name, tensor in tensors:
+                    archive.add_tensor(name, tensor)
+                archive._write(drafts[1], is_safetensors=weights.suffix == ".safetensors")
+    for path in filter(None, (output, weights)):
+        print(f"Wrote {path} ({path.stat().st_size / 1e6:,.1f} MB)")

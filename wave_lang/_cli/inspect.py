@@ -1,0 +1,80 @@
+"""`wave-lang inspect`, which runs none of a file's code."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from pathlib import Path
+
+from wave_lang import aot
+from wave_lang.aot._archives import type_in
+from wave_lang.aot._load import open_vmfb
+from wave_lang.aot._signature import Leaf, Signature
+from wave_lang.launch import host
+
+
+def dynamic_sizes(signature: Signature) -> dict[str, list[str]]:
+    """For each symbol, the axes that have it, like `x.0`."""
+    found: dict[str, list[str]] = {}
+    for leaf in signature.inputs:
+        sizes = {f"{leaf['name']}.{axis}": size for axis, size in enumerate(leaf.get("shape", ()))}
+        for place, size in (sizes or {leaf["name"]: leaf.get("size")}).items():
+            if isinstance(size, list):
+                found.setdefault(size[0], []).append(place)
+    return found
+
+
+def _describe(leaf: Leaf, names: dict[str, str]) -> str:
+    def size(x: int | list[int | str]) -> str:
+        if isinstance(x, int):
+            return str(x)
+        symbol, factor, offset = x
+        return f"{factor} * " * (factor != 1) + names[str(symbol)] + f" + {offset}" * (offset != 0)
+
+    if "value" in leaf:
+        return f"fixed at {leaf['value']!r}"
+    shape = f"[{', '.join(map(size, leaf['shape']))}]" if "shape" in leaf else ""
+    return f"{leaf.get('dtype') or leaf['scalar']}{shape}" + ", changed in place" * leaf.get(
+        "is_updated", False
+    )
+
+
+def _show_model(path: Path) -> None:
+    signatures = open_vmfb(path.read_bytes(), str(path))[1]
+    facts = next(iter(signatures.values()))
+    missing = sorted(set(facts.features) - host.features())
+    print(f"format   {facts.format}")
+    print(
+        f"target   {facts.gpu or facts.cpu}"
+        + f" (this CPU lacks {', '.join(missing)})" * bool(missing)
+    )
+    count, scopes = (
+        sum(math.prod(x["shape"]) for x in facts.weights),
+        sorted({x["scope"] for x in facts.weights}),
+    )
+    external = f"external: {len(facts.weights)} tensors of {count:,} elements, in scope {', '.join(scopes)}"
+    print(f"weights  {external if facts.weights else 'in the file'}")
+    print(f"state    {'kept between calls' if facts.has_state else 'none'}")
+    for name, signature in signatures.items():
+        names = {symbol: f"n{number}" for number, symbol in enumerate(dynamic_sizes(signature))}
+        print(f"\n{name}")
+        for leaf in signature.inputs:
+            print(f"  {leaf['name']}: {_describe(leaf, names)}")
+        for symbol, short in names.items():
+            low, high = signature.ranges[symbol]
+            print(
+                f"  {short} is {f'from {low or 0} to {high}' if high is not None else f'{low or 0} or more'}"
+            )
+        print(
+            f"  returns {', '.join(_describe(leaf, names) for leaf in signature.outputs) or 'nothing'}"
+        )
+
+
+def run(options: argparse.Namespace) -> None:
+    path = Path(options.file)
+    if path.suffix not in (".irpa", ".safetensors", ".gguf"):
+        _show_model(path)
+        return
+    for key, entry in aot.ParameterArchive(path).items():
+        dtype, shape = type_in(entry.raw.metadata) or ("bytes", [entry.raw.length])
+        print(f"{key}: {str(dtype).removeprefix('torch.')}{shape}")

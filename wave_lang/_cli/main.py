@@ -1,0 +1,78 @@
+"""Parses the command line, and turns errors and interrupts into exit statuses."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import signal
+import sys
+from collections.abc import Sequence
+
+import wave_lang
+from wave_lang.errors import WaveError
+
+
+def _size(text: str) -> tuple[str, int]:
+    name, _, value = text.rpartition("=")
+    if not name or not value.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not like input_ids.1=128")
+    return name, int(value)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="wave-lang", description="Export, inspect and time models."
+    )
+    parser.add_argument("--version", action="version", version=wave_lang.__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    export = commands.add_parser("export", help="compile a model to a VMFB")
+    export.add_argument("model", help="a .pt2 file, or the name or folder of a Hugging Face model")
+    export.add_argument("-o", "--output", help="the VMFB (default: the model's name, here)")
+    export.add_argument(
+        "--parameters", metavar="FILE", help="keep the weights in this .irpa or .safetensors file"
+    )
+    export.add_argument("--target", help="a GPU, such as gfx942 (default: cpu)")
+    export.add_argument("--target-cpu", help="x86-64-v2, -v3, -v4 or aarch64 (default: this one)")
+
+    inspect = commands.add_parser("inspect", help="describe a VMFB or a file of parameters")
+    inspect.add_argument("file")
+
+    bench = commands.add_parser("bench", help="time a VMFB on made-up arguments")
+    bench.add_argument("file")
+    bench.add_argument("--parameters", metavar="FILE", action="append", help="the external weights")
+    bench.add_argument("--function", help="default: main, or the only one")
+    bench.add_argument(
+        "--size",
+        type=_size,
+        action="append",
+        default=[],
+        metavar="ARGUMENT.AXIS=N",
+        help="a dynamic size (default: 1 for a first axis, else 128)",
+    )
+    bench.add_argument("--runs", type=_count, default=20, help="default: 20")
+    bench.add_argument("--threads", type=_count, help="default: PyTorch's")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    # Whatever is half written is removed as the exception passes.
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        importlib.import_module(f"wave_lang._cli.{options.command}").run(options)
+    except KeyboardInterrupt:
+        print("wave-lang: interrupted", file=sys.stderr)
+        return 130
+    except (WaveError, OSError) as error:
+        print(f"wave-lang: {error}", file=sys.stderr)
+        return 1
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    return 0

@@ -1,0 +1,83 @@
+"""From a module to a VMFB."""
+
+from __future__ import annotations
+
+import json
+import os
+import tempfile
+from pathlib import Path
+
+from wave_lang._files import replacing
+from wave_lang.aot._kernels import expand_kernels
+from wave_lang.aot._lowering import lower_operations, refusal
+from wave_lang.aot._signature import ATTRIBUTE, Signature
+from wave_lang.aot._target import Target, choose
+from wave_lang.bindings import deployment
+from wave_lang.bindings.module import Module, reflect
+from wave_lang.compiler.iree_compile import compile_file
+from wave_lang.errors import CompileError
+from wave_lang.targets.gpu.hardware import Gpu
+from wave_lang.torch_ops.expansion import expand_custom_ops
+
+_CONTROL_FLOW = ("torch.prim.Loop", "torch.prim.If", "scf.while")
+_PREPROCESS = "--iree-preprocessing-pass-pipeline"
+
+
+def lower(module: Module, target: Target, library_too: bool) -> None:
+    """In place, to what stock IREE compiles."""
+    expand_custom_ops(module)
+    expand_kernels(module, target.machine, library_too)
+    lower_operations(module)
+    module.remove_unused()
+
+
+def _describe(module: Module, target: Target) -> None:
+    facts = {
+        **target.facts,
+        "scratch_bytes": deployment.scratch_bytes(module),
+        "weights": deployment.external_parameters(module),
+        "has_state": deployment.has_state(module),
+    }
+    functions = module.reflections(ATTRIBUTE)
+    is_alone = (
+        len({x.attributes["sym_name"].value.removesuffix("$async") for x, _ in functions}) == 1
+    )
+    for function, text in functions:
+        reflect(function, ATTRIBUTE, Signature(**json.loads(text) | facts).dumps(is_alone))
+
+
+def save_mlir(module: Module, path: str | os.PathLike[str]) -> None:
+    module, target = module.clone(), choose()
+    lower(module, target, library_too=False)
+    _describe(module, target)
+    with replacing(path) as draft, draft.open("wb") as file:
+        module.write(file, as_bytecode=Path(path).suffix == ".mlirbc")
+
+
+def compile_module(module: Module, target: Target, output: Path) -> None:
+    module = module.clone()
+    lower(module, target, library_too=True)
+    if error := refusal(module, is_certain=True):
+        raise error
+    _describe(module, target)
+    deployment.drop_size_assumptions(module)
+    if not target.has_own_devices:
+        deployment.use_one_device(module)
+    if "cpu" in target.facts:
+        deployment.require_features(module, target.facts["cpu"], target.facts["features"])
+    if isinstance(target.machine, Gpu) and not any("-hal-target-" in flag for flag in target.flags):
+        module.set_attribute("hal.device.targets", target.machine.device_targets or "")
+    is_torch = bool(module.members("func.func")) and not any(
+        "iree.abi.stub" in function.attributes for function in module.members("util.func")
+    )
+    flags = [*target.flags, *["--iree-input-type=torch"] * is_torch]
+    if module.uses(_CONTROL_FLOW.__contains__) and not any(_PREPROCESS in x for x in flags):
+        # IREE's analysis of structured loops over tensors can crash it.
+        flags.append(f"{_PREPROCESS}=builtin.module(util.func(convert-scf-to-cf))")
+    with tempfile.NamedTemporaryFile(suffix=".mlirbc") as file:
+        module.write(file.file)  # type: ignore[arg-type]
+        file.flush()
+        try:
+            compile_file(output, Path(file.name), flags, "the model")
+        except CompileError as error:
+            raise refusal(module, is_certain=False) or error from None

@@ -1,0 +1,90 @@
+"""Checks of a function's dynamic sizes, inside its graph so that they hold under any runtime."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import sympy
+from torch.fx import GraphModule, Node
+
+from wave_lang.aot._signature import Signature
+from wave_lang.lowering import primitives
+from wave_lang.lowering.legalise import fake_mode_of
+from wave_lang.lowering.sizes import Unsupported
+from wave_lang.lowering.tracer import Region, aten
+
+
+def assumptions(module: GraphModule) -> list[Any]:
+    """What tracing has so far taken to be true of the sizes."""
+    shapes = fake_mode_of(module).shape_env
+    return [guard.expr for guard in shapes.guards] if shapes else []
+
+
+def add_guards(
+    module: GraphModule, signature: Signature, weights: Collection[Node], assumed: list[Any]
+) -> None:
+    """`assumed` is from the capture. Later inequalities only chose between equal computations."""
+    graph, region = module.graph, Region(module)
+    arguments = [node for node in graph.find_nodes(op="placeholder") if node not in weights]
+    leaves = [leaf for leaf in signature.inputs if "value" not in leaf]
+
+    def compute(function: str, *operands: Any) -> Node:
+        like = False if function in ("eq", "le", "ge") else 0
+        return region.add(primitives.compute, (function, *operands), like)
+
+    def require(condition: Any, message: str) -> None:
+        region.add(aten._assert_scalar.default, (condition, message), None)
+
+    symbols: dict[str, tuple[Node, str]] = {}
+
+    def check(size: Node, declared: Any, what: str, name: str) -> None:
+        symbol, factor, offset = declared
+        value = compute("floor_divide", compute("sub", size, offset), factor)
+        first, other = symbols.setdefault(symbol, (value, name))
+        low, high = signature.ranges[symbol]
+        if first is not value or factor != 1:
+            is_right = compute("eq", size, compute("add", compute("mul", first, factor), offset))
+            multiple = f"be a multiple of {factor}" + (f" plus {offset}" if offset else "")
+            require(
+                is_right, f"{what} must {multiple if first is value else f'agree with {other}'}"
+            )
+        for bound, function, word in ((low, "ge", "least"), (high, "le", "most")):
+            if first is value and bound is not None:
+                limit = bound * factor + offset
+                require(compute(function, size, limit), f"{what} must be at {word} {limit}")
+
+    with graph.inserting_before(next(x for x in graph.nodes if x.op != "placeholder")):
+        for node, leaf in zip(arguments, leaves, strict=True):
+            region.sizes.note(node)
+            name = f"argument '{leaf['name']}'"
+            if "size" in leaf:
+                check(node, leaf["size"], name, name)
+            for axis, declared in enumerate(leaf.get("shape", ())):
+                if not isinstance(declared, int):
+                    size = region.add(aten.sym_size.int, (node, axis), 0)
+                    check(size, declared, f"axis {axis} of {name}", name)
+        later = (x for x in assumptions(module) if isinstance(x, sympy.Rel) and x.rel_op != "!=")
+        shapes = fake_mode_of(module).shape_env
+        for expr in dict.fromkeys(shapes.replace(x) for x in (*assumed, *later)) if shapes else ():
+            if not expr.free_symbols or not region.sizes.has(expr) or _is_implied(shapes, expr):
+                continue
+            # Tracing takes every dynamic size for 2 or more, and its graph holds for less too.
+            weaker = sympy.Or(expr, *(sympy.Lt(x, 2, evaluate=False) for x in expr.free_symbols))
+            places = {x: sympy.Symbol(_place(x.name, signature)) for x in expr.free_symbols}
+            try:
+                require(region.sizes.of(weaker), f"the export assumed {expr.xreplace(places)}")
+            except Unsupported:
+                continue
+
+
+def _is_implied(shapes: Any, expr: Any) -> bool:
+    return bool(shapes._maybe_evaluate_static(expr) == sympy.true)
+
+
+def _place(symbol: str, signature: Signature) -> str:
+    for leaf in signature.inputs:
+        for axis, size in enumerate(leaf.get("shape", ())):
+            if size == [symbol, 1, 0]:
+                return f"{leaf['name']}.shape[{axis}]"
+    return symbol

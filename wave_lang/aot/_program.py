@@ -1,0 +1,81 @@
+"""Captures a model, and prepares its program for import."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import GraphModule, Node
+
+from wave_lang.aot import _guards, _interface, _kernels
+from wave_lang.aot._signature import Signature
+from wave_lang.aot.decompositions import _table_and_kept
+from wave_lang.errors import ExportError, OptionError
+from wave_lang.lowering.legalise import legalise
+from wave_lang.rewrites.model import rewrite_model
+
+_UPDATES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+
+
+def capture(
+    module: torch.nn.Module,
+    args: Sequence[Any] | None,
+    kwargs: Mapping[str, Any] | None,
+    dynamic_shapes: Any,
+    strict: bool,
+) -> ExportedProgram:
+    if not isinstance(args, tuple | list | None):
+        raise OptionError(f"args is of type {type(args).__name__}", "pass a tuple: args=(x,)")
+    with torch.no_grad():
+        return torch.export.export(
+            module, tuple(args or ()), kwargs, dynamic_shapes=dynamic_shapes, strict=strict
+        )
+
+
+@dataclass
+class Program:
+    """A graph of basic operators and kernels. It is imported as often as it is needed."""
+
+    exported: ExportedProgram
+    signature: Signature
+    weights: dict[Node, Tensor]
+    names: dict[Node, str]
+    """Of the weights that are parameters or buffers."""
+    updated: list[Node]
+    """The weights and arguments whose new values are the graph's first results."""
+    plain_bodies: list[tuple[str, GraphModule]]
+
+
+def prepare(given: ExportedProgram, table: Mapping[Any, Any] | None = None) -> Program:
+    """The given program is left as it was."""
+    assumed = _guards.assumptions(given.graph_module)
+    decompositions, kept = _table_and_kept(table)
+    program = rewrite_model(given, decompositions)
+    specs, graph = program.graph_signature, program.graph
+    tensors = {**program.constants, **program.state_dict}
+    weights, names, by_target = {}, {}, {}
+    for node, spec in zip(graph.find_nodes(op="placeholder"), specs.input_specs, strict=True):
+        by_target[spec.target or node.name] = node
+        if spec.kind == InputKind.USER_INPUT:
+            continue
+        if not isinstance(tensor := tensors.get(spec.target or ""), Tensor):
+            raise ExportError(
+                f"the model holds '{spec.target}', which is no tensor", "pass tensors"
+            )
+        weights[node] = tensor
+        if spec.kind != InputKind.CONSTANT_TENSOR:
+            names[node] = str(spec.target)
+    kinds = (*_UPDATES, OutputKind.USER_INPUT_MUTATION)
+    updated = [by_target[str(spec.target)] for spec in specs.output_specs if spec.kind in kinds]
+
+    _kernels.bound_sizes(program)
+    bodies = _kernels.trace_plain_bodies(program)
+    legalise(program.graph_module, kept)
+    signature = _interface.take_signature(program, weights, updated)
+    _guards.add_guards(program.graph_module, signature, weights, assumed)
+    return Program(program, signature, weights, names, updated, bodies)

@@ -1,0 +1,35 @@
+"""What the body of a `CompiledModule` is written with."""
+
+from wave_lang.aot._abstract import (
+    AbstractBool,
+    AbstractF32,
+    AbstractF64,
+    AbstractI32,
+    AbstractI64,
+    AbstractIndex,
+    AbstractTensor,
+    abstractify,
+    export_buffers,
+    export_global,
+    export_global_tree,
+    export_parameters,
+)
+from wave_lang.aot._intrinsics import IREE
+from wave_lang.aot._jittable import jittable
+
+__all__ = [
+    "IREE",
+    "AbstractBool",
+    "AbstractF32",
+    "AbstractF64",
+    "AbstractI32",
+    "AbstractI64",
+    "AbstractIndex",
+    "AbstractTensor",
+    "abstractify",
+    "export_buffers",
+    "export_global",
+    "export_global_tree",
+    "export_parameters",
+    "jittable",
+]

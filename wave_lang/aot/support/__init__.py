@@ -1,0 +1,1 @@
+"""Options, where iree-turbine has them."""

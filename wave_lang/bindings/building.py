@@ -1,0 +1,137 @@
+"""Makes and walks operations. These need an active context, location and insertion point."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from iree.compiler import ir
+
+from wave_lang.errors import CompileError
+
+__all__ = ["ir"]
+
+
+def create(
+    name: str, operands: Sequence[Any] = (), results: Sequence[Any] = (), /, **attributes: Any
+) -> Any:
+    """Types and attributes may be given as text."""
+    types = [ir.Type.parse(x) if isinstance(x, str) else x for x in results]
+    parsed = {k: ir.Attribute.parse(v) if isinstance(v, str) else v for k, v in attributes.items()}
+    return ir.Operation.create(name, types, list(operands), parsed).operation
+
+
+def quoted(text: str) -> str:
+    return str(ir.StringAttr.get(text))
+
+
+def segments(*groups: Sequence[Any]) -> dict[str, Any]:
+    return {"operandSegmentSizes": ir.DenseI32ArrayAttr.get(list(map(len, groups)))}
+
+
+def index(number: int) -> Any:
+    return create("arith.constant", [], ["index"], value=f"{number} : index").result
+
+
+def size_of(tensor: Any, axis: int) -> Any:
+    return create("tensor.dim", [tensor, index(axis)], ["index"]).result
+
+
+def dynamic_sizes(tensor: Any) -> list[Any]:
+    kind = tensor.type
+    return [size_of(tensor, axis) for axis in range(kind.rank) if kind.is_dynamic_dim(axis)]
+
+
+def cast(tensor: Any, kind: Any) -> Any:
+    kind = ir.Type.parse(kind) if isinstance(kind, str) else kind
+    return tensor if tensor.type == kind else create("tensor.cast", [tensor], [kind]).result
+
+
+def trace_tensors(key: str, tensors: Sequence[Any]) -> None:
+    sizes = [size for tensor in tensors for size in dynamic_sizes(tensor)]
+    create("flow.tensor.trace", [*tensors, *sizes], key=quoted(key), **segments(tensors, sizes))
+
+
+def call(function: Any, operands: Sequence[Any]) -> list[Any]:
+    """Of a `func.func` or a `util.func`."""
+    function = function.operation
+    name, kind = function.attributes["sym_name"].value, function.attributes["function_type"].value
+    dialect, callee = function.name.partition(".")[0], ir.FlatSymbolRefAttr.get(name)
+    return list(create(f"{dialect}.call", operands, kind.results, callee=callee).results)
+
+
+def new_function(name: str, inputs: Sequence[Any], is_public: bool) -> tuple[Any, Any]:
+    """A function and its block, which `finish` gives results."""
+    types = [ir.Type.parse(x) if isinstance(x, str) else x for x in inputs]
+    attributes = {
+        "sym_name": ir.StringAttr.get(name),
+        "function_type": ir.TypeAttr.get(ir.FunctionType.get(types, [])),
+    }
+    if not is_public:
+        attributes["sym_visibility"] = ir.StringAttr.get("private")
+    function = ir.Operation.create("func.func", attributes=attributes, regions=1).operation
+    return function, ir.Block.create_at_start(function.regions[0], types)
+
+
+def finish(function: Any, results: Sequence[Any]) -> None:
+    block = function.regions[0].blocks[0]
+    with ir.InsertionPoint(block):
+        create("func.return", results)
+    kind = ir.FunctionType.get([x.type for x in block.arguments], [x.type for x in results])
+    function.attributes["function_type"] = ir.TypeAttr.get(kind)
+
+
+def promise(device: object, queues: Sequence[object] | None = None) -> str:
+    listed = f", [{', '.join(map(str, queues))}]" if queues else ""
+    return f"#hal.device.promise<@{json.dumps(f'__device_{device}')}{listed}>"
+
+
+@contextmanager
+def inside(place: Any) -> Iterator[None]:
+    """At the end of a block, or before an operation."""
+    owner = place.owner if isinstance(place, ir.Block) else place
+    with owner.context, owner.location, ir.InsertionPoint(place):
+        yield
+
+
+def body_of(op: Any) -> Any:
+    return op.operation.regions[0].blocks[0]
+
+
+def nested(op: Any) -> Iterator[Any]:
+    """Kernels are not entered."""
+    for region in op.regions:
+        for block in region.blocks:
+            for inner in [x.operation for x in block.operations]:
+                yield inner
+                if len(inner.regions) and not inner.name.startswith("hal.executable"):
+                    yield from nested(inner)
+
+
+def defined_by(value: Any, name: str) -> Any:
+    """The operation of that name whose result the value is, or None."""
+    is_result = isinstance(value, ir.OpResult) and value.owner.operation.name == name
+    return value.owner.operation if is_result else None
+
+
+def symbol_names(module: Any) -> set[str]:
+    named = (op.attributes for op in body_of(module).operations)
+    return {x["sym_name"].value for x in named if "sym_name" in x}
+
+
+def free_name(taken: set[str], stem: str) -> str:
+    names = itertools.chain([stem], (f"{stem}${n}" for n in itertools.count(1)))
+    return next(name for name in names if name not in taken)
+
+
+def parse(text: str | bytes, context: Any, what: str) -> Any:
+    """A module. The error shows the text, as its author may never have seen it whole."""
+    try:
+        return ir.Module.parse(text, context).operation
+    except ir.MLIRError as error:
+        text = text if isinstance(text, str) else text.decode(errors="replace")
+        lines = (f"{n:5}: {line[:200]}" for n, line in enumerate(text.splitlines()[:300], 1))
+        raise CompileError("\n".join([f"{what} is not valid MLIR: {error}", *lines])) from None

@@ -1,0 +1,107 @@
+"""What a module asks of the machine that runs it: parameters, devices, features and memory."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+from wave_lang.bindings.building import body_of, ir, nested
+from wave_lang.bindings.module import Module, replace
+from wave_lang.bindings.weights import ALIASES
+
+_NAMED = re.compile(
+    r'#(?:flow|stream)\.parameter\.named<(?:("(?:[^"\\]|\\.)*")::)?("(?:[^"\\]|\\.)*")'
+)
+# The features that IREE's runtime can report, as Linux names them, and as it does.
+_REPORTED = {"pni": "sse3", "sse4_1": "sse4.1", "sse4_2": "sse4.2"} | {
+    name: name
+    for name in [
+        "ssse3",
+        "avx",
+        "avx2",
+        "fma",
+        "f16c",
+        "avx512f",
+        "avx512cd",
+        "avx512vl",
+        "avx512dq",
+        "avx512bw",
+    ]
+}
+
+
+def external_parameters(module: Module) -> list[dict[str, Any]]:
+    found = []
+    for op in module.members("util.global"):
+        own = op.attributes
+        value = own["initial_value"] if "initial_value" in own else None
+        is_data = value in module.weights.data or isinstance(
+            value, ir.DenseElementsAttr | ir.DenseResourceElementsAttr
+        )
+        if match := None if is_data else _NAMED.match(str(value)):
+            scope, key = (ir.Attribute.parse(x or '""', op.context).value for x in match.groups())
+            kind, aliases = own["type"].value, own[ALIASES] if ALIASES in own else ()
+            is_tensor = isinstance(kind, ir.RankedTensorType)
+            found.append(
+                {
+                    "scope": scope,
+                    "names": [key, *(alias.value for alias in aliases)],
+                    "shape": list(kind.shape) if is_tensor else [],
+                    "element": str(kind.element_type if is_tensor else kind),
+                }
+            )
+    return found
+
+
+def has_state(module: Module) -> bool:
+    return any("is_mutable" in op.attributes for op in module.members("util.global"))
+
+
+def use_one_device(module: Module) -> None:
+    """Drops the placement of arguments, globals and transfers."""
+    for op in list(nested(module.operation)):
+        own = op.attributes
+        if op.name in ("flow.tensor.transfer", "flow.tensor.barrier"):
+            replace(op, [op.operands[0]])
+        elif op.name == "util.global" and "stream.affinity" in own:
+            del own["stream.affinity"]
+        elif op.name in ("func.func", "util.func") and "arg_attrs" in own:
+            kept = (
+                {x.name: x.attr for x in each if x.name != "iree.abi.affinity"}
+                for each in own["arg_attrs"]
+            )
+            with op.context:
+                own["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(each) for each in kept])
+        elif op.name.startswith("hal.tensor.") and "affinity" in own:
+            del own["affinity"]
+
+
+def drop_size_assumptions(module: Module) -> None:
+    """IREE would trust them, and remove the checks of those very sizes."""
+    for op in reversed(list(nested(module.operation))):
+        if op.name in ("torch.bind_symbolic_shape", "torch.symbolic_int"):
+            op.erase()
+
+
+def require_features(module: Module, cpu: str, features: Collection[str]) -> None:
+    """Loading the module then fails on a CPU that lacks one, under any runtime."""
+    lines = ["%first = arith.constant 0 : index", "%device = hal.devices.get %first : !hal.device"]
+    for n, name in enumerate(_REPORTED[x] for x in sorted(features) if x in _REPORTED):
+        lines += (
+            f'%known{n}, %has{n} = hal.device.query<%device : !hal.device> key("hal.cpu" :: "{name}") : i1, i1 = true',
+            f'cf.assert %has{n}, "the module is built for {cpu}, and this CPU lacks {name}"',
+        )
+    first = next(iter(body_of(module.operation).operations), None)
+    module.merge("\n".join(["util.initializer {", *lines, "util.return", "}"]))
+    if first is not None:
+        module.members("util.initializer")[-1].move_before(first)
+
+
+def scratch_bytes(module: Module) -> int:
+    """The most that a CPU kernel in the module needs on each worker."""
+    pattern = re.compile(
+        r"memref\.alloc\(\).*memref<(\d+)x[a-z]+(\d+), #iree_codegen\.workgroup_local>"
+    )
+    blocks = (pattern.findall(str(op)) for op in module.members("hal.executable.source"))
+    return max((sum(int(n) * int(bits) // 8 + 64 for n, bits in own) for own in blocks), default=0)

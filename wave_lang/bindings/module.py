@@ -1,0 +1,241 @@
+"""A model's MLIR module: finding the uses of operators in it, and putting functions in their place."""
+
+from __future__ import annotations
+
+import io
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from wave_lang._location import Location, users_line
+from wave_lang.bindings.building import (
+    body_of,
+    create,
+    defined_by,
+    inside,
+    ir,
+    nested,
+    symbol_names,
+)
+from wave_lang.bindings.weights import Weights
+from wave_lang.errors import CompileError
+from wave_lang.lowering.types import TorchType
+
+MARK = "wave_lang.kernel"
+"""On a function, the library operator whose work it does."""
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An argument that is known only at run time, by its place among a use's operands."""
+
+    position: int
+
+
+@dataclass
+class Use:
+    """A use of an operator. Its operands are its tensors and numbers, with lists spread out."""
+
+    operator: str
+    arguments: tuple[Any, ...]
+    """Each is an `Operand`, a Python constant, or a tuple of those."""
+    operands: list[Any]
+    op: Any
+
+    @property
+    def operand_types(self) -> tuple[TorchType, ...]:
+        return tuple(TorchType(str(value.type)) for value in self.operands)
+
+    @property
+    def result_types(self) -> tuple[TorchType, ...]:
+        return tuple(TorchType(str(value.type)) for value in self.op.results)
+
+    @property
+    def location(self) -> Location | None:
+        frames = re.findall(r'"([^"]+)":(\d+):\d+', str(self.op.location))
+        return users_line([Location(file, int(line)) for file, line in frames])
+
+
+def _argument(value: Any, operands: list[Any]) -> Any:
+    owner = value.owner.operation if isinstance(value, ir.OpResult) else None
+    name = owner.name if owner else ""
+    if owner and name == "torch.prim.ListConstruct":
+        return tuple(_argument(item, operands) for item in owner.operands)
+    if name == "torch.constant.none":
+        return None
+    constant = (
+        owner.attributes["value"].value if owner and name.startswith("torch.constant.") else None
+    )
+    if not isinstance(constant, str):
+        operands.append(value)
+    return Operand(len(operands) - 1) if constant is None else constant
+
+
+class Module:
+    def __init__(self, operation: Any, weights: Weights | None = None) -> None:
+        self.operation, self.weights = operation.operation, weights or Weights()
+        self._numbers = itertools.count()
+
+    @staticmethod
+    def new(name: str, context: Any = None) -> Module:
+        context = context or ir.Context()
+        operation = ir.Module.create(ir.Location.unknown(context)).operation
+        operation.attributes["sym_name"] = ir.StringAttr.get(name, context)
+        return Module(operation)
+
+    def clone(self) -> Module:
+        return Module(self.operation.clone(ip=False), self.weights)
+
+    def members(self, *names: str) -> list[Any]:
+        found = (op.operation for op in body_of(self.operation).operations)
+        return [op for op in found if op.name in names]
+
+    def _symbols(self, *names: str) -> dict[str, Any]:
+        return {op.attributes["sym_name"].value: op for op in self.members(*names)}
+
+    def unused_names(self, stem: str) -> Iterator[str]:
+        taken = symbol_names(self.operation)
+        return (name for n in self._numbers if (name := f"{stem}_{n}") not in taken)
+
+    def uses(self, wanted: Callable[[str], Any]) -> list[Use]:
+        """The uses of the operators that are `wanted`, by name. A marked function's call is one."""
+        marked = {
+            k: x.attributes[MARK].value
+            for k, x in self._symbols("func.func").items()
+            if MARK in x.attributes
+        }
+        found = []
+        for op in nested(self.operation):
+            name = op.name
+            if name == "torch.operator":
+                name = op.attributes["name"].value
+            elif name == "func.call":
+                name = marked.get(op.attributes["callee"].value, name)
+            if wanted(name):
+                found.append(Use(name, (), [], op))
+        return [self.current(use) for use in found]
+
+    @staticmethod
+    def current(use: Use) -> Use:
+        """With the operands that it has now, which change as other uses are replaced."""
+        operands: list[Any] = []
+        arguments = tuple(_argument(value, operands) for value in use.op.operands)
+        return Use(use.operator, arguments, operands, use.op)
+
+    def constants(self, use: Use) -> dict[int, Tensor]:
+        """The data of the operands that are constant matrices of floats."""
+        found = {}
+        for position, value in enumerate(self.current(use).operands):
+            attribute = None
+            if literal := defined_by(value, "torch.vtensor.literal"):
+                attribute = literal.attributes["value"]
+            elif (bridge := defined_by(value, "torch_c.from_builtin_tensor")) and (
+                load := defined_by(bridge.operands[0], "util.global.load")
+            ):
+                own = self._symbols("util.global")[load.attributes["global"].value].attributes
+                is_fixed = "is_mutable" not in own and "initial_value" in own
+                attribute = own["initial_value"] if is_fixed else None
+            data = self.weights.data.get(attribute)
+            if (
+                data is not None
+                and data.ndim > 1
+                and data.is_floating_point()
+                and data.itemsize > 1 < data.numel()
+            ):
+                found[position] = data
+        return found
+
+    def merge(self, text: str) -> None:
+        """The text's symbols must be new."""
+        parsed = ir.Module.parse(text, self.operation.context)
+        for op in list(parsed.body.operations):
+            body_of(self.operation).append(op)
+
+    def redirect(
+        self, use: Use, function: str, packings: Sequence[tuple[int, Any, Any]] = ()
+    ) -> None:
+        """Call `function` instead. A packing is an operand's position, a function and a key."""
+        operands, constants = self.current(use).operands, packings and self.constants(use)
+        with inside(use.op):
+            for position, pack, form in packings:
+                operands[position] = self.weights.literal(constants[position], pack, form)  # type: ignore[arg-type]
+            types, callee = [x.type for x in use.op.results], ir.FlatSymbolRefAttr.get(function)
+            replace(use.op, create("func.call", operands, types, callee=callee).results)
+
+    def remove_unused(self) -> None:
+        """Drops the constants and the plain bodies that nothing refers to any more."""
+        everything = list(nested(self.operation))
+        called = {op.attributes["callee"].value for op in everything if op.name == "func.call"}
+        pure = ("torch.vtensor.literal", "torch.constant.", "torch.prim.ListConstruct")
+        for op in reversed(everything):
+            is_dead = op.name.startswith(pure) and not list(op.result.uses)
+            if is_dead or (MARK in op.attributes and op.attributes["sym_name"].value not in called):
+                op.erase()
+
+    def reflections(self, key: str) -> list[tuple[Any, str]]:
+        """Each function that has the reflection attribute, and its value."""
+        functions = self.members("func.func", "util.func")
+        found = (
+            (x, x.attributes["iree.reflection"])
+            for x in functions
+            if "iree.reflection" in x.attributes
+        )
+        return [(function, entries[key].value) for function, entries in found if key in entries]
+
+    def set_attribute(self, name: str, text: str) -> None:
+        self.operation.attributes[name] = ir.Attribute.parse(text, self.operation.context)
+
+    def run_passes(self, pipeline: str, prints: bool = False) -> None:
+        from iree.compiler.passmanager import PassManager
+
+        context = self.operation.context
+        try:
+            manager = PassManager.parse(pipeline, context)
+            if prints:
+                context.enable_multithreading(False)
+                manager.enable_ir_printing()
+            manager.run(self.operation)
+        except (ir.MLIRError, ValueError) as error:
+            raise CompileError(f"the passes {pipeline} failed: {str(error)[:2000]}") from None
+
+    def text(self, large_elements_limit: int | None = None) -> str:
+        limit = large_elements_limit
+        return str(self.operation.get_asm(large_elements_limit=limit, large_resource_limit=limit))
+
+    def write(self, file: io.BufferedIOBase, as_bytecode: bool = True) -> None:
+        if as_bytecode:
+            self.operation.write_bytecode(file)
+        else:
+            self.operation.print(file=file, binary=True)
+
+
+def replace(op: Any, results: Sequence[Any]) -> None:
+    for old, new in zip(op.results, results, strict=True):
+        old.replace_all_uses_with(new)
+    op.erase()
+
+
+def reflect(function: Any, key: str, text: str) -> None:
+    own = function.attributes
+    entries = {x.name: x.attr for x in own["iree.reflection"]} if "iree.reflection" in own else {}
+    with function.context:
+        own["iree.reflection"] = ir.DictAttr.get(entries | {key: ir.StringAttr.get(text)})
+
+
+def new_session() -> Any:
+    from iree.compiler.api import Session
+
+    return Session()
+
+
+def memory_output(data: bytes) -> Any:
+    """IREE's `Output`, holding the data."""
+    from iree.compiler.api import Output
+
+    output = Output.open_membuffer()
+    output.write(data)
+    return output

@@ -1,0 +1,112 @@
+"""A model's tensors in its module: as literals, as globals, or by name in an archive."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wave_lang._tensors import identity_of
+from wave_lang.bindings.building import body_of, create, free_name, ir, quoted, symbol_names
+from wave_lang.lowering.types import TorchType, builtin_tensor
+
+ALIASES = "wave_lang.aliases"
+"""On an external global, the other names that its tensor may be stored under."""
+
+
+def _copied(tensor: Tensor) -> Tensor:
+    dense = torch.empty(tensor.shape, dtype=tensor.dtype)
+    return dense.copy_(tensor)
+
+
+@dataclass(frozen=True)
+class Global:
+    symbol: str
+    type: str
+    is_mutable: bool
+
+    def load(self) -> Any:
+        named = {"global": ir.FlatSymbolRefAttr.get(self.symbol)}
+        return create("util.global.load", [], [self.type], **named).result
+
+    def store(self, value: Any) -> None:
+        create("util.global.store", [value], **{"global": ir.FlatSymbolRefAttr.get(self.symbol)})
+
+
+class Weights:
+    """Holds each tensor that it has seen, so that its address stays its own."""
+
+    def __init__(self) -> None:
+        self.data: dict[Any, Tensor] = {}
+        """By the attribute that holds it."""
+        self.globals: dict[Hashable, tuple[Tensor, Global]] = {}
+        self._attributes: dict[tuple[Hashable, object], tuple[Tensor, Any]] = {}
+
+    def is_frozen(self, tensor: Tensor) -> bool:
+        return (identity_of(tensor), None) in self._attributes
+
+    def attribute(
+        self,
+        tensor: Tensor,
+        prepare: Callable[[Tensor], Tensor] = _copied,
+        form: object = None,
+        is_signed: bool = True,
+    ) -> Any:
+        """Holds `prepare(tensor)`, which is shared by all of the same `form`."""
+        key = identity_of(tensor), form if is_signed or tensor.is_floating_point() else "signless"
+        if key not in self._attributes:
+            data = prepare(tensor.detach())
+            kind = builtin_tensor(tuple(data.shape), data.dtype)
+            if is_signed:
+                kind = kind.removesuffix(TorchType.tensor((), data.dtype).element + ">")
+                kind += TorchType.tensor((), data.dtype).text.partition("],")[2]
+            raw = data.reshape(-1).view(torch.uint8).numpy()
+            if data.numel() <= 1 or data.dtype == torch.bool:
+                listed = (
+                    str(data.tolist()).lower()
+                    if data.dtype == torch.bool
+                    else f'"0x{raw.tobytes().hex()}"'
+                )
+                found = ir.Attribute.parse(f"dense<{listed if data.numel() else ''}> : {kind}")
+            else:
+                name = f"torch_tensor_{'_'.join(map(str, data.shape))}_{data.dtype}"
+                found = ir.DenseResourceElementsAttr.get_from_buffer(
+                    raw, name, ir.Type.parse(kind), alignment=data.itemsize
+                )
+            self._attributes[key], self.data[found] = (tensor, found), data
+        return self._attributes[key][1]
+
+    def literal(self, tensor: Tensor, *how: Any) -> Any:
+        attribute = self.attribute(tensor, *how)
+        kind = TorchType.tensor(self.data[attribute].shape, tensor.dtype).text
+        return create("torch.vtensor.literal", [], [kind], value=attribute).result
+
+    def global_of(self, tensor: Tensor) -> Global | None:
+        return self.globals.get(identity_of(tensor), (None, None))[1]
+
+
+def external(scope: str | None, key: str, kind: str) -> str:
+    return f"#flow.parameter.named<{quoted(scope or 'model')}::{quoted(key)}> : {kind}"
+
+
+def add_global(
+    module: Any,
+    name: str,
+    kind: str,
+    value: Any,
+    is_mutable: bool,
+    aliases: Sequence[str] = (),
+    **more: Any,
+) -> Global:
+    """After the other globals, and before all functions. `value` is an attribute or its text."""
+    symbol = free_name(symbol_names(module), name)
+    more |= {"is_mutable": "unit"} if is_mutable else {}
+    more |= {ALIASES: f"[{', '.join(map(quoted, aliases))}]"} if aliases else {}
+    later = (op for op in body_of(module).operations if op.operation.name != "util.global")
+    with ir.InsertionPoint(next(later, None) or body_of(module)):
+        named = {"sym_name": quoted(symbol), "sym_visibility": '"private"'}
+        create("util.global", type=kind, initial_value=value, **named, **more)
+    return Global(symbol, kind, is_mutable)

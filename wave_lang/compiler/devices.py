@@ -1,0 +1,29 @@
+"""What a whole module is compiled for, when tensors on a PyTorch device are to be its arguments."""
+
+from __future__ import annotations
+
+import torch
+
+from wave_lang.compiler.options import cpu_name
+from wave_lang.launch import drivers
+from wave_lang.support.exceptions import UnsupportedTorchDeviceError
+from wave_lang.targets.cpu.machine import Machine, machine_for
+from wave_lang.targets.gpu.hardware import Gpu, gpu_named
+
+COMMON_FLAGS = [
+    "--iree-input-demote-f64-to-f32=false",
+    "--iree-opt-const-eval=false",
+    "--iree-opt-strip-assertions=false",
+]
+
+
+def machine_of(device: torch.device) -> Machine | Gpu:
+    if device.type == "cpu":
+        return machine_for(cpu_name(None))
+    if device.type != "cuda" or not (targets := drivers.targets_for(device.index or 0)):
+        raise UnsupportedTorchDeviceError(f"no target is for the device {device}", "use .cpu()")
+    return gpu_named(targets[0])
+
+
+def driver_of(machine: Machine | Gpu) -> str:
+    return machine.driver if isinstance(machine, Gpu) else "local-task"

@@ -1,0 +1,1 @@
+"""The parts of iree-turbine that face `torch.compile`."""

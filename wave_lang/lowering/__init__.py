@@ -1,0 +1,1 @@
+"""Brings PyTorch's operators down to a few basic ones, and writes MLIR for those."""

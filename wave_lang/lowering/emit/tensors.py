@@ -1,0 +1,132 @@
+"""Writes operations on whole tensors. The syntax of `linalg` and `iree_linalg_ext` is here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from wave_lang.lowering.types import Shape
+from wave_lang.targets.mlir import Value, listed
+from wave_lang.targets.mlir_host import HostCode, TensorValue
+
+Body = Callable[..., Value]
+Axes = Sequence[int | None]
+"""For each axis of a tensor, the loop that runs along it, or None to stay at 0."""
+
+
+def _operands(tensors: Sequence[TensorValue]) -> str:
+    return f"{', '.join(x.name for x in tensors)} : {', '.join(x.type for x in tensors)}"
+
+
+class TensorCode(HostCode):
+    def cast(self, x: TensorValue, shape: Shape) -> TensorValue:
+        if x.shape == shape:
+            return x
+        like = replace(x, shape=shape)
+        return self.tensor(f"tensor.cast {x.name} : {x.type} to {like.type}", shape, x.element)
+
+    def empty(self, shape: Shape, element: str, size: Callable[[int], Value]) -> TensorValue:
+        sizes = [size(axis) for axis, known in enumerate(shape) if known is None]
+        kind = TensorValue("", shape, element).type
+        return self.tensor(f"tensor.empty({listed(sizes)}) : {kind}", shape, element)
+
+    def fill(self, x: TensorValue, value: Value) -> TensorValue:
+        text = f"linalg.fill ins({value} : {value.type}) outs({_operands([x])}) -> {x.type}"
+        return self.tensor(text, x.shape, x.element)
+
+    def inside(self, x: Value) -> Value:
+        """The same value, but what is computed from it stays in the current region."""
+        return replace(x, depth=self.depth)
+
+    def position(self, loop: int) -> Value:
+        return self.fixed(f"linalg.index {loop} : index", "index")
+
+    def element(self, x: TensorValue, at: Sequence[Value]) -> Value:
+        return self.fixed(f"tensor.extract {x.name}[{listed(at)}] : {x.type}", x.element)
+
+    def _with_body(
+        self,
+        head: str,
+        elements: Sequence[str],
+        body: Body,
+        results: Sequence[TensorValue],
+    ) -> TensorValue:
+        """The first result of an operation whose region yields one value."""
+        given = [Value(self._fresh(), element, 0, self.depth + 1) for element in elements]
+
+        def region() -> None:
+            x = body(*given)
+            self.statement(f"{head.partition('.')[0]}.yield {x} : {x.type}")
+
+        lines, _ = self._region(region)
+        names = [self._fresh() for _ in results]
+        block = f"^bb0({', '.join(f'{x}: {x.type}' for x in given)}):"
+        ending = f"}} -> {', '.join(x.type for x in results)}"
+        self.statement("\n".join([f"{', '.join(names)} = {head} {{", block, *lines, ending]))
+        return replace(results[0], name=names[0])
+
+    def generic(
+        self,
+        inputs: Sequence[tuple[TensorValue, Axes]],
+        output: tuple[TensorValue, Axes],
+        loops: int,
+        body: Body,
+    ) -> TensorValue:
+        """`body` gets an element of each input and of the output. Its other loops reduce."""
+        dims = ", ".join(f"d{loop}" for loop in range(loops))
+        maps = ", ".join(
+            f"affine_map<({dims}) -> ({', '.join('0' if n is None else f'd{n}' for n in axes)})>"
+            for _, axes in (*inputs, output)
+        )
+        kinds = ", ".join('"parallel"' if n in output[1] else '"reduction"' for n in range(loops))
+        ins = f"ins({_operands([x for x, _ in inputs])}) " if inputs else ""
+        head = (
+            f"linalg.generic {{indexing_maps = [{maps}], iterator_types = [{kinds}]}} "
+            f"{ins}outs({_operands(output[:1])})"
+        )
+        return self._with_body(head, [x.element for x, _ in (*inputs, output)], body, output[:1])
+
+    def map(
+        self, inputs: Sequence[TensorValue], shape: Shape, element: str, body: Body
+    ) -> TensorValue:
+        """Inputs are broadcast along their static sizes of 1. A dynamic size never is."""
+        placed = []
+        for x in inputs:
+            loops = range(len(shape) - len(x.shape), len(shape))
+            sizes = zip(loops, x.shape, strict=True)
+            placed.append((x, [None if n == 1 != shape[loop] else loop for loop, n in sizes]))
+
+        def size(loop: int) -> Value:
+            sources = (self.tensor_size(x, axes.index(loop)) for x, axes in placed if loop in axes)
+            return next(sources)
+
+        output = self.empty(shape, element, size), range(len(shape))
+        return self.generic(placed, output, len(shape), lambda *found: body(*found[:-1]))
+
+    def scatter(
+        self, target: TensorValue, places: TensorValue, values: TensorValue, body: Body
+    ) -> TensorValue:
+        """Of vectors, in order. `body` gets the new value and the old."""
+        head = (
+            "iree_linalg_ext.scatter dimension_map = [0] unique_indices(false) "
+            f"ins({_operands([values, places])}) outs({_operands([target])})"
+        )
+        return self._with_body(head, [target.element] * 2, body, [target])
+
+    def scan(self, x: TensorValue, body: Body) -> TensorValue:
+        """Along the rows of a matrix."""
+        output, total = (
+            self.empty(shape, x.element, lambda axis: self.tensor_size(x, axis))
+            for shape in (x.shape, x.shape[:1])
+        )
+        head = (
+            f"iree_linalg_ext.scan dimension(1) inclusive(true) ins({_operands([x])}) "
+            f"outs({_operands([output, total])})"
+        )
+        return self._with_body(head, [x.element] * 2, body, [output, total])
+
+    def leading(self, x: TensorValue, count: Value) -> TensorValue:
+        """The first elements of a vector."""
+        like = replace(x, shape=(None,))
+        text = f"tensor.extract_slice {x.name}[0] [{count}] [1] : {x.type} to {like.type}"
+        return self.tensor(text, like.shape, x.element)

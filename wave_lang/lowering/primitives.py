@@ -1,0 +1,90 @@
+"""Basic operators of our own. They exist only in graphs, so they have shapes but no kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.node import has_side_effect
+
+_LIBRARY = torch.library.Library("wave_lang", "FRAGMENT")
+
+
+def _primitive(schema: str) -> Callable[[Callable[..., Any]], Any]:
+    def define(result: Callable[..., Any]) -> Any:
+        _LIBRARY.define(result.__name__ + schema)
+        torch.library.register_fake(f"wave_lang::{result.__name__}", result, lib=_LIBRARY)
+        return getattr(torch.ops.wave_lang, result.__name__).default
+
+    return define
+
+
+@_primitive("(SymInt size) -> Tensor")
+def iota(size: int) -> Tensor:
+    return torch.empty([size], dtype=torch.int64)
+
+
+@_primitive("(Tensor x, int[] dims, str how) -> Tensor")
+def reduce(x: Tensor, dims: Sequence[int], how: str) -> Tensor:
+    """By "add", "mul", "maximum" or "minimum"."""
+    return x.new_empty([size for dim, size in enumerate(x.shape) if dim not in dims])
+
+
+@_primitive("(Tensor x, str how) -> Tensor")
+def scan(x: Tensor, how: str) -> Tensor:
+    """Along the rows of a matrix."""
+    return x.new_empty(x.shape)
+
+
+@_primitive("(Tensor x, Tensor[] places) -> Tensor")
+def take(x: Tensor, places: Sequence[Tensor]) -> Tensor:
+    """There is an index tensor for each axis. They are broadcast, and are not checked."""
+    return x.new_empty(torch.broadcast_shapes(*(place.shape for place in places)))
+
+
+@_primitive("(Tensor x, Tensor places, Tensor values, str how) -> Tensor")
+def put(x: Tensor, places: Tensor, values: Tensor, how: str) -> Tensor:
+    """Of vectors, in order, and not checked. `how` may also be "copy"."""
+    return x.new_empty(x.shape)
+
+
+@_primitive("(Tensor x, Tensor count) -> Tensor")
+def leading(x: Tensor, count: Tensor) -> Tensor:
+    """The first elements of a vector."""
+    return x.new_empty([torch.library.get_ctx().new_dynamic_size()])
+
+
+@_primitive("(Tensor x, str name) -> Tensor")
+def part(x: Tensor, name: str) -> Tensor:
+    """The "re" or the "im" of complex numbers."""
+    return x.new_empty(x.shape, dtype=x.dtype.to_real())
+
+
+@_primitive("(Tensor x, ScalarType dtype) -> Tensor")
+def bitcast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.new_empty(x.shape, dtype=dtype)
+
+
+@_primitive("(Tensor x) -> Tensor")
+def scaled_erfc(x: Tensor) -> Tensor:
+    """exp(x * x) * erfc(x), for f64 from 2 upwards."""
+    return x.new_empty(x.shape)
+
+
+@_primitive("(Tensor x) -> Scalar")
+def item(x: Tensor) -> Any:
+    return torch.ops.aten._local_scalar_dense(x)
+
+
+@_primitive("(str function, Scalar a, Scalar? b=None, Scalar? c=None) -> Scalar")
+def compute(function: str, *operands: Any) -> Any:
+    """Arithmetic on sizes. Its nodes are given their values, and are never traced."""
+    raise AssertionError(function)
+
+
+@has_side_effect
+@_primitive("(Tensor condition, str message) -> ()")
+def require(condition: Tensor, message: str) -> None:
+    """IREE's importer drops PyTorch's own assertions."""

@@ -1,0 +1,196 @@
+"""Reductions, scans and matrix products."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wave_lang.lowering import primitives
+from wave_lang.lowering.rules.common import (
+    aten,
+    in_single,
+    iota,
+    is_true,
+    merged,
+    number,
+    rule,
+    take_along,
+)
+from wave_lang.lowering.tracer import repeat
+
+
+def _axes(x: Tensor, dims: Sequence[int] | int | None) -> list[int]:
+    dims = [dims] if isinstance(dims, int) else dims
+    return sorted(dim % x.ndim for dim in dims) if dims and x.ndim else list(range(x.ndim))
+
+
+def _count(x: Tensor, dims: Any) -> Any:
+    return math.prod(x.shape[axis] for axis in _axes(x, dims))
+
+
+def _reduce(how: str, x: Tensor, dims: Any = None, keepdim: bool = False) -> Tensor:
+    axes = _axes(x, dims)
+    if is_true(_count(x, dims) == 0):
+        sizes = [n for axis, n in enumerate(x.shape) if axis not in axes]
+        x = torch.full(sizes, int(how in ("mul", "minimum")), dtype=x.dtype)
+    elif axes:
+        x = primitives.reduce(x, axes, how)
+    for axis in axes if keepdim else ():
+        x = x.unsqueeze(axis)
+    return x
+
+
+def _as_summed(x: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return x.to(dtype or (x.dtype if x.is_floating_point() or x.is_complex() else torch.int64))
+
+
+def _total(how: str, x: Tensor, dims: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
+    return _reduce(how, _as_summed(x, dtype), dims, keepdim)
+
+
+def _truth(how: str, x: Tensor, dims: Any = None, keepdim: bool = False) -> Tensor:
+    found = x.bool() if dims == [] else _reduce(how, x.bool(), dims, keepdim)
+    return found.to(torch.uint8) if x.dtype == torch.uint8 else found
+
+
+rule(aten.sum)(partial(_total, "add"))
+rule(aten.prod)(partial(_total, "mul"))
+rule(aten.amax, aten.max.default)(partial(_reduce, "maximum"))
+rule(aten.amin, aten.min.default)(partial(_reduce, "minimum"))
+rule(aten.any)(partial(_truth, "maximum"))
+rule(aten.all)(partial(_truth, "minimum"))
+
+
+@rule(aten.mean)
+def mean(x: Tensor, dims: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    x = x.to(dtype or x.dtype)
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return (wide.sum(_axes(x, dims), keepdim) / _count(x, dims)).to(x.dtype)
+
+
+def _variance(
+    x: Tensor, dims: Any = None, *, correction: Any = None, keepdim: bool = False
+) -> tuple[Tensor, Tensor]:
+    centre = mean(x, dims, True)
+    free = torch.sym_max(_count(x, dims) - (1 if correction is None else correction), 0)
+    variance = _reduce("add", (x - centre) ** 2, dims, keepdim) / free
+    return variance, centre.reshape(variance.shape)
+
+
+rule(aten.var_mean.correction)(in_single(_variance))
+rule(aten.var.correction)(in_single(lambda *args, **kwargs: _variance(*args, **kwargs)[0]))
+
+
+def is_at(x: Tensor, extreme: Tensor) -> Tensor:
+    """NaN is the extreme wherever there is one."""
+    return (x == extreme) | (x != x)
+
+
+def _extreme(how: str, x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    if not x.ndim:
+        return x, number(0, torch.int64)
+    best, size = _reduce(how, x, dim, True), x.shape[dim]
+    places = torch.where(is_at(x, best), iota(size, dim, x.ndim), size - 1)
+    return best if keepdim else best.squeeze(dim), places.amin(dim, keepdim)
+
+
+def _place(how: str, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    if dim is not None:
+        return _extreme(how, x, dim, keepdim)[1]
+    return _extreme(how, merged(x, 0, x.ndim), 0)[1].reshape([1] * x.ndim * keepdim)
+
+
+rule(aten.max.dim)(partial(_extreme, "maximum"))
+rule(aten.min.dim)(partial(_extreme, "minimum"))
+rule(aten.argmax)(partial(_place, "maximum"))
+rule(aten.argmin)(partial(_place, "minimum"))
+
+
+def scan(how: str, x: Tensor, dim: int) -> Tensor:
+    if not x.ndim:
+        return x
+    rows = x.movedim(dim, -1)
+    wide = rows.double() if how in ("add", "mul") and x.is_floating_point() else rows  # as PyTorch
+    found: Tensor = primitives.scan(merged(wide, 0, x.ndim - 1), how)
+    return found.reshape(rows.shape).to(x.dtype).movedim(-1, dim)
+
+
+rule(aten.cumsum.default)(lambda x, dim, dtype=None: scan("add", _as_summed(x, dtype), dim))
+rule(aten.cumprod.default)(lambda x, dim, dtype=None: scan("mul", _as_summed(x, dtype), dim))
+
+
+def _running(how: str, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    if not x.ndim:
+        return x, number(0, torch.int64)
+    best = scan(how, x, dim)
+    return best, scan(
+        "maximum", torch.where(is_at(x, best), iota(x.shape[dim], dim, x.ndim), 0), dim
+    )
+
+
+rule(aten.cummax.default)(partial(_running, "maximum"))
+rule(aten.cummin.default)(partial(_running, "minimum"))
+
+
+@rule(aten.logcumsumexp.default)
+@in_single
+def logcumsumexp(x: Tensor, dim: int) -> Tensor:
+    """Each step doubles how far back the sums reach."""
+    if not x.ndim:
+        return x
+
+    def step(reach: Tensor, y: Tensor) -> list[Tensor]:
+        back = iota(x.shape[dim], dim, x.ndim) - reach
+        both = torch.logaddexp(y, take_along(y, dim, back.clamp(min=0)))
+        return [reach * 2 < x.shape[dim], reach * 2, torch.where(back < 0, y, both)]
+
+    return repeat(step, number(True, torch.bool), number(1, torch.int64), x)[1]
+
+
+@rule(aten.mm.default, aten.bmm.default)
+def multiply(a: Tensor, b: Tensor) -> Any:
+    if is_true(a.shape[-1] == 0):
+        return a.new_zeros([*a.shape[:-1], b.shape[-1]])
+    if a.is_floating_point() or a.dtype in (torch.int32, torch.int64):
+        return NotImplemented
+    return (a.int() @ b.int()).to(a.dtype)
+
+
+rule(aten._int_mm)(lambda a, b: a.int() @ b.int())
+rule(aten.dot, aten.vdot)(lambda a, b: (a[None] @ b[:, None])[0, 0])
+rule(aten.mv)(lambda a, b: (a @ b[:, None])[:, 0])
+
+
+@rule(aten.addbmm)
+def addbmm(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    rows, columns = merged(a.transpose(0, 1), 1, 3), merged(b, 0, 2)
+    return torch.addmm(x, rows, columns, beta=beta, alpha=alpha)
+
+
+@rule(aten._trilinear)
+def trilinear(a: Tensor, b: Tensor, c: Tensor, *axes: Sequence[int], unroll_dim: int = 1) -> Tensor:
+    factors = []
+    for x, missing in zip((a, b, c), axes, strict=False):
+        for axis in sorted(missing):
+            x = x.unsqueeze(axis)
+        factors.append(x)
+    return (factors[0] * factors[1] * factors[2]).sum(list(axes[3]))
+
+
+@rule(aten._cdist_forward)
+def distances(a: Tensor, b: Tensor, p: float, mode: Any) -> Any:
+    differences = a.unsqueeze(-2) - b.unsqueeze(-3)
+    if is_true(a.shape[-1] == 0):
+        return differences.sum(-1)
+    return torch.linalg.vector_norm(differences, p, -1)
+
+
+@rule(aten._pdist_forward)
+def pairwise_distances(x: Tensor, p: float = 2) -> Any:
+    rows, columns = torch.triu_indices(x.shape[0], x.shape[0], 1)
+    return primitives.take(distances(x, x, p, None), [rows, columns])

@@ -1,0 +1,73 @@
+"""Random numbers, from IREE's uniform and normal ones. They do not follow PyTorch's seed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wave_lang.lowering.rules.common import aten, iota, number, rule
+from wave_lang.lowering.tracer import require
+
+
+def _like(func: Any) -> Any:
+    def draw(x: Tensor, *, dtype: Any = None, **_: Any) -> Any:
+        return func(x.shape, dtype=dtype or x.dtype)
+
+    return draw
+
+
+def _drawn(func: Any) -> None:
+    """IREE draws only f32 and f64, and no tensor of rank 0."""
+
+    @rule(func)
+    def draw(sizes: Any, *, dtype: Any = None, **_: Any) -> Any:
+        dtype = dtype or torch.get_default_dtype()
+        if sizes and dtype.itemsize >= 4:
+            return NotImplemented
+        found = func(sizes or [1], dtype=torch.promote_types(dtype, torch.float32)).reshape(sizes)
+        is_unit = func is aten.rand.default
+        return (found.clamp(max=1 - torch.finfo(dtype).eps / 2) if is_unit else found).to(dtype)
+
+
+_drawn(aten.rand.default)
+_drawn(aten.randn.default)
+rule(aten.rand_like.default)(_like(torch.rand))
+rule(aten.randn_like.default)(_like(torch.randn))
+
+
+@rule(aten.uniform.default)
+def uniform(x: Tensor, low: float = 0.0, high: float = 1.0, **_: Any) -> Tensor:
+    return torch.rand_like(x) * (high - low) + low
+
+
+@rule(aten.bernoulli.default, aten.bernoulli.p, aten.bernoulli.Tensor)
+def bernoulli(x: Tensor, p: Any = None, **_: Any) -> Tensor:
+    return (torch.rand(x.shape) < (x if p is None else p)).to(x.dtype)
+
+
+@rule(aten.randint.low)
+def randint(low: Any, high: Any, sizes: Any, *, dtype: Any = None, **_: Any) -> Tensor:
+    found = (torch.rand(sizes, dtype=torch.float64) * (high - low)).long().clamp(max=high - low - 1)
+    return (found + low).to(dtype or torch.int64)
+
+
+rule(aten.randint.default)(lambda high, sizes, **options: randint(0, high, sizes, **options))
+
+
+@rule(aten.randint_like.default, aten.randint_like.low_dtype)
+def randint_like(x: Tensor, *bounds: Any, dtype: Any = None, **_: Any) -> Tensor:
+    return randint(bounds[0] if len(bounds) > 1 else 0, bounds[-1], x.shape, dtype=dtype or x.dtype)
+
+
+rule(aten.randperm.default)(lambda n, **_: torch.rand([n], dtype=torch.float64).argsort())
+
+
+@rule(aten.multinomial.default)
+def multinomial(weights: Tensor, count: int, replacement: bool = False, **_: Any) -> Tensor:
+    """Each outcome waits an exponential time, at the rate of its weight. The first wins."""
+    require((weights >= 0) & (weights.sum(-1, keepdim=True) > 0), "{} has no valid distribution")
+    sizes = [*weights.shape[:-1], count if replacement else 1, weights.shape[-1]]
+    speeds = weights[..., None, :] / -torch.log(torch.rand(sizes, dtype=torch.float64))
+    return speeds.argmax(-1) if replacement or count == 1 else speeds[..., 0, :].topk(count)[1]

@@ -1,0 +1,99 @@
+"""MLIR's types for tensors and scalars, as text."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from wave_lang.errors import ExportError
+
+Shape = tuple[int | None, ...]
+
+SIGNED = {
+    torch.bool: "i1",
+    torch.uint8: "ui8",
+    torch.uint16: "ui16",
+    torch.uint32: "ui32",
+    torch.int8: "si8",
+    torch.int16: "si16",
+    torch.int32: "si32",
+    torch.int64: "si64",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "f32",
+    torch.float64: "f64",
+    torch.complex64: "complex<f32>",
+    torch.complex128: "complex<f64>",
+    torch.float8_e4m3fn: "f8E4M3FN",
+    torch.float8_e4m3fnuz: "f8E4M3FNUZ",
+    torch.float8_e5m2: "f8E5M2",
+    torch.float8_e5m2fnuz: "f8E5M2FNUZ",
+    torch.float8_e8m0fnu: "f8E8M0FNU",
+}
+"""The torch dialect's element types. The builtin ones are the same without a sign."""
+DTYPES = {text.lstrip("s"): dtype for dtype, text in SIGNED.items()} | {
+    text: dtype for dtype, text in SIGNED.items()
+}
+SCALARS = {"!torch.int": torch.int64, "!torch.float": torch.float64, "!torch.bool": torch.bool}
+
+
+def _signed(dtype: torch.dtype) -> str:
+    if dtype not in SIGNED:
+        raise ExportError(f"IREE has no type for {dtype}", "convert the tensor to another dtype")
+    return SIGNED[dtype]
+
+
+def element_of(dtype: torch.dtype) -> str:
+    return _signed(dtype).lstrip("su")
+
+
+def shape_of(sizes: Sequence[object]) -> Shape:
+    """None for each size that is not known until run time."""
+    known = (x.node.expr if isinstance(x, torch.SymInt) else x for x in sizes)
+    return tuple(
+        int(x) if isinstance(x, int) or getattr(x, "is_Integer", False) else None  # type: ignore[call-overload]
+        for x in known
+    )
+
+
+def builtin_tensor(shape: Shape, dtype: torch.dtype) -> str:
+    return f"tensor<{''.join('?x' if n is None else f'{n}x' for n in shape)}{element_of(dtype)}>"
+
+
+@dataclass(frozen=True)
+class TorchType:
+    """A type of the torch dialect. A scalar has no shape."""
+
+    text: str
+
+    @staticmethod
+    def tensor(shape: Sequence[int | None], dtype: torch.dtype) -> TorchType:
+        sizes = ",".join("?" if size is None else str(size) for size in shape)
+        return TorchType(f"!torch.vtensor<[{sizes}],{_signed(dtype)}>")
+
+    @property
+    def _parts(self) -> re.Match[str] | None:
+        return re.fullmatch(r"!torch\.vtensor<\[(.*)\],\s*(.*)>", self.text)
+
+    @property
+    def shape(self) -> Shape | None:
+        if self._parts is None:
+            return None
+        sizes = filter(None, self._parts[1].split(","))
+        return tuple(None if size == "?" else int(size) for size in sizes)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has a builtin counterpart."""
+        return self._parts[2] in DTYPES if self._parts else self.text in SCALARS
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self._parts[2]] if self._parts else SCALARS[self.text]
+
+    @property
+    def element(self) -> str:
+        return element_of(self.dtype)

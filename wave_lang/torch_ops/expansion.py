@@ -1,0 +1,91 @@
+"""Puts the MLIR of each `CustomOp` in the place of its uses."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from wave_lang.bindings import building, conversion
+from wave_lang.bindings.building import ir
+from wave_lang.bindings.module import Module, Operand, Use, replace
+from wave_lang.errors import CompileError
+from wave_lang.torch_ops.builders import KernelBuilder
+from wave_lang.torch_ops.custom import REGISTERED
+
+
+def expand_custom_ops(module: Module) -> None:
+    uses = module.uses(REGISTERED.__contains__)
+    for use in uses:
+        _expand(module, module.current(use))
+    if uses:
+        module.remove_unused()
+
+
+def _expand(module: Module, use: Use) -> None:
+    op, shapes, types = REGISTERED[use.operator], ShapeEnv(), use.operand_types
+
+    def unknown() -> Any:
+        size = shapes.create_unbacked_symint()
+        torch._check(size >= 0)
+        return size
+
+    def stand_in(argument: Any) -> Any:
+        if isinstance(argument, tuple):
+            return list(map(stand_in, argument))
+        if not isinstance(argument, Operand):
+            return argument
+        kind = types[argument.position]
+        if kind.shape is None:
+            return unknown()
+        return torch.empty([unknown() if n is None else n for n in kind.shape], dtype=kind.dtype)
+
+    with FakeTensorMode(shape_env=shapes):
+        selection = op._selection(list(map(stand_in, use.arguments)), {})
+
+    def binding(value: Any, descriptor: Any) -> Any:
+        if descriptor is None or not (descriptor.ir_arity or descriptor.is_list):
+            return None
+        if descriptor.is_list:
+            pairs = zip(value.owner.operands, descriptor.mlir_type_asm, strict=True)
+            return [building.cast(conversion.to_native(x), kind) for x, kind in pairs]
+        return building.cast(conversion.to_native(value), descriptor.mlir_type_asm)
+
+    with building.inside(use.op):
+        bindings = list(map(binding, use.op.operands, selection.arg_descs))
+        places = {
+            "module_body": building.body_of(module.operation),
+            "symbol_table": ir.SymbolTable(module.operation),
+        }
+        values = iter(
+            KernelBuilder(selection, bindings, ip=ir.InsertionPoint(use.op), **places)._generate()
+        )
+        tied = [
+            next((x for x in selection.inplace_tied_arg_descs if x is own), None)
+            for own in selection.arg_descs
+        ]
+        found = {
+            id(x): next(values)
+            for x in (*selection.result_descs, *selection.inplace_tied_arg_descs)
+            if x.ir_arity
+        }
+        wanted = [found.get(id(x)) for x in selection.result_descs]
+        # PyTorch expects a new value for each argument that the signature says is changed.
+        for argument, own, value in zip(op._schema.arguments, tied, use.op.operands, strict=True):
+            is_changed = argument.alias_info is not None and argument.alias_info.is_write
+            if own and not is_changed:
+                raise CompileError(
+                    f"{op.name} writes '{argument.name}' in place, but its signature does not say so",
+                    f"declare it as Tensor(a!) {argument.name}",
+                )
+            if is_changed and len(wanted) < len(use.op.results):
+                wanted.append(found[id(own)] if own else conversion.to_native(value))
+        results = [
+            building.create("torch.constant.none", [], ["!torch.none"]).result
+            if x is None
+            else conversion.to_torch(x, old.type)
+            for x, old in zip(wanted, use.op.results, strict=True)
+        ]
+    replace(use.op, results)

@@ -1,0 +1,1 @@
+"""Passes, each of which changes a module on `run()`."""
