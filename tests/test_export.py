@@ -95,6 +95,30 @@ def test_the_vmfb_runs_under_stock_iree(block, tmp_path):
     close(run_with_stock_iree(path, tmp_path, x), list(model(x, extra, **keywords).values())[:2])
 
 
+@pytest.mark.parametrize(
+    ("x", "flags", "problem"),
+    [
+        ("301x24xf32", "301xi1", "axis 0 of argument 'x' must be at most 300"),
+        ("40x24xf32", "3xi1", "must agree with argument 'x'"),
+        ("3x24xf64", "3xi1", "element type mismatch"),
+        ("24xf32", "3xi1", "rank mismatch"),
+    ],
+)
+def test_the_guards_hold_under_stock_iree(block, x, flags, problem):
+    inputs = (f"--input={kind}=1" for kind in (x, flags, "f32"))
+    command = [TOOLS / "iree-run-module", f"--module={block[2]}", "--function=main", *inputs]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode > 0 and problem in done.stderr
+
+
+def test_stock_iree_runs_only_code_that_this_cpu_has(tmp_path):
+    cpu = "aarch64" if host.best_cpu() == "aarch64" else "x86-64-v4"
+    aot.export(Function(torch.neg), args=(torch.ones(64),)).compile(tmp_path / "m", target_cpu=cpu)
+    command = [TOOLS / "iree-run-module", f"--module={tmp_path / 'm'}", "--input=64xf32=1"]
+    done = subprocess.run([*command, "--function=main"], capture_output=True, text=True)
+    assert "this CPU lacks" in done.stderr if host.missing_features(cpu) else "=-1" in done.stdout
+
+
 @pytest.mark.parametrize("name", ["block.mlir", "block.mlirbc"])
 def test_saved_mlir_compiles_with_stock_iree(block, tmp_path, name):
     model, exported, _, keywords = block
@@ -168,8 +192,8 @@ def test_format_1_still_opens():
 def test_a_failed_compile_keeps_the_old_file(tmp_path):
     path = tmp_path / "model.vmfb"
     path.write_text("old")
-    exported = aot.export(Function(torch.special.bessel_j0), args=(torch.ones(3),))
-    with pytest.raises(CompileError, match="bessel_j0"):
+    exported = aot.export(Function(torch.linalg.eigvals), args=(torch.ones(3, 3),))
+    with pytest.raises(CompileError, match="linalg_eig"):
         exported.compile(path)
     assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [("model.vmfb", "old")]
 
@@ -230,9 +254,22 @@ def test_derived_sizes_are_checked():
         loaded(torch.ones(5), torch.ones(11))
 
 
-def test_a_model_that_keeps_state_is_refused():
-    with pytest.raises(ExportError, match="changes 'running_mean' in place"):
-        aot.export(nn.BatchNorm1d(3), args=(torch.ones(4, 3),))
+def test_what_tracing_assumed_of_a_size_is_checked():
+    model = Function(lambda x: x * 2 if x.shape[0] % 3 else x)
+    loaded = compiled(model, torch.ones(4), shapes=({0: Dim.AUTO},))
+    same(loaded(torch.ones(5)), torch.full((5,), 2.0))
+    with pytest.raises(ArgumentError, match=r"the export assumed .*shape\[0\]"):
+        loaded(torch.ones(6))
+
+
+def test_the_sessions_flags_choose_the_target(tmp_path):
+    exported = aot.export(Function(lambda x, at: x[at]), args=(torch.ones(3), torch.tensor([1])))
+    flags = "--iree-hal-target-backends=llvm-cpu", "--iree-llvmcpu-target-cpu=host"
+    exported.session.set_flags(*flags, "--iree-opt-level=O3")
+    loaded = aot.load(exported.compile(None, target_backends=None).map_memory())
+    same(loaded(torch.arange(3.0), torch.tensor([2])), torch.tensor([2.0]))
+    with pytest.raises(ArgumentError, match="out of range"):
+        loaded(torch.ones(3), torch.tensor([3]))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.uint8, torch.bool])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import zipfile
+from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.export import Dim, ExportedProgram
 
 from wave_lang.aot._program import capture
+from wave_lang.aot.fx_programs import _entry
 from wave_lang.errors import ExportError, LoadError
 
 
@@ -40,17 +42,6 @@ def from_pt2(path: Path) -> ExportedProgram:
                 f"{path} cannot be read as a .pt2 file of tensors: {str(error)[:300]}",
                 "write it with torch.export.save, or export the model from Python",
             ) from None
-
-
-class _Tensors(torch.nn.Module):
-    """Returns a plain dict, so that loading needs no class of `transformers`."""
-
-    def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
-        return {name: x for name, x in self.model(**inputs).items() if isinstance(x, Tensor)}
 
 
 def load_pretrained(name: str) -> Any:
@@ -100,8 +91,16 @@ def from_pretrained(model: Any) -> ExportedProgram:
             torch.ones(2, 5, dtype=torch.int64),
             text,
         )
+
+    def tensors(model: Any, *given: Tensor) -> dict[str, Tensor]:
+        """A plain dict, so that loading needs no class of `transformers`."""
+        results = model(**dict(zip(inputs, given, strict=True)))
+        return {name: x for name, x in results.items() if isinstance(x, Tensor)}
+
+    parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in ("self", *inputs)]
+    tensors.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     try:
-        return capture(_Tensors(model), (), inputs, {"inputs": shapes}, strict=False)
+        return capture(_entry(model, tensors), list(inputs.values()), None, shapes, strict=False)
     except Exception as error:
         raise ExportError(
             f"torch.export cannot capture the model: {str(error)[:600]}",

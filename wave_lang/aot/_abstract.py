@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import torch
@@ -77,7 +77,7 @@ class GlobalsDef:
 
     def _leaves(self) -> Iterator[tuple[str, Any]]:
         for path, leaf in pytree.tree_leaves_with_path(self._tree):
-            steps = (next(iter(vars(step).values())) for step in path)
+            steps = (astuple(step)[0] for step in path)
             yield ".".join(map(str, steps)) or self._prefix or "global", leaf
 
     def __getitem__(self, key: Any) -> Any:

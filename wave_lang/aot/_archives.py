@@ -131,7 +131,7 @@ def _add_safetensors(index: Any, data: memoryview, path: object, writable: bool)
         own = data[start + first : start + last]
         if first < 0 or len(own) != math.prod(fields["shape"]) * dtype.itemsize:
             raise ValueError(f"'{key}' is cut short")
-        index.add_buffer(key, own, writable=writable, metadata=metadata_of(dtype, fields["shape"]))
+        index.add_buffer(key, own, writable=writable, metadata=metadata_of(dtype, fields["shape"]).decode())
 
 
 def add_file(index: Any, path: str | os.PathLike[str], is_mapped: bool, writable: bool) -> None:

@@ -96,7 +96,7 @@ def expand_kernels(module: Module, machine: Machine | Gpu | None, library_too: b
                 f"the kernel {operator.definition.name} cannot be compiled for these backends",
                 "choose one with compile(..., target=...)",
             )
-        call, constants = module.current(call), module.constants(call)
+        constants = module.constants(call)
         key = (operator, call.operand_types, *constants)
         if key not in expanded:
             expanded[key] = _expand(module, call, constants, operator, machine)

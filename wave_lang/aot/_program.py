@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.export import ExportedProgram
+from torch.export._trace import _export
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 
@@ -31,10 +33,13 @@ def capture(
 ) -> ExportedProgram:
     if not isinstance(args, tuple | list | None):
         raise OptionError(f"args is of type {type(args).__name__}", "pass a tuple: args=(x,)")
+    given = module, tuple(args or ()), dict(kwargs or {})
     with torch.no_grad():
-        return torch.export.export(
-            module, tuple(args or ()), kwargs, dynamic_shapes=dynamic_shapes, strict=strict
-        )
+        program = torch.export.export(*given, dynamic_shapes=dynamic_shapes, strict=strict)
+        if any(is_functorch_wrapped_tensor(x) for x in program.constants.values() if isinstance(x, Tensor)):
+            # What `torch.func.grad` computes is seen only by a trace below autograd.
+            program = _export(*given, dynamic_shapes, strict=False, pre_dispatch=False)
+    return program
 
 
 @dataclass

@@ -76,7 +76,7 @@ class ParameterArchiveBuilder:
         if not isinstance(key, str) or key in self._entries:
             raise ArgumentError(f"the key {key!r} is taken, or is no string", "give a new name")
         self._entries[key] = Entry(key, data, metadata)
-        self.index.add_buffer(key, data, metadata=metadata or None)
+        self.index.add_buffer(key, data, metadata=metadata.decode() or None)
 
     def add_tensor(self, name: str, tensor: Tensor) -> None:
         from wave_lang.launch.runtime import bytes_of

@@ -86,11 +86,16 @@ def drop_size_assumptions(module: Module) -> None:
 
 def require_features(module: Module, cpu: str, features: Collection[str]) -> None:
     """Loading the module then fails on a CPU that lacks one, under any runtime."""
-    lines = ["%first = arith.constant 0 : index", "%device = hal.devices.get %first : !hal.device"]
+    query = '%known{0}, %has{0} = hal.device.query<%cpu : !hal.device> key("hal.cpu" :: "{1}")'
+    query += " : i1, i1 = true"
+    lines = ["%first = arith.constant 0 : index", "%cpu = hal.devices.get %first : !hal.device"]
+    # The runtime reports no feature at all until it has loaded some code.
+    lines += query.format("_any", "sse3"), "%yes = arith.constant true"
     for n, name in enumerate(_REPORTED[x] for x in sorted(features) if x in _REPORTED):
         lines += (
-            f'%known{n}, %has{n} = hal.device.query<%device : !hal.device> key("hal.cpu" :: "{name}") : i1, i1 = true',
-            f'cf.assert %has{n}, "the module is built for {cpu}, and this CPU lacks {name}"',
+            query.format(n, name),
+            f"%fine{n} = arith.select %has_any, %has{n}, %yes : i1",
+            f'cf.assert %fine{n}, "the module is built for {cpu}, and this CPU lacks {name}"',
         )
     first = next(iter(body_of(module.operation).operations), None)
     module.merge("\n".join(["util.initializer {", *lines, "util.return", "}"]))

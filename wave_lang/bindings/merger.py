@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from wave_lang.bindings.building import body_of, free_name, ir, symbol_names
+from wave_lang.bindings.building import body_of, free_name, ir, nested, symbol_names
 
 
 def _constant_key(op: Any) -> tuple[Any, Any] | None:
@@ -13,6 +13,23 @@ def _constant_key(op: Any) -> tuple[Any, Any] | None:
     if op.name != "util.global" or "is_mutable" in own or "initial_value" not in own:
         return None
     return own["initial_value"], own["type"]
+
+
+def _rename_entry_points(operations: Sequence[Any], renamed: Collection[str]) -> None:
+    """Kernels are linked into one library, so the function of a renamed one is renamed too."""
+    names = set()
+    for op in operations:
+        name = op.attributes["sym_name"].value if op.name == "hal.executable.source" else ""
+        if name in renamed and name.startswith("wave_"):
+            export, inner, _ = body_of(op).operations
+            for part in (export, *body_of(inner).operations):
+                part.attributes["sym_name"] = op.attributes["sym_name"]
+            names.add(name)
+    for op in (x for parent in operations for x in nested(parent) if x.name == "flow.dispatch"):
+        name = ir.SymbolRefAttr(op.attributes["entry_points"][0]).value[0]
+        if name in names:
+            with op.context:
+                op.attributes["entry_points"] = ir.ArrayAttr.get([ir.SymbolRefAttr.get([name, name])])
 
 
 class Merger:
@@ -58,6 +75,7 @@ class Merger:
             for old, new in renames.items():
                 for op in moving:
                     ir.SymbolTable.replace_all_symbol_uses(old, new, op)
+        _rename_entry_points(moving, set(changed.values()))
         for op in moving:
             body_of(self._target).append(op)
             if self._table is not None and "sym_name" in op.attributes:

@@ -43,16 +43,9 @@ class Use:
     operator: str
     arguments: tuple[Any, ...]
     """Each is an `Operand`, a Python constant, or a tuple of those."""
-    operands: list[Any]
+    operand_types: tuple[TorchType, ...]
+    result_types: tuple[TorchType, ...]
     op: Any
-
-    @property
-    def operand_types(self) -> tuple[TorchType, ...]:
-        return tuple(TorchType(str(value.type)) for value in self.operands)
-
-    @property
-    def result_types(self) -> tuple[TorchType, ...]:
-        return tuple(TorchType(str(value.type)) for value in self.op.results)
 
     @property
     def location(self) -> Location | None:
@@ -73,6 +66,16 @@ def _argument(value: Any, operands: list[Any]) -> Any:
     if not isinstance(constant, str):
         operands.append(value)
     return Operand(len(operands) - 1) if constant is None else constant
+
+
+def _read(op: Any) -> tuple[tuple[Any, ...], list[Any]]:
+    """The arguments and the operands. The latter dangle once their producers are replaced."""
+    operands: list[Any] = []
+    return tuple(_argument(value, operands) for value in op.operands), operands
+
+
+def _types(values: Sequence[Any]) -> tuple[TorchType, ...]:
+    return tuple(TorchType(str(value.type)) for value in values)
 
 
 class Module:
@@ -116,20 +119,14 @@ class Module:
             elif name == "func.call":
                 name = marked.get(op.attributes["callee"].value, name)
             if wanted(name):
-                found.append(Use(name, (), [], op))
-        return [self.current(use) for use in found]
-
-    @staticmethod
-    def current(use: Use) -> Use:
-        """With the operands that it has now, which change as other uses are replaced."""
-        operands: list[Any] = []
-        arguments = tuple(_argument(value, operands) for value in use.op.operands)
-        return Use(use.operator, arguments, operands, use.op)
+                arguments, operands = _read(op)
+                found.append(Use(name, arguments, _types(operands), _types(op.results), op))
+        return found
 
     def constants(self, use: Use) -> dict[int, Tensor]:
         """The data of the operands that are constant matrices of floats."""
         found = {}
-        for position, value in enumerate(self.current(use).operands):
+        for position, value in enumerate(_read(use.op)[1]):
             attribute = None
             if literal := defined_by(value, "torch.vtensor.literal"):
                 attribute = literal.attributes["value"]
@@ -159,7 +156,7 @@ class Module:
         self, use: Use, function: str, packings: Sequence[tuple[int, Any, Any]] = ()
     ) -> None:
         """Call `function` instead. A packing is an operand's position, a function and a key."""
-        operands, constants = self.current(use).operands, packings and self.constants(use)
+        operands, constants = _read(use.op)[1], packings and self.constants(use)
         with inside(use.op):
             for position, pack, form in packings:
                 operands[position] = self.weights.literal(constants[position], pack, form)  # type: ignore[arg-type]

@@ -64,7 +64,9 @@ class Weights:
                 kind = kind.removesuffix(TorchType.tensor((), data.dtype).element + ">")
                 kind += TorchType.tensor((), data.dtype).text.partition("],")[2]
             raw = data.reshape(-1).view(torch.uint8).numpy()
-            if data.numel() <= 1 or data.dtype == torch.bool:
+            # IREE puts a small constant into its kernel, and cannot widen a resource there.
+            is_narrow = data.itemsize < 4 and data.nbytes <= 1024
+            if data.numel() <= 1 or data.dtype == torch.bool or is_narrow:
                 listed = (
                     str(data.tolist()).lower()
                     if data.dtype == torch.bool

@@ -13,6 +13,7 @@ from wave_lang.targets.gpu.hardware import Gpu, gpu_named
 COMMON_FLAGS = [
     "--iree-input-demote-f64-to-f32=false",
     "--iree-opt-const-eval=false",
+    "--iree-opt-const-expr-hoisting=false",
     "--iree-opt-strip-assertions=false",
 ]
 

@@ -33,6 +33,7 @@ BASIC = ELEMENTWISE | {
     aten.expand.default,
     aten.full.default,
     aten.reshape.default,
+    aten.slice_scatter.default,
     aten.where.self,
     # Lowered by IREE
     aten.bmm.default,
@@ -42,9 +43,7 @@ BASIC = ELEMENTWISE | {
     aten.mm.default,
     aten.permute.default,
     aten.rand.default,
-    aten.randn.default,
     aten.slice.Tensor,
-    aten.slice_scatter.default,
     aten.squeeze.dim,
     aten.unsqueeze.default,
 }
@@ -105,7 +104,7 @@ def expand(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 def _if_empty(func: Any, args: Any, kwargs: Any, operands: Sequence[Any]) -> Any:
     """The results, if they have no elements."""
-    if not any(map(_is_empty, operands)) or not func._schema.returns:
+    if not any(map(_is_empty, operands)) or not func._schema.returns or func is aten.complex.default:
         return None
     with untraced():
         found = func(*args, **kwargs)

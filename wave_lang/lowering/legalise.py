@@ -44,6 +44,8 @@ def legalise(root: GraphModule, kept: Collection[Any] = ()) -> None:
         graph, mode, region = module.graph, fake_mode_of(module), Region(module)
         for node in graph.find_nodes(op="call_function", target=aten.as_strided.default):
             _reach_storage(node)
+        for node in graph.find_nodes(op="call_function", target=aten.masked_select.default):
+            _drop_false_bound(node)
         with mode, enable_python_dispatcher(), torch.no_grad():
             for node in list(graph.nodes):
                 node.meta.pop("tensor_meta", None)
@@ -95,6 +97,14 @@ def _reach_storage(node: Node) -> None:
     if isinstance(offset, int):
         offset -= value.storage_offset()
     node.args, node.kwargs = (stored, size, stride, offset), {}
+
+
+def _drop_false_bound(node: Node) -> None:
+    """PyTorch asserts that `masked_select` gives no more than it had before it was broadcast."""
+    size, had = node.meta["val"].shape[0], node.all_input_nodes[0].meta["val"].numel()
+    for check in node.graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
+        if f" {size} <= {had} " in str(check.args[1]):
+            node.graph.erase_node(check)
 
 
 def _visit(region: Region, node: Node, mode: FakeTensorMode) -> None:
@@ -158,20 +168,22 @@ def _traced(region: Region, node: Node) -> Any:
     tracer = Tracer(region, expand, name)
     args, kwargs = map_arg((node.args, node.kwargs), tracer.stand_in)
     with tracer.running():
-        found = node.target(*args, **kwargs)  # type: ignore[operator]
+        found = tracer.call(node.target, args, kwargs)
         wanted = node.meta.get("val")
         if isinstance(wanted, Tensor):
             return _conformed(found, wanted)
         used = [int(user.args[1]) for user in node.users]  # type: ignore[arg-type]
         if any(position >= len(found) for position in used):
             raise Unsupported("with more than its first result")
+        for refusal in (found[i] for i in used if isinstance(found[i], Unsupported)):
+            raise Unsupported(*refusal.args)
         return {i: _conformed(found[i], wanted[i]) for i in used}  # type: ignore[index]
 
 
 def _conformed(found: Tensor, wanted: Tensor) -> Tensor:
     """A rule need not be exact in the dtype, in sizes of 1, or in a result that is empty."""
     shape = shape_of(wanted.shape)
-    if 0 in shape:
+    if 0 in shape and shape_of(found.shape) != shape:
         return torch.zeros(wanted.shape, dtype=wanted.dtype)
     if shape_of(found.shape) != shape:
         if _long(found.shape) != _long(wanted.shape) and found.ndim != wanted.ndim:

@@ -137,6 +137,11 @@ class Tracer(TorchDispatchMode):
             self._aliased.update({id(x): x for x in pytree.tree_leaves((args[0], result))})
         return result
 
+    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Not through the dispatcher, so a rule may leave results out, or give an `Unsupported`."""
+        with untraced():
+            return self.__torch_dispatch__(func, (), args, kwargs)
+
     def _renamed(self, x: Tensor) -> Tensor:
         self.region.bind(other := _fresh(x), self.region.node_of(x))
         return other

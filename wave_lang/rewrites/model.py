@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from torch._export import config
 from torch.export import ExportedProgram
 from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 from torch.export.graph_signature import InputKind
@@ -47,7 +48,8 @@ def rewrite_model(program: ExportedProgram, table: Mapping[Any, Any]) -> Exporte
 def decomposed(program: ExportedProgram, table: Mapping[Any, Any]) -> ExportedProgram:
     """Functional, and with the operators that the rewrites look for left whole."""
     kept = (*_REWRITES, aten.silu.default)
-    with warnings.catch_warnings():
+    # The first form of a changed argument is the one that the importer knows.
+    with warnings.catch_warnings(), config.patch(enable_auto_functionalized_v2_for_export=False):
         # PyTorch warns of its own use of this class.
         warnings.filterwarnings("ignore", message=".*LeafSpec", category=FutureWarning)
         found: ExportedProgram = program.run_decompositions(

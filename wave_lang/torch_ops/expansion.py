@@ -19,7 +19,7 @@ from wave_lang.torch_ops.custom import REGISTERED
 def expand_custom_ops(module: Module) -> None:
     uses = module.uses(REGISTERED.__contains__)
     for use in uses:
-        _expand(module, module.current(use))
+        _expand(module, use)
     if uses:
         module.remove_unused()
 

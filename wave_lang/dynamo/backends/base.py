@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import Any
 
 import torch
@@ -33,7 +35,10 @@ def _compiler(graph: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Any
                 Tensor, lambda x: x.new_empty_strided(x.shape, x.stride()), given
             )
             target = getattr(machine_of(device), "name", "cpu")
-            compiled = aot.export(graph, args=examples).compile(None, target=target)
+            # In a thread of its own, as this one has the dispatcher set up for a compiled call.
+            with ThreadPoolExecutor(1) as pool:
+                exported = pool.submit(copy_context().run, aot.export, graph, args=examples).result()
+            compiled = exported.compile(None, target=target)
             models[key] = aot.load(compiled.map_memory())
         return pytree.tree_map_only(Tensor, lambda x: x.to(device), models[key](*given))
 

@@ -116,6 +116,25 @@ def atan2(code: Code, y: Value, x: Value) -> Value:
     return code.op("math.copysign", code.select(is_left, _sub(code, math.pi, angle), angle), y)
 
 
+def _halves(code: Code, x: Value) -> tuple[Value, Value]:
+    """Two numbers of about half the bits each, whose sum is `x`."""
+    bits = code.op("arith.andi", code.convert("bitcast", x, "i64"), -(1 << 27))
+    high = code.convert("bitcast", bits, "f64")
+    return high, _sub(code, x, high)
+
+
+def fmod(code: Code, a: Value, b: Value) -> Value:
+    """Exact for quotients up to 2**100. Each round takes off a multiple whose product is exact."""
+    rest, size = code.op("math.absf", a), code.op("math.absf", b)
+    high, low = _halves(code, size)
+    for _ in range(5):
+        times = _halves(code, code.op("math.floor", _div(code, rest, size)))[0]
+        less = _sub(code, _sub(code, rest, _mul(code, times, high)), _mul(code, times, low))
+        rest = code.select(code.compare("oeq", times, 0.0), rest, less)
+    rest = code.select(code.compare("olt", rest, 0.0), _add(code, rest, size), rest)
+    return code.op("math.copysign", rest, a)
+
+
 def power(code: Code, x: Value, y: Value) -> Value:
     size = code.op("math.absf", x)
     result = exp(code, _mul(code, y, logarithm(code, size, math.e)))

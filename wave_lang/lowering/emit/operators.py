@@ -210,6 +210,17 @@ def _reshape(code: TensorCode, result: TorchType, x: Given, given: Any) -> Tenso
     return code.reshape(x.value, result.shape or (), sizes)
 
 
+@_lowers("aten.slice_scatter")
+def _slice_scatter(
+    code: TensorCode, result: TorchType, x: Given, values: Given, dim: int, start: Any, _: Any, step: Any
+) -> TensorValue:
+    axis = dim % len(x.value.shape)
+    size = x.value.shape[axis] or code.variable(code.tensor_size(x.value, axis))
+    at = code.variable(_index(code, start), signed=True) if isinstance(start, Given) else index.wrap(start or 0)
+    at = index.minimum(index.select(index.less(at, 0), index.maximum(at + size, 0), at), size)
+    return code.insert(x.value, values.value, axis, code.index(at), _index(code, step))
+
+
 def _combined(code: TensorCode, name: str, dtype: torch.dtype, a: Value, b: Value) -> Value:
     if name == "copy":
         return a
@@ -233,7 +244,8 @@ def _reduce(name: str, code: TensorCode, result: TorchType, x: Given, dims: Any)
             return code.op(f"arith.{name}f", element, total)
         return apply(code, name, element, total)
 
-    total = code.generic([(x.value, range(rank))], (output, kept), rank, body)
+    # Fused with a use such as `total[:, None] * total`, IREE would compute only the diagonal.
+    total = code.settled(code.generic([(x.value, range(rank))], (output, kept), rank, body))
     if dtype == result.dtype:
         return total
     return code.map([total], shape, result.element, lambda y: convert(code, y, dtype, result.dtype))

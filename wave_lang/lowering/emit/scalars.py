@@ -81,13 +81,17 @@ def _signs_differ(code: Code, rest: Value, divisor: Value) -> Value:
     return code.op("arith.andi", differ, code.compare(unequal, rest, 0))
 
 
+def _float_fmod(code: Code, a: Value, b: Value) -> Value:
+    return doubles.fmod(code, a, b) if a.element == "f64" else code.op("arith.remf", a, b)
+
+
 def _float_remainder(code: Code, a: Value, b: Value) -> Value:
-    rest = code.op("arith.remf", a, b)
+    rest = _float_fmod(code, a, b)
     return code.select(_signs_differ(code, rest, b), code.op("arith.addf", rest, b), rest)
 
 
 def _float_floor_divide(code: Code, a: Value, b: Value) -> Value:
-    rest = code.op("arith.remf", a, b)
+    rest = _float_fmod(code, a, b)
     whole = _round(code, code.op("arith.divf", code.op("arith.subf", a, rest), b))
     whole = code.select(_signs_differ(code, rest, b), code.op("arith.subf", whole, 1.0), whole)
     return code.select(code.compare("oeq", b, 0.0), code.op("arith.divf", a, b), whole)
@@ -146,7 +150,7 @@ _FLOAT: dict[str, Rule] = {
     **{name: _op(f"math.{name}") for name in ("sqrt", "floor", "ceil", "copysign")},
     **{name: _compare("une" if name == "ne" else f"o{name}") for name in COMPARISONS},
     "abs": _op("math.absf"),
-    "fmod": _op("arith.remf"),
+    "fmod": _float_fmod,
     "remainder": _float_remainder,
     "floor_divide": _float_floor_divide,
     "trunc_divide": lambda code, a, b: _trunc(code, code.op("arith.divf", a, b)),

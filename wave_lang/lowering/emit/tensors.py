@@ -38,6 +38,11 @@ class TensorCode(HostCode):
         """The same value, but what is computed from it stays in the current region."""
         return replace(x, depth=self.depth)
 
+    def settled(self, x: TensorValue) -> TensorValue:
+        """The same tensor, but nothing is fused across it. IREE drops the copy later."""
+        text = f"flow.tensor.clone {x.name} : {x.type}{self._sizes(x)}"
+        return self.tensor(text, x.shape, x.element)
+
     def position(self, loop: int) -> Value:
         return self.fixed(f"linalg.index {loop} : index", "index")
 
@@ -107,14 +112,16 @@ class TensorCode(HostCode):
         self, target: TensorValue, places: TensorValue, values: TensorValue, body: Body
     ) -> TensorValue:
         """Of vectors, in order. `body` gets the new value and the old."""
+        target, places, values = map(self.settled, (target, places, values))
         head = (
             "iree_linalg_ext.scatter dimension_map = [0] unique_indices(false) "
             f"ins({_operands([values, places])}) outs({_operands([target])})"
         )
-        return self._with_body(head, [target.element] * 2, body, [target])
+        return self.settled(self._with_body(head, [target.element] * 2, body, [target]))
 
     def scan(self, x: TensorValue, body: Body) -> TensorValue:
         """Along the rows of a matrix."""
+        x = self.settled(x)
         output, total = (
             self.empty(shape, x.element, lambda axis: self.tensor_size(x, axis))
             for shape in (x.shape, x.shape[:1])
@@ -123,7 +130,17 @@ class TensorCode(HostCode):
             f"iree_linalg_ext.scan dimension(1) inclusive(true) ins({_operands([x])}) "
             f"outs({_operands([output, total])})"
         )
-        return self._with_body(head, [x.element] * 2, body, [output, total])
+        return self.settled(self._with_body(head, [x.element] * 2, body, [output, total]))
+
+    def insert(
+        self, x: TensorValue, values: TensorValue, axis: int, start: Value, step: Value
+    ) -> TensorValue:
+        x, values = self.settled(x), self.settled(values)
+        sizes = [self.tensor_size(values, i) if n is None else n for i, n in enumerate(values.shape)]
+        starts, steps = ([own if i == axis else usual for i in range(len(sizes))] for own, usual in ((start, 0), (step, 1)))
+        where = " ".join(f"[{', '.join(map(str, part))}]" for part in (starts, sizes, steps))
+        text = f"tensor.insert_slice {values.name} into {x.name}{where} : {values.type} into {x.type}"
+        return self.settled(self.tensor(text, x.shape, x.element))
 
     def leading(self, x: TensorValue, count: Value) -> TensorValue:
         """The first elements of a vector."""

@@ -183,17 +183,15 @@ def orthogonal_columns(x: Tensor, carried: int = 0) -> Tensor:
     return x if is_true(x.numel() == 0) else repeat(turn, zero == 0, zero, zero, x)[-1]
 
 
-_SIGNS = "with its vectors, whose signs would not be LAPACK's"
+_VECTORS = Unsupported("with its vectors, whose signs would not be LAPACK's")
 
 
 @rule(aten._linalg_svd.default)
 @in_double
 def singular_values(x: Tensor, full: Any = False, compute_uv: bool = True, **_: Any) -> Any:
-    if compute_uv:
-        raise Unsupported(_SIGNS)
     tall = x if x.shape[-2] >= x.shape[-1] else x.mT
     values = torch.linalg.vector_norm(orthogonal_columns(tall), 2, -2)
-    return x.new_zeros([0]), values.sort(-1, descending=True)[0], x.new_zeros([0])
+    return _VECTORS, values.sort(-1, descending=True)[0], _VECTORS
 
 
 def symmetric(x: Tensor, upper: bool = False) -> Tensor:
@@ -205,9 +203,7 @@ def symmetric(x: Tensor, upper: bool = False) -> Tensor:
 @in_double
 def eigenvalues(x: Tensor, triangle: str = "L", compute_v: bool = True) -> Any:
     """Shifted until none is negative, they are the singular values."""
-    if compute_v:
-        raise Unsupported(_SIGNS)
     x = symmetric(x, triangle.upper() == "U")
     shift = torch.linalg.vector_norm(x, 2, (-2, -1), keepdim=True)
     values = singular_values(x + shift * identity(x, *x.shape[-2:]), False, False)[1]
-    return values.flip(-1) - shift[..., 0], x.new_zeros([0])
+    return values.flip(-1) - shift[..., 0], _VECTORS

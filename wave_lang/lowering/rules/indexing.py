@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -218,7 +219,7 @@ def _unravelled(flat: Tensor, shape: Sequence[Any]) -> Tensor:
     if not shape:
         return flat.new_zeros([flat.shape[0], 0])
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    return torch.stack([flat // k % n for k, n in zip(strides, shape, strict=True)], 1)
+    return torch.stack([flat // torch.sym_max(k, 1) % torch.sym_max(n, 1) for k, n in zip(strides, shape, strict=True)], 1)
 
 
 @rule(aten.nonzero)
@@ -308,3 +309,28 @@ def _renormalised(table: Tensor, indices: Tensor, max_norm: float, norm_type: fl
 
 
 rule(aten.embedding_renorm)(_renormalised)
+
+
+def _source(grid: Tensor, size: Any, padding: int, aligns: bool) -> Tensor:
+    """From -1 to 1, to a place among the elements. The paddings are zeros, border and reflection."""
+    at = (grid + 1) / 2 * (size - 1) if aligns else ((grid + 1) * size - 1) / 2
+    if padding == 2:
+        low, span = (0, size - 1) if aligns else (-0.5, size)
+        folded = (at - low).abs() % (2 * span)
+        at = torch.minimum(folded, 2 * span - folded).nan_to_num(0) + low
+    return at.clamp(0, size - 1) if padding else at
+
+
+@rule(aten.grid_sampler_3d)
+def grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, aligns: bool) -> Any:
+    taps = []
+    for axis, size in enumerate(x.shape[2:]):
+        at = _source(grid[:, None, ..., 2 - axis], size, padding, aligns)
+        below = at.floor()
+        pairs = [(at.round(), 1)] if mode else [(below, below + 1 - at), (below + 1, at - below)]
+        taps.append(
+            [(i.long().clamp(0, size - 1), ((i >= 0) & (i < size)) * share) for i, share in pairs]
+        )
+    images = coordinates(x.shape)[:2]
+    corners = (zip(*corner, strict=True) for corner in itertools.product(*taps))
+    return sum(primitives.take(x, [*images, *at]) * math.prod(shares) for at, shares in corners)

@@ -1,10 +1,11 @@
-"""Pooling and its gradients, one axis at a time."""
+"""Pooling, its gradients and smooth resizing, one axis at a time."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from wave_lang.lowering.rules.common import (
     aten,
+    fixed,
     iota,
     limits,
     merged,
@@ -173,3 +175,37 @@ def _register(rank: int) -> None:
 
 _register(2)
 _register(3)
+
+
+def _triangle(x: Tensor) -> Tensor:
+    return (1 - x).clamp(min=0)
+
+
+def _cubic(x: Tensor) -> Tensor:
+    far = (((x - 5) * x + 8) * x - 4) * -0.5
+    return torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, torch.where(x < 2, far, 0))
+
+
+def _smoothed(
+    weight: Any, reach: int, x: Tensor, counts: Sequence[Any], aligns: bool, *scales: Any
+) -> Tensor:
+    """Resizing with a filter that widens as the image shrinks."""
+    y = x.to(torch.promote_types(x.dtype, torch.float32))
+    for axis, count, wish in zip((-2, -1), counts, (*scales, None, None), strict=False):
+        size = fixed(x.shape[axis])
+        scale = (size - 1) / max(fixed(count) - 1, 1) * (count > 1) if aligns else 1 / wish if wish else size / fixed(count)
+        if size == count:
+            continue
+        support, centres = reach * max(scale, 1), (iota(count) + 0.5).double() * scale
+        starts = (centres - support + 0.5).long().clamp(min=0)
+        ends = (centres + support + 0.5).long().clamp(max=size)
+        own = Windows.of(starts, ends, 2 * math.ceil(support) + 1, size)
+        weights = weight(((own.places - centres[:, None] + 0.5) / max(scale, 1)).abs()) * own.is_inside
+        total = weights.sum(1, keepdim=True)
+        weights = (weights / torch.where(total == 0, 1, total)).to(y.dtype)
+        y = (own.over(y, axis, 0) * own.spread(weights, axis)).sum(axis)
+    return y.to(x.dtype) if x.is_floating_point() else y.round().clamp(*limits(x.dtype)).to(x.dtype)
+
+
+rule(aten._upsample_bilinear2d_aa.default)(partial(_smoothed, _triangle, 1))
+rule(aten._upsample_bicubic2d_aa.default)(partial(_smoothed, _cubic, 2))

@@ -1,13 +1,14 @@
-"""Random numbers, from IREE's uniform and normal ones. They do not follow PyTorch's seed."""
+"""Random numbers, from IREE's uniform ones. They do not follow PyTorch's seed."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from wave_lang.lowering.rules.common import aten, iota, number, rule
+from wave_lang.lowering.rules.common import aten, is_true, rule
 from wave_lang.lowering.tracer import require
 
 
@@ -18,21 +19,35 @@ def _like(func: Any) -> Any:
     return draw
 
 
-def _drawn(func: Any) -> None:
-    """IREE draws only f32 and f64, and no tensor of rank 0."""
+@rule(aten.rand.default)
+def rand(sizes: Any, *, dtype: Any = None, **_: Any) -> Any:
+    """IREE draws only f32 and f64, and at least one of them along an axis."""
+    dtype = dtype or torch.get_default_dtype()
+    if is_true(math.prod(sizes) == 0):
+        return torch.zeros(sizes, dtype=dtype)
+    if sizes and dtype.itemsize >= 4:
+        return NotImplemented
+    found = torch.rand(sizes or [1], dtype=torch.promote_types(dtype, torch.float32))
+    return found.reshape(sizes).clamp(max=1 - torch.finfo(dtype).eps / 2).to(dtype)
 
-    @rule(func)
-    def draw(sizes: Any, *, dtype: Any = None, **_: Any) -> Any:
-        dtype = dtype or torch.get_default_dtype()
-        if sizes and dtype.itemsize >= 4:
-            return NotImplemented
-        found = func(sizes or [1], dtype=torch.promote_types(dtype, torch.float32)).reshape(sizes)
-        is_unit = func is aten.rand.default
-        return (found.clamp(max=1 - torch.finfo(dtype).eps / 2) if is_unit else found).to(dtype)
+
+@rule(aten.randn.default)
+def randn(sizes: Any, *, dtype: Any = None, **_: Any) -> Tensor:
+    """As Box and Muller have it."""
+    radius, turn = (torch.rand(sizes, dtype=torch.float64) for _ in range(2))
+    found = torch.sqrt(-2 * torch.log(1 - radius)) * torch.cos(2 * math.pi * turn)
+    return found.to(dtype or torch.get_default_dtype())
 
 
-_drawn(aten.rand.default)
-_drawn(aten.randn.default)
+@rule(aten.normal)
+def normal(mean: Any, deviation: Any = 1.0, sizes: Any = None, **_: Any) -> Any:
+    tensors = [x for x in (mean, deviation) if isinstance(x, Tensor)]
+    sizes = torch.broadcast_shapes(*(x.shape for x in tensors)) if tensors else sizes
+    return torch.randn(sizes, dtype=torch.float64) * deviation + mean
+
+
+rule(aten.normal.float_float)(normal)
+rule(aten.normal_functional)(lambda x, mean=0.0, std=1.0, **_: torch.randn_like(x) * std + mean)
 rule(aten.rand_like.default)(_like(torch.rand))
 rule(aten.randn_like.default)(_like(torch.randn))
 

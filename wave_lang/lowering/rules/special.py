@@ -192,3 +192,61 @@ rule(aten.special_i1)(in_double(partial(_i, 1)))
 rule(aten.special_spherical_bessel_j0)(
     in_double(lambda x: torch.where(x == 0, 1, torch.where(x.abs() == math.inf, 0, x.sin() / x)))
 )
+
+
+def _incomplete_gamma(a: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The lower part from its series, and the upper from its continued fraction, each where quick."""
+    a, x = torch.broadcast_tensors(a, x)
+    is_low = x < a + 1
+
+    def level(n: Tensor, series: Tensor, fraction: Tensor) -> list[Tensor]:
+        fraction = x + (2 * n - 1) - a - n * (n - a) / fraction
+        return [n > 1, n - 1, 1 + series * x / (a + n), fraction]
+
+    depth = (100 + 10 * torch.where(a < 1e8, a, 0).clamp(min=0).amax().sqrt()).ceil()
+    _, series, fraction = repeat(level, depth > 0, depth, torch.ones_like(x), x + 2 * depth + 1 - a)
+    part = torch.exp(a * torch.log(x) - x - lgamma(a)) * torch.where(is_low, series / a, 1 / fraction)
+    part = torch.where((a == math.inf) ^ (x == math.inf), 0, part)
+    part = torch.where((a == 0) & (x > 0), 1.0 * is_low, part)
+    part = torch.where((a < 0) | (x < 0) | ((a >= 1e8) & ((x / a - 1).abs() < 0.5)), math.nan, part)
+    return torch.where(is_low, part, 1 - part), torch.where(is_low, 1 - part, part)
+
+
+rule(aten.igamma)(in_double(lambda a, x: _incomplete_gamma(a, x)[0]))
+rule(aten.igammac)(in_double(lambda a, x: _incomplete_gamma(a, x)[1]))
+
+
+def _recurrence(first: Any, following: Any, x: Any, n: Any) -> Tensor:
+    """The polynomial of degree `n`. That of degree 0 is 1, and a negative degree gives 0."""
+    x, n = torch.broadcast_tensors(number(x, torch.float64), number(n, torch.int64))
+
+    def step(k: Tensor, older: Tensor, old: Tensor) -> list[Tensor]:
+        return [k + 1 < n.amax(), k + 1, old, torch.where(k < n, following(k, x, old, older), old)]
+
+    found = repeat(step, n.amax() > 1, number(1, torch.int64), torch.ones_like(x), first(x))[-1]
+    return torch.where(n > 0, found, n == 0)
+
+
+_POLYNOMIALS: dict[str, tuple[Any, Any]] = {
+    "hermite_polynomial_h": (lambda x: 2 * x, lambda k, x, p, q: 2 * x * p - 2 * k * q),
+    "hermite_polynomial_he": (lambda x: x, lambda k, x, p, q: x * p - k * q),
+    "laguerre_polynomial_l": (lambda x: 1 - x, lambda k, x, p, q: ((2 * k + 1 - x) * p - k * q) / (k + 1)),
+    "legendre_polynomial_p": (lambda x: x, lambda k, x, p, q: ((2 * k + 1) * x * p - k * q) / (k + 1)),
+}
+
+
+def _add_chebyshev(kind: str, slope: int, offset: int) -> None:
+    _POLYNOMIALS[f"chebyshev_polynomial_{kind}"] = (
+        lambda x: slope * x + offset,
+        lambda k, x, p, q: 2 * x * p - q,
+    )
+    _POLYNOMIALS[f"shifted_chebyshev_polynomial_{kind}"] = (
+        lambda x: slope * (2 * x - 1) + offset,
+        lambda k, x, p, q: (4 * x - 2) * p - q,
+    )
+
+
+for _kind in (("t", 1, 0), ("u", 2, 0), ("v", 2, -1), ("w", 2, 1)):
+    _add_chebyshev(*_kind)
+for _name, _parts in _POLYNOMIALS.items():
+    rule(getattr(aten, f"special_{_name}"))(in_double(partial(_recurrence, *_parts)))

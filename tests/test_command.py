@@ -1,0 +1,92 @@
+"""The `wave-lang` command."""
+
+import os
+import signal
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from helpers import close
+from torch.export import Dim
+
+from wave_lang import aot
+from wave_lang._cli.main import main
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = torch.nn.Linear(4, 3).requires_grad_(False)
+    shapes = ({0: Dim("n", max=50)},)
+    torch.export.save(torch.export.export(model, (torch.ones(2, 4),), dynamic_shapes=shapes), "net.pt2")
+    return model
+
+
+def test_export_inspect_and_bench(model, capsys):
+    assert main(["export", "net.pt2", "--parameters", "net.irpa"]) == 0
+    x = torch.randn(9, 4)
+    close(aot.load("net.vmfb", parameters="net.irpa")(x), model(x))
+    assert main(["inspect", "net.vmfb"]) == main(["inspect", "net.irpa"]) == 0
+    bench = ["bench", "net.vmfb", "--parameters", "net.irpa", "--size"]
+    assert main([*bench, "input.0=7"]) == 0
+    printed = capsys.readouterr().out
+    for part in ("input: float32[n0, 4]", "to 50", "weight: float32[3, 4]", "input=[7, 4]", "median"):
+        assert part in printed
+    for wrong, problem in [("input.0=51", "at most 50"), ("x.0=1", "choose among input.0")]:
+        assert main([*bench, wrong]) == 1
+        assert problem in capsys.readouterr().err
+
+
+def test_a_hugging_face_model(tmp_path):
+    config = transformers.LlamaConfig(
+        vocab_size=30, hidden_size=16, intermediate_size=24, num_hidden_layers=1, num_attention_heads=4, num_key_value_heads=2
+    )
+    model = transformers.LlamaForCausalLM(config).eval().requires_grad_(False)
+    model.save_pretrained(tmp_path / "tiny")
+    assert main(["export", str(tmp_path / "tiny"), "-o", str(tmp_path / "tiny.vmfb")]) == 0
+    loaded = aot.load(tmp_path / "tiny.vmfb")
+    for shape in ((1, 1), (3, 13)):
+        inputs = {"input_ids": torch.randint(30, shape), "attention_mask": torch.ones(shape).long()}
+        close(loaded(**inputs)["logits"], model(**inputs).logits)
+
+
+class Trap:
+    def __reduce__(self):
+        return os.mkdir, ("unpickled",)
+
+
+def test_bad_input_leaves_every_file_as_it_was(model, capsys):
+    Path("old.vmfb").write_text("old")
+    Path("cut.pt2").write_bytes(Path("net.pt2").read_bytes()[:500])
+    with zipfile.ZipFile("net.pt2") as good, zipfile.ZipFile("trap.pt2", "w") as bad:
+        for name in good.namelist():
+            with bad.open(name, "w") as file:
+                torch.save(Trap(), file) if "sample_inputs" in name else file.write(good.read(name))
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    for arguments, problem in [
+        ("export cut.pt2 -o old.vmfb", "cannot be read"),
+        ("export trap.pt2 -o old.vmfb", "cannot be read"),
+        ("export absent.pt2", "No such file"),
+        ("export net.pt2 -o net.pt2", "the same"),
+        ("export net.pt2 -o nowhere/x.vmfb", "nowhere/x.vmfb"),
+        ("export net.pt2 --target-cpu z80", "target_cpu is 'z80'"),
+        ("inspect old.vmfb", "not a VMFB"),
+    ]:
+        assert main(arguments.split()) == 1
+        assert problem in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_an_interrupt_leaves_nothing_behind(model, tmp_path_factory):
+    scratch = tmp_path_factory.mktemp("scratch")
+    command = [Path(sys.executable).with_name("wave-lang"), "export", "net.pt2", "--parameters", "w.irpa"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, env=os.environ | {"TMPDIR": str(scratch)}) as process:
+        next(line for line in process.stderr if b"Compiling" in line)
+        process.send_signal(signal.SIGINT)
+        assert process.stderr.read().strip() == b"wave-lang: interrupted"
+    assert process.returncode == 130
+    assert os.listdir() == ["net.pt2"] and not [x for x in scratch.rglob("*") if x.is_file()]
