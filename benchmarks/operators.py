@@ -112,14 +112,23 @@ def attempt(op, samples):
 
 
 def outcomes(op, samples):
-    """A batch that fails is halved, until one sample shows how."""
+    """A batch that fails is halved, until one sample shows how. Of a refused one, two are tried."""
     status, detail = attempt(op, samples)
     if status in ("pass", "unchecked") or len(samples) == 1:
         shown = pytree.tree_map_only(torch.Tensor, lambda x: list(x.shape), samples[0])
         yield status, len(samples), detail and f"{detail[:1500]} <- {shown}"
+    elif status == "refused":
+        yield from outcomes(op, samples[:1])
+        yield from outcomes(op, samples[-1:])
+        yield status, len(samples), detail
     else:
-        yield from outcomes(op, samples[: len(samples) // 2])
-        yield from outcomes(op, samples[len(samples) // 2 :])
+        found = []
+        for half in (samples[: len(samples) // 2], samples[len(samples) // 2 :]):
+            for outcome in outcomes(op, half):
+                found.append(outcome[0])
+                yield outcome
+        if status != "not exportable" and status not in found:
+            yield status, len(samples), f"only in a batch: {detail[:1500]}"
 
 
 def check(name, most=None):
@@ -128,15 +137,15 @@ def check(name, most=None):
     samples = [((x.input, *x.args), x.kwargs) for x in op.sample_inputs("cpu", torch.float32)]
     if most and len(samples) > most:
         samples = random.Random(0).sample(samples, most)
-    found, failures = [], 0
-    for first in range(0, len(samples), BATCH):
-        for outcome in outcomes(op, samples[first : first + BATCH]) if failures < 3 else ():
-            found.append(outcome)
-            passed = any(status == "pass" for status, _, _ in found)
-            failures += outcome[0] in ("crash", "wrong", "refused") or not passed
-            if failures >= 3 and outcome[0] not in ("pass", "unchecked"):
-                break
-        failures *= not all(status in ("pass", "unchecked") for status, _, _ in found)
+    batches = (samples[first : first + BATCH] for first in range(0, len(samples), BATCH))
+    found = []
+    for outcome in (x for batch in batches for x in outcomes(op, batch)):
+        found.append(outcome)
+        is_hopeless = [x[0] for x in found] == ["not exportable"] * BATCH
+        if outcome[0] in ("crash", "wrong") or is_hopeless:
+            break
+        if outcome[0] == "refused" and outcome[1] > 1:
+            break
     status, _, detail = min(
         found or [("not exportable", 0, "")], key=lambda x: WORST_FIRST.index(x[0])
     )

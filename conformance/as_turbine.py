@@ -28,7 +28,9 @@ SAMPLES = ("_jinja_test_ops", "_str_format_test_ops", "conv_fwd", "insert_slice"
 class Renamed(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name, path=None, target=None):
         if name in (f"{THEIRS}.ops.{sample}" for sample in SAMPLES):
-            return importlib.util.spec_from_file_location(name, Path(*name.split(".")).resolve().with_suffix(".py"))
+            return importlib.util.spec_from_file_location(
+                name, Path(*name.split(".")).resolve().with_suffix(".py")
+            )
         is_theirs = f"{name}.".startswith(f"{THEIRS}.")
         return importlib.util.spec_from_loader(name, self) if is_theirs else None
 
@@ -49,4 +51,6 @@ sys.modules[f"{THEIRS}.runtime.op_reg.compiler"] = types.SimpleNamespace(
 )
 # IREE has since dropped an operation that two of the sample templates use.
 read = impl_helper._FileLoader._text
-impl_helper._FileLoader._text = lambda *x: read(*x).replace("linalg.add", "linalg.elementwise <add>")
+impl_helper._FileLoader._text = lambda *x: read(*x).replace(
+    "linalg.add", "linalg.elementwise <add>"
+)

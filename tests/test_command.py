@@ -22,7 +22,9 @@ def model(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = torch.nn.Linear(4, 3).requires_grad_(False)
     shapes = ({0: Dim("n", max=50)},)
-    torch.export.save(torch.export.export(model, (torch.ones(2, 4),), dynamic_shapes=shapes), "net.pt2")
+    torch.export.save(
+        torch.export.export(model, (torch.ones(2, 4),), dynamic_shapes=shapes), "net.pt2"
+    )
     return model
 
 
@@ -34,7 +36,13 @@ def test_export_inspect_and_bench(model, capsys):
     bench = ["bench", "net.vmfb", "--parameters", "net.irpa", "--size"]
     assert main([*bench, "input.0=7"]) == 0
     printed = capsys.readouterr().out
-    for part in ("input: float32[n0, 4]", "to 50", "weight: float32[3, 4]", "input=[7, 4]", "median"):
+    for part in (
+        "input: float32[n0, 4]",
+        "to 50",
+        "weight: float32[3, 4]",
+        "input=[7, 4]",
+        "median",
+    ):
         assert part in printed
     for wrong, problem in [("input.0=51", "at most 50"), ("x.0=1", "choose among input.0")]:
         assert main([*bench, wrong]) == 1
@@ -43,7 +51,12 @@ def test_export_inspect_and_bench(model, capsys):
 
 def test_a_hugging_face_model(tmp_path):
     config = transformers.LlamaConfig(
-        vocab_size=30, hidden_size=16, intermediate_size=24, num_hidden_layers=1, num_attention_heads=4, num_key_value_heads=2
+        vocab_size=30,
+        hidden_size=16,
+        intermediate_size=24,
+        num_hidden_layers=1,
+        num_attention_heads=4,
+        num_key_value_heads=2,
     )
     model = transformers.LlamaForCausalLM(config).eval().requires_grad_(False)
     model.save_pretrained(tmp_path / "tiny")
@@ -83,8 +96,16 @@ def test_bad_input_leaves_every_file_as_it_was(model, capsys):
 
 def test_an_interrupt_leaves_nothing_behind(model, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("scratch")
-    command = [Path(sys.executable).with_name("wave-lang"), "export", "net.pt2", "--parameters", "w.irpa"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, env=os.environ | {"TMPDIR": str(scratch)}) as process:
+    command = [
+        Path(sys.executable).with_name("wave-lang"),
+        "export",
+        "net.pt2",
+        "--parameters",
+        "w.irpa",
+    ]
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, env=os.environ | {"TMPDIR": str(scratch)}
+    ) as process:
         next(line for line in process.stderr if b"Compiling" in line)
         process.send_signal(signal.SIGINT)
         assert process.stderr.read().strip() == b"wave-lang: interrupted"

@@ -61,7 +61,9 @@ def test_intrinsics_with_dynamic_shapes():
             part = IREE.tensor_slice(x, (start, count), (0, 4))
             canvas = IREE.tensor_splat(rows + 1, 4, value=rows, dtype=torch.float32)
             found = IREE.tensor_update(canvas, part, 1, 0)
-            return IREE.tensor_reshape(found, 2, (rows + 1) * 2), IREE.tensor_dim(part, 0, dtype=torch.int32)
+            return IREE.tensor_reshape(found, 2, (rows + 1) * 2), IREE.tensor_dim(
+                part, 0, dtype=torch.int32
+            )
 
     model, x = loaded(Blocks), torch.randn(5, 4)
     expected = torch.full((6, 4), 5.0)
@@ -150,4 +152,6 @@ def test_mistakes_in_a_class():
     with pytest.raises(OptionError, match="import_to"):
         CompiledModule.create_from_dict("Empty", {})(import_to="half")
     with pytest.raises(AttributeError, match="cannot call each other"):
-        CompiledModule.create_from_dict("Calls", {"f": lambda self: None, "g": lambda self: self.f()})()
+        CompiledModule.create_from_dict(
+            "Calls", {"f": lambda self: None, "g": lambda self: self.f()}
+        )()

@@ -19,7 +19,8 @@ from wave_lang.transforms.merger import Merger
 register = CustomOp.register(library=def_library("test_custom_ops"))
 
 ADD = """
-util.func private @add_{{ factor }}(%x: tensor<?xf32>, %y: tensor<?xf32>, %n: i64) -> tensor<?xf32> {
+util.func private @add_{{ factor }}(%x: tensor<?xf32>, %y: tensor<?xf32>, %n: i64)
+    -> tensor<?xf32> {
   %sum = linalg.generic {indexing_maps = [affine_map<(i) -> (i)>, affine_map<(i) -> (i)>],
       iterator_types = ["parallel"]} ins(%y : tensor<?xf32>) outs(%x : tensor<?xf32>) {
   ^bb0(%b: f32, %a: f32):
@@ -41,7 +42,10 @@ def test_an_operator_from_a_template(tmp_path):
 
     @register
     class accumulate(CustomOp):
-        signature = "accumulate(Tensor(a!) x, Tensor[] ys, SymInt n, Tensor? z=None, *, float factor=2.0) -> Tensor"
+        signature = (
+            "accumulate(Tensor(a!) x, Tensor[] ys, SymInt n, Tensor? z=None, *, float factor=2.0)"
+            " -> Tensor"
+        )
 
         def select(self, sel):
             sel.return_tensor(sel.arg_tensor(0, inplace_tied=True).t)
@@ -80,7 +84,9 @@ def test_an_operator_that_wraps_a_kernels_mlir():
             subs = {N: ksel.arg_descs[0].t.shape[1]}
             text = build(softmax(), "cpu", subs, [M], func_name="rows", compile_to_mlir=True).asm
             module = ir.Module.parse(get_wave_module_body_asm(ir.Module.parse(text)))
-            merger = Merger(module.operation, kb.module_body.owner, target_symbol_table=kb.symbol_table)
+            merger = Merger(
+                module.operation, kb.module_body.owner, target_symbol_table=kb.symbol_table
+            )
             merger.merge()
             function = kb.symbol_table[merger.translate_symbol("rows")]
             kb.yield_results(*impl_helper.call_function(function, *kb.arg_bindings))
@@ -89,7 +95,10 @@ def test_an_operator_that_wraps_a_kernels_mlir():
         half = x[:, :10].contiguous()
         return wrapped(x, torch.empty_like(x)), wrapped(half, torch.empty_like(half))
 
-    loaded, x = compiled(Function(function), torch.randn(3, 20), shapes=({0: Dim("n")},)), torch.randn(70, 20)
+    loaded, x = (
+        compiled(Function(function), torch.randn(3, 20), shapes=({0: Dim("n")},)),
+        torch.randn(70, 20),
+    )
     for call in (function, loaded):
         close(call(x), (x.softmax(1), x[:, :10].softmax(1)))
 
@@ -121,7 +130,9 @@ def test_a_wrong_generate_is_named(body, problem):
 def test_irees_own_operators(capfd):
     def function(x):
         ops.iree.trace_tensor("seen", x)
-        moved = ops.iree.barrier_on_logical_device("1", ops.iree.transfer_to_logical_device("1", x + 1))
+        moved = ops.iree.barrier_on_logical_device(
+            "1", ops.iree.transfer_to_logical_device("1", x + 1)
+        )
         return ops.iree.compute_barrier_end(ops.iree.compute_barrier_start(moved) * 2)
 
     x = torch.tensor([1.0, 2.0, 3.0])

@@ -13,7 +13,7 @@ from torch.export import Dim
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
 from wave_lang import aot
-from wave_lang.errors import ArgumentError, CompileError, ConstraintError, ExportError, LoadError
+from wave_lang.errors import ArgumentError, CompileError, ConstraintError, LoadError
 from wave_lang.launch import host
 
 TOOLS = Path(sys.executable).parent
@@ -105,7 +105,7 @@ def test_the_vmfb_runs_under_stock_iree(block, tmp_path):
     ],
 )
 def test_the_guards_hold_under_stock_iree(block, x, flags, problem):
-    inputs = (f"--input={kind}=1" for kind in (x, flags, "f32"))
+    inputs = (f"--input={kind}" for kind in (x, flags, "f32=1"))
     command = [TOOLS / "iree-run-module", f"--module={block[2]}", "--function=main", *inputs]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode > 0 and problem in done.stderr

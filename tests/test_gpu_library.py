@@ -156,7 +156,8 @@ def test_a_model_exports_with_its_own_kernel(target):
     def forward(linear, norm, x):
         heads = norm(linear(x).relu()).view(1, -1, 2, 16).transpose(1, 2)
         mixed = torch.nn.functional.scaled_dot_product_attention(heads, heads, heads)
-        return double(mixed.transpose(1, 2).reshape(-1, 32)).tanh()
+        y = double(mixed.transpose(1, 2).reshape(-1, 32)).tanh()
+        return y.cumsum(1).index_put([torch.tensor([1])], y[0])
 
     model = Function(forward, torch.nn.Linear(24, 32), torch.nn.LayerNorm(32)).eval()
     shapes = (({0: torch.export.Dim("rows", max=512)},),)

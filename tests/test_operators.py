@@ -82,7 +82,9 @@ def test_cond_and_while_loop():
     def function(x, limit):
         y = torch.cond(x.sum() > 0, lambda x: x.sin() + limit, lambda x: -x, (x,))
         count = torch.zeros((), dtype=torch.int64)
-        return torch.while_loop(lambda n, y: y.abs().sum() < limit, lambda n, y: (n + 1, y * 2), (count, y))
+        return torch.while_loop(
+            lambda n, y: y.abs().sum() < limit, lambda n, y: (n + 1, y * 2), (count, y)
+        )
 
     others = [(-torch.ones(7), torch.tensor(100.0)), (torch.ones(2), torch.tensor(0.0))]
     agree(function, torch.rand(3), torch.tensor(50.0), shapes=({0: Dim("n")}, None), others=others)
@@ -91,7 +93,9 @@ def test_cond_and_while_loop():
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_recurrent_layers(kind):
     layer = kind(3, 5, bidirectional=kind is nn.LSTM, batch_first=True).requires_grad_(False)
-    loaded = compiled(Function(lambda rnn, x: rnn(x), layer), torch.randn(2, 3, 3), shapes=({0: Dim("n", min=2)},))
+    loaded = compiled(
+        Function(lambda rnn, x: rnn(x), layer), torch.randn(2, 3, 3), shapes=({0: Dim("n", min=2)},)
+    )
     x = torch.randn(4, 3, 3)
     close(loaded(x), layer(x))
 
@@ -151,6 +155,10 @@ def test_a_backward_graph():
     close(aot.load(aot.export(joint).compile(None).map_memory())(*args), expected)
 
 
+def test_a_sum_that_is_used_along_two_axes():
+    agree(lambda x: (lambda s: s[:, None] * s)(x.sum(1)), torch.randn(6, 2))
+
+
 def test_random_numbers_have_their_distribution():
     def function(weights):
         picks = torch.multinomial(weights, 4000, replacement=True)
@@ -185,7 +193,9 @@ class Spectrum(nn.Module):
 
 
 def test_an_operator_is_refused_by_its_name_and_line():
-    with pytest.raises(CompileError, match=r"test_operators.py:\d+: aten.linalg_eig.*\n.*eigvals\(x"):
+    with pytest.raises(
+        CompileError, match=r"test_operators.py:\d+: aten.linalg_eig.*\n.*eigvals\(x"
+    ):
         compiled(Spectrum(), torch.ones(3, 3))
 
 

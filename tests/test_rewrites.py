@@ -9,6 +9,7 @@ from helpers import Function, close, compiled
 from torch import nn
 from torch.export import Dim
 
+from wave_lang.aot import current_aot_decompositions
 from wave_lang.rewrites.model import rewrite_model
 
 sdpa = F.scaled_dot_product_attention
@@ -17,7 +18,7 @@ sdpa = F.scaled_dot_product_attention
 def check(model, args, expected, tolerance=1e-4):
     """The new graph calls just `expected` (kernels in capitals); it and the VMFB are right."""
     model = model.eval().requires_grad_(False)
-    program = rewrite_model(torch.export.export(model, args))
+    program = rewrite_model(torch.export.export(model, args), current_aot_decompositions())
     called = [str(n.target).split(".")[:2] for n in program.graph.nodes if n.op == "call_function"]
     work = [name if space == "aten" else name.rpartition("_")[0].upper() for space, name in called]
     assert [name for name in work if name not in ("reshape", "clone")] == expected

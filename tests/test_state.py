@@ -107,7 +107,9 @@ def test_other_programs_read_our_files(external, tmp_path):
     np.save(tmp_path / "ids.npy", ids.numpy())
     for name in ("w.irpa", "w.safetensors"):
         aot.save_module_parameters(tmp_path / name, model)
-    same(safetensors.torch.load_file(tmp_path / "w.safetensors")["table.weight"], model.table.weight)
+    same(
+        safetensors.torch.load_file(tmp_path / "w.safetensors")["table.weight"], model.table.weight
+    )
     expected = model(ids)[0]
     for name in ("w.irpa", "w.safetensors"):
         flags = [f"--parameters=model={name}", "--input=@ids.npy", "--output=@y.npy", "--output="]
@@ -142,7 +144,11 @@ def test_a_truncated_archive(external, tmp_path, name):
 
 
 def test_an_archive_holds_any_tensor_and_blobs(tmp_path):
-    tensors = {"scalar": torch.tensor(2.5).bfloat16(), "none": torch.ones(0, 3), "é": torch.randn(3, 2).T}
+    tensors = {
+        "scalar": torch.tensor(2.5).bfloat16(),
+        "none": torch.ones(0, 3),
+        "é": torch.randn(3, 2).T,
+    }
     builder = aot.ParameterArchiveBuilder()
     for name, tensor in tensors.items():
         builder.add_tensor(name, tensor)
@@ -187,7 +193,9 @@ def test_arguments_change_only_if_the_model_changes_them():
 
     rows = Dim("rows")
     args = torch.randn(3, 4), torch.randn(4, 2), torch.randn(3, 2), torch.zeros(2), 5
-    loaded = compiled(Function(function), *args, shapes=({0: rows}, None, {0: rows}, None, Dim.DYNAMIC))
+    loaded = compiled(
+        Function(function), *args, shapes=({0: rows}, None, {0: rows}, None, Dim.DYNAMIC)
+    )
     a, b, c, counters = torch.randn(5, 4), args[1], torch.randn(5, 2), torch.ones(2, 2)
     before = c.clone()
     pair, total, returned = loaded(a, b, c, counters[:, 0], 7)

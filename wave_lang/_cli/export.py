@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from wave_lang import aot
 from wave_lang._cli import sources
@@ -31,8 +32,11 @@ def run(options: argparse.Namespace) -> None:
     with ExitStack() as stack:
         drafts = [stack.enter_context(replacing(path)) for path in written]
         with step(f"Loading {options.model}"):
-            model = sources.from_pt2(source) if is_file else sources.load_pretrained(options.model)
-        tensors = list((model.state_dict if is_file else model.state_dict(keep_vars=True)).items())  # type: ignore[operator, union-attr]
+            model: Any = (
+                sources.from_pt2(source) if is_file else sources.load_pretrained(options.model)
+            )
+        state = model.state_dict if is_file else model.state_dict(keep_vars=True)
+        tensors = list(state.items())
         if weights:
             _externalize(tensors, "")
         with step("Exporting"):

@@ -34,9 +34,8 @@ def _describe(leaf: Leaf, names: dict[str, str]) -> str:
     if "value" in leaf:
         return f"fixed at {leaf['value']!r}"
     shape = f"[{', '.join(map(size, leaf['shape']))}]" if "shape" in leaf else ""
-    return f"{leaf.get('dtype') or leaf['scalar']}{shape}" + ", changed in place" * leaf.get(
-        "is_updated", False
-    )
+    note = ", changed in place" if leaf.get("is_updated") else ""
+    return f"{leaf.get('dtype') or leaf['scalar']}{shape}{note}"
 
 
 def _show_model(path: Path) -> None:
@@ -48,11 +47,9 @@ def _show_model(path: Path) -> None:
         f"target   {facts.gpu or facts.cpu}"
         + f" (this CPU lacks {', '.join(missing)})" * bool(missing)
     )
-    count, scopes = (
-        sum(math.prod(x["shape"]) for x in facts.weights),
-        sorted({x["scope"] for x in facts.weights}),
-    )
-    external = f"external: {len(facts.weights)} tensors of {count:,} elements, in scope {', '.join(scopes)}"
+    count = sum(math.prod(x["shape"]) for x in facts.weights)
+    scopes = ", ".join(sorted({x["scope"] for x in facts.weights}))
+    external = f"external: {len(facts.weights)} tensors of {count:,} elements, in scope {scopes}"
     print(f"weights  {external if facts.weights else 'in the file'}")
     print(f"state    {'kept between calls' if facts.has_state else 'none'}")
     for name, signature in signatures.items():
@@ -62,12 +59,9 @@ def _show_model(path: Path) -> None:
             print(f"  {leaf['name']}: {_describe(leaf, names)}")
         for symbol, short in names.items():
             low, high = signature.ranges[symbol]
-            print(
-                f"  {short} is {f'from {low or 0} to {high}' if high is not None else f'{low or 0} or more'}"
-            )
-        print(
-            f"  returns {', '.join(_describe(leaf, names) for leaf in signature.outputs) or 'nothing'}"
-        )
+            print(f"  {short} is {low or 0} {'or more' if high is None else f'to {high}'}")
+        results = ", ".join(_describe(leaf, names) for leaf in signature.outputs)
+        print(f"  returns {results or 'nothing'}")
 
 
 def run(options: argparse.Namespace) -> None:

@@ -77,7 +77,7 @@ class GlobalsDef:
 
     def _leaves(self) -> Iterator[tuple[str, Any]]:
         for path, leaf in pytree.tree_leaves_with_path(self._tree):
-            steps = (astuple(step)[0] for step in path)
+            steps = (astuple(step)[0] for step in path)  # type: ignore[call-overload]
             yield ".".join(map(str, steps)) or self._prefix or "global", leaf
 
     def __getitem__(self, key: Any) -> Any:

@@ -75,7 +75,7 @@ def write_irpa(file: BinaryIO, entries: Sequence[Entry]) -> None:
     for entry in entries:
         if id(entry.data) not in places:
             places[id(entry.data)], size = size, _rounded(size + len(entry.data), _ALIGNMENT)
-        ranges = []
+        ranges: list[int] = []
         for text in (entry.key.encode(), entry.metadata):
             ranges += len(texts), len(text)
             texts += text
@@ -131,7 +131,9 @@ def _add_safetensors(index: Any, data: memoryview, path: object, writable: bool)
         own = data[start + first : start + last]
         if first < 0 or len(own) != math.prod(fields["shape"]) * dtype.itemsize:
             raise ValueError(f"'{key}' is cut short")
-        index.add_buffer(key, own, writable=writable, metadata=metadata_of(dtype, fields["shape"]).decode())
+        index.add_buffer(
+            key, own, writable=writable, metadata=metadata_of(dtype, fields["shape"]).decode()
+        )
 
 
 def add_file(index: Any, path: str | os.PathLike[str], is_mapped: bool, writable: bool) -> None:
@@ -145,14 +147,15 @@ def add_file(index: Any, path: str | os.PathLike[str], is_mapped: bool, writable
         else:
             data = memoryview(bytearray(file.read()))
     try:
-        if data[:4] == b"IRPA":
+        magic = bytes(data[:4])
+        if magic == b"IRPA":
             _, major, _, *_, storage, size = _HEADER.unpack_from(data)
             if major > 0:
                 raise LoadError(f"{path} has format {major}", "upgrade wave-lang-portable")
             if storage + size > len(data):
                 raise ValueError(f"it has {len(data):,} of its {storage + size:,} bytes")
-        if data[:4] in (b"IRPA", b"GGUF"):
-            runtime.add_archive(index, data, bytes(data[:4]).decode().lower(), writable)
+        if magic in (b"IRPA", b"GGUF"):
+            runtime.add_archive(index, data, magic.decode().lower(), writable)
         else:
             _add_safetensors(index, data, path, writable)
     except LoadError:

@@ -8,11 +8,14 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from wave_lang._tensors import identity_of
+from wave_lang.aot._abstract import Abstract, AbstractScalar, abstractify
 from wave_lang.aot._program import Program
 from wave_lang.aot._signature import ATTRIBUTE, Signature
+from wave_lang.aot._traced import type_of
 from wave_lang.aot.support.ir_utils import GlobalAttributes, ModuleBuilderOptions
 from wave_lang.aot.tensor_traits import (
     DeviceAffinity,
@@ -26,7 +29,7 @@ from wave_lang.bindings.importer import Importer
 from wave_lang.bindings.module import MARK, Module, reflect
 from wave_lang.bindings.weights import Global
 from wave_lang.errors import ExportError, OptionError
-from wave_lang.lowering.types import TorchType, builtin_tensor
+from wave_lang.lowering.types import TorchType
 from wave_lang.torch_ops.operator import operator_named
 
 _LARGEST_INLINE = 512
@@ -46,11 +49,11 @@ class ModuleBuilder:
         return inside(body_of(self.module_op))
 
     def _add_global(self, name: str, value: Any, how: GlobalAttributes, key: str) -> Global:
-        """`value` is a tensor, or the text of a type. `key` is its name in an archive."""
+        """`value` is a tensor, or an abstract value. `key` is its name in an archive."""
         is_tensor = isinstance(value, Tensor)
         if is_tensor and (known := self._module.weights.global_of(value)):
             return known
-        kind = builtin_tensor(tuple(value.shape), value.dtype) if is_tensor else value
+        kind = type_of(abstractify(value))
         trait = ExternalTensorTrait.get(value) if is_tensor else None
         more: dict[str, Any] = {"noinline": "unit"} if how.noinline else {}
         with self._inside():
@@ -67,7 +70,7 @@ class ModuleBuilder:
             elif is_tensor:
                 initial = self._module.weights.attribute(_with_data(value, key), is_signed=False)
             else:
-                initial = _zero(kind)
+                initial = _zero(value)
             found = weights.add_global(
                 self.module_op, name, kind, initial, bool(how.mutable), **more
             )
@@ -176,30 +179,14 @@ def _with_data(tensor: Tensor, name: str) -> Tensor:
     return tensor
 
 
-def _zero(kind: str) -> str:
-    if "?" in kind:
+def _zero(abstract: Abstract) -> str:
+    kind, dtype = type_of(abstract), abstract.dtype
+    zero = str(torch.zeros([], dtype=dtype).item()).lower().replace("0j", "(0.0, 0.0)")
+    if isinstance(abstract, AbstractScalar):
+        return zero if dtype == torch.bool else f"{zero} : {kind}"
+    if None in abstract.size:
         raise OptionError(
             f"Cannot create initialization value for dynamic shaped tensor {kind}",
             "give the global a static shape",
         )
-    element = (
-        kind.removeprefix("tensor<").rpartition("x")[2]
-        if kind.startswith("tensor<") and "complex" not in kind
-        else kind
-    )
-    zero = (
-        "(0.0, 0.0)"
-        if "complex" in kind
-        else "false"
-        if element.rstrip(">") == "i1"
-        else "0"
-        if element[0] == "i"
-        else "0.0"
-    )
-    return (
-        f"dense<{zero}> : {kind}"
-        if kind.startswith("tensor<")
-        else zero
-        if zero == "false"
-        else f"{zero} : {kind}"
-    )
+    return f"dense<{zero}> : {kind}"

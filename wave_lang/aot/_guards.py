@@ -79,7 +79,8 @@ def add_guards(
 
 
 def _is_implied(shapes: Any, expr: Any) -> bool:
-    return bool(shapes._maybe_evaluate_static(expr) == sympy.true)
+    """By the ranges of the symbols, which are checked."""
+    return bool(shapes.bound_sympy(expr).lower == sympy.true)
 
 
 def _place(symbol: str, signature: Signature) -> str:

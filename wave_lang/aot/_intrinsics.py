@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -74,7 +73,7 @@ def _require_inside(
 
 
 class _Intrinsics:
-    """A size or a position is an int or a traced integer. What is not static is checked in the VMFB."""
+    """A size or a position is an int, or a traced integer that is checked at run time."""
 
     def tensor_dim(
         self, source: Any, index: int, *, dtype: torch.dtype | None = None
@@ -105,7 +104,7 @@ class _Intrinsics:
         if not isinstance(had, int) or not isinstance(wanted, int):
             require("sle", scalar(wanted, "index"), scalar(had, "index"), message)
         elif wanted > had:
-            raise TraceError(message, f"give sizes whose product is {math.prod(own)}")  # type: ignore[arg-type]
+            raise TraceError(message, f"give sizes whose product is {had}")
         return _result(
             "reshape", [[source.ir_value], source._dynamic_sizes()], result_dims, source.dtype
         )

@@ -226,7 +226,7 @@ def parameters_of(name: str, function: Callable[..., Any]) -> dict[str, Any]:
     for parameter in list(inspect.signature(function).parameters.values())[1:]:
         if parameter.default is parameter.empty or parameter.kind > parameter.POSITIONAL_OR_KEYWORD:
             raise TraceError(
-                f"parameter '{parameter.name}' of {name} is not positional with a type for a default",
+                f"parameter '{parameter.name}' of {name} has no type for a default, or no position",
                 f"write {parameter.name}=AbstractTensor(...), or make the function a jittable",
             )
         found[parameter.name] = abstractify(parameter.default)
@@ -249,8 +249,7 @@ class Procedures:
         slots = []
         for path, leaf in definition._leaves():
             key, abstract = f"{member}.{path}", abstractify(leaf)
-            value = leaf if isinstance(leaf, Tensor) else type_of(abstract)
-            target = self.builder._add_global(f"_{key}", value, definition._attributes, key)
+            target = self.builder._add_global(f"_{key}", leaf, definition._attributes, key)
             slots.append(_Slot(target, abstract))
         self._trees[member] = pytree.tree_structure(definition._tree).unflatten(slots)
 
@@ -281,7 +280,8 @@ class Procedures:
         finally:
             TRACE.reset(token)
 
-        inputs, ranges = [], {}
+        inputs: list[Leaf] = []
+        ranges: dict[str, list[int | None]] = {}
         paths = (
             key + pytree.keystr(path)
             for key, x in parameters.items()

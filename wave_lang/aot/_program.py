@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,7 @@ from wave_lang.aot._signature import Signature
 from wave_lang.aot.decompositions import _table_and_kept
 from wave_lang.errors import ExportError, OptionError
 from wave_lang.lowering.legalise import legalise
+from wave_lang.lowering.types import shape_of
 from wave_lang.rewrites.model import rewrite_model
 
 _UPDATES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
@@ -36,7 +38,11 @@ def capture(
     given = module, tuple(args or ()), dict(kwargs or {})
     with torch.no_grad():
         program = torch.export.export(*given, dynamic_shapes=dynamic_shapes, strict=strict)
-        if any(is_functorch_wrapped_tensor(x) for x in program.constants.values() if isinstance(x, Tensor)):
+        if any(
+            is_functorch_wrapped_tensor(x)
+            for x in program.constants.values()
+            if isinstance(x, Tensor)
+        ):
             # What `torch.func.grad` computes is seen only by a trace below autograd.
             program = _export(*given, dynamic_shapes, strict=False, pre_dispatch=False)
     return program
@@ -56,8 +62,20 @@ class Program:
     plain_bodies: list[tuple[str, GraphModule]]
 
 
+def _dynamic_sizes(program: ExportedProgram) -> dict[str, Any]:
+    values = {x.name: x.meta.get("val") for x in program.graph.find_nodes(op="placeholder")}
+    return {
+        f"axis {axis} of {name}": x.shape[axis]
+        for name, x in values.items()
+        if isinstance(x, Tensor)
+        for axis, size in enumerate(shape_of(x.shape))
+        if size is None
+    }
+
+
 def prepare(given: ExportedProgram, table: Mapping[Any, Any] | None = None) -> Program:
     """The given program is left as it was."""
+    dynamic = _dynamic_sizes(given)
     assumed = _guards.assumptions(given.graph_module)
     decompositions, kept = _table_and_kept(table)
     program = rewrite_model(given, decompositions)
@@ -81,6 +99,10 @@ def prepare(given: ExportedProgram, table: Mapping[Any, Any] | None = None) -> P
     _kernels.bound_sizes(program)
     bodies = _kernels.trace_plain_bodies(program)
     legalise(program.graph_module, kept)
+    for place, size in dynamic.items():
+        if size.node.expr.is_Integer:
+            problem = f"{place} was dynamic, but an operator of the model needs it to be {size}"
+            warnings.warn(problem, stacklevel=2)
     signature = _interface.take_signature(program, weights, updated)
     _guards.add_guards(program.graph_module, signature, weights, assumed)
     return Program(program, signature, weights, names, updated, bodies)

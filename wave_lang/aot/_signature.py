@@ -54,7 +54,7 @@ class Signature:
         return [dtype_of(leaf) if "dtype" in leaf else None for leaf in returned]
 
     def dumps(self, is_alone: bool) -> str:
-        """In the earliest format that can say it all, so that earlier releases read what they can."""
+        """In the earliest format that can say it all, which earlier releases may then read."""
         leaves = [*self.inputs, *self.outputs]
         is_plain = not any("scalar" in leaf or "is_updated" in leaf for leaf in leaves)
         is_simple = is_alone and is_plain and not self.weights and not self.has_state
@@ -135,7 +135,7 @@ class Caller:
             )
             if repeats_elements(x) or any(share_elements(x, y) for y in others):
                 raise ArgumentError(
-                    f"argument '{passed[position][0]['name']}' is changed in place, but shares memory",
+                    f"argument '{passed[position][0]['name']}' is changed, but shares memory",
                     "pass a tensor of its own",
                 )
         return [
@@ -143,10 +143,8 @@ class Caller:
         ], updated
 
     def _check_scalar(self, leaf: Leaf, value: Any, sizes: dict[str, tuple[int, str]]) -> None:
-        kind, what = (
-            leaf["scalar"],
-            f"argument '{leaf['name']}' is {'a tensor' if isinstance(value, Tensor) else repr(value)}",
-        )
+        kind, shown = leaf["scalar"], "a tensor" if isinstance(value, Tensor) else repr(value)
+        what = f"argument '{leaf['name']}' is {shown}"
         if kind in _INTEGER_BITS:
             most = 2 ** _INTEGER_BITS[kind]
             if not isinstance(value, numbers.Integral) or not -most <= int(value) < most:

@@ -1,4 +1,4 @@
-"""Chooses what a module is compiled for, from the arguments of `compile` and the session's flags."""
+"""Chooses what a module is compiled for, from the arguments of `compile` and IREE's flags."""
 
 from __future__ import annotations
 

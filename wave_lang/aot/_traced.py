@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
@@ -137,11 +136,7 @@ def scalar(x: Any, kind: str) -> Any:
         parsed, bits = ir.Type.parse(kind), 64 if kind == "index" or is_float else int(kind[1:])
         if not is_float and not -(2 ** (bits - 1)) <= x < 2**bits:
             raise TraceError(f"{x} does not fit {kind}", "use a wider type")
-        number = (
-            ir.FloatAttr.get(parsed, x)
-            if is_float
-            else ir.IntegerAttr.get(parsed, operator.index(x))
-        )
+        number = ir.FloatAttr.get(parsed, x) if is_float else ir.IntegerAttr.get(parsed, int(x))
         return create("arith.constant", [], [kind], value=number).result
     else:
         raise TraceError(f"{x!r} is no {kind}", "give such a number, or a traced scalar")

@@ -83,13 +83,13 @@ class FxPrograms:
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> FxPrograms:
-        """PyTorch unpickles parts of a `.pt2` file, so load only what you would run as a program."""
+        """PyTorch unpickles parts of a `.pt2` file, so load only what you would run yourself."""
         found, data = FxPrograms(), Path(path).read_bytes()
         try:
             index = json.loads(data)
             if index.get("format", 1) > _FORMAT_VERSION:
                 raise LoadError(
-                    f"{path} has format {index['format']}, and this release reads up to {_FORMAT_VERSION}",
+                    f"{path} has format {index['format']}, which is newer than this release",
                     "upgrade wave-lang-portable",
                 )
             for name in index["load_order"]:

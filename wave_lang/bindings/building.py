@@ -97,6 +97,11 @@ def inside(place: Any) -> Iterator[None]:
         yield
 
 
+def attribute(op: Any, name: str) -> Any:
+    """None if it is absent."""
+    return op.attributes[name] if name in op.attributes else None  # noqa: SIM401
+
+
 def body_of(op: Any) -> Any:
     return op.operation.regions[0].blocks[0]
 

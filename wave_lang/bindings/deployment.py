@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from wave_lang.bindings.building import body_of, ir, nested
+from wave_lang.bindings.building import attribute, body_of, ir, nested
 from wave_lang.bindings.module import Module, replace
 from wave_lang.bindings.weights import ALIASES
 
@@ -35,13 +35,13 @@ def external_parameters(module: Module) -> list[dict[str, Any]]:
     found = []
     for op in module.members("util.global"):
         own = op.attributes
-        value = own["initial_value"] if "initial_value" in own else None
+        value = attribute(op, "initial_value")
         is_data = value in module.weights.data or isinstance(
             value, ir.DenseElementsAttr | ir.DenseResourceElementsAttr
         )
         if match := None if is_data else _NAMED.match(str(value)):
             scope, key = (ir.Attribute.parse(x or '""', op.context).value for x in match.groups())
-            kind, aliases = own["type"].value, own[ALIASES] if ALIASES in own else ()
+            kind, aliases = own["type"].value, attribute(op, ALIASES) or ()
             is_tensor = isinstance(kind, ir.RankedTensorType)
             found.append(
                 {

@@ -199,7 +199,7 @@ class Importer:
 
 def _has_plain_sizes(node: Node, symbols: Collection[str]) -> bool:
     value = node.meta.get("val")
-    sizes = value.shape if isinstance(value, Tensor) and node.users else ()
+    sizes: Any = value.shape if isinstance(value, Tensor) and node.users else ()
     exprs = [size.node.expr for size in sizes if isinstance(size, torch.SymInt)]
     return bool(exprs) and all(
         expr.is_polynomial() and all(x.name in symbols for x in expr.free_symbols) for expr in exprs

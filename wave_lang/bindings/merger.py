@@ -29,7 +29,9 @@ def _rename_entry_points(operations: Sequence[Any], renamed: Collection[str]) ->
         name = ir.SymbolRefAttr(op.attributes["entry_points"][0]).value[0]
         if name in names:
             with op.context:
-                op.attributes["entry_points"] = ir.ArrayAttr.get([ir.SymbolRefAttr.get([name, name])])
+                op.attributes["entry_points"] = ir.ArrayAttr.get(
+                    [ir.SymbolRefAttr.get([name, name])]
+                )
 
 
 class Merger:

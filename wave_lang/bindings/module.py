@@ -1,4 +1,4 @@
-"""A model's MLIR module: finding the uses of operators in it, and putting functions in their place."""
+"""A model's MLIR module: finds the uses of operators, and puts functions in their place."""
 
 from __future__ import annotations
 

@@ -59,10 +59,7 @@ class Weights:
         key = identity_of(tensor), form if is_signed or tensor.is_floating_point() else "signless"
         if key not in self._attributes:
             data = prepare(tensor.detach())
-            kind = builtin_tensor(tuple(data.shape), data.dtype)
-            if is_signed:
-                kind = kind.removesuffix(TorchType.tensor((), data.dtype).element + ">")
-                kind += TorchType.tensor((), data.dtype).text.partition("],")[2]
+            kind = builtin_tensor(tuple(data.shape), data.dtype, is_signed)
             raw = data.reshape(-1).view(torch.uint8).numpy()
             # IREE puts a small constant into its kernel, and cannot widen a resource there.
             is_narrow = data.itemsize < 4 and data.nbytes <= 1024

@@ -11,6 +11,8 @@ from wave_lang.targets.cpu.machine import Machine, machine_for
 from wave_lang.targets.gpu.hardware import Gpu, gpu_named
 
 COMMON_FLAGS = [
+    # A command buffer that IREE keeps for reuse can hold the offsets of an earlier use.
+    "--iree-hal-memoization=false",
     "--iree-input-demote-f64-to-f32=false",
     "--iree-opt-const-eval=false",
     "--iree-opt-const-expr-hoisting=false",

@@ -140,7 +140,7 @@ class GpuCalls:
         return Scheduling(kind, copies, costs, manual, override, with_hints)
 
     def compile_likely(self, place: Place, kernel: Kernel) -> GpuBinary:
-        """The variant for whole tensors, with rows of round sizes unless its MLIR is to be reused."""
+        """The variant for whole tensors, with rows of round sizes unless only its MLIR is made."""
         wanted = gpu_binary.aligned if self._options.compile_to_mlir else _wanted_multiples
         return gpu_binary.compile_binary(kernel, self.settings(place), wanted(kernel), counted=True)
 

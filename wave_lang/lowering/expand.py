@@ -82,7 +82,9 @@ def expand(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if (found := _if_empty(func, args, kwargs, operands)) is not None:
         return found
     is_basic = func in BASIC or func.namespace == "wave_lang"
-    is_complex = any(map(_is_complex, operands)) or getattr(kwargs.get("dtype"), "is_complex", 0)
+    is_complex = any(map(_is_complex, operands)) or getattr(
+        kwargs.get("dtype"), "is_complex", False
+    )
     if is_complex and (found := complexes.expand(func, args, kwargs)) is not NotImplemented:
         return found
     if func in RULES and (found := RULES[func](*args, **kwargs)) is not NotImplemented:
@@ -104,7 +106,11 @@ def expand(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 def _if_empty(func: Any, args: Any, kwargs: Any, operands: Sequence[Any]) -> Any:
     """The results, if they have no elements."""
-    if not any(map(_is_empty, operands)) or not func._schema.returns or func is aten.complex.default:
+    if (
+        not any(map(_is_empty, operands))
+        or not func._schema.returns
+        or func is aten.complex.default
+    ):
         return None
     with untraced():
         found = func(*args, **kwargs)

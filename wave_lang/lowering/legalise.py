@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule, Node, map_arg
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
 from wave_lang.lowering import primitives
@@ -127,7 +127,9 @@ def _visit(region: Region, node: Node, mode: FakeTensorMode) -> None:
                 _replace(region, node, _traced(region, node))
         except Exception as error:
             if __import__("os").environ.get("DEBUG_RULES"):
-                __import__("traceback").print_exc(limit=-int(__import__("os").environ["DEBUG_RULES"]))
+                __import__("traceback").print_exc(
+                    limit=-int(__import__("os").environ["DEBUG_RULES"])
+                )
             node.meta[REFUSED] = str(error) if isinstance(error, Unsupported) else ""
             region.sizes.restore(state)
             for added in reversed(region.added):

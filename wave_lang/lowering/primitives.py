@@ -34,7 +34,7 @@ def reduce(x: Tensor, dims: Sequence[int], how: str) -> Tensor:
 
 @_primitive("(Tensor x, str how) -> Tensor")
 def scan(x: Tensor, how: str) -> Tensor:
-    """Along the rows of a matrix."""
+    """Along the rows of a matrix, of a dtype with 32 or 64 bits."""
     return x.new_empty(x.shape)
 
 
@@ -46,7 +46,7 @@ def take(x: Tensor, places: Sequence[Tensor]) -> Tensor:
 
 @_primitive("(Tensor x, Tensor places, Tensor values, str how) -> Tensor")
 def put(x: Tensor, places: Tensor, values: Tensor, how: str) -> Tensor:
-    """Of vectors, in order, and not checked. `how` may also be "copy"."""
+    """Of vectors, in order, and not checked. `how` may be "copy", which takes any dtype."""
     return x.new_empty(x.shape)
 
 

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from wave_lang.lowering import primitives
 from wave_lang.lowering.sizes import SYMBOLIC, Sizes, Unsupported
@@ -77,7 +77,7 @@ class Region:
         if self.parent is None:
             if isinstance(value, Tensor):
                 raise Unsupported
-            return self.sizes.of(value.node.expr)  # type: ignore[union-attr]
+            return self.sizes.of(value.node.expr)
         outer = self.parent.node_of(value)
         if isinstance(outer, Node) and outer not in self.captured:
             self.captured[outer] = self.parameter(value)
@@ -191,14 +191,6 @@ def untraced() -> Iterator[None]:
     """Fake tensors stay fake, but nothing is recorded."""
     with torch.utils._python_dispatch._pop_mode_temporarily():
         yield
-
-
-def table(make: Callable[[], Tensor]) -> Tensor:
-    """A constant, which `make` computes now."""
-    with _disable_current_modes(), unset_fake_temporarily():
-        data = make()
-    with untraced():
-        return current()._constant(data)
 
 
 def require(condition: Tensor, problem: str) -> None:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import sympy
 import torch
 
 from wave_lang.errors import ExportError
@@ -50,17 +52,15 @@ def element_of(dtype: torch.dtype) -> str:
     return _signed(dtype).lstrip("su")
 
 
-def shape_of(sizes: Sequence[object]) -> Shape:
+def shape_of(sizes: Sequence[Any]) -> Shape:
     """None for each size that is not known until run time."""
     known = (x.node.expr if isinstance(x, torch.SymInt) else x for x in sizes)
-    return tuple(
-        int(x) if isinstance(x, int) or getattr(x, "is_Integer", False) else None  # type: ignore[call-overload]
-        for x in known
-    )
+    return tuple(int(x) if isinstance(x, int | sympy.Integer) else None for x in known)
 
 
-def builtin_tensor(shape: Shape, dtype: torch.dtype) -> str:
-    return f"tensor<{''.join('?x' if n is None else f'{n}x' for n in shape)}{element_of(dtype)}>"
+def builtin_tensor(shape: Shape, dtype: torch.dtype, is_signed: bool = False) -> str:
+    sizes = "".join("?x" if n is None else f"{n}x" for n in shape)
+    return f"tensor<{sizes}{_signed(dtype) if is_signed else element_of(dtype)}>"
 
 
 @dataclass(frozen=True)

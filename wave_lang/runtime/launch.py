@@ -139,7 +139,7 @@ class Launchable:
     def __call__(
         self, *args: Any, device: torch.device | None = None, outputs: Sequence[Tensor] = ()
     ) -> Any:
-        """None, one result, or a list. `outputs` are further arguments, which the function fills."""
+        """None, one result, or a list. `outputs` are more arguments, which the function fills."""
         given = [*args, *outputs]
         for position, x in enumerate(given):
             if not isinstance(x, Tensor | int | float):

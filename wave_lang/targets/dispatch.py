@@ -62,9 +62,7 @@ def dispatch(
     for word in executable.words:
         value = scalars.get(word) or code.variables[word]
         assert isinstance(value, Value)
-        wide = code.convert("bitcast" if value.element == "f64" else "index_cast", value, "i64")
-        halves = wide, code.op("arith.shrui", wide, 32)
-        constants += (code.convert("trunci", half, "i32") for half in halves)
+        constants += code.halves(value)
     operands = [tensors[name] for name in kernel.buffers]
     workgroups = code.index(executable.workgroups)
     return code.dispatch(

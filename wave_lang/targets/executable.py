@@ -65,19 +65,19 @@ def pipeline_layout(kernel: Kernel, words: Sequence[str]) -> str:
     return f"layout(#hal.pipeline.layout<constants = {2 * len(words)}, bindings = [{kinds}]>)"
 
 
+def load_word(code: Code, layout: str, position: int) -> Value:
+    texts = (
+        f"hal.interface.constant.load {layout} ordinal({2 * position + i}) : i32" for i in (0, 1)
+    )
+    low, high = (code.convert("extui", code.pure(text, "i32", 0), "i64") for text in texts)
+    return code.op("arith.ori", low, code.op("arith.shli", high, 32))
+
+
 def load_words(code: Code, kernel: Kernel, words: Sequence[str], layout: str) -> dict[str, Value]:
     """Defines the index variables, and returns the scalar parameters."""
     loaded = {}
     for position, name in enumerate(words):
-        low, high = (
-            code.convert(
-                "extui",
-                code.pure(f"hal.interface.constant.load {layout} ordinal({i}) : i32", "i32", 0),
-                "i64",
-            )
-            for i in (2 * position, 2 * position + 1)
-        )
-        loaded[name] = code.op("arith.ori", low, code.op("arith.shli", high, 32))
+        loaded[name] = load_word(code, layout, position)
         code.variables[name] = code.convert("index_cast", loaded[name], "index")
     scalars = {}
     for parameter in kernel.parameters:
@@ -102,9 +102,13 @@ def bind(
 ) -> MemRef:
     """A torch view can start anywhere, so only a multiple of `aligned` elements is promised."""
     element = element or arithmetic.memory_type(kernel.buffers[name].dtype)
+    return binding(code, layout, list(kernel.buffers).index(name), element, aligned)
+
+
+def binding(code: Code, layout: str, position: int, element: str, aligned: int = 1) -> MemRef:
     kind = f"memref<?x{element}>"
     text = (
-        f"hal.interface.binding.subspan {layout} binding({list(kernel.buffers).index(name)}) "
+        f"hal.interface.binding.subspan {layout} binding({position}) "
         f"alignment({aligned * int(element[1:]) // 8}) offset({code.index(0)}) "
         f": {kind}{{{code.index(1 << 60)}}}"
     )

@@ -66,6 +66,11 @@ class HostCode(Code):
         )
         return self.to_index(count)
 
+    def halves(self, x: Value) -> list[Value]:
+        """A word as the two constants of a dispatch."""
+        wide = self.convert("bitcast" if x.element == "f64" else "index_cast", x, "i64")
+        return [self.convert("trunci", y, "i32") for y in (wide, self.op("arith.shrui", wide, 32))]
+
     def dispatch(
         self,
         symbol: str,

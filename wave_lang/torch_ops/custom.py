@@ -58,7 +58,7 @@ class CustomOp(ABC):
     ) -> Any:
         """A class decorator, which evaluates to the operator."""
         if op_class is None:
-            settings = {
+            settings: dict[str, Any] = {
                 "library": library,
                 "dispatch_key": dispatch_key,
                 "register_meta": register_meta,
@@ -105,11 +105,12 @@ class CustomOp(ABC):
 
     _schema: Any
 
-    def _selection(self, args: Sequence[Any], kwargs: dict[str, Any]) -> KernelSelection:
+    def _in_order(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         rest = self._schema.arguments[len(args) :]
-        selection = KernelSelection(
-            self, [*args, *(kwargs.get(x.name, x.default_value) for x in rest)]
-        )
+        return [*args, *(kwargs.get(x.name, x.default_value) for x in rest)]
+
+    def _selection(self, args: Sequence[Any], kwargs: dict[str, Any]) -> KernelSelection:
+        selection = KernelSelection(self, self._in_order(args, kwargs))
         self.select(selection)
         return selection
 
@@ -119,7 +120,7 @@ class CustomOp(ABC):
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         from wave_lang.torch_ops import eager
 
-        if (found := self.eager_execute(*args, **kwargs)) is not NotImplemented:
+        if (found := self.eager_execute(*self._in_order(args, kwargs))) is not NotImplemented:
             return found
         devices = (x.device for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor))
         return eager.run(self._selection(args, kwargs), next(devices, torch.device("cpu")))

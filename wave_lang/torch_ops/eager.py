@@ -54,7 +54,7 @@ def run(selection: KernelSelection, device: torch.device) -> Any:
     with cache.Compiling.lock:
         if key not in COMPILED:
             COMPILED[key] = _compile(selection, device)
-    inputs = []
+    inputs: list[Any] = []
     for x in (x for x in selection.arg_descs if x and x.ir_arity):
         inputs += x.ts if x.is_list else [x.v if isinstance(x, IntArg) else x.t]
     declared = [
@@ -69,8 +69,8 @@ def run(selection: KernelSelection, device: torch.device) -> Any:
     for x, y in zip(declared, found, strict=True):
         if x.t.shape != y.shape:
             raise CompileError(
-                f"{selection.op.name} gives the shape {tuple(y.shape)}, where select says {tuple(x.t.shape)}",
-                "make select and generate agree",
+                f"{selection.op.name} gives the shape {tuple(y.shape)}",
+                f"make generate agree with select, which says {tuple(x.t.shape)}",
             )
     values = iter(found)
     results = [next(values).to(device) if x.ir_arity else None for x in selection.result_descs]

@@ -77,7 +77,7 @@ def _expand(module: Module, use: Use) -> None:
             is_changed = argument.alias_info is not None and argument.alias_info.is_write
             if own and not is_changed:
                 raise CompileError(
-                    f"{op.name} writes '{argument.name}' in place, but its signature does not say so",
+                    f"{op.name} writes '{argument.name}' in place, against its signature",
                     f"declare it as Tensor(a!) {argument.name}",
                 )
             if is_changed and len(wanted) < len(use.op.results):

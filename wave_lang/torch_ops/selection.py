@@ -154,7 +154,8 @@ class KernelSelection:
         items = value if is_list and isinstance(value, list | tuple) else [value]
         if is_list != (items is value) or not all(isinstance(x, kinds) for x in items):
             raise ArgumentError(
-                f"select of {name} takes argument {arg} for {what}, but it is of type {type(value).__name__}",
+                f"select of {name} takes argument {arg} for {what}, "
+                f"but it is of type {type(value).__name__}",
                 "make select and the signature agree, and give an attribute a constant",
             )
         return list(items) if is_list else value

@@ -37,7 +37,9 @@ def _compiler(graph: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Any
             target = getattr(machine_of(device), "name", "cpu")
             # In a thread of its own, as this one has the dispatcher set up for a compiled call.
             with ThreadPoolExecutor(1) as pool:
-                exported = pool.submit(copy_context().run, aot.export, graph, args=examples).result()
+                exported = pool.submit(
+                    copy_context().run, aot.export, graph, args=examples
+                ).result()
             compiled = exported.compile(None, target=target)
             models[key] = aot.load(compiled.map_memory())
         return pytree.tree_map_only(Tensor, lambda x: x.to(device), models[key](*given))

@@ -18,16 +18,15 @@ def bridged_function(
     body: Callable[[TensorCode, list[Any]], Sequence[TensorValue | Value]],
 ) -> str:
     """`body` gets a `TensorValue` for each tensor, and an i64 or f64 `Value` for each scalar."""
-    code = TensorCode()
+    code = TensorCode(name)
     operands = [_from_torch(code, f"%arg{i}", kind) for i, kind in enumerate(operand_types)]
     found = zip(body(code, operands), result_types, strict=True)
     results = [_to_torch(code, x, kind) for x, kind in found]
     declared = ", ".join(f"%arg{i}: {kind.text}" for i, kind in enumerate(operand_types))
     returned = ", ".join(kind.text for kind in result_types)
     ending = f"return {', '.join(results)} : {returned}" if results else "return"
-    return "\n".join(
-        [f"func.func private @{name}({declared}) -> ({returned}) {{", *code.lines, ending, "}"]
-    )
+    head = f"func.func private @{name}({declared}) -> ({returned}) {{"
+    return "\n".join([*code.members, head, *code.lines, ending, "}"])
 
 
 def _from_torch(code: TensorCode, name: str, kind: TorchType) -> TensorValue | Value:

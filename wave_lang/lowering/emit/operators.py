@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from wave_lang.ir import index
-from wave_lang.lowering.emit import scalars
+from wave_lang.lowering.emit import loops, scalars
 from wave_lang.lowering.emit.scalars import apply, convert, working
 from wave_lang.lowering.emit.tensors import TensorCode
 from wave_lang.lowering.types import Shape, TorchType, element_of
@@ -212,20 +212,28 @@ def _reshape(code: TensorCode, result: TorchType, x: Given, given: Any) -> Tenso
 
 @_lowers("aten.slice_scatter")
 def _slice_scatter(
-    code: TensorCode, result: TorchType, x: Given, values: Given, dim: int, start: Any, _: Any, step: Any
+    code: TensorCode,
+    result: TorchType,
+    x: Given,
+    values: Given,
+    dim: int,
+    start: Any,
+    _: Any,
+    step: Any,
 ) -> TensorValue:
     axis = dim % len(x.value.shape)
     size = x.value.shape[axis] or code.variable(code.tensor_size(x.value, axis))
-    at = code.variable(_index(code, start), signed=True) if isinstance(start, Given) else index.wrap(start or 0)
+    at = (
+        code.variable(_index(code, start), signed=True)
+        if isinstance(start, Given)
+        else index.wrap(start or 0)
+    )
     at = index.minimum(index.select(index.less(at, 0), index.maximum(at + size, 0), at), size)
     return code.insert(x.value, values.value, axis, code.index(at), _index(code, step))
 
 
-def _combined(code: TensorCode, name: str, dtype: torch.dtype, a: Value, b: Value) -> Value:
-    if name == "copy":
-        return a
-    a, b = (convert(code, x, dtype, working(dtype)) for x in (a, b))
-    return convert(code, apply(code, name, b, a), working(dtype), dtype)
+def _combination(name: str) -> loops.Combine:
+    return lambda code, old, new: apply(code, name, old, new)
 
 
 def _reduce(name: str, code: TensorCode, result: TorchType, x: Given, dims: Any) -> TensorValue:
@@ -258,7 +266,7 @@ def _reduction(code: TensorCode, result: TorchType, x: Given, dims: Any, how: st
 
 @_lowers("wave_lang.scan")
 def _scan(code: TensorCode, result: TorchType, x: Given, how: str) -> TensorValue:
-    return code.scan(x.value, functools.partial(_combined, code, how, x.dtype))
+    return loops.scan(code, x.value, _combination(how))
 
 
 def _require_elements(code: TensorCode, x: TensorValue, places: Sequence[TensorValue]) -> None:
@@ -289,8 +297,12 @@ def _put(
     code: TensorCode, result: TorchType, x: Given, places: Given, values: Given, how: str
 ) -> TensorValue:
     _require_elements(code, x.value, [places.value])
-    combine = functools.partial(_combined, code, how, x.dtype)
-    return code.scatter(x.value, places.value, values.value, combine)
+    element, combine = (
+        (f"i{8 * x.dtype.itemsize}", None)
+        if how == "copy"
+        else (x.value.element, _combination(how))
+    )
+    return loops.scatter(code, x.value, places.value, values.value, element, combine)
 
 
 @_lowers("wave_lang.leading")

@@ -1,4 +1,4 @@
-"""Writes operations on whole tensors. The syntax of `linalg` and `iree_linalg_ext` is here."""
+"""Writes operations on whole tensors. The syntax of `linalg` and `tensor` is here."""
 
 from __future__ import annotations
 
@@ -19,6 +19,13 @@ def _operands(tensors: Sequence[TensorValue]) -> str:
 
 
 class TensorCode(HostCode):
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+        """The function's, which no other has."""
+        self.members: list[str] = []
+        """What it needs beside it in the module."""
+
     def cast(self, x: TensorValue, shape: Shape) -> TensorValue:
         if x.shape == shape:
             return x
@@ -49,27 +56,6 @@ class TensorCode(HostCode):
     def element(self, x: TensorValue, at: Sequence[Value]) -> Value:
         return self.fixed(f"tensor.extract {x.name}[{listed(at)}] : {x.type}", x.element)
 
-    def _with_body(
-        self,
-        head: str,
-        elements: Sequence[str],
-        body: Body,
-        results: Sequence[TensorValue],
-    ) -> TensorValue:
-        """The first result of an operation whose region yields one value."""
-        given = [Value(self._fresh(), element, 0, self.depth + 1) for element in elements]
-
-        def region() -> None:
-            x = body(*given)
-            self.statement(f"{head.partition('.')[0]}.yield {x} : {x.type}")
-
-        lines, _ = self._region(region)
-        names = [self._fresh() for _ in results]
-        block = f"^bb0({', '.join(f'{x}: {x.type}' for x in given)}):"
-        ending = f"}} -> {', '.join(x.type for x in results)}"
-        self.statement("\n".join([f"{', '.join(names)} = {head} {{", block, *lines, ending]))
-        return replace(results[0], name=names[0])
-
     def generic(
         self,
         inputs: Sequence[tuple[TensorValue, Axes]],
@@ -85,11 +71,18 @@ class TensorCode(HostCode):
         )
         kinds = ", ".join('"parallel"' if n in output[1] else '"reduction"' for n in range(loops))
         ins = f"ins({_operands([x for x, _ in inputs])}) " if inputs else ""
-        head = (
-            f"linalg.generic {{indexing_maps = [{maps}], iterator_types = [{kinds}]}} "
-            f"{ins}outs({_operands(output[:1])})"
+        given = [Value(self._fresh(), x.element, 0, self.depth + 1) for x, _ in (*inputs, output)]
+        result = replace(output[0], name=self._fresh())
+        lines, _ = self._region(
+            lambda: self.statement(f"linalg.yield {body(*given)} : {result.element}")
         )
-        return self._with_body(head, [x.element for x, _ in (*inputs, output)], body, output[:1])
+        head = (
+            f"{result.name} = linalg.generic {{indexing_maps = [{maps}], "
+            f"iterator_types = [{kinds}]}} {ins}outs({_operands(output[:1])}) {{"
+        )
+        block = f"^bb0({', '.join(f'{x}: {x.type}' for x in given)}):"
+        self.statement("\n".join([head, block, *lines, f"}} -> {result.type}"]))
+        return result
 
     def map(
         self, inputs: Sequence[TensorValue], shape: Shape, element: str, body: Body
@@ -108,38 +101,21 @@ class TensorCode(HostCode):
         output = self.empty(shape, element, size), range(len(shape))
         return self.generic(placed, output, len(shape), lambda *found: body(*found[:-1]))
 
-    def scatter(
-        self, target: TensorValue, places: TensorValue, values: TensorValue, body: Body
-    ) -> TensorValue:
-        """Of vectors, in order. `body` gets the new value and the old."""
-        target, places, values = map(self.settled, (target, places, values))
-        head = (
-            "iree_linalg_ext.scatter dimension_map = [0] unique_indices(false) "
-            f"ins({_operands([values, places])}) outs({_operands([target])})"
-        )
-        return self.settled(self._with_body(head, [target.element] * 2, body, [target]))
-
-    def scan(self, x: TensorValue, body: Body) -> TensorValue:
-        """Along the rows of a matrix."""
-        x = self.settled(x)
-        output, total = (
-            self.empty(shape, x.element, lambda axis: self.tensor_size(x, axis))
-            for shape in (x.shape, x.shape[:1])
-        )
-        head = (
-            f"iree_linalg_ext.scan dimension(1) inclusive(true) ins({_operands([x])}) "
-            f"outs({_operands([output, total])})"
-        )
-        return self.settled(self._with_body(head, [x.element] * 2, body, [output, total]))
-
     def insert(
         self, x: TensorValue, values: TensorValue, axis: int, start: Value, step: Value
     ) -> TensorValue:
         x, values = self.settled(x), self.settled(values)
-        sizes = [self.tensor_size(values, i) if n is None else n for i, n in enumerate(values.shape)]
-        starts, steps = ([own if i == axis else usual for i in range(len(sizes))] for own, usual in ((start, 0), (step, 1)))
+        sizes = [
+            self.tensor_size(values, i) if n is None else n for i, n in enumerate(values.shape)
+        ]
+        starts, steps = (
+            [own if i == axis else usual for i in range(len(sizes))]
+            for own, usual in ((start, 0), (step, 1))
+        )
         where = " ".join(f"[{', '.join(map(str, part))}]" for part in (starts, sizes, steps))
-        text = f"tensor.insert_slice {values.name} into {x.name}{where} : {values.type} into {x.type}"
+        text = (
+            f"tensor.insert_slice {values.name} into {x.name}{where} : {values.type} into {x.type}"
+        )
         return self.settled(self.tensor(text, x.shape, x.element))
 
     def leading(self, x: TensorValue, count: Value) -> TensorValue:

@@ -43,6 +43,14 @@ def _product(times: Callable[..., Tensor], a: Parts, b: Parts) -> Parts:
     return times(a[0], b[0]) - times(a[1], b[1]), times(a[0], b[1]) + times(a[1], b[0])
 
 
+def _sum(a: Parts, b: Parts, alpha: Any = 1) -> Parts:
+    return a[0] + alpha * b[0], a[1] + alpha * b[1]
+
+
+def _difference(a: Parts, b: Parts, alpha: Any = 1) -> Parts:
+    return _sum(a, b, -alpha)
+
+
 def _quotient(a: Parts, b: Parts) -> Parts:
     size = torch.hypot(*b)
     real, imaginary = _product(torch.mul, a, (b[0] / size, -b[1] / size))
@@ -50,8 +58,8 @@ def _quotient(a: Parts, b: Parts) -> Parts:
 
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
-    "add": lambda a, b, alpha=1: (a[0] + alpha * b[0], a[1] + alpha * b[1]),
-    "sub": lambda a, b, alpha=1: (a[0] - alpha * b[0], a[1] - alpha * b[1]),
+    "add": _sum,
+    "sub": _difference,
     "mul": lambda a, b: _product(torch.mul, a, b),
     "mm": lambda a, b: _product(torch.mm, a, b),
     "bmm": lambda a, b: _product(torch.bmm, a, b),

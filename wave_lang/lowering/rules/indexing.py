@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from wave_lang.lowering import primitives
+from wave_lang.lowering.emit.scalars import working
 from wave_lang.lowering.rules.common import (
     aten,
     coordinates,
@@ -48,7 +49,7 @@ def checked(indices: Tensor, size: Any, wraps: bool = False) -> Tensor:
 
 
 @rule(primitives.take)
-def take_nothing(x: Tensor, places: Sequence[Tensor]) -> Any:
+def basic_take(x: Tensor, places: Sequence[Tensor]) -> Any:
     if x.ndim == 0:
         return x
     if not is_true(x.numel() == 0):
@@ -57,8 +58,13 @@ def take_nothing(x: Tensor, places: Sequence[Tensor]) -> Any:
 
 
 @rule(primitives.put)
-def put_nothing(x: Tensor, places: Tensor, values: Tensor, how: str) -> Any:
-    return x if is_true(places.shape[0] == 0) else NotImplemented
+def basic_put(x: Tensor, places: Tensor, values: Tensor, how: str) -> Any:
+    if is_true(places.shape[0] == 0):
+        return x
+    wide = working(x.dtype)
+    if how == "copy" or x.dtype == wide:
+        return NotImplemented
+    return primitives.put(x.to(wide), places, values.to(wide), how).to(x.dtype)
 
 
 def _places(x: Tensor, indices: Indices, is_checked: bool) -> list[Tensor]:
@@ -219,7 +225,13 @@ def _unravelled(flat: Tensor, shape: Sequence[Any]) -> Tensor:
     if not shape:
         return flat.new_zeros([flat.shape[0], 0])
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    return torch.stack([flat // torch.sym_max(k, 1) % torch.sym_max(n, 1) for k, n in zip(strides, shape, strict=True)], 1)
+    return torch.stack(
+        [
+            flat // torch.sym_max(k, 1) % torch.sym_max(n, 1)
+            for k, n in zip(strides, shape, strict=True)
+        ],
+        1,
+    )
 
 
 @rule(aten.nonzero)
@@ -311,8 +323,8 @@ def _renormalised(table: Tensor, indices: Tensor, max_norm: float, norm_type: fl
 rule(aten.embedding_renorm)(_renormalised)
 
 
-def _source(grid: Tensor, size: Any, padding: int, aligns: bool) -> Tensor:
-    """From -1 to 1, to a place among the elements. The paddings are zeros, border and reflection."""
+def _source(grid: Tensor, size: Any, padding: int, aligns: bool) -> Any:
+    """From -1 to 1, to a place on the axis. The paddings are zeros, border and reflection."""
     at = (grid + 1) / 2 * (size - 1) if aligns else ((grid + 1) * size - 1) / 2
     if padding == 2:
         low, span = (0, size - 1) if aligns else (-0.5, size)

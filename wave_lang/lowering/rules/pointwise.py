@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from wave_lang.lowering import primitives
-from wave_lang.lowering.rules.common import aten, in_double, in_single, number, rule
+from wave_lang.lowering.rules.common import aten, in_double, in_single, is_true, number, rule
 from wave_lang.lowering.sizes import Unsupported
-from wave_lang.lowering.tracer import require
+from wave_lang.lowering.tracer import producer_of, require
 
 
 @rule(aten._to_copy)
@@ -103,17 +103,19 @@ rule(aten.clamp_min)(lambda x, low: clamp(x, low))
 rule(aten.clamp_max)(lambda x, high: clamp(x, None, high))
 
 
-def _checked_division(a: Any, b: Any, *, rounding_mode: str | None = "floor") -> Any:
-    tensors = [x for x in (a, b) if isinstance(x, Tensor)]
-    is_whole = not any(x.is_floating_point() for x in tensors) and not isinstance(a, float)
-    if rounding_mode and is_whole and isinstance(b, Tensor):
-        require(b != 0, "{} divides an integer by zero")
+@rule(aten.div.Tensor_mode, aten.div.Scalar_mode, aten.floor_divide, aten.remainder, aten.fmod)
+def checked_division(a: Any, b: Any, *, rounding_mode: str | None = "floor") -> Any:
+    floats = (
+        x.is_floating_point() if isinstance(x, Tensor) else isinstance(x, float | torch.SymFloat)
+        for x in (a, b)
+    )
+    divisor = b
+    if isinstance(b, Tensor) and (made := producer_of(b))[0] == aten.full.default:
+        divisor = made[1][1]
+    is_safe = not isinstance(divisor, Tensor) and is_true(divisor != 0)
+    if rounding_mode and not any(floats) and not is_safe:
+        require(number(b, torch.bool), "{} divides an integer by zero")
     return NotImplemented
-
-
-rule(aten.div.Tensor_mode, aten.floor_divide.default, aten.remainder.Tensor, aten.fmod.Tensor)(
-    _checked_division
-)
 
 
 @rule(aten.pow.Tensor_Scalar)

@@ -116,7 +116,7 @@ def _average(x: Tensor, windows: Sequence[Windows], override: int | None = None)
 
 def _shared_out(
     gradient: Tensor, x: Tensor, windows: Sequence[Windows], override: int | None = None
-) -> Tensor:
+) -> Any:
     found = gradient / _divisor(windows, override)
     for axis, own in enumerate(windows, -len(windows)):
         shares = torch.where(own.spread(own.is_inside, axis), found.unsqueeze(axis), 0)
@@ -193,14 +193,22 @@ def _smoothed(
     y = x.to(torch.promote_types(x.dtype, torch.float32))
     for axis, count, wish in zip((-2, -1), counts, (*scales, None, None), strict=False):
         size = fixed(x.shape[axis])
-        scale = (size - 1) / max(fixed(count) - 1, 1) * (count > 1) if aligns else 1 / wish if wish else size / fixed(count)
+        scale = (
+            (size - 1) / max(fixed(count) - 1, 1) * (count > 1)
+            if aligns
+            else 1 / wish
+            if wish
+            else size / fixed(count)
+        )
         if size == count:
             continue
         support, centres = reach * max(scale, 1), (iota(count) + 0.5).double() * scale
         starts = (centres - support + 0.5).long().clamp(min=0)
         ends = (centres + support + 0.5).long().clamp(max=size)
         own = Windows.of(starts, ends, 2 * math.ceil(support) + 1, size)
-        weights = weight(((own.places - centres[:, None] + 0.5) / max(scale, 1)).abs()) * own.is_inside
+        weights = (
+            weight(((own.places - centres[:, None] + 0.5) / max(scale, 1)).abs()) * own.is_inside
+        )
         total = weights.sum(1, keepdim=True)
         weights = (weights / torch.where(total == 0, 1, total)).to(y.dtype)
         y = (own.over(y, axis, 0) * own.spread(weights, axis)).sum(axis)

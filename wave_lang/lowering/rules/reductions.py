@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from wave_lang.lowering import primitives
+from wave_lang.lowering.emit.scalars import working
 from wave_lang.lowering.rules.common import (
     aten,
     in_single,
@@ -115,7 +116,8 @@ def scan(how: str, x: Tensor, dim: int) -> Tensor:
     if not x.ndim:
         return x
     rows = x.movedim(dim, -1)
-    wide = rows.double() if how in ("add", "mul") and x.is_floating_point() else rows  # as PyTorch
+    is_double = how in ("add", "mul") and x.is_floating_point()  # as PyTorch accumulates
+    wide = rows if x.is_complex() else rows.to(torch.float64 if is_double else working(x.dtype))
     found: Tensor = primitives.scan(merged(wide, 0, x.ndim - 1), how)
     return found.reshape(rows.shape).to(x.dtype).movedim(-1, dim)
 

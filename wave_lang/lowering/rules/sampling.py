@@ -58,12 +58,12 @@ def uniform(x: Tensor, low: float = 0.0, high: float = 1.0, **_: Any) -> Tensor:
 
 
 @rule(aten.bernoulli.default, aten.bernoulli.p, aten.bernoulli.Tensor)
-def bernoulli(x: Tensor, p: Any = None, **_: Any) -> Tensor:
+def bernoulli(x: Tensor, p: Any = None, **_: Any) -> Any:
     return (torch.rand(x.shape) < (x if p is None else p)).to(x.dtype)
 
 
 @rule(aten.randint.low)
-def randint(low: Any, high: Any, sizes: Any, *, dtype: Any = None, **_: Any) -> Tensor:
+def randint(low: Any, high: Any, sizes: Any, *, dtype: Any = None, **_: Any) -> Any:
     found = (torch.rand(sizes, dtype=torch.float64) * (high - low)).long().clamp(max=high - low - 1)
     return (found + low).to(dtype or torch.int64)
 
@@ -72,7 +72,7 @@ rule(aten.randint.default)(lambda high, sizes, **options: randint(0, high, sizes
 
 
 @rule(aten.randint_like.default, aten.randint_like.low_dtype)
-def randint_like(x: Tensor, *bounds: Any, dtype: Any = None, **_: Any) -> Tensor:
+def randint_like(x: Tensor, *bounds: Any, dtype: Any = None, **_: Any) -> Any:
     return randint(bounds[0] if len(bounds) > 1 else 0, bounds[-1], x.shape, dtype=dtype or x.dtype)
 
 

@@ -176,6 +176,6 @@ def unique_consecutive(
 
 
 @rule(aten.isin)
-def isin(x: Any, members: Any, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
+def isin(x: Any, members: Any, *, assume_unique: bool = False, invert: bool = False) -> Any:
     x, members = (number(y, torch.result_type(x, members)) for y in (x, members))
     return (x[..., None] == merged(members, 0, members.ndim)).any(-1) ^ invert

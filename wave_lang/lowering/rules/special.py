@@ -195,7 +195,7 @@ rule(aten.special_spherical_bessel_j0)(
 
 
 def _incomplete_gamma(a: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-    """The lower part from its series, and the upper from its continued fraction, each where quick."""
+    """The lower part from its series, or the upper from its continued fraction."""
     a, x = torch.broadcast_tensors(a, x)
     is_low = x < a + 1
 
@@ -205,7 +205,9 @@ def _incomplete_gamma(a: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
 
     depth = (100 + 10 * torch.where(a < 1e8, a, 0).clamp(min=0).amax().sqrt()).ceil()
     _, series, fraction = repeat(level, depth > 0, depth, torch.ones_like(x), x + 2 * depth + 1 - a)
-    part = torch.exp(a * torch.log(x) - x - lgamma(a)) * torch.where(is_low, series / a, 1 / fraction)
+    part = torch.exp(a * torch.log(x) - x - lgamma(a)) * torch.where(
+        is_low, series / a, 1 / fraction
+    )
     part = torch.where((a == math.inf) ^ (x == math.inf), 0, part)
     part = torch.where((a == 0) & (x > 0), 1.0 * is_low, part)
     part = torch.where((a < 0) | (x < 0) | ((a >= 1e8) & ((x / a - 1).abs() < 0.5)), math.nan, part)
@@ -230,8 +232,14 @@ def _recurrence(first: Any, following: Any, x: Any, n: Any) -> Tensor:
 _POLYNOMIALS: dict[str, tuple[Any, Any]] = {
     "hermite_polynomial_h": (lambda x: 2 * x, lambda k, x, p, q: 2 * x * p - 2 * k * q),
     "hermite_polynomial_he": (lambda x: x, lambda k, x, p, q: x * p - k * q),
-    "laguerre_polynomial_l": (lambda x: 1 - x, lambda k, x, p, q: ((2 * k + 1 - x) * p - k * q) / (k + 1)),
-    "legendre_polynomial_p": (lambda x: x, lambda k, x, p, q: ((2 * k + 1) * x * p - k * q) / (k + 1)),
+    "laguerre_polynomial_l": (
+        lambda x: 1 - x,
+        lambda k, x, p, q: ((2 * k + 1 - x) * p - k * q) / (k + 1),
+    ),
+    "legendre_polynomial_p": (
+        lambda x: x,
+        lambda k, x, p, q: ((2 * k + 1) * x * p - k * q) / (k + 1),
+    ),
 }
 
 
