@@ -19,6 +19,7 @@ from wave_lang.lowering.expand import expand, is_known, is_settled
 from wave_lang.lowering.sizes import FROM_PYTHON, SYMBOLIC, Unsupported, constant_of
 from wave_lang.lowering.tracer import Region, Tracer, aten
 from wave_lang.lowering.types import shape_of
+from wave_lang.support.logging import aot_logger
 
 REFUSED = "wave_lang.refused"
 """In a node's `meta`, and then on its operation: the circumstances in which it is refused."""
@@ -126,10 +127,7 @@ def _visit(region: Region, node: Node, mode: FakeTensorMode) -> None:
             with mode.shape_env.ignore_fresh_unbacked_symbols():
                 _replace(region, node, _traced(region, node))
         except Exception as error:
-            if __import__("os").environ.get("DEBUG_RULES"):
-                __import__("traceback").print_exc(
-                    limit=-int(__import__("os").environ["DEBUG_RULES"])
-                )
+            aot_logger.debug("%s is refused", node.target, exc_info=True)
             node.meta[REFUSED] = str(error) if isinstance(error, Unsupported) else ""
             region.sizes.restore(state)
             for added in reversed(region.added):
