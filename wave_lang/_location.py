@@ -7,11 +7,12 @@ import linecache
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from enum import Enum
 from types import FrameType
+from typing import Any
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _LIBRARY = os.path.join(_PACKAGE, "library") + os.sep
@@ -95,3 +96,8 @@ def line_in(stack_trace: str | None) -> Location | None:
     """The model's line, from the stack trace of an FX node."""
     frames = re.findall(r'File "([^"]+)", line (\d+)', stack_trace or "")
     return users_line([Location(file, int(line)) for file, line in reversed(frames)])
+
+
+def layer_of(meta: Mapping[str, Any]) -> str:
+    """The path of the innermost module that an FX node comes from."""
+    return next((x[0] for x in reversed(meta.get("nn_module_stack", {}).values()) if x[0]), "")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import statistics
 import time
 from pathlib import Path
@@ -12,11 +13,13 @@ import torch
 from torch.utils import _pytree as pytree
 
 from wave_lang import aot
+from wave_lang._cli import profile
 from wave_lang._cli.inspect import dynamic_sizes
 from wave_lang._cli.progress import step
 from wave_lang.aot._load import open_vmfb
-from wave_lang.aot._signature import Leaf, Signature, dtype_of
+from wave_lang.aot._signature import LAYERS, Leaf, Signature, dtype_of
 from wave_lang.errors import OptionError
+from wave_lang.launch import runtime
 
 
 def _symbols(signature: Signature, wished: dict[str, int]) -> dict[str, int]:
@@ -52,7 +55,7 @@ def _argument(leaf: Leaf, symbols: dict[str, int]) -> Any:
 def run(options: argparse.Namespace) -> None:
     if options.threads:
         torch.set_num_threads(options.threads)
-    signatures = open_vmfb(Path(options.file).read_bytes(), options.file)[1]
+    module, signatures = open_vmfb(Path(options.file), options.file)
     name = options.function or (next(iter(signatures)) if len(signatures) == 1 else "main")
     if name not in signatures:
         raise OptionError(
@@ -76,3 +79,10 @@ def run(options: argparse.Namespace) -> None:
     shown = (f"{leaf['name']}={list(x.shape) if 'dtype' in leaf else repr(x)}" for leaf, x in pairs)
     print(f"{name}({', '.join(shown)}) on {torch.get_num_threads()} threads")
     print(f"median {statistics.median(times):.3f} ms, from {min(times):.3f} to {max(times):.3f}")
+    if options.profile:
+        del function
+        given = [x for leaf, x in zip(signature.inputs, leaves, strict=True) if "value" not in leaf]
+        with step("Profiling"):
+            events = profile.record(options.file, name, signature, given, options.parameters, options.runs)
+        layers = json.loads(runtime.reflections(module, LAYERS).get(name, "{}"))
+        profile.show(profile.milliseconds(events, layers, options.runs))

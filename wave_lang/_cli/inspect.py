@@ -39,7 +39,7 @@ def _describe(leaf: Leaf, names: dict[str, str]) -> str:
 
 
 def _show_model(path: Path) -> None:
-    signatures = open_vmfb(path.read_bytes(), str(path))[1]
+    signatures = open_vmfb(path, str(path))[1]
     facts = next(iter(signatures.values()))
     missing = sorted(set(facts.features) - host.features())
     print(f"format   {facts.format}")

@@ -58,6 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench.add_argument("--runs", type=_count, default=20, help="default: 20")
     bench.add_argument("--threads", type=_count, help="default: PyTorch's")
+    bench.add_argument("--profile", action="store_true", help="show the time of each layer")
     return parser
 
 

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.export import ExportedProgram
 
 from wave_lang._tensors import identity_of
 from wave_lang.aot._abstract import Abstract, AbstractScalar, abstractify
-from wave_lang.aot._program import Program
+from wave_lang.aot._program import Program, prepare
 from wave_lang.aot._signature import ATTRIBUTE, Signature
 from wave_lang.aot._traced import type_of
 from wave_lang.aot.support.ir_utils import GlobalAttributes, ModuleBuilderOptions
@@ -31,6 +32,7 @@ from wave_lang.bindings.weights import Global
 from wave_lang.errors import ExportError, OptionError
 from wave_lang.lowering.types import TorchType
 from wave_lang.torch_ops.operator import operator_named
+from wave_lang.torch_ops.preparation import preparation_named
 
 _LARGEST_INLINE = 512
 """A constant that is neither a parameter nor a buffer becomes a global above this many elements."""
@@ -44,6 +46,9 @@ class ModuleBuilder:
         self.module_op, self.context = module.operation, module.operation.context
         self._importer = Importer(module, self._constant)
         self._plain_bodies: dict[tuple[object, ...], str] = {}
+
+    def _prepare(self, program: ExportedProgram, table: Mapping[Any, Any] | None = None) -> Program:
+        return prepare(program, table, self._options.weight_dtype == torch.int8)
 
     def _inside(self) -> Any:
         return inside(body_of(self.module_op))
@@ -165,9 +170,13 @@ class ModuleBuilder:
             function.attributes[MARK] = ir.StringAttr.get(operator, self.context)
             types = tuple(TorchType(str(x.type)) for x in body_of(function).arguments)
             self._plain_bodies.setdefault((operator, types), name)
-        for use in self._module.uses(operator_named) if program.plain_bodies else ():
+        for use in self._module.uses(_is_of_library) if program.plain_bodies else ():
             if function := self._plain_bodies.get((use.operator, use.operand_types)):
                 self._module.redirect(use, function)
+
+
+def _is_of_library(name: str) -> bool:
+    return bool(operator_named(name) or preparation_named(name))
 
 
 def _with_data(tensor: Tensor, name: str) -> Tensor:

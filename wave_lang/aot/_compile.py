@@ -8,9 +8,9 @@ import tempfile
 from pathlib import Path
 
 from wave_lang._files import replacing
-from wave_lang.aot._kernels import expand_kernels
+from wave_lang.aot._kernels import expand_kernels, layers_of
 from wave_lang.aot._lowering import lower_operations, refusal
-from wave_lang.aot._signature import ATTRIBUTE, Signature
+from wave_lang.aot._signature import ATTRIBUTE, LAYERS, Signature
 from wave_lang.aot._target import Target, choose
 from wave_lang.bindings import deployment
 from wave_lang.bindings.module import Module, reflect
@@ -44,6 +44,8 @@ def _describe(module: Module, target: Target) -> None:
     )
     for function, text in functions:
         reflect(function, ATTRIBUTE, Signature(**json.loads(text) | facts).dumps(is_alone))
+        if layers := layers_of(function):
+            reflect(function, LAYERS, json.dumps(layers))
 
 
 def save_mlir(module: Module, path: str | os.PathLike[str]) -> None:

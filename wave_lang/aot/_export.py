@@ -40,6 +40,7 @@ def export(
     strict_export: bool = False,
     import_symbolic_shape_expressions: bool = False,
     arg_device: Mapping[int, DeviceAffinity] | None = None,
+    weight_dtype: torch.dtype | None = None,
 ) -> ExportOutput:
     """Capture a model with `torch.export`, and import it with its weights as they are now."""
     from wave_lang.aot._program import capture
@@ -49,7 +50,13 @@ def export(
             raise OptionError("export got examples both by position and in args=", "use args=")
         warnings.warn("pass the examples as args=(...)", DeprecationWarning, stacklevel=2)
         args = example_args
+    options = ModuleBuilderOptions(import_symbolic_shape_expressions, weight_dtype)
     if isinstance(mdl, type) and issubclass(mdl, CompiledModule):
+        if weight_dtype:
+            raise OptionError(
+                "weight_dtype is given for a CompiledModule, which has options of its own",
+                "declare the class with options=ModuleBuilderOptions(weight_dtype=...)",
+            )
         return ExportOutput(None, mdl())
     if isinstance(mdl, torch.nn.Module):
         mdl = capture(mdl, args, kwargs, dynamic_shapes, strict_export)
@@ -67,7 +74,6 @@ def export(
         programs = mdl.programs
     else:
         programs = {function_name or "main": ExportTargetDef(mdl, arg_device=arg_device)}
-    options = ModuleBuilderOptions(import_symbolic_shape_expressions)
     return ExportOutput(
         None, CompiledModule._of_programs(module_name or "module", programs, options)
     )

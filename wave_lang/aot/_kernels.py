@@ -3,35 +3,40 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import sympy
 import torch
-from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from wave_lang.bindings.module import Module, Use
+from wave_lang.aot._constants import Constants, packed_type
+from wave_lang.bindings.building import inside, nested
+from wave_lang.bindings.module import LAYER, Module, Use
 from wave_lang.compiler import gpu_binary
 from wave_lang.compiler.options import WaveCompileOptions
 from wave_lang.compiler.pipeline import cpu_passes, run_passes
-from wave_lang.errors import OptionError
+from wave_lang.errors import ConstraintError, OptionError, UnsupportedError
 from wave_lang.ir.types import Buffer, Panels
 from wave_lang.language.arguments import read_sizes
 from wave_lang.lowering.emit.bridge import bridged_function
+from wave_lang.lowering.legalise import legalise
 from wave_lang.lowering.types import TorchType, shape_of
 from wave_lang.passes.coverage import writes_all_of
 from wave_lang.rewrites.editing import value
+from wave_lang.support.logging import aot_logger
 from wave_lang.targets.cpu.emit import emit
 from wave_lang.targets.cpu.machine import Machine
 from wave_lang.targets.dispatch import dispatch
-from wave_lang.targets.executable import Executable
+from wave_lang.targets.executable import Executable, symbol_for
 from wave_lang.targets.gpu.hardware import Gpu
 from wave_lang.targets.mlir_host import HostCode, TensorValue
 from wave_lang.torch_ops.operator import KernelOperator, operator_named
+from wave_lang.torch_ops.preparation import preparation_named
 
 
 def _kernel_nodes(program: ExportedProgram) -> Iterator[tuple[Node, KernelOperator]]:
@@ -64,14 +69,13 @@ def _bounded(operator: KernelOperator, largest: tuple[tuple[str, int], ...]) -> 
 def trace_plain_bodies(program: ExportedProgram) -> list[tuple[str, GraphModule]]:
     """What each library operator does, in PyTorch's operators, for each set of operand types."""
     bodies: dict[tuple[object, ...], tuple[str, GraphModule]] = {}
-    for node, operator in _kernel_nodes(program):
-        if operator.reference is None:
+    for node in program.graph.nodes:
+        preparation = preparation_named(str(node.target))
+        operator = preparation or operator_named(str(node.target))
+        if operator is None or operator.reference is None:
             continue
         inputs = [value(x) for x in node.args]
-        key = (
-            operator,
-            *(shape_of(x.shape) for x in inputs),
-        )
+        key = (operator, *((shape_of(x.shape), x.dtype) for x in inputs))
         if key not in bodies:
             with inputs[0].fake_mode:
                 fresh = [torch.empty(x.shape, dtype=x.dtype) for x in inputs]
@@ -79,14 +83,18 @@ def trace_plain_bodies(program: ExportedProgram) -> list[tuple[str, GraphModule]
             graph.graph.eliminate_dead_code()
             for inner in graph.graph.nodes:
                 inner.meta.pop("tensor_meta", None)
+            if preparation:
+                legalise(graph)
             bodies[key] = f"torch.{node.target}".removesuffix(".default"), graph
     return list(bodies.values())
 
 
 def expand_kernels(module: Module, machine: Machine | Gpu | None, library_too: bool) -> None:
     """Compile kernels into the module. A library operator may keep its plain body."""
-    expanded: dict[tuple[object, ...], tuple[str, Executable]] = {}
-    for call in module.uses(operator_named):
+    expanded: dict[tuple[object, ...], tuple[str, Executable] | None] = {}
+    constants = Constants(module)
+    # A lookup comes last, so that it can read a table as a product has had it packed.
+    for call in sorted(module.uses(operator_named), key=lambda x: _is_lookup(x.operator)):
         operator = operator_named(call.operator)
         assert operator is not None
         if operator.reference is not None and not (library_too and machine):
@@ -96,17 +104,53 @@ def expand_kernels(module: Module, machine: Machine | Gpu | None, library_too: b
                 f"the kernel {operator.definition.name} cannot be compiled for these backends",
                 "choose one with compile(..., target=...)",
             )
-        constants = module.constants(call)
-        key = (operator, call.operand_types, *constants)
+        operands = call.operands
+        known = {i: x for i, x in enumerate(map(constants.of, operands)) if x and _can_pack(x.type)}
+        stored = constants.layouts if _is_lookup(call.operator) else {}
+        layouts = {i: stored.get(x.key) for i, x in known.items()}
+        key = (operator, call.operand_types, *layouts.items())
         if key not in expanded:
-            expanded[key] = _expand(module, call, constants, operator, machine)
-        function, executable = expanded[key]
-        packings = [
-            (position, functools.partial(_pack, layout=layout), layout)
-            for position, layout in _packed_operands(operator, executable).items()
-        ]
-        module.redirect(call, function, packings)
+            try:
+                expanded[key] = _expand(module, call, layouts, operator, machine)
+            except (ConstraintError, UnsupportedError):
+                if operator.reference is None:
+                    raise
+                aot_logger.debug("%s keeps its plain body", operator.name, exc_info=True)
+                expanded[key] = None
+        if found := expanded[key]:
+            with inside(call.op):
+                for position, layout in _packed_operands(operator, found[1]).items():
+                    operands[position] = constants.value(constants.packed(known[position], layout))
+            module.redirect(call, found[0], operands)
+    if library_too:
+        constants.fold_preparations()
     module.remove_unused()
+
+
+def layers_of(function: Any) -> dict[str, list[str]]:
+    """By the symbol of each kernel that the function calls, the layer of each call."""
+    found: dict[str, list[str]] = {}
+    for op in nested(function):
+        if op.name == "func.call" and LAYER in op.attributes:
+            symbol = symbol_for(op.attributes["callee"].value.removeprefix("call_"))
+            found.setdefault(symbol, []).append(op.attributes[LAYER].value)
+    return found
+
+
+def _is_lookup(name: str) -> bool:
+    operator = operator_named(name)
+    return operator is not None and operator.takes_any_layout
+
+
+def _can_pack(kind: TorchType) -> bool:
+    is_number = kind.dtype in (
+        torch.int8,
+        torch.float16,
+        torch.bfloat16,
+        torch.float32,
+        torch.float64,
+    )
+    return is_number and len(kind.shape or ()) > 1 and math.prod(kind.shape or ()) > 1  # type: ignore[arg-type]
 
 
 def _packed_operands(operator: KernelOperator, executable: Executable) -> dict[int, Panels]:
@@ -114,16 +158,10 @@ def _packed_operands(operator: KernelOperator, executable: Executable) -> dict[i
     return {i: b.layout for i, b in enumerate(buffers) if b and isinstance(b.layout, Panels)}
 
 
-def _pack(tensor: Tensor, layout: Panels) -> Tensor:
-    tensor = tensor.movedim(layout.axis, -1)
-    padded = torch.nn.functional.pad(tensor, (0, -tensor.shape[-1] % layout.width))
-    return torch.unflatten(padded, -1, (-1, layout.width)).movedim(-2, 0).contiguous()
-
-
 def _expand(
     module: Module,
     call: Use,
-    constants: dict[int, Tensor],
+    constants: Mapping[int, Panels | None],
     operator: KernelOperator,
     machine: Machine | Gpu,
 ) -> tuple[str, Executable]:
@@ -133,9 +171,11 @@ def _expand(
     sizes = {symbol: size for symbol, (size, _) in read_sizes(operator.inputs, shapes).items()}
     kernel = operator.build(sizes, machine.name if isinstance(machine, Gpu) else "cpu")
     zeroed = {name for name in kernel.written if not writes_all_of(kernel, name)}
-    constant = {operator.inputs[position].name for position in constants} - kernel.written
+    layouts = {operator.inputs[position].name: x for position, x in constants.items()}
     parameters = tuple(
-        replace(p, constant=True) if isinstance(p, Buffer) and p.name in constant else p
+        replace(p, constant=True, layout=layouts[p.name] or p.layout)
+        if isinstance(p, Buffer) and p.name in layouts.keys() - kernel.written
+        else p
         for p in kernel.parameters
     )
     function = next(module.unused_names(f"call_{operator.name}"))
@@ -149,8 +189,7 @@ def _expand(
 
     for position, layout in _packed_operands(operator, executable).items():
         name = operator.inputs[position].name
-        shape = list(_pack(constants[position].to("meta"), layout).shape)
-        types[name] = TorchType.tensor(shape, types[name].dtype)
+        types[name] = packed_type(types[name], layout)
     wanted = {
         b.name: t.shape or () for b, t in zip(operator.results, call.result_types, strict=True)
     }
@@ -159,6 +198,7 @@ def _expand(
         inputs = dict(zip(types, operands, strict=True))
         return dispatch(code, executable, inputs, wanted, zeroed)
 
+    host = bridged_function(function, list(types.values()), call.result_types, body)
     module.merge(executable.text.replace("source public", "source private", 1))
-    module.merge(bridged_function(function, list(types.values()), call.result_types, body))
+    module.merge(host)
     return function, executable

@@ -14,7 +14,7 @@ from wave_lang.errors import ArgumentError, LaunchError, LoadError
 from wave_lang.launch import host
 
 
-def open_vmfb(data: bytes, what: str) -> tuple[Any, dict[str, Signature]]:
+def open_vmfb(data: bytes | memoryview | Path, what: str) -> tuple[Any, dict[str, Signature]]:
     """IREE's module, and the signature of each function. None of its code runs."""
     from wave_lang.launch import runtime
 
@@ -70,7 +70,7 @@ class LoadedModel:
     `functions` has each entry point by its name, and so has an attribute. They share their state.
     """
 
-    def __init__(self, data: bytes, what: str, parameters: Any = None) -> None:
+    def __init__(self, data: bytes | memoryview | Path, what: str, parameters: Any = None) -> None:
         from wave_lang.aot._parameters import providers_for
 
         module, signatures = open_vmfb(data, what)
@@ -113,9 +113,10 @@ def load(
     The file holds machine code, so load only what you would run as a program.
     """
     if isinstance(source, str | os.PathLike):
-        return LoadedModel(Path(source).read_bytes(), os.fspath(source), parameters)
+        return LoadedModel(Path(source), os.fspath(source), parameters)
     try:
-        data = bytes(memoryview(source))
+        data = memoryview(source)
+        data = data.cast("B") if data.contiguous and data.nbytes else memoryview(data.tobytes())
     except TypeError:
         raise LoadError(
             f"load cannot read a {type(source).__name__}",

@@ -22,7 +22,7 @@ from wave_lang.aot._abstract import (
 from wave_lang.aot._builder import ModuleBuilder
 from wave_lang.aot._interface import stored_trees
 from wave_lang.aot._jittable import capture_call, jittable
-from wave_lang.aot._program import Program, prepare
+from wave_lang.aot._program import Program
 from wave_lang.aot._signature import Leaf, Signature
 from wave_lang.aot._traced import (
     TRACE,
@@ -141,7 +141,7 @@ class Trace:
             known = self._builder._module.weights.globals.values()
             state = [tensor for tensor, target in known if target.is_mutable]
             captured = capture_call(function, args, kwargs, dynamic_shapes, state)
-            program = prepare(captured, function.decomposition_table)
+            program = self._builder._prepare(captured, function.decomposition_table)
             name = building.free_name(self._owner.names(), function.function_name)
             self._owner.jitted[key] = program, self._builder._add_program(program, name, False)
         return self.call(*self._owner.jitted[key], tensors)
@@ -256,7 +256,9 @@ class Procedures:
     def add_programs(self, members: Mapping[str, Any], are_public: bool) -> None:
         prepared: dict[ExportedProgram, Program] = {}
         for member in members.values():
-            prepared[member.target] = prepared.get(member.target) or prepare(member.target)
+            prepared[member.target] = prepared.get(member.target) or self.builder._prepare(
+                member.target
+            )
         self.builder._declare_weights(prepared.values())
         for name, member in members.items():
             program, is_public = prepared[member.target], are_public or not name.startswith("_")

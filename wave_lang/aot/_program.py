@@ -73,12 +73,14 @@ def _dynamic_sizes(program: ExportedProgram) -> dict[str, Any]:
     }
 
 
-def prepare(given: ExportedProgram, table: Mapping[Any, Any] | None = None) -> Program:
+def prepare(
+    given: ExportedProgram, table: Mapping[Any, Any] | None = None, quantises: bool = False
+) -> Program:
     """The given program is left as it was."""
     dynamic = _dynamic_sizes(given)
     assumed = _guards.assumptions(given.graph_module)
     decompositions, kept = _table_and_kept(table)
-    program = rewrite_model(given, decompositions)
+    program = rewrite_model(given, decompositions, quantises)
     specs, graph = program.graph_signature, program.graph
     tensors = {**program.constants, **program.state_dict}
     weights, names, by_target = {}, {}, {}

@@ -20,6 +20,8 @@ from torch.utils import _pytree as pytree
 from wave_lang.errors import ArgumentError, LoadError
 from wave_lang.launch.overlap import repeats_elements, share_elements
 
+LAYERS = "wave_lang.layers"
+"""An optional reflection attribute: by each kernel's symbol, the layer of each of its uses."""
 ATTRIBUTE = "wave_lang.signature"
 FORMAT_VERSION = 3
 _SINCE = {"gpu": 2, "driver": 2, "weights": 3, "has_state": 3}

@@ -31,16 +31,21 @@ _REPORTED = {"pni": "sse3", "sse4_1": "sse4.1", "sse4_2": "sse4.2"} | {
 }
 
 
+def parameter_key(module: Module, value: Any) -> list[str] | None:
+    """The scope and the name, if the attribute stands for an external weight."""
+    is_data = value in module.weights.data or isinstance(
+        value, ir.DenseElementsAttr | ir.DenseResourceElementsAttr
+    )
+    match = None if is_data else _NAMED.match(str(value))
+    return match and [ir.Attribute.parse(x or '""', value.context).value for x in match.groups()]
+
+
 def external_parameters(module: Module) -> list[dict[str, Any]]:
     found = []
     for op in module.members("util.global"):
         own = op.attributes
-        value = attribute(op, "initial_value")
-        is_data = value in module.weights.data or isinstance(
-            value, ir.DenseElementsAttr | ir.DenseResourceElementsAttr
-        )
-        if match := None if is_data else _NAMED.match(str(value)):
-            scope, key = (ir.Attribute.parse(x or '""', op.context).value for x in match.groups())
+        if named := parameter_key(module, attribute(op, "initial_value")):
+            scope, key = named
             kind, aliases = own["type"].value, attribute(op, ALIASES) or ()
             is_tensor = isinstance(kind, ir.RankedTensorType)
             found.append(

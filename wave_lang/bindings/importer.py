@@ -11,7 +11,7 @@ from iree.compiler.extras import fx_importer
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from wave_lang._location import line_in
+from wave_lang._location import layer_of, line_in
 from wave_lang.bindings.building import (
     body_of,
     call,
@@ -24,7 +24,7 @@ from wave_lang.bindings.building import (
     quoted,
     symbol_names,
 )
-from wave_lang.bindings.module import Module
+from wave_lang.bindings.module import LAYER, Module
 from wave_lang.errors import ExportError
 from wave_lang.lowering.legalise import REFUSED, UNKNOWN
 from wave_lang.lowering.types import TorchType, shape_of
@@ -227,6 +227,9 @@ def _import_node(nodes: _Nodes, node: Node, block: Any) -> None:
             f"{f'{at}: ' if at else ''}{node.target} cannot be exported {when}".rstrip(),
             "rewrite that line with the operators in docs/operators.md",
         ) from error
-    for mark in node.meta.keys() & {REFUSED, UNKNOWN}:
+    marks = {mark: node.meta[mark] for mark in node.meta.keys() & {REFUSED, UNKNOWN}}
+    if getattr(node.target, "namespace", None) == "wave_kernels":
+        marks[LAYER] = layer_of(node.meta)
+    for mark, text in marks.items():
         last = block.operations[len(block.operations) - 1]
-        last.attributes[mark] = ir.StringAttr.get(node.meta[mark])
+        last.attributes[mark] = ir.StringAttr.get(text)

@@ -9,13 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
 from wave_lang._location import Location, users_line
 from wave_lang.bindings.building import (
+    attribute,
     body_of,
     create,
-    defined_by,
     inside,
     ir,
     nested,
@@ -27,6 +25,8 @@ from wave_lang.lowering.types import TorchType
 
 MARK = "wave_lang.kernel"
 """On a function, the library operator whose work it does."""
+LAYER = "wave_lang.layer"
+"""On an operation, the path of the model's module that it comes from."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,10 @@ class Use:
     operand_types: tuple[TorchType, ...]
     result_types: tuple[TorchType, ...]
     op: Any
+
+    @property
+    def operands(self) -> list[Any]:
+        return _read(self.op)[1]
 
     @property
     def location(self) -> Location | None:
@@ -97,20 +101,20 @@ class Module:
         found = (op.operation for op in body_of(self.operation).operations)
         return [op for op in found if op.name in names]
 
-    def _symbols(self, *names: str) -> dict[str, Any]:
+    def symbols(self, *names: str) -> dict[str, Any]:
         return {op.attributes["sym_name"].value: op for op in self.members(*names)}
 
     def unused_names(self, stem: str) -> Iterator[str]:
         taken = symbol_names(self.operation)
         return (name for n in self._numbers if (name := f"{stem}_{n}") not in taken)
 
+    def _marked(self) -> dict[str, str]:
+        functions = self.symbols("func.func").items()
+        return {name: x.attributes[MARK].value for name, x in functions if MARK in x.attributes}
+
     def uses(self, wanted: Callable[[str], Any]) -> list[Use]:
         """The uses of the operators that are `wanted`, by name. A marked function's call is one."""
-        marked = {
-            k: x.attributes[MARK].value
-            for k, x in self._symbols("func.func").items()
-            if MARK in x.attributes
-        }
+        marked = self._marked()
         found = []
         for op in nested(self.operation):
             name = op.name
@@ -123,55 +127,39 @@ class Module:
                 found.append(Use(name, arguments, _types(operands), _types(op.results), op))
         return found
 
-    def constants(self, use: Use) -> dict[int, Tensor]:
-        """The data of the operands that are constant matrices of floats."""
-        found = {}
-        for position, value in enumerate(_read(use.op)[1]):
-            attribute = None
-            if literal := defined_by(value, "torch.vtensor.literal"):
-                attribute = literal.attributes["value"]
-            elif (bridge := defined_by(value, "torch_c.from_builtin_tensor")) and (
-                load := defined_by(bridge.operands[0], "util.global.load")
-            ):
-                own = self._symbols("util.global")[load.attributes["global"].value].attributes
-                is_fixed = "is_mutable" not in own and "initial_value" in own
-                attribute = own["initial_value"] if is_fixed else None
-            data = self.weights.data.get(attribute)
-            if (
-                data is not None
-                and data.ndim > 1
-                and data.is_floating_point()
-                and data.itemsize > 1 < data.numel()
-            ):
-                found[position] = data
-        return found
-
     def merge(self, text: str) -> None:
         """The text's symbols must be new."""
         parsed = ir.Module.parse(text, self.operation.context)
         for op in list(parsed.body.operations):
             body_of(self.operation).append(op)
 
-    def redirect(
-        self, use: Use, function: str, packings: Sequence[tuple[int, Any, Any]] = ()
-    ) -> None:
-        """Call `function` instead. A packing is an operand's position, a function and a key."""
-        operands, constants = _read(use.op)[1], packings and self.constants(use)
+    def redirect(self, use: Use, function: str, operands: Sequence[Any] | None = None) -> None:
+        """Call `function` instead."""
         with inside(use.op):
-            for position, pack, form in packings:
-                operands[position] = self.weights.literal(constants[position], pack, form)  # type: ignore[arg-type]
             types, callee = [x.type for x in use.op.results], ir.FlatSymbolRefAttr.get(function)
-            replace(use.op, create("func.call", operands, types, callee=callee).results)
+            new = create("func.call", operands or use.operands, types, callee=callee)
+            if (layer := attribute(use.op, LAYER)) is not None:
+                new.attributes[LAYER] = layer
+            replace(use.op, new.results)
+
+    def initializer(self) -> Any:
+        """The last operation of a new one."""
+        self.merge("util.initializer {\nutil.return\n}")
+        return body_of(self.members("util.initializer")[-1]).operations[0]
 
     def remove_unused(self) -> None:
         """Drops the constants and the plain bodies that nothing refers to any more."""
-        everything = list(nested(self.operation))
-        called = {op.attributes["callee"].value for op in everything if op.name == "func.call"}
         pure = ("torch.vtensor.literal", "torch.constant.", "torch.prim.ListConstruct")
-        for op in reversed(everything):
-            is_dead = op.name.startswith(pure) and not list(op.result.uses)
-            if is_dead or (MARK in op.attributes and op.attributes["sym_name"].value not in called):
+        marked, called = self._marked(), set()
+        for op in reversed(list(nested(self.operation))):
+            callee = op.attributes["callee"].value if op.name == "func.call" else None
+            if (op.name.startswith(pure) or callee in marked) and not list(op.results[0].uses):
                 op.erase()
+            else:
+                called.add(callee)
+        for name, function in self.symbols("func.func").items():
+            if name in marked and name not in called:
+                function.erase()
 
     def reflections(self, key: str) -> list[tuple[Any, str]]:
         """Each function that has the reflection attribute, and its value."""

@@ -107,5 +107,6 @@ def add_global(
     later = (op for op in body_of(module).operations if op.operation.name != "util.global")
     with ir.InsertionPoint(next(later, None) or body_of(module)):
         named = {"sym_name": quoted(symbol), "sym_visibility": '"private"'}
-        create("util.global", type=kind, initial_value=value, **named, **more)
+        more |= {} if value is None else {"initial_value": value}
+        create("util.global", type=kind, **named, **more)
     return Global(symbol, kind, is_mutable)

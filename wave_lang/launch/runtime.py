@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
-import io
+import mmap
 import os
 import re
 import threading
 import weakref
 import zipfile
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import iree.runtime as rt
 import numpy as np
 import torch
+from iree import _runtime_libs
 from torch import Tensor
 
 from wave_lang.errors import LaunchError, LoadError
@@ -109,10 +112,23 @@ class Device:
         done.wait()
 
 
+def tool(name: str) -> Path:
+    """One of the programs that come with the runtime."""
+    return Path(_runtime_libs.__file__).with_name(name)
+
+
+def worker_flags(threads: int, scratch_bytes: int) -> dict[str, int]:
+    return {
+        "task_topology_group_count": threads,
+        "task_worker_local_memory": max(scratch_bytes, _LEAST_SCRATCH_BYTES),
+        "task_worker_spin_us": int(os.environ.get("SPIN", 0)),
+    }
+
+
 @functools.cache
 def _cpu(process: int, threads: int, scratch_bytes: int) -> Device:
     """Workers do not survive a fork, so each process has its own. A driver reads global flags."""
-    settings = {"task_topology_group_count": threads, "task_worker_local_memory": scratch_bytes}
+    settings = worker_flags(threads, scratch_bytes)
     rt.flags.parse_flags(*(f"--{name}={value}" for name, value in settings.items()))
     try:
         return Device(rt._binding.create_hal_driver(CPU).create_default_device(), CPU)
@@ -148,13 +164,29 @@ def reason(error: Exception) -> str:
     return parts[1] if len(parts) > 1 else parts[0]
 
 
-def open_module(data: bytes, what: str = "the VMFB") -> Any:
-    """Opening a VMFB runs none of its code."""
+def _large_memory(size: int) -> mmap.mmap:
+    """In huge pages where the system has them, since weights are swept from end to end."""
+    memory = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def open_module(source: bytes | memoryview | Path, what: str = "the VMFB") -> Any:
+    """It holds one copy of the VMFB, none of whose code has run."""
     damaged = f"{what} is truncated, damaged or not a VMFB", "export the model again"
-    if not zipfile.is_zipfile(io.BytesIO(data)):
-        raise LoadError(*damaged)
+    if isinstance(source, Path) and source.is_file():
+        with source.open("rb") as file:
+            memory = _large_memory(os.fstat(file.fileno()).st_size)
+            file.readinto(memory)
+    else:
+        data = source.read_bytes() if isinstance(source, Path) else source
+        memory = _large_memory(len(data))
+        memory.write(data)
     try:
-        return rt.VmModule.copy_buffer(instance(), data)
+        if not zipfile.is_zipfile(memory):
+            raise ValueError("its end is missing")
+        return rt.VmModule.wrap_buffer(instance(), memory)
     except FAULTS as error:
         raise LoadError(f"{damaged[0]}: {error}", damaged[1]) from None
 

@@ -24,12 +24,17 @@ from wave_lang.library.indexing import at, load, store
 N, C, H, W, NF, HF, WF = sym.N, sym.C, sym.H, sym.W, sym.NF, sym.HF, sym.WF
 
 
-def _digits(flat: Any, dims: Sequence[Any]) -> dict[Any, Any]:
+def digits(flat: Any, sizes: Sequence[Any]) -> list[Any]:
     """The coordinates of a row-major position."""
-    coordinates = {}
-    for dim in reversed(dims[1:]):
-        coordinates[dim], flat = flat % dim, flat // dim
-    return {dims[0]: flat, **coordinates}
+    coordinates = []
+    for size in reversed(sizes[1:]):
+        coordinates.append(flat % size)
+        flat = flat // size
+    return [flat, *reversed(coordinates)]
+
+
+def _digits(flat: Any, dims: Sequence[Any]) -> dict[Any, Any]:
+    return dict(zip(dims, digits(flat, dims), strict=True))
 
 
 def convolution_kernel(

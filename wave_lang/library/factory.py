@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -18,7 +18,7 @@ from wave_lang.ir.dtypes import DataType
 from wave_lang.language.kernel import WaveKernel
 from wave_lang.torch_ops.operator import KernelOperator
 
-Declaration = tuple[Sequence[str], DataType]
+Declaration = tuple[Sequence[Any], DataType]
 Dims = Sequence[IndexExpr]
 Subs = dict[Any, Any]
 
@@ -103,17 +103,25 @@ def make_operator(
     reference: Callable[..., Any] | None,
     parameters: Mapping[str, Declaration | None],
     constraints: Sequence[Constraint] = (),
+    *,
+    subs: Mapping[str, int] | None = None,
+    aliases: Mapping[str, IndexExpr] | None = None,
+    updated: Collection[str] = (),
+    name: str | None = None,
 ) -> KernelOperator:
-    """Both functions take the parameters that are not None, by keyword. Results come last."""
-    present = {
-        name: plain(list(map(index_symbol, declared[0])), declared[1])
-        for name, declared in parameters.items()
-        if declared
-    }
+    """Both functions take the parameters that are not None, by keyword. Results come last.
+
+    A dimension is an expression, or the name of a symbol or of one of the `aliases`.
+    """
+
+    def dim(x: Any) -> IndexExpr:
+        return (aliases or {}).get(x) or index_symbol(x) if isinstance(x, str) else x
+
+    present = {key: plain(list(map(dim, x[0])), x[1]) for key, x in parameters.items() if x}
 
     def positional_reference(*inputs: Tensor) -> Any:
         assert reference is not None
         return reference(**dict(zip(present, inputs, strict=False)))
 
-    definition = _definition(body.__name__, body, present, constraints)
-    return KernelOperator(definition, {}, reference=reference and positional_reference)
+    definition = _definition(name or body.__name__, body, present, constraints)
+    return KernelOperator(definition, subs or {}, None, reference and positional_reference, updated)

@@ -1,68 +1,86 @@
-"""`activation(x @ weight.T + bias) + residual`."""
+"""`x @ weight.T`, with the work that comes before and after it."""
 
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from wave_lang.frontend.tracer import Tile
 from wave_lang.ir.dtypes import DataType, f32, to_torch
-from wave_lang.language.elementwise import cast, erf, exp, maximum, minimum, tanh
+from wave_lang.language.elementwise import cast, maximum, minimum
 from wave_lang.language.memory import read, write
 from wave_lang.language.tiles import mma
 from wave_lang.library.factory import make_operator
+from wave_lang.library.formula import (
+    PRODUCT,
+    Input,
+    Inputs,
+    OnTensors,
+    OnTiles,
+    Term,
+    parts_of,
+    term,
+)
 from wave_lang.library.gemms import sum_over_k
 from wave_lang.torch_ops.operator import KernelOperator
 
 
-def _gelu_tanh(x: Tile) -> Tile:
-    """0.5 * (1 + tanh(u)) is the sigmoid of 2u."""
-    return x / (1.0 + exp(-2 * math.sqrt(2 / math.pi) * x * (1.0 + 0.044715 * x * x)))
+@dataclass(frozen=True)
+class Linear:
+    inputs: Inputs
+    x: Term
+    """Along M and K. It may fold R, which is as long as K."""
+    weights: tuple[Term, ...]
+    """Inputs along N and K, each of which makes a product with `x`."""
+    result: Term
+    dtype: DataType
 
+    def linear(self, out: Any, **given: Any) -> None:
+        before = OnTiles(self.inputs, given, "M")
+        for part in parts_of(self.x):
+            if part.name in ("sum", "max"):
+                before(part)
 
-ACTIVATIONS: dict[str | None, tuple[Callable[[Tile], Tile], Callable[[Tensor], Tensor]]] = {
-    None: (lambda x: x, lambda x: x),
-    "relu": (lambda x: maximum(0.0, x), F.relu),
-    "gelu": (lambda x: 0.5 * x * (1.0 + erf(x * math.sqrt(0.5))), F.gelu),
-    "gelu_tanh": (_gelu_tanh, functools.partial(F.gelu, approximate="tanh")),
-    "silu": (lambda x: x / (1.0 + exp(-x)), F.silu),
-    "sigmoid": (lambda x: 1.0 / (1.0 + exp(-x)), torch.sigmoid),
-    "tanh": (tanh, torch.tanh),
-}
+        def product(weight: Term) -> Tile:
+            def step(total: Tile) -> Tile:
+                if self.x.name == weight.name == "input":
+                    factors = [read(given[f"x{x.args[0]}"]) for x in (self.x, weight)]
+                    if len({self.inputs.tensors[x.args[0]].dtype for x in (self.x, weight)}) == 1:
+                        return mma(factors[0], factors[1], total)
+                values = OnTiles(self.inputs, given, "M")
+                values.known |= before.known
+                return mma(values.spread(values(self.x), "MK"), values(weight), total)
+
+            return sum_over_k(step)
+
+        write(OnTiles(self.inputs, given, "N")(self.result, *map(product, self.weights)), out)
+
+    def reference(self, **given: Tensor) -> Tensor:
+        before, weights = (OnTensors(self.inputs, given, dims) for dims in ("MKR", "KN"))
+        x = before.whole(before(self.x), "MK")
+        products = (x @ weights(weight) for weight in self.weights)
+        result: Tensor = OnTensors(self.inputs, given, "MN")(self.result, *products)
+        return result.to(to_torch(self.dtype))
 
 
 @functools.cache
-def linear_operator(
-    dtype: DataType, transposed: bool, has_bias: bool, activation: str | None, has_residual: bool
-) -> KernelOperator:
-    """The weight is [N, K], or [K, N] if it is `transposed` already."""
-    activate, activate_reference = ACTIVATIONS[activation]
+def linear_operator(form: Linear) -> KernelOperator:
+    parameters = {**form.inputs.parameters(), "out": ("MN", form.dtype)}
+    return make_operator(form.linear, form.reference, parameters, subs=dict(form.inputs.sizes))
 
-    def linear(x: Any, weight: Any, out: Any, bias: Any = None, residual: Any = None) -> None:
-        total = sum_over_k(lambda acc: mma(read(x), read(weight), acc))
-        y = activate(total + cast(read(bias), f32) if bias else total)
-        write(y + cast(read(residual), f32) if residual else y, out)
 
-    def reference(
-        x: Tensor, weight: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
-    ) -> Tensor:
-        y = activate_reference(F.linear(x, weight.t() if transposed else weight, bias))
-        return y if residual is None else y + residual
-
-    parameters = {
-        "x": ("MK", dtype),
-        "weight": ("KN" if transposed else "NK", dtype),
-        "bias": ("N", dtype) if has_bias else None,
-        "residual": ("MN", dtype) if has_residual else None,
-        "out": ("MN", dtype),
-    }
-    return make_operator(linear, reference, parameters)
+def layer_operator(dtype: DataType, has_bias: bool) -> KernelOperator:
+    """It takes the arguments of `F.linear`, with a matrix as the first."""
+    shapes = ["MK", "NK", "N"][: 2 + has_bias]
+    inputs = Inputs(tuple(Input(dtype, tuple(axes)) for axes in shapes))
+    x, weight, bias = (term("input", number) for number in range(3))
+    return linear_operator(
+        Linear(inputs, x, (weight,), PRODUCT + bias if has_bias else PRODUCT, dtype)
+    )
 
 
 @functools.cache

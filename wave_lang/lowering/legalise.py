@@ -14,6 +14,7 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
+from wave_lang._location import layer_of
 from wave_lang.lowering import primitives
 from wave_lang.lowering.expand import expand, is_known, is_settled
 from wave_lang.lowering.sizes import FROM_PYTHON, SYMBOLIC, Unsupported, constant_of
@@ -162,10 +163,13 @@ def _substitute(node: Node, new: Any) -> None:
     node.graph.erase_node(node)
 
 
+def name_in_messages(node: Node) -> str:
+    layer = layer_of(node.meta)
+    return str(node.target).split(".")[1] + (f" in '{layer}'" if layer else "")
+
+
 def _traced(region: Region, node: Node) -> Any:
-    layers = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
-    name = str(node.target).split(".")[1] + (f" in '{layers[-1]}'" if layers else "")
-    tracer = Tracer(region, expand, name)
+    tracer = Tracer(region, expand, name_in_messages(node))
     args, kwargs = map_arg((node.args, node.kwargs), tracer.stand_in)
     with tracer.running():
         found = tracer.call(node.target, args, kwargs)

@@ -2,24 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.fx import Node, map_arg
+from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from wave_lang.ir import dtypes
 from wave_lang.ir.dtypes import DataType
+from wave_lang.torch_ops.operator import KernelOperator
 
 aten = torch.ops.aten
 
-_COPIES = (aten.clone.default, aten.alias.default, aten.view.default, aten.reshape.default)
+RESHAPES = (
+    aten.alias.default,
+    aten.clone.default,
+    aten.detach.default,
+    aten.reshape.default,
+    aten.squeeze.dim,
+    aten.squeeze.dims,
+    aten.unsqueeze.default,
+    aten.view.default,
+)
+"""The operators that keep the elements, and their order."""
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+"""What the library's kernels take."""
 
 
 def value(node: Any) -> Any:
-    return node.meta["val"] if isinstance(node, Node) else node
+    return node.meta.get("val") if isinstance(node, Node) else node
+
+
+def tensor_of(node: Node) -> Any:
+    """The node's value, or the first of them."""
+    found = value(node)
+    return found[0] if isinstance(found, list | tuple) else found
+
+
+def dtype_of(node: Node) -> DataType:
+    return dtypes.FROM_TORCH[tensor_of(node).dtype]
 
 
 def arguments(node: Node) -> dict[str, Any]:
@@ -29,12 +51,12 @@ def arguments(node: Node) -> dict[str, Any]:
     return named | dict(zip(named, node.args, strict=False)) | dict(node.kwargs)
 
 
-def common_dtype(*nodes: Node | None) -> DataType | None:
-    """The one dtype of the tensors, if the library's kernels take it."""
-    found = {dtypes.FROM_TORCH.get(value(node).dtype) for node in nodes if node is not None}
-    return (
-        found.pop() if len(found) == 1 and found <= {dtypes.f32, dtypes.f16, dtypes.bf16} else None
-    )
+def are_floats(*nodes: Node | None) -> bool:
+    """Whether the tensors have one dtype, which the library's kernels take, and can hold data."""
+    tensors = [tensor_of(node) for node in nodes if node is not None]
+    found = {x.dtype for x in tensors}
+    is_empty = any(isinstance(size, int) and not size for x in tensors for size in x.shape)
+    return len(found) == 1 and found.issubset(FLOATS) and not is_empty
 
 
 def same_sizes(a: Sequence[Any], b: Sequence[Any]) -> bool:
@@ -49,8 +71,13 @@ def is_fixed(*sizes: Any) -> bool:
     return all(isinstance(size, int) and size > 0 for size in sizes)
 
 
+def users(node: Node) -> list[Node]:
+    """Those that need its elements."""
+    return [user for user in node.users if user.target != aten.sym_size.int]
+
+
 def _is_copy(node: Node) -> bool:
-    return node.target in _COPIES and same_sizes(value(node).shape, value(node.args[0]).shape)
+    return node.target in RESHAPES and same_sizes(value(node).shape, value(node.args[0]).shape)
 
 
 def source(node: Node) -> Node:
@@ -60,48 +87,99 @@ def source(node: Node) -> Node:
     return node
 
 
-def sole_use(node: Node) -> tuple[Node, Node] | None:
-    """The only node that uses the value, and the copy of it that it uses."""
-    while len(node.users) == 1:
-        (user,) = node.users
-        if not _is_copy(user):
-            return user, node
-        node = user
+def sole_use(node: Node) -> Node | None:
+    """The only node that uses the value, or copies of it."""
+    while len(users(node)) == 1:
+        (node,) = users(node)
+        if not _is_copy(node):
+            return node
     return None
 
 
-class Replacement:
-    """Builds nodes just before `old`, and then puts the last in its place."""
+class Editor:
+    """Builds nodes just before `old`, and then puts one in its place."""
 
-    def __init__(self, old: Node) -> None:
+    old: Node
+
+    def __init__(
+        self, graph: Graph, frozen: Collection[Node], state: Collection[Node], quantises: bool
+    ) -> None:
+        self.graph, self.quantises = graph, quantises
+        self.frozen, self.state = frozen, state
+        """The weights that the graph leaves as they are, and those that it changes."""
+        self._made: dict[str, Node] = {}
+        self._meta: dict[str, Any] = {}
+
+    def start(self, old: Node, named_after: Node | None = None) -> None:
+        meta = (named_after or old).meta
         self.old = old
+        self._meta = {key: meta[key] for key in ("stack_trace", "nn_module_stack") if key in meta}
 
-    def call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
-        with self.old.graph.inserting_before(self.old):
-            node = self.old.graph.call_function(target, args, kwargs)
-        node.meta = {
-            k: v for k, v in self.old.meta.items() if k in ("stack_trace", "nn_module_stack")
-        }
-        with value(self.old).fake_mode:
-            node.meta["val"] = target(*map_arg(args, value), **kwargs)
+    def add(self, target: Any, args: Sequence[Any], found: Any, **kwargs: Any) -> Node:
+        with self.graph.inserting_before(self.old):
+            node = self.graph.call_function(target, tuple(args), kwargs)
+        node.meta = {**self._meta, "val": found}
         return node
 
-    def sizes(self, node: Node) -> list[Any]:
-        """For use as arguments: ints, and nodes for dynamic sizes."""
-        return [
-            size if isinstance(size, int) else self.call(aten.sym_size.int, node, axis)
-            for axis, size in enumerate(value(node).shape)
-        ]
+    def call(self, target: Any, *args: Any, shape: Any = None, **kwargs: Any) -> Node:
+        """What has been built before is used again. `shape` spares working out the result's."""
+        key = repr((target, args, kwargs))
+        known = self._made.get(key)
+        if known is None or known._erased or not known < self.old:
+            with tensor_of(self.old).fake_mode:
+                if shape is None:
+                    found = target(*map_arg(args, value), **kwargs)
+                else:
+                    found = self.empty(shape, value(args[0]).dtype)
+            known = self._made[key] = self.add(target, args, found, **kwargs)
+        return known
+
+    def empty(self, shape: Sequence[Any], dtype: torch.dtype) -> Any:
+        with tensor_of(self.old).fake_mode:
+            return torch.empty(list(shape), dtype=dtype)
+
+    def kernel(
+        self, operator: KernelOperator, args: Sequence[Node], shape: Sequence[Any], like: Node
+    ) -> Node:
+        return self.add(operator.overload, args, self.empty(shape, tensor_of(like).dtype))
+
+    def size(self, size: Any) -> Any:
+        """A number, or a node. A dynamic size is read from the first tensor that has it."""
+        if isinstance(size, int):
+            return size
+        for node in self.graph.nodes:
+            for axis, own in enumerate(getattr(value(node), "shape", ())):
+                if isinstance(own, torch.SymInt) and own.node.expr == size.node.expr:
+                    return self.call(aten.sym_size.int, node, axis) if node < self.old else None
+        return None
 
     def reshape(self, node: Node, shape: Sequence[Any]) -> Node:
-        return self.call(aten.reshape.default, node, list(shape))
-
-    def as_rows(self, node: Node, width: int) -> Node:
-        tensor: Tensor = value(node)
-        is_matrix = tensor.ndim == 2 and same_sizes(tensor.shape[1:], [width])
-        return node if is_matrix else self.reshape(node, [-1, width])
+        """At most one dynamic size may be new to the graph."""
+        if same_sizes(value(node).shape, shape):
+            return node
+        sizes = [-1 if (known := self.size(size)) is None else known for size in shape]
+        return self.call(aten.reshape.default, node, sizes, shape=shape)
 
     def finish(self, new: Node) -> None:
-        new.meta["val"] = value(self.old)
         self.old.replace_all_uses_with(new)
-        self.old.graph.erase_node(self.old)
+        pending = self.old.all_input_nodes
+        self.graph.erase_node(self.old)
+        while pending:
+            node = pending.pop()
+            if node.op != "call_function" or node._erased or users(node) or node.is_impure():
+                continue
+            for reader in list(node.users):
+                self._read_elsewhere(reader, node)
+            if not node.users:
+                pending += node.all_input_nodes
+                self.graph.erase_node(node)
+
+    def _read_elsewhere(self, reader: Node, node: Node) -> None:
+        wanted = value(reader)
+        for other in self.graph.nodes if isinstance(wanted, torch.SymInt) else ():
+            if other is node:
+                return
+            for axis, own in enumerate(getattr(value(other), "shape", ())):
+                if isinstance(own, torch.SymInt) and own.node.expr == wanted.node.expr:
+                    reader.args = other, axis
+                    return

@@ -6,36 +6,63 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from torch import Tensor
 from torch._export import config
 from torch.export import ExportedProgram
 from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
-from torch.export.graph_signature import InputKind
-from torch.fx import Graph, Node
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Graph, Node, map_arg
 
-from wave_lang.rewrites.attention import rewrite_attention
-from wave_lang.rewrites.editing import arguments, aten, source, value
-from wave_lang.rewrites.linear import rewrite_addmm, rewrite_linear
-from wave_lang.rewrites.norms import rewrite_layer_norm
+from wave_lang._tensors import identity_of
+from wave_lang.rewrites import attention, indexing, linear, regions, rows, windows
+from wave_lang.rewrites.editing import Editor, arguments, aten, source, value
 
-# Each leaves the graph as it was if its conditions do not hold.
-_REWRITES: dict[Any, Callable[[Node], None]] = {
-    aten.linear.default: rewrite_linear,
-    aten.addmm.default: rewrite_addmm,
-    aten.layer_norm.default: rewrite_layer_norm,
-    aten.scaled_dot_product_attention.default: rewrite_attention,
-}
+# In order. Each leaves the graph as it was if its conditions do not hold.
+_STAGES: list[dict[Any, Callable[[Editor, Node], None]]] = [
+    {
+        aten.embedding.default: indexing.rewrite_embedding,
+        **dict.fromkeys(linear.TARGETS, linear.merge_projections),
+    },
+    {
+        aten.scaled_dot_product_attention.default: attention.rewrite_operator,
+        **dict.fromkeys(attention.PRODUCTS, attention.rewrite_product),
+        aten.index_copy.default: indexing.rewrite_update,
+        aten.index_put.default: indexing.rewrite_update,
+    },
+    {
+        aten.convolution.default: windows.rewrite_convolution,
+        aten.max_pool2d_with_indices.default: windows.rewrite_max_pool,
+        **dict.fromkeys(linear.TARGETS, linear.rewrite_linear),
+    },
+    dict.fromkeys([*regions.STATISTICS, *regions.ROW_WISE], rows.rewrite_rows),
+]
+_WHOLE = (
+    aten.addmm.default,
+    aten.layer_norm.default,
+    aten.linear.default,
+    aten.matmul.default,
+    aten.scaled_dot_product_attention.default,
+    aten.silu.default,
+)
 
 
-def rewrite_model(program: ExportedProgram, table: Mapping[Any, Any]) -> ExportedProgram:
-    """A new program that computes the same, and can still be run by PyTorch."""
+def rewrite_model(
+    program: ExportedProgram, table: Mapping[Any, Any], quantises: bool = False
+) -> ExportedProgram:
+    """A new program that computes the same, and can still be run by PyTorch.
+
+    With `quantises`, the frozen weights of linear layers are rounded to int8.
+    """
     program = decomposed(program, table)
     graph = program.graph
     for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
         graph.erase_node(node)
     with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
-        for node in list(graph.nodes):
-            if node.target in _REWRITES:
-                _REWRITES[node.target](node)
+        editor = Editor(graph, *_weights(program), quantises)
+        for stage in _STAGES:
+            for node in list(graph.nodes):
+                if node.target in stage and not node._erased:
+                    stage[node.target](editor, node)
         _cancel_permutations(graph)
     # A kernel's result is dense, whatever strides the operator that it replaces would have given.
     for node in graph.find_nodes(op="call_function", target=aten.view.default):
@@ -45,15 +72,36 @@ def rewrite_model(program: ExportedProgram, table: Mapping[Any, Any]) -> Exporte
     return program
 
 
+def _weights(program: ExportedProgram) -> tuple[set[Node], set[Node]]:
+    """Those that it leaves as they are, and those that it changes. Tied ones become one node."""
+    specs, tensors = program.graph_signature, {**program.constants, **program.state_dict}
+    changed = {spec.target for spec in specs.output_specs if spec.kind != OutputKind.USER_OUTPUT}
+    written = {identity_of(x) for name, x in tensors.items() if name in changed}
+    frozen: dict[object, Node] = {}
+    state = set()
+    placeholders = program.graph.find_nodes(op="placeholder")
+    for node, spec in zip(placeholders, specs.input_specs, strict=True):
+        if not isinstance(tensor := tensors.get(spec.target or ""), Tensor):
+            continue
+        if identity_of(tensor) in written:
+            state.add(node)
+        elif (first := frozen.setdefault(identity_of(tensor), node)) is not node:
+            for user in [x for x in node.users if x.op != "output"]:
+                user.args, user.kwargs = map_arg(
+                    (user.args, user.kwargs),
+                    lambda x: first if x is node else x,  # noqa: B023
+                )
+    return set(frozen.values()), state
+
+
 def decomposed(program: ExportedProgram, table: Mapping[Any, Any]) -> ExportedProgram:
     """Functional, and with the operators that the rewrites look for left whole."""
-    kept = (*_REWRITES, aten.silu.default)
     # The first form of a changed argument is the one that the importer knows.
     with warnings.catch_warnings(), config.patch(enable_auto_functionalized_v2_for_export=False):
         # PyTorch warns of its own use of this class.
         warnings.filterwarnings("ignore", message=".*LeafSpec", category=FutureWarning)
         found: ExportedProgram = program.run_decompositions(
-            {op: x for op, x in table.items() if op not in kept}
+            {op: x for op, x in table.items() if op not in _WHOLE}
         )
     has_effects = any(x.kind == InputKind.TOKEN for x in found.graph_signature.input_specs)
     # They keep their order without tokens.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ class KernelOperator:
     """A kernel as a pure operator, whose results are the new values of all it writes.
 
     `largest` bounds dynamic sizes. `reference` computes the same with PyTorch's operators.
+    The `updated` parameters are inputs too, though the kernel may not read them.
     """
 
     def __init__(
@@ -39,9 +40,12 @@ class KernelOperator:
         subs: Mapping[str, Any],
         largest: Mapping[str, int] | None = None,
         reference: Callable[..., Any] | None = None,
+        updated: Collection[str] = (),
     ) -> None:
         self.definition, self.subs, self.reference = definition, subs, reference
         self.largest = largest or {}
+        self.takes_any_layout = False
+        """Whether export may give it a constant as another kernel has had that packed."""
         self._kernel = WaveKernel(definition, subs)
         self.outline = outline = self._kernel._signature()
         if outline.logs:
@@ -50,7 +54,7 @@ class KernelOperator:
                 "call the kernel directly, or remove the debug_log",
                 definition.location,
             )
-        write_only = outline.written - outline.read
+        write_only = outline.written - outline.read - set(updated)
         self.inputs = [p for p in outline.parameters if p.name not in write_only]
         self.results = [
             p for p in outline.parameters if isinstance(p, Buffer) and p.name in outline.written

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+
 from wave_lang.errors import OptionError
 
 __all__ = ["GlobalAttributes", "ModuleBuilderOptions"]
@@ -13,6 +15,14 @@ __all__ = ["GlobalAttributes", "ModuleBuilderOptions"]
 @dataclass
 class ModuleBuilderOptions:
     import_symbolic_shape_expressions: bool = False
+    weight_dtype: torch.dtype | None = None
+
+    def __post_init__(self) -> None:
+        if self.weight_dtype not in (None, torch.int8):
+            raise OptionError(
+                f"weight_dtype is {self.weight_dtype!r}",
+                "give torch.int8, or leave it out; for narrow floats, convert the model",
+            )
 
 
 @dataclass

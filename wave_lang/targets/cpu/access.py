@@ -83,6 +83,9 @@ def tensor_target(
         if (expr, size) not in bounded and high >= size.interval()[0]:
             positive.append(size - position)
     memory, lanes = program.bindings[op.memory], program.machine.lanes
+    if isinstance(buffer.layout, Panels) and at[buffer.layout.axis].slope(LANE) != index.ONE:
+        address = panel_address(buffer.shape, at, buffer.layout)
+        return Target(program.code, memory, address, lanes, local, positive, point.active)
     if isinstance(buffer.layout, Panels):
         first = [position.substitute({LANE: 0}) for position in at]
         address = panel_address(buffer.shape, first, buffer.layout, index.var(LANE))

@@ -12,7 +12,7 @@ from torch import Tensor
 from wave_lang.errors import ArgumentError, OptionError
 from wave_lang.frontend.annotations import torch_dtype_to_wave
 from wave_lang.ir.dtypes import EIGHT_BIT, DataType
-from wave_lang.library.linear import linear_operator, quantized_linear_operator
+from wave_lang.library.linear import layer_operator, quantized_linear_operator
 from wave_lang.torch_ops.operator import KernelOperator
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -63,7 +63,7 @@ class WaveLinear(_Linear):
     """`nn.Linear` for inference, in f16 unless `dtype` says otherwise."""
 
     def _operator(self, dtype: DataType) -> KernelOperator:
-        return linear_operator(dtype, False, self.bias is not None, None, False)
+        return layer_operator(dtype, self.bias is not None)
 
 
 class WaveQuantLinear(_Linear):

@@ -9,12 +9,11 @@ from wave_lang.kernel.wave.templates._common import (
     M,
     N,
 )
-from wave_lang.language.elementwise import cast
+from wave_lang.language.elementwise import cast, exp
 from wave_lang.language.kernel import WaveKernel
 from wave_lang.language.memory import read, write
 from wave_lang.library.factory import Subs, make_kernel, plain, settings
 from wave_lang.library.gemms import Gemm
-from wave_lang.library.linear import ACTIVATIONS
 
 __all__ = ["get_gemm_kernel", "get_silu_and_mul_kernel"]
 
@@ -29,10 +28,10 @@ def get_gemm_kernel(
 
 def get_silu_and_mul_kernel(m: int, n: int, datatype: DataType) -> tuple[WaveKernel, Subs]:
     """`kernel(x1, x2, out)` computes `out = silu(x1) * x2`."""
-    silu, _ = ACTIVATIONS["silu"]
 
     def silu_and_mul(x1: Any, x2: Any, out: Any) -> None:
-        write(cast(silu(cast(read(x1), f32)), datatype) * read(x2), out)
+        gate = cast(read(x1), f32)
+        write(cast(gate / (1.0 + exp(-gate)), datatype) * read(x2), out)
 
     parameters = dict.fromkeys(["x1", "x2", "out"], plain([M, N], datatype))
     return make_kernel(silu_and_mul, parameters, []), settings({M: m, N: n}, {})

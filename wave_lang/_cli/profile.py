@@ -1,0 +1,109 @@
+"""Where a model's time goes, from the events that IREE's own tools record."""
+
+from __future__ import annotations
+
+import json
+import re
+import statistics
+import subprocess
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wave_lang.aot._signature import Signature
+from wave_lang.errors import LaunchError, OptionError
+from wave_lang.launch import runtime
+from wave_lang.lowering.types import SIGNED
+
+Event = Mapping[str, Any]
+_WAITING = "(the runtime)", "between dispatches"
+
+
+def _run(tool: str, *arguments: str) -> str:
+    done = subprocess.run([runtime.tool(tool), *arguments], capture_output=True, text=True)
+    if done.returncode:
+        raise LaunchError(f"{tool} failed: {done.stderr[:600]}", "leave --profile out")
+    return done.stdout
+
+
+def _input(x: Any, path: Path) -> str:
+    if not isinstance(x, Tensor):
+        return f"--input={int(x) if isinstance(x, bool) else x}"
+    path.write_bytes(runtime.bytes_of(x).tobytes())
+    return f"--input={'x'.join([*map(str, x.shape), SIGNED[x.dtype]])}=@{path}"
+
+
+def record(
+    file: str, name: str, facts: Signature, inputs: Sequence[Any], parameters: Sequence[str], runs: int
+) -> list[Event]:
+    """The dispatches of that many calls, in the order in which they ended."""
+    if facts.driver != runtime.CPU:
+        raise OptionError(f"{file} is not for a CPU, so it has no profile", "leave --profile out")
+    scopes = dict.fromkeys(weight["scope"] for weight in facts.weights)
+    flags = runtime.worker_flags(torch.get_num_threads(), facts.scratch_bytes)
+    with tempfile.TemporaryDirectory() as folder:
+        output = str(Path(folder, "profile"))
+        _run(
+            "iree-benchmark-module",
+            f"--module={file}",
+            f"--function={name}",
+            f"--device={runtime.CPU}",
+            f"--benchmark_min_time={runs}x",
+            "--device_profiling_mode=host-execution,executable-metadata",
+            f"--device_profiling_output={output}",
+            *(f"--{flag}={value}" for flag, value in flags.items()),
+            *(f"--parameters={scope}={path}" for scope in scopes for path in parameters),
+            *(_input(x, Path(folder, f"{i}.bin")) for i, x in enumerate(inputs)),
+        )
+        lines = _run("iree-profile", "dispatch", "--dispatch_events", "--format=jsonl", output)
+    events = (x for x in map(json.loads, lines.splitlines()) if x["type"] == "host_dispatch_event")
+    return sorted(events, key=lambda x: x["end_host_time_ns"])
+
+
+def _calls(events: Sequence[Event], runs: int) -> Iterator[Sequence[Event]]:
+    """Calls that take different ways through the model cannot be told apart, and are one."""
+    size = len(events) // runs if len(events) % runs == 0 else len(events)
+    return (events[first : first + size] for first in range(0, len(events), size or 1))
+
+
+def milliseconds(
+    events: Sequence[Event], layers: Mapping[str, Sequence[str]], runs: int
+) -> dict[tuple[str, str], float]:
+    """In a median call, by layer and kind of work. Time that two share goes to the first to end."""
+    samples: dict[tuple[str, str], list[float]] = defaultdict(list)
+    calls = list(_calls(events, runs))
+    for call in calls:
+        seen: Counter[str] = Counter()
+        own: Counter[tuple[str, str]] = Counter()
+        now, layer = call[0]["start_host_time_ns"], ""
+        for event in call:
+            symbol, start = event["key"], max(event["start_host_time_ns"], now)
+            kind = re.sub(r"^wave_|^.*dispatch_\d+_?|(_[\dD][\dDx]*\w*)+$", "", symbol) or "other"
+            if names := layers.get(symbol):
+                label = layer = names[seen[symbol] % len(names)] or "(the model)"
+                seen[symbol] += 1
+            else:
+                label = f"(after {layer})" if layer else "(the start)"
+            own[_WAITING] += start - now
+            now = event["end_host_time_ns"]
+            own[label, kind] += now - start
+        for key, nanoseconds in own.items():
+            samples[key].append(nanoseconds / 1e6 * len(calls) / runs)
+    return {key: statistics.median(times) for key, times in samples.items()}
+
+
+def show(times: Mapping[tuple[str, str], float]) -> None:
+    kinds: dict[tuple[str, str], float] = defaultdict(float)
+    for (_, kind), own in times.items():
+        kinds["", kind] += own
+    total = sum(times.values()) or 1
+    width = max(len(kind) for _, kind in [*times, ("", "Work")])
+    for heading, rows in (("Layer", times), ("", kinds)):
+        print(f"\n{'ms':>9} {'%':>5}  {'Work':{width}}  {heading}".rstrip())
+        for (layer, kind), own in sorted(rows.items(), key=lambda row: -row[1]):
+            print(f"{own:9.3f} {100 * own / total:5.1f}  {kind:{width}}  {layer}".rstrip())

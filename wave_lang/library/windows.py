@@ -1,0 +1,150 @@
+"""Convolution and pooling of images whose channels come last, with the work that follows them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from wave_lang.frontend.symbols import IndexExpr, index_symbol, sym
+from wave_lang.frontend.tracer import Tile
+from wave_lang.ir.dtypes import DataType, f32, i32, to_torch
+from wave_lang.language.elementwise import cast, maximum, select
+from wave_lang.language.memory import read, write
+from wave_lang.language.tiles import mma, self_index
+from wave_lang.library.convolution import digits
+from wave_lang.library.factory import make_operator
+from wave_lang.library.formula import Inputs, OnTensors, OnTiles, Term
+from wave_lang.library.gemms import sum_over_k
+from wave_lang.library.indexing import at, load
+from wave_lang.torch_ops.operator import KernelOperator
+
+B, C, K, N = sym.B, sym.C, sym.K, sym.N
+
+
+@dataclass(frozen=True)
+class Window:
+    """Each field has a number for each axis of the image."""
+
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+    @property
+    def image(self) -> list[IndexExpr]:
+        return [index_symbol(f"S{axis}") for axis in range(len(self.size))]
+
+    @property
+    def result(self) -> list[IndexExpr]:
+        axes = zip(self.image, self.size, self.stride, self.padding, self.dilation, strict=True)
+        return [(n + 2 * pad - gap * (size - 1) - 1) // by + 1 for n, size, by, pad, gap in axes]
+
+    def place(self, pixel: Sequence[Any], tap: Sequence[Any]) -> dict[IndexExpr, Any]:
+        axes = zip(self.image, pixel, tap, self.stride, self.padding, self.dilation, strict=True)
+        return {n: x * by + i * gap - pad for n, x, i, by, pad, gap in axes}
+
+    def convolved(self, image: Tensor, filters: Tensor, groups: int) -> Tensor:
+        """With channels last, but for those of the filters."""
+        x, rank = image.float().movedim(-1, 1), len(self.size)
+        steps = [(1,) * (2 - rank) + own for own in (self.stride, self.dilation)]
+        if rank == 1:
+            x, filters = x.unsqueeze(2), filters.unsqueeze(2)
+        y = F.conv2d(x, filters.float(), None, steps[0], (0, *self.padding)[-2:], steps[1], groups)
+        return (y.squeeze(2) if rank == 1 else y).movedim(1, -1)
+
+
+@functools.cache
+def convolution_operator(
+    window: Window,
+    channels: int,
+    inputs: Inputs,
+    result: Term,
+    dtype: DataType,
+    out_dtype: DataType,
+) -> KernelOperator:
+    """The result is `[M, N]`: pixels by filters. A row of the weight has its channels last."""
+    pixels = B * math.prod(window.result)
+
+    def convolution(image: Any, weight: Any, out: Any, **given: Any) -> None:
+        batch, *pixel = digits(at(pixels), [B, *window.result])
+        *tap, channel = digits(at(K), [*window.size, channels])
+        patch = {B: batch, **window.place(pixel, tap), C: channel}
+
+        def step(total: Tile) -> Tile:
+            return mma(cast(load(image, [pixels, K], patch), f32), cast(read(weight), f32), total)
+
+        total = sum_over_k(step, [pixels, N])
+        write(OnTiles(inputs, given, "N", {"M": pixels})(result, total), out)
+
+    def reference(image: Tensor, weight: Tensor, **given: Tensor) -> Tensor:
+        filters = weight.reshape(weight.shape[0], *window.size, channels).movedim(-1, 1)
+        total = window.convolved(image, filters, 1).flatten(0, -2)
+        return OnTensors(inputs, given, "MN")(result, total).to(to_torch(out_dtype))  # type: ignore[no-any-return]
+
+    parameters = {
+        "image": ([B, *window.image, C], dtype),
+        "weight": ("NK", dtype),
+        **inputs.parameters(),
+        "out": ("MN", out_dtype),
+    }
+    return make_operator(convolution, reference, parameters, aliases={"M": pixels})
+
+
+@functools.cache
+def channelwise_operator(
+    window: Window, is_max: bool, inputs: Inputs, result: Term, dtype: DataType, out_dtype: DataType
+) -> KernelOperator:
+    """Max pooling, or a convolution in which each channel has one filter: a column of the weight.
+
+    The result is `[B, Y, X, N]`.
+    """
+    rows, columns = window.result
+    dims, aliases = [B, rows, columns, N], {"Y": rows, "X": columns}
+
+    def channelwise(image: Any, out: Any, weight: Any = None, **given: Any) -> None:
+        parts = []
+        for number, tap in enumerate(itertools.product(*map(range, window.size))):
+            x = cast(load(image, dims, window.place([at(rows), at(columns)], tap)), f32)
+            if weight:
+                x = x * cast(load(weight, [N], {K: sympy.Integer(number)}), f32)
+            elif any(window.padding):
+                place = window.place([self_index(dim, i32) for dim in (rows, columns)], tap)
+                for size, position in place.items():
+                    x = select((position >= 0) & (position < size), x, -math.inf)
+            parts.append(x)
+        total = functools.reduce(maximum if is_max else Tile.__add__, parts)
+        write(OnTiles(inputs, given, "N", aliases)(result, total), out)
+
+    def reference(image: Tensor, weight: Tensor | None = None, **given: Tensor) -> Tensor:
+        if weight is None:
+            sides = (side for pad in reversed(window.padding) for side in (pad, pad))
+            padded = F.pad(image.float(), (0, 0, *sides), value=-math.inf)
+            (high, wide), (down, across), (y, x) = window.size, window.stride, window.dilation
+            height, width = padded.shape[1] - y * (high - 1), padded.shape[2] - x * (wide - 1)
+            parts = (
+                padded[:, i * y : i * y + height : down, j * x : j * x + width : across]
+                for i, j in itertools.product(range(high), range(wide))
+            )
+            total = functools.reduce(torch.maximum, parts)
+        else:
+            filters = weight.t().reshape(-1, 1, *window.size)
+            total = window.convolved(image, filters, filters.shape[0])
+        return OnTensors(inputs, given, "BYXN")(result, total).to(to_torch(out_dtype))  # type: ignore[no-any-return]
+
+    parameters = {
+        "image": ([B, *window.image, N], dtype),
+        "weight": None if is_max else ("KN", dtype),
+        **inputs.parameters(),
+        "out": ("BYXN", out_dtype),
+    }
+    name = "max_pool" if is_max else "depthwise"
+    return make_operator(channelwise, reference, parameters, aliases=aliases, name=name)

@@ -1,0 +1,137 @@
+"""PyTorch's elementwise operators and row statistics, as terms of a formula."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from wave_lang.library.formula import Term, apply
+from wave_lang.rewrites.editing import aten
+
+Fold = Callable[[str, Term], Term]
+
+
+def _function(name: str) -> Callable[..., Term]:
+    return functools.partial(apply, name)
+
+
+exp, rsqrt, select = map(_function, ("exp", "rsqrt", "select"))
+
+
+def _scaled(x: Any, by: float) -> Any:
+    return x if by == 1 else x * by
+
+
+def _gelu(x: Term, approximate: str) -> Term:
+    if approximate == "none":
+        return 0.5 * x * (1.0 + apply("erf", x * math.sqrt(0.5)))
+    # 0.5 * (1 + tanh(u)) is the sigmoid of 2u.
+    return x / (1.0 + exp(-2 * math.sqrt(2 / math.pi) * x * (1.0 + 0.044715 * x * x)))
+
+
+def _clamp(x: Term, low: Any, high: Any) -> Term:
+    x = x if low is None else apply("maximum", low, x)
+    return x if high is None else apply("minimum", high, x)
+
+
+_POWERS: dict[Any, Callable[[Term], Term]] = {
+    -1: lambda x: 1.0 / x,
+    -0.5: rsqrt,
+    0.5: _function("sqrt"),
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+}
+
+
+def _batch_norm(
+    x: Term, weight: Any, bias: Any, mean: Term, variance: Term, _: Any, eps: float
+) -> Term:
+    scale = rsqrt(variance + eps)
+    y = (x - mean) * (scale if weight is None else scale * weight)
+    return y if bias is None else y + bias
+
+
+def _both(packet: Any, rule: Callable[..., Any]) -> dict[Any, Callable[..., Any]]:
+    return {packet.Tensor: rule, packet.Scalar: rule}
+
+
+BATCH_NORM = aten._native_batch_norm_legit_no_training.default
+# Each takes the operator's arguments in order, and gives None for ones that it has no term for.
+ARITHMETIC: dict[Any, Callable[..., Any]] = {
+    **_both(aten.add, lambda a, b, alpha: a + _scaled(b, alpha)),
+    **_both(aten.sub, lambda a, b, alpha: a - _scaled(b, alpha)),
+    **_both(aten.rsub, lambda a, b, alpha: b - _scaled(a, alpha)),
+    **_both(aten.mul, _function("mul")),
+    **_both(aten.div, _function("truediv")),
+    **{
+        getattr(aten, name).default: _function(name)
+        for name in (
+            "abs",
+            "erf",
+            "exp",
+            "log",
+            "maximum",
+            "minimum",
+            "neg",
+            "rsqrt",
+            "sqrt",
+            "tanh",
+        )
+    },
+    aten.reciprocal.default: _POWERS[-1],
+    aten.pow.Tensor_Scalar: lambda x, exponent: _POWERS.get(exponent, lambda _: None)(x),
+    aten.relu.default: lambda x: _clamp(x, 0.0, None),
+    aten.clamp.default: _clamp,
+    aten.hardtanh.default: _clamp,
+    aten.leaky_relu.default: lambda x, slope: select(apply("lt", 0.0, x), x, x * slope),
+    aten.gelu.default: _gelu,
+    aten.sigmoid.default: lambda x: 1.0 / (1.0 + exp(-x)),
+    aten.silu.default: lambda x: x / (1.0 + exp(-x)),
+    BATCH_NORM: _batch_norm,
+}
+COMPARISONS: dict[Any, Callable[..., Any]] = {
+    **{
+        k: v
+        for x in ("eq", "ne", "lt", "le")
+        for k, v in _both(getattr(aten, x), _function(x)).items()
+    },
+    **_both(aten.gt, lambda a, b: apply("lt", b, a)),
+    **_both(aten.ge, lambda a, b: apply("le", b, a)),
+}
+LOGIC: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys([aten.logical_not.default, aten.bitwise_not.default], _function("invert")),
+    **dict.fromkeys([aten.logical_and.default, aten.bitwise_and.Tensor], _function("and_")),
+    **dict.fromkeys([aten.logical_or.default, aten.bitwise_or.Tensor], _function("or_")),
+}
+# Their first argument of bools is a condition.
+CHOICES: dict[Any, Callable[..., Any]] = {
+    aten.where.self: select,
+    aten.where.ScalarSelf: select,
+    aten.where.ScalarOther: select,
+    aten.where.Scalar: select,
+    **_both(aten.masked_fill, lambda x, mask, filler: select(mask, filler, x)),
+}
+
+
+def variance(fold: Fold, count: int, x: Term, correction: float = 0) -> Term:
+    centred = x - fold("sum", x) / count
+    return fold("sum", centred * centred) / max(count - correction, 0)
+
+
+def layer_norm(fold: Fold, count: int, x: Term, weight: Any, bias: Any, eps: float) -> Term:
+    y = (x - fold("sum", x) / count) * rsqrt(variance(fold, count, x) + eps)
+    y = y if weight is None else y * weight
+    return y if bias is None else y + bias
+
+
+def softmax(fold: Fold, x: Term) -> Term:
+    weights = exp(x - fold("max", x))
+    return weights * (1.0 / fold("sum", weights))
+
+
+def log_softmax(fold: Fold, x: Term) -> Term:
+    lowered = x - fold("max", x)
+    return lowered - apply("log", fold("sum", exp(lowered)))
