@@ -83,6 +83,8 @@ def run(options: argparse.Namespace) -> None:
         del function
         given = [x for leaf, x in zip(signature.inputs, leaves, strict=True) if "value" not in leaf]
         with step("Profiling"):
-            events = profile.record(options.file, name, signature, given, options.parameters, options.runs)
+            events = profile.record(
+                options.file, name, signature, given, options.parameters, options.runs
+            )
         layers = json.loads(runtime.reflections(module, LAYERS).get(name, "{}"))
         profile.show(profile.milliseconds(events, layers, options.runs))

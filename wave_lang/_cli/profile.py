@@ -39,9 +39,14 @@ def _input(x: Any, path: Path) -> str:
 
 
 def record(
-    file: str, name: str, facts: Signature, inputs: Sequence[Any], parameters: Sequence[str], runs: int
+    file: str,
+    name: str,
+    facts: Signature,
+    inputs: Sequence[Any],
+    parameters: Sequence[str],
+    runs: int,
 ) -> list[Event]:
-    """The dispatches of that many calls, in the order in which they ended."""
+    """The dispatches of that many calls, in the order in which they began."""
     if facts.driver != runtime.CPU:
         raise OptionError(f"{file} is not for a CPU, so it has no profile", "leave --profile out")
     scopes = dict.fromkeys(weight["scope"] for weight in facts.weights)
@@ -62,7 +67,7 @@ def record(
         )
         lines = _run("iree-profile", "dispatch", "--dispatch_events", "--format=jsonl", output)
     events = (x for x in map(json.loads, lines.splitlines()) if x["type"] == "host_dispatch_event")
-    return sorted(events, key=lambda x: x["end_host_time_ns"])
+    return sorted(events, key=lambda x: x["start_host_time_ns"])
 
 
 def _calls(events: Sequence[Event], runs: int) -> Iterator[Sequence[Event]]:
@@ -74,7 +79,7 @@ def _calls(events: Sequence[Event], runs: int) -> Iterator[Sequence[Event]]:
 def milliseconds(
     events: Sequence[Event], layers: Mapping[str, Sequence[str]], runs: int
 ) -> dict[tuple[str, str], float]:
-    """In a median call, by layer and kind of work. Time that two share goes to the first to end."""
+    """In a median call, by layer and kind of work. Time that two share goes to the earlier."""
     samples: dict[tuple[str, str], list[float]] = defaultdict(list)
     calls = list(_calls(events, runs))
     for call in calls:
@@ -90,7 +95,7 @@ def milliseconds(
             else:
                 label = f"(after {layer})" if layer else "(the start)"
             own[_WAITING] += start - now
-            now = event["end_host_time_ns"]
+            now = max(event["end_host_time_ns"], now)
             own[label, kind] += now - start
         for key, nanoseconds in own.items():
             samples[key].append(nanoseconds / 1e6 * len(calls) / runs)

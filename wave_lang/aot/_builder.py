@@ -72,10 +72,10 @@ class ModuleBuilder:
             elif trait:
                 initial = weights.external(trait.external_scope, trait.external_name, kind)
                 more["aliases"] = _aliases(value, trait)
-            elif is_tensor:
+            elif is_tensor and not (how.mutable and _is_zero(value)):
                 initial = self._module.weights.attribute(_with_data(value, key), is_signed=False)
             else:
-                initial = _zero(value)
+                initial = _zero(abstractify(value))
             found = weights.add_global(
                 self.module_op, name, kind, initial, bool(how.mutable), **more
             )
@@ -186,6 +186,12 @@ def _with_data(tensor: Tensor, name: str) -> Tensor:
             "load the weights, or call aot.externalize_module_parameters(model)",
         )
     return tensor
+
+
+def _is_zero(tensor: Tensor) -> bool:
+    """As a cache is at first, which then takes no room in the file."""
+    is_plain = not tensor.is_meta and tensor.is_contiguous() and tensor.numel() > 1
+    return is_plain and not tensor.detach().view(torch.uint8).any()
 
 
 def _zero(abstract: Abstract) -> str:

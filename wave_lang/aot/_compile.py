@@ -11,9 +11,10 @@ from wave_lang._files import replacing
 from wave_lang.aot._kernels import expand_kernels, layers_of
 from wave_lang.aot._lowering import lower_operations, refusal
 from wave_lang.aot._signature import ATTRIBUTE, LAYERS, Signature
-from wave_lang.aot._target import Target, choose
+from wave_lang.aot._target import Target, choose, executable_target
 from wave_lang.bindings import deployment
 from wave_lang.bindings.module import Module, reflect
+from wave_lang.bindings.substitution import set_kernels_aside
 from wave_lang.compiler.iree_compile import compile_file
 from wave_lang.errors import CompileError
 from wave_lang.targets.gpu.hardware import Gpu
@@ -76,10 +77,12 @@ def compile_module(module: Module, target: Target, output: Path) -> None:
     if module.uses(_CONTROL_FLOW.__contains__) and not any(_PREPROCESS in x for x in flags):
         # IREE's analysis of structured loops over tensors can crash it.
         flags.append(f"{_PREPROCESS}=builtin.module(util.func(convert-scf-to-cf))")
-    with tempfile.NamedTemporaryFile(suffix=".mlirbc") as file:
-        module.write(file.file)  # type: ignore[arg-type]
-        file.flush()
+    with tempfile.TemporaryDirectory() as folder:
+        if "cpu" in target.facts and (only := executable_target(target.flags)):
+            flags += set_kernels_aside(module, only, Path(folder))
+        with (path := Path(folder, "model.mlirbc")).open("wb") as file:
+            module.write(file)
         try:
-            compile_file(output, Path(file.name), flags, "the model")
+            compile_file(output, path, flags, "the model")
         except CompileError as error:
             raise refusal(module, is_certain=False) or error from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -21,7 +22,8 @@ from wave_lang.compiler import gpu_binary
 from wave_lang.compiler.options import WaveCompileOptions
 from wave_lang.compiler.pipeline import cpu_passes, run_passes
 from wave_lang.errors import ConstraintError, OptionError, UnsupportedError
-from wave_lang.ir.types import Buffer, Panels
+from wave_lang.ir import index
+from wave_lang.ir.types import Buffer, Panels, Parameter
 from wave_lang.language.arguments import read_sizes
 from wave_lang.lowering.emit.bridge import bridged_function
 from wave_lang.lowering.legalise import legalise
@@ -172,12 +174,17 @@ def _expand(
     kernel = operator.build(sizes, machine.name if isinstance(machine, Gpu) else "cpu")
     zeroed = {name for name in kernel.written if not writes_all_of(kernel, name)}
     layouts = {operator.inputs[position].name: x for position, x in constants.items()}
-    parameters = tuple(
-        replace(p, constant=True, layout=layouts[p.name] or p.layout)
-        if isinstance(p, Buffer) and p.name in layouts.keys() - kernel.written
-        else p
-        for p in kernel.parameters
-    )
+
+    def specialised(p: Parameter) -> Parameter:
+        if not isinstance(p, Buffer) or p.name not in shapes:
+            return p
+        if p.own_size:
+            pairs = itertools.zip_longest(p.physical, shapes[p.name])
+            p = replace(p, physical=tuple(x or (index.wrap(n) if n else None) for x, n in pairs))
+        is_constant = p.name in layouts.keys() - kernel.written
+        return replace(p, constant=True, layout=layouts[p.name] or p.layout) if is_constant else p
+
+    parameters = tuple(map(specialised, kernel.parameters))
     function = next(module.unused_names(f"call_{operator.name}"))
     name = function.removeprefix("call_")
     if isinstance(machine, Gpu):

@@ -56,7 +56,9 @@ class _Instance:
             self._start()
         self._has_changed = self._facts.has_state
         try:
-            results = self._context.call(name, inputs, caller.dtypes, updated)
+            results = self._context.call(
+                name, inputs, caller.dtypes, updated, not self._facts.has_state
+            )
         except runtime.FAULTS as error:
             raise ArgumentError(
                 f"{self._what} refused its arguments: {runtime.reason(error)}"

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from wave_lang.compiler.devices import COMMON_FLAGS
@@ -16,6 +17,7 @@ from wave_lang.targets.cpu.machine import Machine, machine_for
 from wave_lang.targets.gpu.hardware import GPUS, Gpu, gpu_named
 
 _SCRATCH_BYTES = 128 << 10  # the least that IREE's runtime gives a worker
+_IDS_PER_CLAIM = 8
 _BACKENDS = {"amd": "rocm", "nvidia": "cuda", "vulkan": "vulkan-spirv"}
 _DEVICE_FLAGS = ("--iree-hal-target-device", "--iree-hal-target-backends")
 # LLVM's names for features, where Linux has others.
@@ -46,6 +48,10 @@ class Target:
     facts: dict[str, Any] = field(default_factory=dict)
     """For the signature."""
     has_own_devices: bool = False
+
+
+def _cpu(name: str) -> Machine:
+    return replace(machine_for(name, _SCRATCH_BYTES), ids_per_claim=_IDS_PER_CLAIM)
 
 
 def _named_target(target: str | None, backends: Any, target_cpu: str | None) -> str:
@@ -91,7 +97,7 @@ def choose(
         backends = None
     name = _named_target(target, backends, target_cpu)
     if name == "cpu":
-        machine: Machine | Gpu = machine_for(cpu_name(target_cpu), _SCRATCH_BYTES)
+        machine: Machine | Gpu = _cpu(cpu_name(target_cpu))
     else:
         machine = gpu_named(name)
     flags = _merged([*machine.iree_flags, *COMMON_FLAGS], session_flags)
@@ -104,9 +110,20 @@ def choose(
     )
 
 
+@functools.cache
+def _meaning(*flags: str) -> str:
+    """An empty module, with the devices that IREE takes the flags to mean."""
+    return vmfb_of("module {}", [*flags, "--compile-to=preprocessing"], "with these flags").decode()
+
+
+def executable_target(flags: Sequence[str]) -> str | None:
+    """IREE's attribute, if there is just one."""
+    found = re.findall(r"#hal\.executable\.target<.*?\}>", _meaning(*flags))
+    return found[0] if len(found) == 1 else None
+
+
 def _from_flags(flags: list[str]) -> Target:
-    """Asks IREE what the flags mean."""
-    text = vmfb_of("module {}", [*flags, "--compile-to=preprocessing"], "with these flags").decode()
+    text = _meaning(*flags)
     backends = set(re.findall(r'#hal\.executable\.target<"([\w-]+)"', text))
     is_several = len(re.findall(r"util\.global ", text)) > 1
     if backends == {"llvm-cpu"}:
@@ -118,7 +135,7 @@ def _from_flags(flags: list[str]) -> Target:
         cpu = next((name for name, mark in marks.items() if mark in features), "x86-64-v2")
         cpu, features = ("aarch64", features | {"asimd"}) if is_arm else (cpu, features | {"sse2"})
         facts = {"cpu": cpu, "features": sorted(features)}
-        return Target(machine_for(cpu, _SCRATCH_BYTES), flags, facts, is_several)
+        return Target(_cpu(cpu), flags, facts, is_several)
     devices = re.findall(r'#hal\.device\.target<"(\w+)"', text)
     arch = next(iter(re.findall(r'arch = "([^"]*)"', text)), "")
     driver = "local-task" if devices[:1] == ["local"] else devices[0]

@@ -42,6 +42,7 @@ def compile_file(output: Path, source: Path, flags: Sequence[str], what: str) ->
         done = subprocess.run(list(map(str, command)), capture_output=True, env=environment)
     if done.returncode:
         lines = done.stderr.decode(errors="replace").splitlines()
+        lines = [line for line in lines if not line.startswith(("NOTE: ", "WARNING: "))]
         report = "\n".join(line[:400] for line in lines[:12])
         raise CompileError(f"IREE failed to compile {what}:\n{report}")
 

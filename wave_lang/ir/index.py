@@ -111,6 +111,11 @@ class Expr:
                 return monomial[0]
         return None
 
+    @property
+    def content(self) -> int:
+        """The largest number that plainly divides it, or 0 for 0."""
+        return math.gcd(self.offset, *(factor for _, factor in self.terms))
+
     @cached_property
     def variables(self) -> frozenset[str]:
         names: set[str] = set()

@@ -26,6 +26,8 @@ from wave_lang.errors import LaunchError, LoadError
 CPU = "local-task"
 FAULTS = (ValueError, RuntimeError, IndexError)
 """What IREE's statuses become."""
+_SPIN_MICROSECONDS = 300  # for which a worker stays awake between dispatches
+_LEAST_LENT_BYTES = 1 << 20
 _LEAST_SCRATCH_BYTES = 1 << 20
 _ELEMENT_TYPES = {
     torch.bool: "BOOL_8",
@@ -87,6 +89,16 @@ class Device:
             raw[:] = source.map().asarray(raw.shape, raw.dtype)
         return result
 
+    def lend(self, view: Any, dtype: torch.dtype | None) -> Tensor:
+        """Likewise, but a large tensor takes over the memory, where the host can map it."""
+        if not self._is_hosted or view.byte_length < _LEAST_LENT_BYTES:
+            return self.give(view, dtype)
+        raw = view.map().asarray([view.byte_length], np.dtype(np.uint8))
+        memory = (ctypes.c_uint8 * len(raw)).from_address(raw.ctypes.data)
+        vars(memory)["owner"] = raw
+        kind = dtype or _DTYPES[int(view.element_type)]
+        return torch.frombuffer(memory, dtype=kind).view(view.shape)
+
     def _staged(self, buffer: Any) -> Any:
         """A copy in memory that the host can map."""
         staging = self.hal.allocator.allocate_buffer(
@@ -121,7 +133,7 @@ def worker_flags(threads: int, scratch_bytes: int) -> dict[str, int]:
     return {
         "task_topology_group_count": threads,
         "task_worker_local_memory": max(scratch_bytes, _LEAST_SCRATCH_BYTES),
-        "task_worker_spin_us": int(os.environ.get("SPIN", 0)),
+        "task_worker_spin_us": _SPIN_MICROSECONDS,
     }
 
 
@@ -184,7 +196,7 @@ def open_module(source: bytes | memoryview | Path, what: str = "the VMFB") -> An
         memory = _large_memory(len(data))
         memory.write(data)
     try:
-        if not zipfile.is_zipfile(memory):
+        if not zipfile.is_zipfile(memory):  # type: ignore[arg-type]
             raise ValueError("its end is missing")
         return rt.VmModule.wrap_buffer(instance(), memory)
     except FAULTS as error:
@@ -231,6 +243,13 @@ def provider_of(scope: str, entries: Mapping[str, Any]) -> Any:
     return index.create_provider(scope=scope)
 
 
+def _apart(x: Tensor, others: Sequence[Any]) -> Tensor:
+    """A copy, if it shares memory with one of the others."""
+    spans = ((y.data_ptr(), y.nbytes) for y in others if isinstance(y, Tensor))
+    overlaps = any(-x.nbytes < x.data_ptr() - start < size for start, size in spans)
+    return x.clone() if overlaps else x
+
+
 class Context:
     """A module with its globals. Calls take turns."""
 
@@ -256,8 +275,12 @@ class Context:
         inputs: Sequence[Tensor | int | float],
         dtypes: Sequence[torch.dtype | None] = (),
         updated: Mapping[int, Tensor] | None = None,
+        is_pure: bool = False,
     ) -> list[Any]:
-        """`dtypes` are the first results'. The arguments at the `updated` places are read back."""
+        """`dtypes` are the first results'. The arguments at the `updated` places are read back.
+
+        The results of a module that `is_pure`, which has no state, need not be copied.
+        """
         given, found = rt.VmVariantList(len(inputs) + 2), rt.VmVariantList(len(dtypes))
         views = {i: self.device.take(x) for i, x in enumerate(inputs) if isinstance(x, Tensor)}
         for position, x in enumerate(inputs):
@@ -271,17 +294,14 @@ class Context:
         with self._lock:
             self.device.invoke(self._context, function, given, found, name.endswith("$async"))
             # A result may be a view of a global, which the next call changes.
-            results = [
-                self._result(found, i, dtypes[i] if i < len(dtypes) else None)
-                for i in range(len(found))
-            ]
+            results: list[Any] = []
+            for i in range(len(found)):
+                value, dtype = found.get_variant(i), dtypes[i] if i < len(dtypes) else None
+                if isinstance(value, rt.VmRef):
+                    fetch = self.device.lend if is_pure else self.device.give
+                    value = _apart(fetch(value.deref(rt.HalBufferView), dtype), results)
+                results.append(value)
         for position, target in (updated or {}).items():
             with torch.no_grad():
                 target.copy_(self.device.give(views[position], target.dtype))
         return results
-
-    def _result(self, found: Any, position: int, dtype: torch.dtype | None) -> Any:
-        value = found.get_variant(position)
-        if isinstance(value, rt.VmRef):
-            return self.device.give(value.deref(rt.HalBufferView), dtype)
-        return value

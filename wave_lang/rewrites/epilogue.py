@@ -39,9 +39,14 @@ def epilogues(walker: Walker, at: Position, products: Mapping[Node, Term]) -> It
     first = next(iter(products))
     walker.products = {node: (at, x) for node, x in products.items()}
     for last in regions.endings(list(products), folds=False):
+        inside = regions.needed_only_by([last], folds=False)
+        # A later convolution will take the work, and with it the layout that both give.
+        operands = (x for node in inside - {first} for x in node.all_input_nodes)
+        if any(x.target == aten.convolution.default and x > first for x in operands):
+            continue
         try:
             path = regions.path_to(last, first)
-            walker.restart(regions.needed_only_by([last], folds=False))
+            walker.restart(inside)
             result = walker.visit(last, walker.carried(at, first, path))
         except Unfit:
             continue

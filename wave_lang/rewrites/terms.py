@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from wave_lang.library.formula import Term, apply
+from wave_lang.library.formula import Term, apply, constant
 from wave_lang.rewrites.editing import aten
 
 Fold = Callable[[str, Term], Term]
@@ -22,6 +22,14 @@ exp, rsqrt, select = map(_function, ("exp", "rsqrt", "select"))
 
 def _scaled(x: Any, by: float) -> Any:
     return x if by == 1 else x * by
+
+
+def _add(a: Term, b: Any, alpha: float) -> Term:
+    total: Term = a + _scaled(b, alpha)
+    for x, y in (total.args, total.args[::-1]):
+        if x.name == "tanh" and y is constant(1):
+            return 2.0 / (1.0 + exp(-2.0 * x.args[0]))  # which is cheaper
+    return total
 
 
 def _gelu(x: Term, approximate: str) -> Term:
@@ -61,7 +69,7 @@ def _both(packet: Any, rule: Callable[..., Any]) -> dict[Any, Callable[..., Any]
 BATCH_NORM = aten._native_batch_norm_legit_no_training.default
 # Each takes the operator's arguments in order, and gives None for ones that it has no term for.
 ARITHMETIC: dict[Any, Callable[..., Any]] = {
-    **_both(aten.add, lambda a, b, alpha: a + _scaled(b, alpha)),
+    **_both(aten.add, _add),
     **_both(aten.sub, lambda a, b, alpha: a - _scaled(b, alpha)),
     **_both(aten.rsub, lambda a, b, alpha: b - _scaled(a, alpha)),
     **_both(aten.mul, _function("mul")),

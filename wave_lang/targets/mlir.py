@@ -226,7 +226,7 @@ class Code:
         """The same value as a multiple of one variable, to keep later expressions short."""
         if not expr.terms:
             return expr
-        factor = math.gcd(expr.offset, *(factor for _, factor in expr.terms))
+        factor = expr.content
         return self.variable(self.index(expr // factor), expr.interval()[0] < 0) * factor
 
     def index(self, expr: Expr | int, local: Mapping[str, Value] | None = None) -> Value:

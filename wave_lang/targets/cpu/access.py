@@ -52,6 +52,23 @@ def index_variables(
     return coordinates, local
 
 
+def _within_vector(expr: Expr, lanes: int) -> Expr:
+    """Takes the lane out of each division that no vector can straddle."""
+    lane = index.var(LANE)
+
+    def call(function: str, *args: Expr | int) -> Expr:
+        top, by = index.wrap(args[0]), index.wrap(args[-1]).value or 1
+        if function in ("floordiv", "mod") and by % lanes == 0 and LANE in top.variables:
+            first = top - lane
+            if LANE not in first.variables and first.content % lanes == 0:
+                return first // by if function == "floordiv" else first % by + lane
+        return index.FUNCTIONS[function](*map(index.wrap, args))
+
+    if LANE not in expr.variables or "(" not in expr.text:
+        return expr
+    return index.wrap(expr.fold(lambda x: index.var(x.name, x.signed), call))
+
+
 def tensor_target(
     program: Program,
     op: ops.Access,
@@ -62,7 +79,8 @@ def tensor_target(
     """`limits` says where the loops around the point stop; those bounds need no mask."""
     buffer = program.kernel.memories[op.memory]
     coordinates, local = index_variables(program, point, op.dims, dynamic)
-    at = [expr.substitute(coordinates) for expr in op.index]
+    lanes = program.machine.lanes
+    at = [_within_vector(expr.substitute(coordinates), lanes) for expr in op.index]
     positive = [op.when.substitute(coordinates)]
     for dim, limit in op.bounds:
         whole = program.count(dim, None)
@@ -82,7 +100,7 @@ def tensor_target(
             positive.append(position + 1)
         if (expr, size) not in bounded and high >= size.interval()[0]:
             positive.append(size - position)
-    memory, lanes = program.bindings[op.memory], program.machine.lanes
+    memory = program.bindings[op.memory]
     if isinstance(buffer.layout, Panels) and at[buffer.layout.axis].slope(LANE) != index.ONE:
         address = panel_address(buffer.shape, at, buffer.layout)
         return Target(program.code, memory, address, lanes, local, positive, point.active)
@@ -90,7 +108,7 @@ def tensor_target(
         first = [position.substitute({LANE: 0}) for position in at]
         address = panel_address(buffer.shape, first, buffer.layout, index.var(LANE))
         return Target(program.code, memory, address, lanes, local, positive)
-    address = strided_address(buffer, op.index).substitute(coordinates)
+    address = _within_vector(strided_address(buffer, op.index).substitute(coordinates), lanes)
     active = point.active if point.lane in op.dims else None
     total = index.product(buffer.shape) if buffer.layout == Dense() else None
     return Target(program.code, memory, address, lanes, local, positive, active, total)

@@ -13,17 +13,19 @@ from wave_lang.ir import index, ops
 from wave_lang.ir.graph import domain_of, map_ops, op_of, operands_of, type_of, walk
 from wave_lang.ir.index import Expr
 from wave_lang.ir.kernel import THREADS, Kernel, workgroup_id
+from wave_lang.ir.types import Panels
 from wave_lang.passes.simplify import inline_single_steps
 from wave_lang.targets.cpu.lanes import lane_of, resizable_dims
 from wave_lang.targets.cpu.layout import consecutive_dim
 from wave_lang.targets.cpu.machine import Machine
-from wave_lang.targets.cpu.pack import packed_constants
+from wave_lang.targets.cpu.pack import WORKERS, packed_constants
 from wave_lang.targets.cpu.schedule import schedule
 from wave_lang.targets.cpu.scratch import Scratch
 
 _DEPTH = 256
-_PACKED_DEPTH = 2048  # with no packing to keep in cache, fewer steps spare the accumulators
+_PACKED_DEPTH = 1536  # with no packing to keep in cache, fewer steps spare the accumulators
 _ROWS = 1024
+_PANEL_ELEMENTS = 1 << 14
 _STREAMING_LANES = 64
 _L1_ELEMENTS = 2048
 _TRANSPOSED_LANES = 32
@@ -95,6 +97,10 @@ def _matrix_blocks(kernel: Kernel, machine: Machine, resizable: list[str]) -> di
             # An mma that lacks the dimension is repeated for each of its blocks.
             if streams and all(lane in x.dims for x in operations if isinstance(x, ops.Mma)):
                 width = _STREAMING_LANES
+            # With nothing to copy, narrow blocks cost no more, and are easier to share out.
+            copies = any(isinstance(op_of(x), ops.Pack) for x in operands_of(node))
+            if packed_constants(kernel, node) and not copies:
+                width = min(width, max(_PANEL_ELEMENTS // depth, _STREAMING_LANES))
             width = max(width // machine.panel, 1) * machine.panel
             lanes.setdefault(lane, _Block(width, machine.panel, machine.panel))
     # Threads split the first dimension that they can, and each packs the factor that lacks it.
@@ -142,6 +148,8 @@ def _row_blocks(kernel: Kernel, machine: Machine, resizable: list[str]) -> dict[
 
 def _retile(kernel: Kernel, blocks: dict[str, _Block]) -> Kernel:
     dimensions, grid, derived = dict(kernel.dimensions), list(kernel.grid), dict(kernel.derived)
+    if any(isinstance(buffer.layout, Panels) for buffer in kernel.buffers.values()):
+        derived[str(WORKERS)] = THREADS
 
     def let(name: str, expr: Expr) -> Expr:
         """A variable for the expression, or 1 if that is more."""

@@ -19,6 +19,7 @@ from wave_lang.targets.cpu.access import Point
 from wave_lang.targets.cpu.machine import Machine
 from wave_lang.targets.cpu.multiply import MultiplyingNest
 from wave_lang.targets.cpu.nests import Nest, ReducingNest, ScanningNest, TransposingNest
+from wave_lang.targets.cpu.pack import WORKERS
 from wave_lang.targets.cpu.program import Program
 from wave_lang.targets.cpu.schedule import Loop, Stage, Step, schedule
 from wave_lang.targets.cpu.scratch import Scratch
@@ -41,18 +42,25 @@ def emit(kernel: Kernel, machine: Machine, name: str, with_locations: bool = Fal
             kernel.location,
         )
     exprs = (e for dim in kernel.dimensions.values() for e in (dim.span, dim.start))
-    words = executable.words_of(kernel, index.variables_in(exprs) & kernel.derived.keys())
+    wanted = {*index.variables_in(exprs), str(WORKERS)}
+    words = executable.words_of(kernel, wanted & kernel.derived.keys())
     code, layout = Code(with_locations), executable.pipeline_layout(kernel, words)
     scalars = executable.load_words(code, kernel, words, layout)
     flat = code.pure("hal.interface.workgroup.id[0] : index", "index", 0)
-    executable.split_workgroup_id(code, kernel, flat)
+    claim = code.variable(flat)
+    executable.split_workgroup_id(code, kernel, code.index(claim // machine.ids_per_claim))
     memories = {name: executable.bind(code, kernel, layout, name) for name in kernel.buffers}
     memories |= {b.name: _allocate(code, b) for b in kernel.allocations}
     program = Program(code, plan, scratch, machine, memories, scalars)
-    _emit_steps(program, plan.steps)
+    if machine.ids_per_claim == 1:
+        _emit_steps(program, plan.steps)
+    else:
+        is_first = code.holds(index.equal(claim % machine.ids_per_claim, 0))
+        code.branch(is_first, lambda: _emit_steps(program, plan.steps))
     symbol, workgroups = executable.symbol_for(name), executable.workgroups_of(kernel)
     text = executable.source(symbol, layout, code.lines, executable.translation())
     cycles = _cycles(kernel, workgroups)
+    workgroups *= machine.ids_per_claim
     return Executable(symbol, text, kernel, words, workgroups, cycles, scratch.bytes)
 
 

@@ -101,6 +101,10 @@ class _CostModel:
         op = op_of(node)
         if op.is_structural:
             return 0.0
+        is_factor = isinstance(op, ops.Read) and node in self.feeds
+        if is_factor and self.kernel.memories[op.memory].constant:  # type: ignore[attr-defined]
+            # In the lanes, it is packed ahead of time, and one copy serves every kernel.
+            return _GATHER_PER_ELEMENT if lane is None else 0.0
         if lane is None:
             return 0.0 if node in self.feeds else 1.0
         per_vector = math.ceil(self.reach[lane] / self.width) / self.reach[lane]
@@ -111,6 +115,6 @@ class _CostModel:
             if across is None or min(self.reach[across], self.reach[lane]) < self.width:
                 return _GATHER_PER_ELEMENT
             return per_vector * (1 + _TRANSPOSE_PER_VECTOR)
-        if isinstance(op, ops.Read) and node in self.feeds:
+        if is_factor:
             return per_vector * (1 + _PACK_PER_VECTOR)
         return per_vector / 2 if isinstance(op, ops.Mma) else per_vector

@@ -19,6 +19,9 @@ class Machine:
     l2_bytes: int
     scratch_bytes: int
     """What coarsening may spend on one thread's tiles."""
+    ids_per_claim: int = 1
+    """How many workgroups the runtime gives a thread at once. Only the first of them gets work, so
+    that threads end together."""
 
     @property
     def block_rows(self) -> int:

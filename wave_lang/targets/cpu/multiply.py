@@ -6,6 +6,7 @@ A strip of rows stays in L1 while it meets each panel of the other factor, which
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 
 from torch.fx import Node
 
@@ -23,6 +24,7 @@ from wave_lang.targets.cpu.values import Values
 from wave_lang.targets.mlir import Value
 
 _UNROLL = 4
+_CHAINS = 8  # of sums that must be under way to keep the multipliers busy
 
 
 class MultiplyingNest(Nest):
@@ -98,22 +100,35 @@ class MultiplyingNest(Nest):
     def _block(self, rows: list[dict[str, Expr]], columns: list[Point]) -> None:
         points = [Point({**c.at, **row}, c.lane, c.active) for row in rows for c in columns]
         count = self.count(self.depth)
-        unroll = _UNROLL if len(points) >= 8 else 1
+        is_large = len(points) >= _CHAINS
+        # A small block takes turns among several sets of sums, so as not to wait for each.
+        sets = (
+            1
+            if is_large or len(columns) < self.program.machine.block_vectors
+            else _CHAINS // len(points)
+        )
+        unroll = _UNROLL if is_large else sets
         whole = count // unroll
 
-        def steps(first: Expr, size: int, totals: Sequence[Value]) -> Sequence[Value]:
-            for k in range(size):
-                self.prefetcher.before_step(points[0].moved(self.depth, first + k))
-                totals = self._outer_product(points, first + k, totals)
+        def step(k: Expr, totals: Sequence[Value]) -> Sequence[Value]:
+            self.prefetcher.before_step(points[0].moved(self.depth, k))
+            return self._outer_product(points, k, totals)
+
+        def steps(i: Expr, totals: Sequence[Value]) -> Sequence[Value]:
+            if len(rows) > 1 and is_large:
+                self.prefetcher.next_block(points[0], i, whole)
+            for k in range(unroll):
+                totals = [*totals[len(points) :], *step(i * unroll + k, totals[: len(points)])]
             return totals
 
         if len(columns) == self.program.machine.block_vectors:
             self.prefetcher.before_block(points[:: len(columns)], self._in_last_step)
-        totals = self._start(points)
-        totals = self.code.loop(whole, lambda i, t: steps(i * unroll, unroll, t), totals)
-        totals = self.code.loop(
-            count % unroll, lambda i, t: steps(whole * unroll + i, 1, t), totals
-        )
+        first = self._start(points)
+        zeros = [self.code.constant(0, x.element, x.lanes) for x in first] * (sets - 1)
+        parts = self.code.loop(whole, steps, [*first, *zeros])
+        add = partial(self.code.op, "arith.addf" if dtypes.is_float(self.dtype) else "arith.addi")
+        totals: Sequence[Value] = [reduce(add, parts[i :: len(points)]) for i in range(len(points))]
+        totals = self.code.loop(count % unroll, lambda i, t: step(whole * unroll + i, t), totals)
         self._finish(points, [arithmetic.rounded(self.code, t, self.dtype) for t in totals])
 
     def _in_last_step(

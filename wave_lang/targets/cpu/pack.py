@@ -18,6 +18,9 @@ from wave_lang.targets.cpu.lanes import lane_of, resizable_dims
 from wave_lang.targets.cpu.layout import Pattern, consecutive_dim, pattern
 from wave_lang.targets.cpu.machine import Machine
 
+WORKERS = index.var("$workers")
+"""The number of threads, in a kernel that has packed constants."""
+
 
 def pack_operands(kernel: Kernel, machine: Machine) -> Kernel:
     packer = _Packer(kernel, machine)

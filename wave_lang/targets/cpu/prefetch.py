@@ -19,7 +19,7 @@ from wave_lang.targets.cpu import access
 from wave_lang.targets.cpu.access import Point
 from wave_lang.targets.cpu.addressing import Target
 from wave_lang.targets.cpu.layout import consecutive_dim, stride_along
-from wave_lang.targets.cpu.pack import packed_constants, read_behind
+from wave_lang.targets.cpu.pack import WORKERS, packed_constants, read_behind
 from wave_lang.targets.cpu.program import Program
 from wave_lang.targets.cpu.schedule import Stage
 from wave_lang.targets.mlir import Value
@@ -118,6 +118,36 @@ class Prefetcher:
         """A constant in panels comes straight from memory, and is read in order."""
         for op in self.constants:
             self._lines(self._unmasked(op, corner), _STREAM_BYTES)
+
+    def next_block(self, corner: Point, step: Expr, steps: Expr) -> None:
+        """A share of the constants that this thread is likely to need after these.
+
+        All the rows pass over the present ones, and each of their `steps` fetches a little.
+        """
+        program, lane, rows = self.program, self.stage.lane, self.rows
+        if lane is None or rows is None:
+            return
+        goes_on, depth = index.ZERO, program.count(self.depth, None)
+        if self.stage.contraction:
+            now, count = program.steps[self.stage.contraction.loop]
+            goes_on = index.less(now + 1, count)
+        at = {
+            lane: corner.at[lane] + (1 - goes_on) * WORKERS * program.count(lane, None),
+            self.depth: goes_on * depth - (1 - goes_on) * program.origins[self.depth],
+        }
+        strip = corner.at[rows] // program.machine.block_rows
+        for op in self.constants:
+            target = self._unmasked(op, Point({**corner.at, **at}))
+            line = _LINE_BYTES // (op.dtype.bitwidth() // 8)
+            whole = depth * program.machine.panel
+            strips = index.ceildiv(
+                program.count(rows, program.kernel.dimensions[rows].extent),
+                program.machine.block_rows,
+            )
+            stride = index.minimum(index.ceildiv(whole, index.maximum(strips * steps * 2, 1)), line)
+            stride = program.code.abbreviate(stride)
+            for half in (0, 1):
+                target.prefetch(((strip * steps + step) * 2 + half) * stride)
 
     def before_block(self, starts: Sequence[Point], in_last_step: Callable[..., None]) -> None:
         """`starts` has the first vector of each of the block's rows."""

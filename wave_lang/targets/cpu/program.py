@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -54,8 +55,11 @@ class Program:
         divides = span.value and limit % span == index.ZERO
         if divides and self._inside[dim] and limit == self.kernel.dimensions[dim].extent:
             return span
-        count = index.maximum(index.minimum(span, limit - self.origins[dim]), 0)
-        return self.code.abbreviate(count)
+        # A common factor stays in sight, to spare the code for ragged ends.
+        left = limit - self.origins[dim]
+        unit = math.gcd(span.content, left.content) or 1
+        count = index.maximum(index.minimum(span // unit, left // unit), 0)
+        return self.code.abbreviate(count) * unit
 
     @contextmanager
     def step(self, loop: Node, op: ops.Iterate, step: Expr) -> Iterator[None]:
