@@ -1,4 +1,4 @@
-"""Generates text with SmolLM2 from one VMFB, whose two entry points share weights and a KV cache."""
+"""Generates text with SmolLM2 from one VMFB, whose entry points share weights and a KV cache."""
 
 import argparse
 import tempfile
@@ -27,7 +27,7 @@ class Cache:
     def __init__(self, layers, positions):
         self.layers, self.positions = layers, positions
 
-    def update(self, keys, values, number, *_):
+    def update(self, keys, values, number, *_, **__):
         layer = self.layers[number]
         return (
             layer.keys.index_copy_(2, self.positions, keys),

@@ -136,8 +136,8 @@ def _add_safetensors(index: Any, data: memoryview, path: object, writable: bool)
         )
 
 
-def add_file(index: Any, path: str | os.PathLike[str], is_mapped: bool, writable: bool) -> None:
-    """To IREE's `ParameterIndex`. The format is told by the contents."""
+def add_file(index: Any, path: str | os.PathLike[str], is_mapped: bool, writable: bool) -> object:
+    """To IREE's `ParameterIndex`. The format is told by the contents. Gives their memory."""
     from wave_lang.launch import runtime
 
     with Path(path).open("r+b" if writable else "rb") as file:
@@ -172,3 +172,4 @@ def add_file(index: Any, path: str | os.PathLike[str], is_mapped: bool, writable
             f"{path} is truncated, damaged or not a file of parameters: {str(error)[:200]}",
             "save the parameters again, as .irpa or .safetensors",
         ) from None
+    return data.obj

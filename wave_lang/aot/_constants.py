@@ -68,7 +68,7 @@ class Constants:
     def __init__(self, module: Module) -> None:
         self._module = module
         self._symbols = module.symbols("util.global", "func.func")
-        self._made: dict[Hashable, Any] = {}
+        self._globals: dict[Hashable, weights.Global] = {}
         self._packers: dict[Hashable, str] = {}
         self.layouts: dict[Hashable, Panels] = {}
         """By a constant's key, how it is stored already."""
@@ -145,13 +145,14 @@ class Constants:
 
     def value(self, constant: Constant) -> Any:
         """At the current insertion point."""
-        if constant.key not in self._made:
-            made = constant.compute() if constant.compute else self._at_load(constant)
-            self._made[constant.key] = made
-        made = self._made[constant.key]
-        if isinstance(made, Tensor):
-            return self._module.weights.literal(made, Tensor.contiguous)
-        return conversion.to_torch(made.load(), constant.type.text)
+        key, store = constant.key, self._module.weights
+        if constant.compute:
+            if key not in store.derived:
+                store.derived[key] = constant.compute()
+            return store.literal(store.derived[key], Tensor.contiguous)
+        if key not in self._globals:
+            self._globals[key] = self._at_load(constant)
+        return conversion.to_torch(self._globals[key].load(), constant.type.text)
 
     def _at_load(self, constant: Constant) -> weights.Global:
         module, kind = self._module, constant.type

@@ -71,7 +71,7 @@ def _bounded(operator: KernelOperator, largest: tuple[tuple[str, int], ...]) -> 
 def trace_plain_bodies(program: ExportedProgram) -> list[tuple[str, GraphModule]]:
     """What each library operator does, in PyTorch's operators, for each set of operand types."""
     bodies: dict[tuple[object, ...], tuple[str, GraphModule]] = {}
-    for node in program.graph.nodes:
+    for node in (x for module in program.graph_module.modules() for x in module.graph.nodes):
         preparation = preparation_named(str(node.target))
         operator = preparation or operator_named(str(node.target))
         if operator is None or operator.reference is None:

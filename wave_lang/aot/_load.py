@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -83,7 +84,12 @@ class LoadedModel:
                 f'compile it again with target_cpu="{host.best_cpu()}"',
             )
         callers = {name: Caller(signature, what) for name, signature in signatures.items()}
-        instance = _Instance(module, facts, providers_for(facts.weights, parameters, what), what)
+        files: list[mmap.mmap] = []
+        providers = providers_for(facts.weights, parameters, what, files)
+        instance = _Instance(module, facts, providers, what)
+        # Most weights have been packed by now. The pages of any others come back when read.
+        for file in files:
+            file.madvise(mmap.MADV_DONTNEED)
         self.functions: Mapping[str, Callable[..., Any]] = {
             name: partial(instance.call, name, caller) for name, caller in callers.items()
         }

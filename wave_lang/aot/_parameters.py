@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import mmap
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,12 +18,14 @@ from wave_lang.launch import runtime
 from wave_lang.lowering.types import DTYPES, SIGNED
 
 
-def _entries(source: Any) -> dict[str, Any]:
-    """IREE's entries, by key."""
+def _entries(source: Any, files: list[mmap.mmap]) -> dict[str, Any]:
+    """IREE's entries, by key. The files that are opened for them are added to `files`."""
     if isinstance(source, list | tuple):
-        return {key: entry for part in source for key, entry in _entries(part).items()}
+        return {key: entry for part in source for key, entry in _entries(part, files).items()}
     if isinstance(source, str | os.PathLike):
-        source = ParameterArchive(source)
+        path, source = source, ParameterArchive()
+        memory = _archives.add_file(source.index, path, is_mapped=True, writable=False)
+        files += [memory] if isinstance(memory, mmap.mmap) else []
     elif isinstance(source, torch.nn.Module | Mapping):
         tensors = source.state_dict() if isinstance(source, torch.nn.Module) else source
         source = ParameterArchiveBuilder()
@@ -36,7 +39,9 @@ def _entries(source: Any) -> dict[str, Any]:
     return dict(source.index.items())
 
 
-def providers_for(wanted: Sequence[Mapping[str, Any]], given: Any, what: str) -> list[Any]:
+def providers_for(
+    wanted: Sequence[Mapping[str, Any]], given: Any, what: str, files: list[mmap.mmap]
+) -> list[Any]:
     if not wanted:
         if given is not None:
             raise LoadError(
@@ -54,7 +59,7 @@ def providers_for(wanted: Sequence[Mapping[str, Any]], given: Any, what: str) ->
     )
     providers = []
     for scope in dict.fromkeys(weight["scope"] for weight in wanted):
-        entries = _entries(given.get(scope, ()) if is_scoped else given)
+        entries = _entries(given.get(scope, ()) if is_scoped else given, files)
         own = {
             weight["names"][0]: _found(weight, entries)
             for weight in wanted

@@ -42,6 +42,8 @@ class Weights:
     def __init__(self) -> None:
         self.data: dict[Any, Tensor] = {}
         """By the attribute that holds it."""
+        self.derived: dict[Hashable, Tensor] = {}
+        """What compiles have made of the data, by how."""
         self.globals: dict[Hashable, tuple[Tensor, Global]] = {}
         self._attributes: dict[tuple[Hashable, object], tuple[Tensor, Any]] = {}
 
@@ -52,11 +54,10 @@ class Weights:
         self,
         tensor: Tensor,
         prepare: Callable[[Tensor], Tensor] = _copied,
-        form: object = None,
         is_signed: bool = True,
     ) -> Any:
-        """Holds `prepare(tensor)`, which is shared by all of the same `form`."""
-        key = identity_of(tensor), form if is_signed or tensor.is_floating_point() else "signless"
+        """Holds `prepare(tensor)`, which must have the same elements."""
+        key = identity_of(tensor), None if is_signed or tensor.is_floating_point() else "signless"
         if key not in self._attributes:
             data = prepare(tensor.detach())
             kind = builtin_tensor(tuple(data.shape), data.dtype, is_signed)

@@ -7,6 +7,7 @@ Predicates are 0 or 1.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, reduce
@@ -24,6 +25,10 @@ class Var:
     def text(self) -> str:
         return self.name
 
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        return frozenset([self.name])
+
 
 @dataclass(frozen=True)
 class Call:
@@ -35,6 +40,10 @@ class Call:
     @cached_property
     def text(self) -> str:
         return f"{self.function}({', '.join(arg.text for arg in self.args)})"
+
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        return variables_in(self.args)
 
 
 Atom = Var | Call
@@ -63,6 +72,8 @@ class Expr:
         return isinstance(other, Expr) and self.text == other.text
 
     def __add__(self, other: Expr | int) -> Expr:
+        if isinstance(other, int) and not other:
+            return self
         other = wrap(other)
         terms = dict(self.terms)
         for monomial, factor in other.terms:
@@ -70,7 +81,9 @@ class Expr:
         return Expr(terms.items(), self.offset + other.offset)
 
     def __mul__(self, other: Expr | int) -> Expr:
-        other = wrap(other)
+        if isinstance(other, int):
+            scaled = ((monomial, factor * other) for monomial, factor in self.terms)
+            return self if other == 1 else Expr(scaled, self.offset * other)
         terms: dict[Monomial, int] = {}
         for left, a in (*self.terms, ((), self.offset)):
             for right, b in (*other.terms, ((), other.offset)):
@@ -118,14 +131,7 @@ class Expr:
 
     @cached_property
     def variables(self) -> frozenset[str]:
-        names: set[str] = set()
-        for monomial, _ in self.terms:
-            for atom in monomial:
-                if isinstance(atom, Var):
-                    names.add(atom.name)
-                else:
-                    names.update(*(arg.variables for arg in atom.args))
-        return frozenset(names)
+        return frozenset[str]().union(*(x.variables for atoms, _ in self.terms for x in atoms))
 
     def fold(self, variable: Callable[[Var], Any], call: Callable[..., Any]) -> Any:
         """Evaluate over any values that have `+` and `*`. A constant gives a plain int."""
@@ -143,16 +149,30 @@ class Expr:
     def substitute(self, values: Mapping[str, Expr | int]) -> Expr:
         if self.variables.isdisjoint(values):
             return self
-        return wrap(
-            self.fold(
-                lambda v: values[v.name] if v.name in values else _lone(v),
-                lambda function, *args: FUNCTIONS[function](*map(wrap, args)),
-            )
-        )
+
+        def new(atom: Atom) -> Expr | int:
+            if isinstance(atom, Var):
+                return values[atom.name] if atom.name in values else _lone(atom)
+            return FUNCTIONS[atom.function](*(arg.substitute(values) for arg in atom.args))
+
+        terms: dict[Monomial, int] = {(): self.offset}
+        for monomial, factor in self.terms:
+            parts = [(monomial, 1)]
+            if any(not atom.variables.isdisjoint(values) for atom in monomial):
+                changed = wrap(reduce(operator.mul, map(new, monomial)))
+                parts = [*changed.terms, ((), changed.offset)]
+            for own, count in parts:
+                terms[own] = terms.get(own, 0) + count * factor
+        offset = terms.pop(())
+        return Expr(terms.items(), offset)
 
     def slope(self, name: str) -> Expr | None:
         """How much this grows when the variable grows by one, or None if that varies."""
-        step = self.substitute({name: var(name) + 1}) - self
+        own = [x for x in self.terms if any(name in atom.variables for atom in x[0])]
+        if len(own) == 1 and len(own[0][0]) == 1 and isinstance(own[0][0][0], Var):
+            return wrap(own[0][1])
+        part = Expr(own)
+        step = part.substitute({name: var(name) + 1}) - part
         return None if name in step.variables else step
 
     def interval(self, known: Mapping[str, Interval] | None = None) -> Interval:

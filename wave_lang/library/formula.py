@@ -5,6 +5,7 @@ A dimension is a letter, and a coordinate is the variable of that name. A term i
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -82,7 +83,7 @@ def term(name: str, *args: Any) -> Term:
 
 
 def constant(value: float) -> Term:
-    return term("constant", float(value).hex())
+    return term("constant", ctypes.c_float(value).value.hex())
 
 
 def apply(name: str, *args: Term | float) -> Term:
@@ -220,6 +221,11 @@ class OnTensors(_Evaluator):
         self.sizes: dict[str, Any] = dict(inputs.sizes)
         for number in range(len(inputs.tensors)):
             self.sizes |= dict(zip(inputs.axes(number), given[f"x{number}"].shape, strict=True))
+
+    def __call__(self, root: Term, *products: Tensor) -> Any:
+        for product in products:
+            self.sizes |= dict(zip(self.dims, product.shape, strict=True))
+        return super().__call__(root, *products)
 
     def whole(self, x: Tensor, letters: str) -> Tensor:
         """With exactly these axes, at their full sizes."""

@@ -183,7 +183,9 @@ def _ends(editor: Editor, mask: Node, has_queries: bool) -> Node:
     """For each row of the mask, the place after the last key that it shows."""
     count = editor.size(value(mask).shape[-1])
     places = editor.call(
-        aten.add.Tensor, editor.call(aten.arange.default, count, dtype=torch.int32), 1
+        aten.add.Tensor,
+        editor.call(aten.arange.default, count, dtype=torch.int32, device=value(mask).device),
+        1,
     )
     shown = editor.call(
         aten.mul.Tensor, editor.call(aten._to_copy.default, mask, dtype=torch.int32), places

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import functools
+import itertools
+import operator
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._sympy.functions import FloorDiv
 
 from wave_lang.ir import dtypes
 from wave_lang.ir.dtypes import DataType
+from wave_lang.lowering.legalise import fake_mode_of
 from wave_lang.torch_ops.operator import KernelOperator
 
 aten = torch.ops.aten
@@ -28,6 +34,7 @@ RESHAPES = (
 """The operators that keep the elements, and their order."""
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 """What the library's kernels take."""
+_ARITHMETIC = {sympy.Add: operator.add, sympy.Mul: operator.mul, FloorDiv: operator.floordiv}
 
 
 def value(node: Any) -> Any:
@@ -104,9 +111,11 @@ class Editor:
     def __init__(
         self, graph: Graph, frozen: Collection[Node], state: Collection[Node], quantises: bool
     ) -> None:
+        assert graph.owning_module is not None
         self.graph, self.quantises = graph, quantises
         self.frozen, self.state = frozen, state
         """The weights that the graph leaves as they are, and those that it changes."""
+        self._mode = fake_mode_of(graph.owning_module)
         self._made: dict[str, Node] = {}
         self._meta: dict[str, Any] = {}
 
@@ -126,7 +135,7 @@ class Editor:
         key = repr((target, args, kwargs))
         known = self._made.get(key)
         if known is None or known._erased or not known < self.old:
-            with tensor_of(self.old).fake_mode:
+            with self._mode:
                 if shape is None:
                     found = target(*map_arg(args, value), **kwargs)
                 else:
@@ -135,22 +144,31 @@ class Editor:
         return known
 
     def empty(self, shape: Sequence[Any], dtype: torch.dtype) -> Any:
-        with tensor_of(self.old).fake_mode:
-            return torch.empty(list(shape), dtype=dtype)
+        with self._mode:
+            return torch.empty(list(shape), dtype=dtype, device=tensor_of(self.old).device)
 
     def kernel(
-        self, operator: KernelOperator, args: Sequence[Node], shape: Sequence[Any], like: Node
+        self, kernel: KernelOperator, args: Sequence[Node], shape: Sequence[Any], like: Node
     ) -> Node:
-        return self.add(operator.overload, args, self.empty(shape, tensor_of(like).dtype))
+        return self.add(kernel.overload, args, self.empty(shape, tensor_of(like).dtype))
 
     def size(self, size: Any) -> Any:
-        """A number, or a node. A dynamic size is read from the first tensor that has it."""
-        if isinstance(size, int):
-            return size
-        for node in self.graph.nodes:
+        """A number, or a node that needs as little as it can. None if it cannot be had here."""
+        expr = size.node.expr if isinstance(size, torch.SymInt) else size
+        if isinstance(expr, int | sympy.Integer):
+            return int(expr)
+        if found := self._size_among(self.graph.find_nodes(op="placeholder"), expr):
+            return found
+        parts = list(map(self.size, expr.args)) if type(expr) in _ARITHMETIC else [None]
+        if None in parts:
+            return self._size_among(self.graph.nodes, expr)
+        return functools.reduce(functools.partial(self.call, _ARITHMETIC[type(expr)]), parts)
+
+    def _size_among(self, nodes: Iterable[Node], expr: Any) -> Node | None:
+        for node in itertools.takewhile(self.old.__gt__, nodes):
             for axis, own in enumerate(getattr(value(node), "shape", ())):
-                if isinstance(own, torch.SymInt) and own.node.expr == size.node.expr:
-                    return self.call(aten.sym_size.int, node, axis) if node < self.old else None
+                if isinstance(own, torch.SymInt) and own.node.expr == expr:
+                    return self.call(aten.sym_size.int, node, axis)
         return None
 
     def reshape(self, node: Node, shape: Sequence[Any]) -> Node:
@@ -161,6 +179,7 @@ class Editor:
         return self.call(aten.reshape.default, node, sizes, shape=shape)
 
     def finish(self, new: Node) -> None:
+        """What only the old node needed goes too."""
         self.old.replace_all_uses_with(new)
         pending = self.old.all_input_nodes
         self.graph.erase_node(self.old)
@@ -169,17 +188,11 @@ class Editor:
             if node.op != "call_function" or node._erased or users(node) or node.is_impure():
                 continue
             for reader in list(node.users):
-                self._read_elsewhere(reader, node)
+                self.old = reader
+                size = self.size(value(reader))
+                if isinstance(size, Node) and node not in size.all_input_nodes:
+                    reader.replace_all_uses_with(size)
+                    self.graph.erase_node(reader)
             if not node.users:
                 pending += node.all_input_nodes
                 self.graph.erase_node(node)
-
-    def _read_elsewhere(self, reader: Node, node: Node) -> None:
-        wanted = value(reader)
-        for other in self.graph.nodes if isinstance(wanted, torch.SymInt) else ():
-            if other is node:
-                return
-            for axis, own in enumerate(getattr(value(other), "shape", ())):
-                if isinstance(own, torch.SymInt) and own.node.expr == wanted.node.expr:
-                    reader.args = other, axis
-                    return

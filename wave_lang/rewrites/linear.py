@@ -122,13 +122,16 @@ def merge_projections(editor: Editor, node: Node) -> None:
     if len(layers) < 2:
         return
     editor.start(layers[0].node)
-    rows, biases, dtype = [], [], value(node).dtype
+    rows, biases = [], []
     for layer in layers:
         rows.append(_moved(editor, layer.weight))
         if layer.axes == "KN":
             rows[-1] = editor.call(aten.permute.default, rows[-1], [1, 0])
-        zeros = editor.call(aten.full.default, [layer.width], 0, dtype=dtype)
-        biases.append(_moved(editor, layer.bias) if layer.bias else zeros)
+        biases.append(
+            _moved(editor, layer.bias)
+            if layer.bias
+            else editor.call(aten.new_zeros.default, layer.weight, [layer.width])
+        )
     has_bias = any(layer.bias for layer in layers)
     bias = editor.call(aten.cat.default, biases) if has_bias else None
     whole = editor.call(aten.linear.default, layers[0].x, editor.call(aten.cat.default, rows), bias)

@@ -33,6 +33,5 @@ def rewrite_rows(editor: Editor, node: Node) -> None:
                 inputs, nodes, (result,) = walker.finish(editor, [root])
                 sizes = [math.prod(shape[:-count]), math.prod(shape[-count:])]
                 operator = rows_operator(inputs, result, dtype_of(last))
-                return editor.finish(
-                    editor.reshape(editor.kernel(operator, nodes, sizes, last), shape)
-                )
+                editor.finish(editor.reshape(editor.kernel(operator, nodes, sizes, last), shape))
+                return None if node._erased else rewrite_rows(editor, node)

@@ -56,11 +56,16 @@ class Walker:
         self._is_dense = False
         self._axes = {letter: tuple(map(size_of, sizes)) for letter, sizes in dims.items()}
         self._coordinates: dict[str, Position] = {}
+        self._digits: dict[str, Expr] = {}
+        """The coordinates of joined axes, in terms of their dimension's, where that is static."""
         self.extents: dict[str, Expr] = {}
         for letter, sizes in self._axes.items():
             wide = [axis for axis, size in enumerate(sizes) if size != ONE]
             names = {axis: f"{letter}{axis}" if wide[1:] else letter for axis in wide}
             self.extents |= {name: sizes[axis] for axis, name in names.items()}
+            if all(sizes[axis].value for axis in wide[1:]):
+                own = reshaped((index.var(letter),), (index.product(sizes),), sizes, {})
+                self._digits |= {name: own[axis] for axis, name in names.items()}
             self._coordinates[letter] = tuple(
                 index.var(names[axis]) if axis in names else ZERO for axis in range(len(sizes))
             )
@@ -221,6 +226,7 @@ class Walker:
             new = [x for x in order if self.extent(x).value is None and self.extent(x) not in shape]
             if len(new) <= 1:
                 return self.input(node, order)
+        at = tuple(x.substitute(self._digits) for x in at)
         if self._is_dense or not index.variables_in(at).issubset(self.dims) or ZERO in shape:
             raise Unfit
         axes: list[str | Expr] = []

@@ -18,6 +18,7 @@ class Preparation:
         count = len(graph.graph.find_nodes(op="placeholder"))
         _LIBRARY.define(f"{self.name}({', '.join(f'Tensor x{i}' for i in range(count))}) -> Tensor")
         _LIBRARY.impl(self.name, self.reference, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"{_NAMESPACE}::{self.name}", self.reference, lib=_LIBRARY)
         self.overload = getattr(getattr(torch.ops, _NAMESPACE), self.name).default
 
     def reference(self, *weights: Tensor) -> Tensor:
