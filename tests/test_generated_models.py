@@ -51,7 +51,7 @@ class Maker:
             lambda: x[..., 1::2].repeat_interleave(2, -1),
             lambda: x - x.mean(-1, keepdim=True),
             lambda: x.softmax(-1),
-            lambda: F.layer_norm(x, x.shape[axis:]),
+            lambda: F.layer_norm(x, x.shape[axis:], eps=0.1),
         ]
         return self.random.choice(steps)()
 

@@ -239,11 +239,18 @@ def test_a_residual_network_keeps_its_channels_last_at_any_size():
     )
 
 
+def padded(sides, filler):
+    return nn.Sequential(nn.ConstantPad2d(sides, filler), nn.Conv2d(4, 8, 3, 2, 1))
+
+
 @pytest.mark.parametrize(
     ("layer", "shape", "expected"),
     [
         (nn.Conv1d(5, 7, 3, 2, 1), (2, 5, 20), "permute CONVOLUTION permute"),
-        (nn.Conv2d(4, 8, 3, groups=2), (1, 4, 6, 6), "convolution"),
+        (nn.Conv2d(4, 8, 3, groups=2), (1, 4, 6, 6), "permute CONVOLUTION permute"),
+        (nn.Conv2d(4, 8, (3, 4), 2, 1).double(), (1, 4, 4, 3), "convolution"),
+        (padded((0, 1, 2, 0), 0), (1, 4, 6, 6), "permute CONVOLUTION permute"),
+        (padded((0, 1, 2, 0), 3), (1, 4, 6, 6), "constant_pad_nd permute CONVOLUTION permute"),
         (nn.ConvTranspose2d(4, 8, 3), (1, 4, 6, 6), "convolution"),
         (nn.MaxPool2d(2, ceil_mode=True), (1, 4, 7, 7), "max_pool2d_with_indices"),
         (nn.MaxPool2d(2, return_indices=True), (1, 4, 6, 6), "max_pool2d_with_indices"),
@@ -251,7 +258,8 @@ def test_a_residual_network_keeps_its_channels_last_at_any_size():
     ids=str,
 )
 def test_other_windows(layer, shape, expected):
-    check(layer, (torch.randn(shape),), expected)
+    dtype = next(layer.parameters(), torch.ones(1)).dtype
+    check(layer, (torch.randn(shape, dtype=dtype),), expected)
 
 
 class Cache(nn.Module):
@@ -290,3 +298,13 @@ def test_a_cache_is_updated_in_place(write, is_in_place):
     if write is assign:
         with pytest.raises(ValueError, match="index of index_put is out of range for size 9"):
             loaded(torch.tensor([1, 9]), args[1])
+
+
+def test_a_chain_of_transposes_and_reshapes_before_attention():
+    def attend(x):
+        shuffled = x.transpose(1, -1).reshape(x.shape)
+        query = (shuffled[..., 1:2] + shuffled).transpose(1, -1).reshape(x.shape)
+        return sdpa(query, x, x)
+
+    model, x = Function(attend), torch.randn(2, 4, 6, 6)
+    close(compiled(model, x)(x), model(x))

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from wave_lang.frontend.constraints import WorkgroupConstraint
 from wave_lang.frontend.symbols import IndexExpr, index_symbol, sym
 from wave_lang.frontend.tracer import Tile
 from wave_lang.ir.dtypes import DataType, f32, i32, to_torch
@@ -21,22 +22,22 @@ from wave_lang.language.elementwise import cast, maximum, select
 from wave_lang.language.memory import read, write
 from wave_lang.language.tiles import mma, self_index
 from wave_lang.library.convolution import digits
-from wave_lang.library.factory import make_operator
+from wave_lang.library.factory import fitted, make_operator
 from wave_lang.library.formula import Inputs, OnTensors, OnTiles, Term
 from wave_lang.library.gemms import sum_over_k
 from wave_lang.library.indexing import at, load
 from wave_lang.torch_ops.operator import KernelOperator
 
-B, C, K, N = sym.B, sym.C, sym.K, sym.N
+B, C, G, K, N = sym.B, sym.C, sym.G, sym.K, sym.N
 
 
 @dataclass(frozen=True)
 class Window:
-    """Each field has a number for each axis of the image."""
+    """Each field has an entry for each axis of the image."""
 
     size: tuple[int, ...]
     stride: tuple[int, ...]
-    padding: tuple[int, ...]
+    padding: tuple[tuple[int, int], ...]
     dilation: tuple[int, ...]
 
     @property
@@ -46,19 +47,27 @@ class Window:
     @property
     def result(self) -> list[IndexExpr]:
         axes = zip(self.image, self.size, self.stride, self.padding, self.dilation, strict=True)
-        return [(n + 2 * pad - gap * (size - 1) - 1) // by + 1 for n, size, by, pad, gap in axes]
+        return [(n + sum(pad) - gap * (size - 1) - 1) // by + 1 for n, size, by, pad, gap in axes]
+
+    @property
+    def is_padded(self) -> bool:
+        return any(map(any, self.padding))
+
+    def padded(self, image: Tensor, filler: float) -> Tensor:
+        sides = (side for pad in reversed(self.padding) for side in pad)
+        return F.pad(image.float(), (0, 0, *sides), value=filler)
 
     def place(self, pixel: Sequence[Any], tap: Sequence[Any]) -> dict[IndexExpr, Any]:
         axes = zip(self.image, pixel, tap, self.stride, self.padding, self.dilation, strict=True)
-        return {n: x * by + i * gap - pad for n, x, i, by, pad, gap in axes}
+        return {n: x * by + i * gap - pad[0] for n, x, i, by, pad, gap in axes}
 
     def convolved(self, image: Tensor, filters: Tensor, groups: int) -> Tensor:
         """With channels last, but for those of the filters."""
-        x, rank = image.float().movedim(-1, 1), len(self.size)
+        x, rank = self.padded(image, 0).movedim(-1, 1), len(self.size)
         steps = [(1,) * (2 - rank) + own for own in (self.stride, self.dilation)]
         if rank == 1:
             x, filters = x.unsqueeze(2), filters.unsqueeze(2)
-        y = F.conv2d(x, filters.float(), None, steps[0], (0, *self.padding)[-2:], steps[1], groups)
+        y = F.conv2d(x, filters.float(), None, steps[0], 0, steps[1], groups)
         return (y.squeeze(2) if rank == 1 else y).movedim(1, -1)
 
 
@@ -71,32 +80,42 @@ def convolution_operator(
     dtype: DataType,
     out_dtype: DataType,
 ) -> KernelOperator:
-    """The result is `[M, N]`: pixels by filters. A row of the weight has its channels last."""
+    """The result is `[M, G, N]`: pixels, groups and a group's filters, each of `channels`.
+
+    The weight is `[G, N, K]`, with channels last in `K`.
+    """
     pixels = B * math.prod(window.result)
 
     def convolution(image: Any, weight: Any, out: Any, **given: Any) -> None:
         batch, *pixel = digits(at(pixels), [B, *window.result])
         *tap, channel = digits(at(K), [*window.size, channels])
-        patch = {B: batch, **window.place(pixel, tap), C: channel}
+        patch = {B: batch, **window.place(pixel, tap), C: at(G) * channels + channel}
 
         def step(total: Tile) -> Tile:
-            return mma(cast(load(image, [pixels, K], patch), f32), cast(read(weight), f32), total)
+            patches = load(image, [G, pixels, K], patch)
+            return mma(cast(patches, f32), cast(read(weight), f32), total)
 
-        total = sum_over_k(step, [pixels, N])
+        total = sum_over_k(step, [G, pixels, N])
         write(OnTiles(inputs, given, "N", {"M": pixels})(result, total), out)
 
     def reference(image: Tensor, weight: Tensor, **given: Tensor) -> Tensor:
-        filters = weight.reshape(weight.shape[0], *window.size, channels).movedim(-1, 1)
-        total = window.convolved(image, filters, 1).flatten(0, -2)
-        return OnTensors(inputs, given, "MN")(result, total).to(to_torch(out_dtype))  # type: ignore[no-any-return]
+        groups, count, _ = weight.shape
+        filters = weight.reshape(groups * count, *window.size, channels).movedim(-1, 1)
+        total = (
+            window.convolved(image, filters, groups).flatten(0, -2).unflatten(1, (groups, count))
+        )
+        found: Tensor = OnTensors(inputs, given, "MGN")(result, total)
+        return found.to(to_torch(out_dtype))
 
     parameters = {
         "image": ([B, *window.image, C], dtype),
-        "weight": ("NK", dtype),
+        "weight": ("GNK", dtype),
         **inputs.parameters(),
-        "out": ("MN", out_dtype),
+        "out": ("MGN", out_dtype),
     }
-    return make_operator(convolution, reference, parameters, aliases={"M": pixels})
+    tiles = {N: fitted(64), pixels: fitted(64), G: 1}
+    constraints = [WorkgroupConstraint(*x, axis) for axis, x in enumerate(tiles.items())]
+    return make_operator(convolution, reference, parameters, constraints, aliases={"M": pixels})
 
 
 @functools.cache
@@ -116,7 +135,7 @@ def channelwise_operator(
             x = cast(load(image, dims, window.place([at(rows), at(columns)], tap)), f32)
             if weight:
                 x = x * cast(load(weight, [N], {K: sympy.Integer(number)}), f32)
-            elif any(window.padding):
+            elif window.is_padded:
                 place = window.place([self_index(dim, i32) for dim in (rows, columns)], tap)
                 for size, position in place.items():
                     x = select((position >= 0) & (position < size), x, -math.inf)
@@ -126,8 +145,7 @@ def channelwise_operator(
 
     def reference(image: Tensor, weight: Tensor | None = None, **given: Tensor) -> Tensor:
         if weight is None:
-            sides = (side for pad in reversed(window.padding) for side in (pad, pad))
-            padded = F.pad(image.float(), (0, 0, *sides), value=-math.inf)
+            padded = window.padded(image, -math.inf)
             (high, wide), (down, across), (y, x) = window.size, window.stride, window.dilation
             height, width = padded.shape[1] - y * (high - 1), padded.shape[2] - x * (wide - 1)
             parts = (

@@ -192,10 +192,8 @@ def _product(editor: Editor, walker: Walker, layer: Layer, number: int) -> tuple
     if editor.quantises and weights.is_constant(editor, weight):
         weight, scales = weights.quantised(editor, layer.rows_of_weight(editor))
         result, axes = result * walker.input(scales, ("N",)), "NK"
-    else:
-        weight = weights.prepared(editor, weight)
     if layer.bias is not None:
-        result += walker.operand(weights.prepared(editor, layer.bias), walker.at("MN"))
+        result += walker.operand(layer.bias, walker.at("MN"))
     return walker.input(weight, tuple(axes)), result
 
 

@@ -59,7 +59,7 @@ def _divided(flat: Expr, size: Expr, extents: Mapping[str, Expr]) -> tuple[Expr,
             if factor % by == 0 and all(x in left and not left.remove(x) for x in atoms):  # type: ignore[func-returns-value]
                 whole += Expr([(tuple(left), factor // by)]) if left else factor // by
         rest = flat - whole * size
-        only_grows = "mod(" not in rest.text and all(factor > 0 for _, factor in rest.terms)
+        only_grows = "(" not in rest.text.replace("$(", "") and all(x > 0 for _, x in rest.terms)
         most = rest.substitute({name: extent - 1 for name, extent in extents.items()})
         if only_grows and rest.offset >= 0 and (size - 1 - most).interval()[0] >= 0:
             return whole, rest

@@ -15,7 +15,7 @@ from torch.fx import Node
 from wave_lang.ir import index
 from wave_lang.ir.index import ONE, ZERO, Expr
 from wave_lang.library.formula import PRODUCT, Input, Inputs, Term, constant, parts_of, term
-from wave_lang.rewrites import regions, terms
+from wave_lang.rewrites import regions, terms, weights
 from wave_lang.rewrites.editing import (
     FLOATS,
     RESHAPES,
@@ -38,6 +38,7 @@ from wave_lang.rewrites.positions import (
 )
 
 _MOST_INPUTS = 24
+_MOST_DIVISIONS = 3  # in a position, past which a copy is cheaper than a gather
 Axes = tuple[str | Expr, ...]
 
 
@@ -229,6 +230,8 @@ class Walker:
         at = tuple(x.substitute(self._digits) for x in at)
         if self._is_dense or not index.variables_in(at).issubset(self.dims) or ZERO in shape:
             raise Unfit
+        if any(x.text.count("(") > _MOST_DIVISIONS for x in at):
+            raise Unfit
         axes: list[str | Expr] = []
         for x, size in zip(at, shape, strict=True):
             others = index.variables_in(y for y in at if y is not x)
@@ -265,6 +268,7 @@ class Walker:
             raise Unfit
         tensors, nodes = [], []
         for node, axes in sources:
+            node = weights.prepared(editor, node)
             if all(isinstance(axis, str) for axis in axes):
                 node = editor.reshape(node, [math.prod(self.dims[str(x)]) for x in axes] or [1])
             tensors.append(Input(dtype_of(node), axes or (ZERO,)))

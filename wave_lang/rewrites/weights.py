@@ -68,4 +68,4 @@ def quantised(editor: Editor, weight: Node) -> tuple[Node, Node]:
     whole = editor.call(
         aten._to_copy.default, editor.call(aten.round.default, steps), dtype=torch.int8
     )
-    return prepared(editor, whole), prepared(editor, scales)
+    return whole, scales

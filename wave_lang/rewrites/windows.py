@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from torch.fx import Node
@@ -25,6 +26,7 @@ from wave_lang.rewrites.editing import (
 )
 from wave_lang.rewrites.epilogue import epilogues
 from wave_lang.rewrites.linear import rewrite_linear
+from wave_lang.rewrites.positions import Position
 from wave_lang.rewrites.walker import Unfit, Walker
 
 _MOST_TAPS = 49  # of a window that is unrolled
@@ -35,7 +37,27 @@ def _window(size: Sequence[Any], given: dict[str, Any]) -> Window | None:
     fields = [[x] if isinstance(x, int) else x for x in fields]
     if not all(isinstance(x, int) for field in fields for x in field):
         return None
-    return Window(*(tuple(field) * (len(size) // len(field)) for field in fields))
+    size, stride, padding, dilation = (tuple(x) * (len(size) // len(x)) for x in fields)
+    return Window(size, stride, tuple((n, n) for n in padding), dilation)
+
+
+def _unpadded(image: Node, window: Window) -> tuple[Node, Window]:
+    """The window takes over zeros that were put around the image."""
+    if source(image).target != aten.constant_pad_nd.default:
+        return image, window
+    given, count = arguments(source(image)), 2 * len(window.size)
+    sides = [*given["pad"], *[0] * count]
+    if (
+        given["value"]
+        or any(sides[count:])
+        or not all(isinstance(n, int) and n >= 0 for n in sides)
+    ):
+        return image, window
+    if not are_floats(given["self"]):
+        return image, window
+    more = reversed(list(zip(sides[0:count:2], sides[1:count:2], strict=True)))
+    padding = tuple((a + c, b + d) for (a, b), (c, d) in zip(window.padding, more, strict=True))
+    return given["self"], replace(window, padding=padding)
 
 
 def _channels_last(editor: Editor, node: Node) -> Node:
@@ -60,39 +82,42 @@ def rewrite_convolution(editor: Editor, node: Node) -> None:
         return
     if not is_fixed(*value(weight).shape) or (window := _window(size, given)) is None:
         return
+    image, window = _unpadded(image, window)
     batch, _, *pixels = value(node).shape
     editor.start(node)
     if groups == filters and channels == 1 and len(size) == 2 and math.prod(size) <= _MOST_TAPS:
         taps = editor.call(aten.reshape.default, weight, [filters, -1])
         columns = weights.prepared(editor, editor.call(aten.permute.default, taps, [1, 0]))
         return _channelwise(editor, node, window, image, columns, bias)
-    if groups != 1:
-        return
-    rows = editor.call(aten.reshape.default, _channels_last(editor, weight), [filters, -1])
-    image = _channels_last(editor, image)
-    if set(window.size + window.stride) == {1} and not any(window.padding):
-        product = editor.call(aten.linear.default, image, rows, bias)
+    rows, image = _channels_last(editor, weight), _channels_last(editor, image)
+    if groups == 1 and set(window.size + window.stride) == {1} and not window.is_padded:
+        matrix = editor.reshape(rows, [filters, channels])
+        product = editor.call(aten.linear.default, image, matrix, bias)
         editor.finish(_channels_first(editor, product))
         return rewrite_linear(editor, product)
 
-    walker, rows = Walker({"M": [batch, *pixels], "N": [filters]}), weights.prepared(editor, rows)
-    first, *others = walker.at("M")
-    at = (first, *walker.at("N"), *others)
-    for epilogue in epilogues(walker, at, {node: _with_bias(walker, bias)}):
+    count = filters // groups
+    rows = weights.prepared(
+        editor, editor.reshape(rows, [groups, count, channels * math.prod(size)])
+    )
+    walker = Walker({"M": [batch, *pixels], "G": [groups], "N": [count]})
+    (first, *others), (group, number) = walker.at("M"), walker.at("GN")
+    at = (first, group * count + number, *others)
+    for epilogue in epilogues(walker, at, {node: _with_bias(walker, bias, at)}):
         editor.start(last := epilogue.last, node)
         with suppress(Unfit):
-            inputs, nodes, (result,) = walker.finish(editor, [epilogue.result], "MN")
+            inputs, nodes, (result,) = walker.finish(editor, [epilogue.result], "MGN")
             operator = convolution_operator(
                 window, channels, inputs, result, dtype_of(node), dtype_of(last)
             )
-            shape = [batch * math.prod(pixels), filters]
+            shape = [batch * math.prod(pixels), groups, count]
             new = editor.kernel(operator, [image, rows, *nodes], shape, last)
             new = editor.reshape(new, [batch, *pixels, filters])
             return epilogue.replace(editor, _channels_first(editor, new))
 
 
-def _with_bias(walker: Walker, bias: Node | None) -> Term:
-    return PRODUCT + walker.input(bias, ("N",)) if bias else PRODUCT
+def _with_bias(walker: Walker, bias: Node | None, at: Position) -> Term:
+    return PRODUCT + walker.operand(bias, at[1:2]) if bias else PRODUCT
 
 
 def rewrite_max_pool(editor: Editor, node: Node) -> None:
@@ -118,7 +143,8 @@ def _channelwise(
     editor.start(node)
     image = _channels_last(editor, image)
     walker = Walker({"B": [batch], "Y": [rows], "X": [columns], "N": [channels]})
-    for epilogue in epilogues(walker, walker.at("BNYX"), {node: _with_bias(walker, bias)}):
+    at = walker.at("BNYX")
+    for epilogue in epilogues(walker, at, {node: _with_bias(walker, bias, at)}):
         editor.start(last := epilogue.last, node)
         with suppress(Unfit):
             inputs, nodes, (result,) = walker.finish(editor, [epilogue.result], "BYXN")

@@ -49,6 +49,9 @@ def convolution(
     def plain(x: Tensor, weight: Tensor, *settings: Any) -> Tensor:
         return aten.convolution(x, weight, None, *settings, False, [0] * len(settings[0]), groups)  # type: ignore[no-any-return]
 
+    axes = zip(x.shape[2:], weight.shape[2:], stride, padding, dilation, strict=True)
+    spare = ((n + 2 * p - d * (k - 1) - 1, s) for n, k, s, p, d in axes)
+    excess = [n if isinstance(n, int) and 0 < n < s else 0 for n, s in spare]
     if transposed:
         reach = [
             d * (k - 1) - p for d, k, p in zip(dilation, weight.shape[2:], padding, strict=True)
@@ -71,6 +74,15 @@ def convolution(
         y = plain(x.double(), weight.double(), stride, padding, dilation).to(x.dtype)
     elif x.itemsize < 4:
         y = plain(x.float(), weight.float(), stride, padding, dilation)
+    elif any(excess):
+        # IREE miscounts the image where a filter fits once, with some to spare.
+        y = plain(
+            _padded(x, [(p, p) for p in padding])[(..., *(slice(-n or None) for n in excess))],
+            weight,
+            stride,
+            [0] * rank,
+            dilation,
+        )
     elif bias is not None or _ or any(len(y) != rank for y in given):
         y = plain(x, weight, stride, padding, dilation)
     else:
