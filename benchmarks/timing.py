@@ -43,12 +43,16 @@ def show_time(seconds):
     return f"{seconds * 1e3:8.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:8.2f} us"
 
 
+def ratio(ours, peer):
+    """How many times as fast as the peer we are: the median over the rounds."""
+    return statistics.median(b / a for a, b in zip(ours, peer, strict=True))
+
+
 def report(name, ours, peer, goal):
-    """Prints how many times as fast as the peer we are: the median over the rounds."""
-    ratio = statistics.median(b / a for a, b in zip(ours, peer, strict=True))
-    verdict = "" if ratio >= goal else "  MISSED"
+    found = ratio(ours, peer)
+    verdict = "" if found >= goal else "  MISSED"
     times = f"{show_time(statistics.median(ours))}  peer {show_time(statistics.median(peer))}"
-    print(f"{name:44}{times}  {ratio:5.2f}x  (goal {goal:.2f}x){verdict}", flush=True)
+    print(f"{name:44}{times}  {found:5.2f}x  (goal {goal:.2f}x){verdict}", flush=True)
 
 
 def main(usage, functions):

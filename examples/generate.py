@@ -81,8 +81,13 @@ def generate(loaded, prompt, count):
     yield token.item()
 
 
-def generate_in_pytorch(model, prompt, count):
-    options = {"max_new_tokens": count, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+def generate_in_pytorch(model, prompt, count, **options):
+    options |= {
+        "max_new_tokens": count,
+        "do_sample": False,
+        "eos_token_id": None,
+        "pad_token_id": 0,
+    }
     found = model.generate(prompt[None], attention_mask=torch.ones_like(prompt[None]), **options)
     return found[0, len(prompt) :].tolist()
 

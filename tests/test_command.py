@@ -1,10 +1,12 @@
 """The `wave-lang` command."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
 import zipfile
+from collections import OrderedDict
 from pathlib import Path
 
 import pytest
@@ -111,3 +113,15 @@ def test_an_interrupt_leaves_nothing_behind(model, tmp_path_factory):
         assert process.stderr.read().strip() == b"wave-lang: interrupted"
     assert process.returncode == 130
     assert os.listdir() == ["net.pt2"] and not [x for x in scratch.rglob("*") if x.is_file()]
+
+
+def test_the_profile_names_the_models_layers(tmp_path, capsys):
+    layers = {"norm": torch.nn.LayerNorm(64)}
+    layers |= {name: torch.nn.Linear(64, 64) for name in ("first", "second")}
+    model = torch.nn.Sequential(OrderedDict(**layers, last=torch.nn.Softplus()))
+    aot.export(model, args=(torch.ones(9, 64),)).compile(path := tmp_path / "model.vmfb")
+    assert main(["bench", str(path), "--profile", "--runs", "3"]) == 0
+    rows = re.findall(r"^ +[\d.]+ +([\d.]+)  (\w+) .*?(\S+)$", capsys.readouterr().out, re.M)
+    named = {(kind, layer) for _, kind, layer in rows}
+    assert named >= {("rows", "norm"), ("linear", "first"), ("linear", "second")}
+    assert ("elementwise", "second)") in named

@@ -133,7 +133,7 @@ def test_saved_mlir_compiles_with_stock_iree(block, tmp_path, name):
 
 
 def test_the_kernels_are_in_the_vmfb(block):
-    for name in (b"wave_softmax", b"wave_linear", b"wave_layer_norm"):
+    for name in (b"wave_softmax", b"wave_linear", b"wave_rows"):
         assert name in block[2].read_bytes()
 
 

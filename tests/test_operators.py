@@ -210,3 +210,20 @@ def test_the_table_of_decompositions():
     with aot.extend_aot_decompositions(from_current=False, add_ops=[gelu.default]) as table:
         table[gelu.default] = lambda x, approximate="none": x * 2
         same(compiled(model, *args)(*args), args[0] * 2)
+
+
+def test_reductions_of_what_is_constant_along_their_axes():
+    def sums(x):
+        alike = torch.ones_like(x), torch.full(x.shape, 2), x[:1, :, :, :1].expand(x.shape)
+        alike += (torch.arange(2)[:, None, None].expand(x.shape), x * 0 + 3)
+        return [(y.sum((0, -1)), y.prod(0), y.sum()) for y in alike]
+
+    model, x = Function(sums), torch.randn(3, 2, 1, 2)
+    close(compiled(model, x)(x), model(x))
+
+
+def test_a_guard_on_indices_that_are_also_used_at_dynamic_sizes():
+    model = Function(lambda f, kinds, i: f(i) + f(kinds.gather(1, i)), torch.nn.Embedding(5, 8))
+    kinds, i = torch.randint(5, (2, 3, 9)).unbind()
+    sizes = {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
+    close(compiled(model, kinds, i, shapes=(sizes, sizes))(kinds, i), model(kinds, i).detach())

@@ -164,9 +164,7 @@ class Constants:
             with inside(block):
                 target.store(conversion.to_native(constant.build()))
                 finish(function, [])
-            initializer = module.initializer()
-            with inside(initializer):
-                call(function, [])
+        module.call_at_load(function)
         return target
 
     def fold_preparations(self) -> None:

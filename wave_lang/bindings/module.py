@@ -13,6 +13,7 @@ from wave_lang._location import Location, users_line
 from wave_lang.bindings.building import (
     attribute,
     body_of,
+    call,
     create,
     inside,
     ir,
@@ -142,10 +143,15 @@ class Module:
                 new.attributes[LAYER] = layer
             replace(use.op, new.results)
 
-    def initializer(self) -> Any:
-        """The last operation of a new one."""
-        self.merge("util.initializer {\nutil.return\n}")
-        return body_of(self.members("util.initializer")[-1]).operations[0]
+    def call_at_load(self, function: Any) -> None:
+        """By way of a `util.func`, since IREE leaves PyTorch's types in an initializer."""
+        name = next(self.unused_names("at_load"))
+        self.merge(
+            f"util.func private @{name}() attributes {{inlining_policy = #util.inline.never}} {{\n"
+            f"util.return\n}}\nutil.initializer {{\nutil.call @{name}() : () -> ()\nutil.return\n}}"
+        )
+        with inside(body_of(self.members("util.func")[-1]).operations[0]):
+            call(function, [])
 
     def remove_unused(self) -> None:
         """Drops the constants and the plain bodies that nothing refers to any more."""

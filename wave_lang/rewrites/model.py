@@ -14,6 +14,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, Node, map_arg
 
 from wave_lang._tensors import identity_of
+from wave_lang.errors import ExportError
 from wave_lang.rewrites import attention, indexing, linear, regions, rows, windows
 from wave_lang.rewrites.editing import Editor, arguments, aten, source, value
 
@@ -100,9 +101,17 @@ def decomposed(program: ExportedProgram, table: Mapping[Any, Any]) -> ExportedPr
     with warnings.catch_warnings(), config.patch(enable_auto_functionalized_v2_for_export=False):
         # PyTorch warns of its own use of this class.
         warnings.filterwarnings("ignore", message=".*LeafSpec", category=FutureWarning)
-        found: ExportedProgram = program.run_decompositions(
-            {op: x for op, x in table.items() if op not in _WHOLE}
-        )
+        try:
+            found: ExportedProgram = program.run_decompositions(
+                {op: x for op, x in table.items() if op not in _WHOLE}
+            )
+        except AssertionError as error:
+            if "expected compiled_fn to be GraphModule" not in str(error):
+                raise
+            raise ExportError(
+                "the model changes a tensor that it holds under two names",
+                "keep it in one module only, as PyTorch cannot trace that",
+            ) from error
     has_effects = any(x.kind == InputKind.TOKEN for x in found.graph_signature.input_specs)
     # They keep their order without tokens.
     return _remove_effect_tokens(found) if has_effects else found

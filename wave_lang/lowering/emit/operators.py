@@ -252,8 +252,8 @@ def _reduce(name: str, code: TensorCode, result: TorchType, x: Given, dims: Any)
             return code.op(f"arith.{name}f", element, total)
         return apply(code, name, element, total)
 
-    # IREE would keep a fused operand of dynamic size on the stack, if anything else needs it.
-    operand = code.settled(x.value) if None in x.value.shape else x.value
+    # Fused, a constant operand would be counted once, and a dynamic one could go on the stack.
+    operand = code.settled(x.value)
     # Fused with a use such as `total[:, None] * total`, IREE would compute only the diagonal.
     total = code.settled(code.generic([(operand, range(rank))], (output, kept), rank, body))
     if dtype == result.dtype:
