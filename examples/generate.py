@@ -74,11 +74,12 @@ def export(model, path, capacity=1024, weight_dtype=None):
 
 def generate(loaded, prompt, count):
     """Yields the likeliest token each time."""
-    token = loaded.prefill(prompt).argmax()
-    for _ in range(count - 1):
-        yield token.item()
-        token = loaded.decode(token).argmax()
-    yield token.item()
+    logits = loaded.prefill(prompt)
+    for left in reversed(range(count)):
+        # PyTorch's argmax would wake its threads, to spin on the cores that the model needs.
+        token = int(logits.numpy().argmax())
+        yield token
+        logits = loaded.decode(torch.tensor(token)) if left else None
 
 
 def generate_in_pytorch(model, prompt, count, **options):

@@ -55,3 +55,9 @@ def test_generation_from_one_file_is_pytorchs(tmp_path):
         assert list(example["generate"](loaded, prompt, 20)) == expected
     with pytest.raises(ValueError, match="out of range for size 90"):
         loaded.decode(torch.tensor(1))
+
+
+def test_training_follows_pytorchs_losses():
+    output = output_of(python(SCRIPT, EXAMPLE.with_name("train.py"), "--steps", 11))
+    first, last = (list(map(float, x)) for x in re.findall(r"\d +(\S+) +(\d\.\d+) +\d+ ms", output))
+    assert last[0] == pytest.approx(last[1], abs=1e-3) and last[0] < first[0] - 1

@@ -18,7 +18,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from wave_lang.aot._constants import Constants, packed_type
 from wave_lang.bindings.building import inside, nested
 from wave_lang.bindings.module import LAYER, Module, Use
-from wave_lang.compiler import gpu_binary
+from wave_lang.compiler import gpu_binary, tuning
 from wave_lang.compiler.options import WaveCompileOptions
 from wave_lang.compiler.pipeline import cpu_passes, run_passes
 from wave_lang.errors import ConstraintError, OptionError, UnsupportedError
@@ -65,7 +65,8 @@ def bound_sizes(program: ExportedProgram) -> None:
 
 @functools.cache
 def _bounded(operator: KernelOperator, largest: tuple[tuple[str, int], ...]) -> KernelOperator:
-    return KernelOperator(operator.definition, operator.subs, dict(largest), operator.reference)
+    definition, reference = operator.definition, operator.reference
+    return KernelOperator(definition, operator.subs, dict(largest), reference, operator.updated)
 
 
 def trace_plain_bodies(program: ExportedProgram) -> list[tuple[str, GraphModule]]:
@@ -171,7 +172,13 @@ def _expand(
     types = dict(zip((p.name for p in operator.inputs), call.operand_types, strict=True))
     shapes: dict[str, Any] = {name: t.shape for name, t in types.items() if t.shape is not None}
     sizes = {symbol: size for symbol, (size, _) in read_sizes(operator.inputs, shapes).items()}
-    kernel = operator.build(sizes, machine.name if isinstance(machine, Gpu) else "cpu")
+    choice = tuning.Choice()
+    if isinstance(machine, Machine):
+        static = {symbol: size for symbol, size in sizes.items() if size is not None}
+        entries = tuning.entries_for(operator.definition, operator.subs, machine, static)
+        choice = next((entry.choice for entry, _ in entries), choice)
+        machine = choice.on(machine)
+    kernel = operator.build(sizes, machine.name if isinstance(machine, Gpu) else "cpu", choice.subs)
     zeroed = {name for name in kernel.written if not writes_all_of(kernel, name)}
     layouts = {operator.inputs[position].name: x for position, x in constants.items()}
 

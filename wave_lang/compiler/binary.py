@@ -50,9 +50,14 @@ def lower(kernel: Kernel, machine: Machine, options: WaveCompileOptions) -> Exec
 
 
 def compile_binary(
-    kernel: Kernel, machine: Machine, options: WaveCompileOptions, counted: bool = False
+    kernel: Kernel,
+    machine: Machine,
+    options: WaveCompileOptions,
+    counted: bool = False,
+    conditions: Sequence[Expr] = (),
 ) -> Binary:
-    parts = [print_kernel(kernel), describe(options), repr(machine)]
+    """The launcher takes the binary only for sizes at which the `conditions` are all 0."""
+    parts = [print_kernel(kernel), describe(options), repr(machine), *map(repr, conditions)]
     if location_level(options) != LocationCaptureLevel.NONE:
         parts += (repr(location_of(node)) for node in walk(kernel.body))
     key, manager = cache.key_of(*parts), cache.get_cache_manager()
@@ -65,7 +70,11 @@ def compile_binary(
     binary = Binary(
         mlir=executable.text,
         dense=sum(1 << i for i, buffer in enumerate(buffers) if buffer.layout == Dense()),
-        zeros=[formula(e, facts) for p in kernel.parameters for e in mismatches(p) if e.terms],
+        zeros=[
+            formula(e, facts)
+            for e in (*(e for p in kernel.parameters for e in mismatches(p)), *conditions)
+            if e.terms
+        ],
         derived=[formula(expr, facts) for expr in executable.kernel.derived.values()],
         words=[facts[word] for word in executable.words],
         workgroups=formula(executable.workgroups, facts),

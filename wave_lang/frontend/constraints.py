@@ -151,7 +151,7 @@ class ReorderingConstraint(Constraint):
 
 @dataclass
 class DeviceConstraint(Constraint):
-    """Split `dim` over devices. One device does all the work, so results never depend on it."""
+    """Split `dim` along an axis of the mesh that `torch_op` is given. It changes no result."""
 
     dim: IndexExpr
     tile_size: IndexExpr | int | None = None

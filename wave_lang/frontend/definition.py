@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import inspect
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,7 +18,7 @@ from wave_lang.frontend.symbols import Resolver
 from wave_lang.frontend.tiling import Tiling
 from wave_lang.frontend.tracer import ACTIVE, MemoryArgument, Tile, Trace
 from wave_lang.ir import index, ops
-from wave_lang.ir.graph import op_of
+from wave_lang.ir.graph import domain_of, op_of, walk
 from wave_lang.ir.kernel import Kernel, workgroup_id
 from wave_lang.ir.types import Buffer, Parameter, Scalar, is_hidden, size_source
 from wave_lang.ir.verifier import verify
@@ -49,6 +51,27 @@ class Definition:
         return Outline(
             *self._trace({k: v for k, v in subs.items() if k not in self._bound_symbols})
         )
+
+    def identity(self, subs: Subs) -> tuple[str, frozenset[str]]:
+        """A digest of its work and its tiling, whatever its sizes; and the symbols of those."""
+        resolver = Resolver(subs)
+        memories = (x for x in self.annotations.values() if isinstance(x, MemoryType))
+        symbols = frozenset(
+            str(s)
+            for x in memories
+            for dim in x.resolve("", resolver, self.hints)[0]
+            for s in dim.free_symbols
+        ).union(self._bound_symbols)
+        others = {k: v for k, v in sorted(subs.items()) if k not in symbols}
+        trace, _ = self._trace(others)
+        parts: list[object] = [others, self.constraints]
+        parts += [(p.name, p.dtype, getattr(p, "dims", ())) for p in trace.parameters.values()]
+        for node in walk(trace.builder.regions[0]):
+            op = op_of(node)
+            facts = [getattr(op, x, None) for x in ("function", "reduction", "memory", "value")]
+            parts.append((op.name, domain_of(node), facts, list(op.expressions())))
+        text = re.sub(r" at 0x\w+", "", repr(parts))
+        return hashlib.sha256(text.encode()).hexdigest()[:32], symbols
 
     def build(
         self, subs: Subs, dynamic: Collection[str], largest: Mapping[str, int] | None = None

@@ -22,7 +22,7 @@ def benchmark(
     options: WaveCompileOptions,
 ) -> None:
     """Times the kernel on copies of what it writes, which are reset before each run."""
-    copies = {name: _like(arguments[name]) for name in written}
+    copies = {name: like(arguments[name]) for name in written}
 
     def finish() -> None:
         for device in {copy.device for copy in copies.values() if copy.is_cuda}:
@@ -48,5 +48,5 @@ def benchmark(
             draft.write_text(json.dumps(results, indent=2) + "\n")
 
 
-def _like(x: Tensor) -> Tensor:
+def like(x: Tensor) -> Tensor:
     return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)

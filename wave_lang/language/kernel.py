@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -18,7 +19,7 @@ from typing import Any
 import torch
 
 from wave_lang._location import LEVEL
-from wave_lang.compiler import gpu_binary, iree_compile, reports
+from wave_lang.compiler import gpu_binary, iree_compile, reports, tuning
 from wave_lang.compiler.binary import Binary, compile_binary, lower
 from wave_lang.compiler.cache import Compiling
 from wave_lang.compiler.files import write_gpu_files, write_requested_files
@@ -71,6 +72,9 @@ _name = attrgetter("name")
 class _Callable(Launcher):
     _watched: Watched = ()
     _result: str | None = None
+    _definition: Definition | None = None
+    _subs: Mapping[str, Any]
+    _follows_tuning = True
 
     def __init__(self, name: str, options: WaveCompileOptions, gpu_calls: GpuCalls) -> None:
         super().__init__()
@@ -163,7 +167,8 @@ class _Callable(Launcher):
                     # Another thread may have compiled the variant while this one waited.
                     if not launch():
                         variant = self._variant_for(place, sizes, arguments)
-                        self._load(compile_binary(variant, self._machine, self._options))
+                        for binary in self._compile(variant, sizes):
+                            self._load(binary)
                         if not launch():
                             raise CompileError(
                                 f"the launcher refuses the arguments of {self._name}"
@@ -173,6 +178,32 @@ class _Callable(Launcher):
                 f"with sizes {sizes}, {self._name} needs more than {most} workgroups",
                 "use larger tiles",
             ) from None
+
+    def _compile(
+        self, variant: Kernel, sizes: Mapping[str, int], counted: bool = False
+    ) -> list[Binary]:
+        """Those that are tuned for a class of sizes come first, as the launcher takes the first."""
+        definition, machine, options, found = self._definition, self._machine, self._options, []
+        if (
+            definition
+            and self._follows_tuning
+            and not (options.override_mlir or options.use_bound_check)
+        ):
+            _TUNABLE.add(self)
+            static = {s: n for s, n in sizes.items() if s not in variant.dynamic}
+            for entry, conditions in tuning.entries_for(definition, self._subs, machine, static):
+                choice, kernel = entry.choice, variant
+                if choice.subs:
+                    kernel = definition.build(
+                        {**self._subs, **static, **choice.subs}, variant.dynamic
+                    )
+                    kernel = replace(kernel, parameters=variant.parameters)
+                found.append(
+                    compile_binary(kernel, choice.on(machine), options, counted, conditions)
+                )
+                if not conditions:
+                    return found
+        return [*found, compile_binary(variant, machine, options, counted)]
 
     def _variant_for(
         self, place: Place, sizes: Mapping[str, int], arguments: Mapping[str, Any]
@@ -187,6 +218,16 @@ class _Callable(Launcher):
             for p in kernel.parameters
         )
         return replace(kernel, parameters=parameters)
+
+
+_TUNABLE: weakref.WeakSet[_Callable] = weakref.WeakSet()
+
+
+def forget_variants(definition: Definition) -> None:
+    """The next call of the kernel compiles it as the tuning file now says."""
+    with Compiling.lock:
+        for own in [x for x in _TUNABLE if x._definition is definition]:
+            own._start(own._signature(), getattr(own, "_variables", ()))
 
 
 def _with_declared_sizes(kernel: Kernel, fits: Callable[[Buffer, int], bool]) -> Kernel:
@@ -206,6 +247,8 @@ def _with_declared_sizes(kernel: Kernel, fits: Callable[[Buffer, int], bool]) ->
 
 class WaveKernel(_Callable):
     """What `@wave` returns. Call it with tensors: sizes come from them, and outputs are written."""
+
+    _definition: Definition
 
     def __init__(
         self,
@@ -270,12 +313,17 @@ class CompiledKernel(_Callable):
     """What `wave_compile` returns. A call writes the outputs and returns `asm`."""
 
     def __init__(
-        self, kernel: Kernel, options: WaveCompileOptions, schedule: object = None
+        self,
+        kernel: Kernel,
+        options: WaveCompileOptions,
+        schedule: object = None,
+        definition: Definition | None = None,
     ) -> None:
         super().__init__(kernel.name, options, GpuCalls(kernel.name, options, schedule=schedule))
+        self._definition, self._subs = definition, named_subs(options.subs)
         self._kernel, self._place = kernel, self._gpu_calls.place_for(kernel, None)
         self._likely = likely = _with_declared_sizes(kernel, lambda buffer, axis: True)
-        binary = None
+        binaries: list[Binary] = []
         if options.create_vmfb_file:
             self._require_own_code("create_vmfb_file")
         if self._place.target in GPUS:
@@ -295,17 +343,18 @@ class CompiledKernel(_Callable):
                 lower(likely, self._machine, options), options.func_name
             )
         else:
-            binary = compile_binary(likely, self._machine, options, counted=True)
-            self._result = binary.mlir
+            binaries = self._compile(likely, {}, counted=True)
+            self._result = binaries[-1].mlir
         self._start(kernel)
         if self._place.target in GPUS:
             self._gpu_calls.adopt(self._place, self._first)
             write_gpu_files(kernel, self._first, self._gpu_calls.settings(self._place))
             return
-        if binary and host.missing_features(self._machine.cpu):
-            self._binaries.append(binary)
-        elif binary:
-            self._load(binary)
+        for binary in binaries:
+            if host.missing_features(self._machine.cpu):
+                self._binaries.append(binary)
+            else:
+                self._load(binary)
         write_requested_files(kernel, self._result, lambda: self._machine, options)
 
     @property
@@ -407,7 +456,10 @@ def wave_compile(
     finally:
         LEVEL.reset(token)
     return CompiledKernel(
-        check_bounds(graph) if options.use_bound_check else graph, options, schedule
+        check_bounds(graph) if options.use_bound_check else graph,
+        options,
+        schedule,
+        kernel._definition,
     )
 
 

@@ -40,3 +40,11 @@ def l2_bytes() -> int:
         return int(size.removesuffix("K")) << 10 or _USUAL_L2_BYTES
     except (OSError, ValueError):
         return _USUAL_L2_BYTES
+
+
+@functools.cache
+def model_name() -> str:
+    lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+    fields = {line.partition(":")[0].strip(): line.partition(":")[2].strip() for line in lines}
+    keys = ("model name", "cpu family", "model", "CPU implementer", "CPU part")
+    return " ".join(fields[key] for key in keys if key in fields)

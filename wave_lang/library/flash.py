@@ -73,7 +73,11 @@ class Softmax:
 
     def result(self) -> Tile:
         """Zeros for a row that saw no key."""
-        return self.weighed * select(self.total == 0.0, 0.0, 1.0 / self.total)
+        return self.weighed * self.share()
+
+    def share(self) -> Tile:
+        """Of a row's weight, what a key with the highest score has."""
+        return select(self.total == 0.0, 0.0, 1.0 / self.total)
 
     def log_total(self) -> Tile:
         """The score that weighs as much as all of a row's together."""

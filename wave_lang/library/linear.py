@@ -16,14 +16,11 @@ from wave_lang.language.memory import read, write
 from wave_lang.language.tiles import mma
 from wave_lang.library.factory import make_operator
 from wave_lang.library.formula import (
-    PRODUCT,
-    Input,
     Inputs,
     OnTensors,
     OnTiles,
     Term,
     parts_of,
-    term,
 )
 from wave_lang.library.gemms import sum_over_k
 from wave_lang.torch_ops.operator import KernelOperator
@@ -71,16 +68,6 @@ class Linear:
 def linear_operator(form: Linear) -> KernelOperator:
     parameters = {**form.inputs.parameters(), "out": ("MN", form.dtype)}
     return make_operator(form.linear, form.reference, parameters, subs=dict(form.inputs.sizes))
-
-
-def layer_operator(dtype: DataType, has_bias: bool) -> KernelOperator:
-    """It takes the arguments of `F.linear`, with a matrix as the first."""
-    shapes = ["MK", "NK", "N"][: 2 + has_bias]
-    inputs = Inputs(tuple(Input(dtype, tuple(axes)) for axes in shapes))
-    x, weight, bias = (term("input", number) for number in range(3))
-    return linear_operator(
-        Linear(inputs, x, (weight,), PRODUCT + bias if has_bias else PRODUCT, dtype)
-    )
 
 
 @functools.cache

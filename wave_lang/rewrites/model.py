@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -55,22 +55,33 @@ def rewrite_model(
     With `quantises`, the frozen weights of linear layers are rounded to int8.
     """
     program = decomposed(program, table)
-    graph = program.graph
+    with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
+        rewrite_graph(program.graph, *_weights(program), quantises)
+    program.graph_module.recompile()
+    return program
+
+
+def rewrite_graph(
+    graph: Graph,
+    frozen: Collection[Node] = (),
+    state: Collection[Node] = (),
+    quantises: bool = False,
+) -> None:
+    """In place. The graph leaves the `frozen` weights as they are, and changes the `state`."""
     for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
         graph.erase_node(node)
-    with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
-        editor = Editor(graph, *_weights(program), quantises)
-        for stage in _STAGES:
-            for node in list(graph.nodes):
-                if node.target in stage and not node._erased:
-                    stage[node.target](editor, node)
-        _cancel_permutations(graph)
+    editor = Editor(graph, frozen, state, quantises)
+    # Kernels choose their own layouts, which `as_strided` would see.
+    sees_memory = any("as_strided" in str(node.target) for node in graph.nodes)
+    for stage in () if sees_memory else _STAGES:
+        for node in list(graph.nodes):
+            if node.target in stage and not node._erased:
+                stage[node.target](editor, node)
+    _cancel_permutations(graph)
     # A kernel's result is dense, whatever strides the operator that it replaces would have given.
     for node in graph.find_nodes(op="call_function", target=aten.view.default):
         node.target = aten.reshape.default
     graph.eliminate_dead_code()
-    program.graph_module.recompile()
-    return program
 
 
 def _weights(program: ExportedProgram) -> tuple[set[Node], set[Node]]:

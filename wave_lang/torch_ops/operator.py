@@ -1,29 +1,33 @@
-"""`torch_op`: a kernel as a `torch.library` operator."""
+"""A kernel as a `torch.library` operator."""
 
 from __future__ import annotations
 
 import itertools
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from wave_lang.compiler.options import named_subs, subs_for
+from wave_lang.compiler.options import subs_for
 from wave_lang.errors import ArgumentError, MissingSymbolError, UnsupportedError
 from wave_lang.frontend.definition import Definition
-from wave_lang.ir import dtypes
+from wave_lang.ir import dtypes, index
 from wave_lang.ir.index import variables_in
 from wave_lang.ir.kernel import Kernel
 from wave_lang.ir.types import Buffer, Parameter, size_source
 from wave_lang.language import arguments as checks
-from wave_lang.language.kernel import WaveKernel, definition_of
+from wave_lang.language.kernel import WaveKernel
 from wave_lang.passes.coverage import writes_all_of
+from wave_lang.passes.splitting import Share, shares_of_results
+from wave_lang.torch_ops import gradients, transforms
 
 NAMESPACE = "wave_kernels"
-_LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
+LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
 _SCALARS = {"int": "SymInt", "float": "float", "bool": "bool"}
+_MOST_PLANS = 256
 _OPERATORS: dict[str, KernelOperator] = {}
 
 
@@ -59,19 +63,30 @@ class KernelOperator:
         self.results = [
             p for p in outline.parameters if isinstance(p, Buffer) and p.name in outline.written
         ]
+        self.updated = [p.name for p in self.results if p in self.inputs]
+        self.backward: gradients.Backward | None = None
+        self.saved: Collection[str] = ()
+        """The parameters that `backward` needs."""
         self._check_result_sizes()
+        self._plans: dict[tuple[object, ...], list[Callable[[], Tensor]]] = {}
+        self._splits: dict[tuple[object, ...], dict[str, dict[str, Share]]] = {}
         self._covered: dict[tuple[object, ...], set[str]] = {}
 
         stem = re.sub(r"\W", "_", definition.name, flags=re.ASCII)
         numbered = (f"{stem}_{n}" for n in itertools.count())
         self.name = next(name for name in numbered if name not in _OPERATORS)
         _OPERATORS[self.name] = self
-        schema = _schema(self.inputs, len(self.results), mutated=())
+        schema = schema_of(self.inputs, len(self.results), mutated=())
         custom = torch.library.custom_op(
-            f"{NAMESPACE}::{self.name}", self._run, mutates_args=(), schema=schema
+            f"{NAMESPACE}::{self.name}", self.run, mutates_args=(), schema=schema
         )
         custom.register_fake(self._empty_results)
-        self.overload = _overload(self.name)
+        self.overload = overload_named(self.name)
+        if self.is_differentiable:
+            gradients.register(self, custom)
+        if self.results:
+            custom.register_vmap(partial(transforms.batched, self))
+        transforms.register_autocast(LIBRARY, self.name, self.overload, self.inputs, self.updated)
 
     def _check_result_sizes(self) -> None:
         given = checks.symbol_arguments(self.inputs)
@@ -85,20 +100,26 @@ class KernelOperator:
                     buffer.location,
                 )
 
-    def build(self, sizes: Mapping[str, int | None], target: str) -> Kernel:
+    def build(
+        self, sizes: Mapping[str, int | None], target: str, tuned: Mapping[str, int]
+    ) -> Kernel:
         """The kernel's graph, with None for a size that is dynamic."""
         known = {symbol: size for symbol, size in sizes.items() if size is not None}
         dynamic = sizes.keys() - known.keys()
         return self.definition.build(
-            {**self.subs, **known, **subs_for(target)}, dynamic, self.largest
+            {**self.subs, **known, **subs_for(target), **tuned}, dynamic, self.largest
         )
 
-    def _bind(self, args: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    def graph(self, sizes: Mapping[str, int]) -> Kernel:
+        """As a direct call with these sizes has it."""
+        return self._kernel._graph(sizes)
+
+    def bind(self, args: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         name = self.definition.name
         arguments = checks.bind(name, self.inputs, args, {})
         return arguments, checks.check_shapes(name, self.inputs, arguments)
 
-    def _empty(
+    def empty(
         self, buffer: Buffer, arguments: Mapping[str, Any], sizes: Mapping[str, Any]
     ) -> Tensor:
         if buffer.name in arguments:
@@ -114,21 +135,81 @@ class KernelOperator:
         return torch.empty(shape, dtype=dtypes.to_torch(buffer.dtype), device=next(devices, "cpu"))
 
     def _empty_results(self, *args: Any) -> Any:
-        arguments, sizes = self._bind(args)
-        return _unpacked([self._empty(buffer, arguments, sizes) for buffer in self.results])
+        arguments, sizes = self.bind(args)
+        return unpacked([self.empty(buffer, arguments, sizes) for buffer in self.results])
 
-    def _run(self, *args: Any) -> Any:
-        arguments, sizes = self._bind(args)
-        covered = self._fully_written(sizes)
-        for buffer in self.results:
-            result = self._empty(buffer, arguments, sizes)
-            if buffer.name in arguments:
-                result.copy_(arguments[buffer.name])
-            elif buffer.name not in covered:
-                result.zero_()
-            arguments[buffer.name] = result
-        self._kernel(*(arguments[p.name] for p in self.outline.parameters))
-        return _unpacked([arguments[buffer.name] for buffer in self.results])
+    def _plan(self, args: Sequence[Any]) -> list[Callable[[], Tensor]]:
+        """What makes each result. The launcher checks the arguments of all calls but the first."""
+        shapes = (
+            (x.shape, x.device) if isinstance(x, Tensor) else x if isinstance(x, int) else None
+            for x in args
+        )
+        key = (self._kernel._signature(), *shapes)
+        if (plan := self._plans.get(key)) is None:
+            arguments, sizes = self.bind(args)
+            covered, plan = self._fully_written(sizes).union(self.updated), []
+            for buffer in self.results:
+                x = self.empty(buffer, arguments, sizes)
+                make = torch.empty if buffer.name in covered else torch.zeros
+                plan.append(partial(make, x.shape, dtype=x.dtype, device=x.device))
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            self._plans[key] = plan
+        return plan
+
+    def run(self, *args: Any, in_place: bool = False) -> Any:
+        """With `in_place`, the arguments that are updated change, and are not among the results."""
+        plan, results = self._plan(args), []
+        arguments = {p.name: x for p, x in zip(self.inputs, args, strict=True)}
+        for buffer, make in zip(self.results, plan, strict=True):
+            old = arguments.get(buffer.name)
+            if old is None or not in_place:
+                new = arguments[buffer.name] = make()
+                if old is not None and old.dtype != new.dtype:
+                    self.bind(args)
+                results.append(new if old is None else new.copy_(old))
+        self._kernel(*[arguments[p.name] for p in self.outline.parameters])
+        return unpacked(results)
+
+    def call(self, known: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Inputs and results are by name. Floats are converted to the declared dtypes."""
+        floats = {p.name: dtypes.to_torch(p.dtype) for p in gradients.floats(self.inputs)}
+        args = (
+            known[p.name].to(floats[p.name]) if p.name in floats else known[p.name]
+            for p in self.inputs
+        )
+        found = self.overload(*args)
+        results = found if isinstance(found, tuple) else (found,)
+        return dict(zip((p.name for p in self.results), results, strict=True))
+
+    @property
+    def is_differentiable(self) -> bool:
+        return bool(gradients.floats(self.inputs) and gradients.floats(self.results))
+
+    @cached_property
+    def derived(self) -> gradients.Derived:
+        found = gradients.Derived(self, NAMESPACE, _declared(self.inputs, ()))
+        torch.library.register_vmap(
+            found.overload, partial(transforms.each_in_turn, found.overload)
+        )
+        return found
+
+    def axis_of(self, parameter: Parameter, symbol: str) -> int | None:
+        declared = parameter.declared if isinstance(parameter, Buffer) else ()
+        return declared.index(index.var(symbol)) if index.var(symbol) in declared else None
+
+    def splits(self, shapes: Mapping[str, Sequence[Any]]) -> dict[str, dict[str, Share]]:
+        """For each size that the work can be cut along, what a piece has of each result."""
+        sizes = {s: int(n) for s, (n, _) in checks.read_sizes(self.inputs, shapes).items()}
+        fixed = {s: n for s, n in sizes.items() if s in self.outline.fixed}
+        if (key := tuple(fixed.items())) not in self._splits:
+            static = {s: n for s, n in fixed.items() if s not in self.outline.untiled}
+            kernel = self.definition.build(
+                {**self.subs, **static}, sizes.keys() - static.keys(), fixed
+            )
+            found = {symbol: shares_of_results(kernel, symbol) for symbol in kernel.dynamic}
+            self._splits[key] = {symbol: x for symbol, x in found.items() if x}
+        return self._splits[key]
 
     def _fully_written(self, sizes: Mapping[str, int]) -> set[str]:
         outline = self._kernel._signature()  # a new one, if the kernel's source has changed
@@ -139,52 +220,29 @@ class KernelOperator:
         return self._covered[key]
 
 
-def _unpacked(results: Sequence[Tensor]) -> Any:
+def unpacked(results: Sequence[Tensor]) -> Any:
     return results[0] if len(results) == 1 else tuple(results) or None
 
 
-def _overload(name: str) -> Any:
+def overload_named(name: str) -> Any:
     return getattr(getattr(torch.ops, NAMESPACE), name).default
 
 
-def _schema(inputs: Sequence[Parameter], results: int, mutated: Sequence[str]) -> str:
+def _declared(inputs: Sequence[Parameter], mutated: Sequence[str]) -> str:
     def declare(position: int, parameter: Parameter) -> str:
         kind = "Tensor" if isinstance(parameter, Buffer) else _SCALARS[dtypes.kind(parameter.dtype)]
         if parameter.name in mutated:
             kind += f"(a{position}!)"
         return f"{kind} {parameter.name if parameter.name.isascii() else f'arg{position}'}"
 
-    declared = ", ".join(itertools.starmap(declare, enumerate(inputs)))
-    return f"({declared}) -> ({', '.join(['Tensor'] * results)})"
+    return ", ".join(itertools.starmap(declare, enumerate(inputs)))
+
+
+def schema_of(inputs: Sequence[Parameter], results: int, mutated: Sequence[str]) -> str:
+    return f"({_declared(inputs, mutated)}) -> ({', '.join(['Tensor'] * results)})"
 
 
 def operator_named(name: str) -> KernelOperator | None:
     """The operator behind a name such as `wave_kernels.matmul_0`, with any prefix."""
     _, found, rest = name.partition(f"{NAMESPACE}.")
     return _OPERATORS.get(rest.removesuffix(".default")) if found else None
-
-
-def torch_op(kernel: WaveKernel, subs: Mapping[Any, Any] | None = None) -> Callable[..., Any]:
-    """Register the kernel as an operator, which models can call and `aot.export` compiles in.
-
-    Parameters that are only written become its results, zero where the kernel does not write.
-    Parameters that are read and written are updated in place.
-    """
-    pure = KernelOperator(definition_of(kernel, "torch_op"), named_subs(subs))
-    names = [p.name for p in pure.inputs]
-    updated = [buffer.name for buffer in pure.results if buffer.name in names]
-    if not updated:
-        return pure.overload  # type: ignore[no-any-return]
-
-    def update(*args: Any) -> Any:
-        values = pure.overload(*args)
-        values = values if isinstance(values, tuple) else (values,)
-        results = dict(zip((buffer.name for buffer in pure.results), values, strict=True))
-        for name in updated:
-            args[names.index(name)].copy_(results.pop(name))
-        return _unpacked(list(results.values()))
-
-    name = f"{pure.name}_in_place"
-    _LIBRARY.define(name + _schema(pure.inputs, len(pure.results) - len(updated), updated))
-    _LIBRARY.impl(name, update, "CompositeImplicitAutograd")
-    return _overload(name)  # type: ignore[no-any-return]

@@ -113,7 +113,8 @@ from wave_lang.language.tiles import (
     sum,
 )
 from wave_lang.language.topk import topk
-from wave_lang.torch_ops.operator import torch_op
+from wave_lang.language.tuner import tune
+from wave_lang.torch_ops.public import torch_op
 
 __all__ = [
     "MMA",
@@ -223,6 +224,7 @@ __all__ = [
     "tensor_counter_wait",
     "topk",
     "torch_op",
+    "tune",
     "unroll",
     "wave",
     "workgroup_barrier",

@@ -49,6 +49,8 @@ def coarsen(kernel: Kernel, machine: Machine) -> Kernel:
     wanted = (_matrix_blocks if multiplies else _row_blocks)(kernel, machine, resizable)
     blocks = {dim: block for dim, block in wanted.items() if dim in resizable}
     for name, block in blocks.items():
+        if tuned := dict(machine.blocks).get(name):
+            block.capacity = _round_up(tuned, block.granule)
         extent = kernel.dimensions[name].extent.value
         if extent is not None:
             block.capacity = min(block.capacity, _round_up(max(extent, 1), block.granule))

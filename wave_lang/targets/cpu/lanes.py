@@ -55,7 +55,7 @@ def choose_lanes(kernel: Kernel, machine: Machine) -> Kernel:
         if best == order:
             break
         order = best
-    return replace(kernel, lanes=order)
+    return replace(kernel, lanes=tuple(sorted(order, key=lambda dim: dim != machine.lane)))
 
 
 class _CostModel:

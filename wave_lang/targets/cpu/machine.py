@@ -22,6 +22,10 @@ class Machine:
     ids_per_claim: int = 1
     """How many workgroups the runtime gives a thread at once. Only the first of them gets work, so
     that threads end together."""
+    blocks: tuple[tuple[str, int], ...] = ()
+    """From the tuner: the capacity of a dimension's blocks."""
+    lane: str | None = None
+    """From the tuner: the dimension that comes first for the lanes."""
 
     @property
     def block_rows(self) -> int:

@@ -19,6 +19,7 @@ from wave_lang.ir.encodings import nearest
 from wave_lang.ir.graph import carried_of, domain_of, op_of, operands_of, type_of, yielded_of
 from wave_lang.ir.index import Expr, Var
 from wave_lang.ir.types import Dims
+from wave_lang.targets.interpreter.derivative import guarded, product
 from wave_lang.targets.interpreter.memory import Elements, Memory
 
 
@@ -152,7 +153,9 @@ class Programs:
     @_evaluate.register
     def _elementwise(self, op: ops.Elementwise, node: Node) -> Tensor:
         operands = (_widen(self._get(x, domain_of(node))) for x in operands_of(node))
-        return nearest(op.function.reference(*operands), type_of(node).dtype)
+        apply = op.function.reference
+        found = apply(*operands) if op.function.is_predicate else guarded(apply, *operands)
+        return nearest(found, type_of(node).dtype)
 
     @_evaluate.register
     def _select(self, op: ops.Select, node: Node) -> Tensor:
@@ -210,7 +213,7 @@ class Programs:
         dims, dtype, reduce = domain_of(node), type_of(node).dtype, op.reduction.reference
         x = _widen(self._get(operands_of(node)[0], dims))
         x = x.masked_fill(~self._below(op.dim, op.limit, dims), op.reduction.identity(dtype))
-        x = reduce(x, -1)
+        x = guarded(lambda x: reduce(x, -1), x)
         if op.block and self.kernel.dimensions[op.dim].waves > 1:
             x = self._by_wave(x, op.dim, dims[:-1], lambda x, axis: reduce(x, axis).unsqueeze(axis))
         return nearest(x, dtype)
@@ -234,7 +237,7 @@ class Programs:
         total = _widen(self._get(acc, op.dims))
         padding = ~self._below(op.dim, op.limit, dims)
         lhs, rhs = (self._get(x, dims).to(total.dtype).masked_fill(padding, 0) for x in factors)
-        total = total + torch.einsum("...k,...k->...", lhs, rhs)
+        total = total + product(lhs, rhs)
         return nearest(total, type_of(node).dtype)
 
     @_evaluate.register

@@ -14,6 +14,7 @@ from wave_lang.errors import KernelWarning
 from wave_lang.ir import encodings, ops
 from wave_lang.ir.graph import location_of, op_of
 from wave_lang.ir.kernel import Kernel
+from wave_lang.targets.interpreter.derivative import one_writer
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class Memory:
         op = op_of(node)
         assert isinstance(op, ops.Write)
         before = self.tensors[op.memory].detach().reshape(-1)
-        self._replace(op.memory, at.address, values)
+        self._replace(op.memory, *one_writer(at.address, values))
         if op.memory not in self._writer:
             self._writer[op.memory] = torch.full(before.shape, -1)
         writer = self._writer[op.memory]

@@ -12,7 +12,8 @@ from torch import Tensor
 from wave_lang.errors import ArgumentError, OptionError
 from wave_lang.frontend.annotations import torch_dtype_to_wave
 from wave_lang.ir.dtypes import EIGHT_BIT, DataType
-from wave_lang.library.linear import layer_operator, quantized_linear_operator
+from wave_lang.library.linear import quantized_linear_operator
+from wave_lang.library.training import linear_layer
 from wave_lang.torch_ops.operator import KernelOperator
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -60,10 +61,10 @@ class _Linear(torch.nn.Module):
 
 
 class WaveLinear(_Linear):
-    """`nn.Linear` for inference, in f16 unless `dtype` says otherwise."""
+    """`nn.Linear`, in f16 unless `dtype` says otherwise."""
 
     def _operator(self, dtype: DataType) -> KernelOperator:
-        return layer_operator(dtype, self.bias is not None)
+        return linear_layer(dtype, self.bias is not None)
 
 
 class WaveQuantLinear(_Linear):

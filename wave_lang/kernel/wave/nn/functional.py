@@ -1,4 +1,4 @@
-"""Attention on `[..., tokens, depth]`, with the result in f32."""
+"""Layers as functions. `wave_sdpa` takes `[..., tokens, depth]`, and its result is f32."""
 
 from __future__ import annotations
 
@@ -22,10 +22,25 @@ from wave_lang.kernel.wave.templates._common import (
     single_head,
 )
 from wave_lang.library import flash
+from wave_lang.library.layers import (
+    layer_norm,
+    linear,
+    rms_norm,
+    scaled_dot_product_attention,
+    softmax,
+)
 from wave_lang.library.shapes import AttentionShape
-from wave_lang.torch_ops.operator import torch_op
+from wave_lang.torch_ops.public import torch_op
 
-__all__ = ["wave_sdpa", "wave_sdpa_fp8"]
+__all__ = [
+    "layer_norm",
+    "linear",
+    "rms_norm",
+    "scaled_dot_product_attention",
+    "softmax",
+    "wave_sdpa",
+    "wave_sdpa_fp8",
+]
 
 
 @functools.cache
@@ -64,6 +79,13 @@ def wave_sdpa(
     sliding_window_size: int = -1,
 ) -> Tensor:
     """With a window, each query sees itself and that many earlier keys."""
+    inputs = query, key, value
+    trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
+    if trains and sliding_window_size <= 0:
+        values = value.mT if is_v_transposed else value
+        return scaled_dot_product_attention(
+            query.float(), key.float(), values.float(), is_causal=is_causal
+        )
     layout = (B, N, K2) if is_v_transposed else (B, K2, N)
     return _attend(query, key, value, 1, v=layout, is_causal=is_causal, window=sliding_window_size)
 

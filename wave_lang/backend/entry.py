@@ -1,0 +1,98 @@
+"""`torch.compile(model, backend="wave")`: kernels are launched among PyTorch's own operators."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from torch import Tensor
+from torch._dynamo.backends.common import aot_autograd
+from torch._prims_common import is_non_overlapping_and_dense_or_false
+from torch.fx import Graph, GraphModule
+from torch.fx.experimental.symbolic_shapes import optimization_hint
+from torch.utils import _pytree as pytree
+
+from wave_lang.backend.composites import DECOMPOSITIONS, restore_composites
+from wave_lang.backend.training import use_library_layers
+from wave_lang.errors import CompileError, KernelError, OptionError
+from wave_lang.rewrites.editing import RESHAPES, value
+from wave_lang.rewrites.model import rewrite_graph
+from wave_lang.rewrites.positions import is_view
+from wave_lang.torch_ops.operator import KernelOperator, operator_named
+
+logger = logging.getLogger("wave_lang.backend")
+
+
+def backend(module: GraphModule, examples: Sequence[Any], **settings: Any) -> Any:
+    for name in (name for name, given in settings.items() if given):
+        raise OptionError(f"the backend wave has no use for {name}=", "leave it out")
+    if torch.is_grad_enabled():
+        use_library_layers(module)
+    compiler = aot_autograd(
+        fw_compiler=_compile,
+        decompositions=DECOMPOSITIONS,
+        partition_fn=min_cut_rematerialization_partition,
+    )
+    return compiler(module, examples)
+
+
+def _compile(module: GraphModule, examples: Sequence[Any]) -> Any:
+    values = pytree.tree_leaves([value(node) for node in module.graph.nodes])
+    tensors = [x for x in values if isinstance(x, Tensor)]
+    if all(x.device.type == "cpu" and x.layout == torch.strided for x in tensors):
+        traced = [value(x) for x in module.graph.output_node().args[0]]  # type: ignore[union-attr]
+        restore_composites(module.graph)
+        rewrite_graph(module.graph)
+        _restore_strides(module.graph, traced)
+    left: Counter[str] = Counter()
+    for node in module.graph.nodes:
+        if operator := operator_named(str(node.target)):
+            node.target = _launcher(operator)
+        elif (
+            hasattr(node.target, "namespace") and not is_view(node) and node.target not in RESHAPES
+        ):
+            left[str(node.target)] += isinstance(value(node), Tensor | tuple | list)
+    if left := +left:
+        logger.info("left to PyTorch: %s", ", ".join(f"{x} ({n})" for x, n in left.most_common()))
+    module.recompile()
+    return make_boxed_func(module.forward)
+
+
+def _restore_strides(graph: Graph, traced: Sequence[Any]) -> None:
+    """Results are laid out as PyTorch would have them, which later views rely on."""
+    output = graph.output_node()
+    results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
+    for position, x in enumerate(traced):
+        if isinstance(x, Tensor) and x.ndim > 1 and is_non_overlapping_and_dense_or_false(x):
+            order = sorted(range(x.ndim), key=lambda axis: -optimization_hint(x.stride(axis)))
+            with graph.inserting_before(output):
+                results[position] = graph.call_function(_stored_as, (results[position], order))
+    output.args = (tuple(results),)
+
+
+def _stored_as(x: Tensor, order: list[int]) -> Tensor:
+    stored = x.permute(order)
+    return x if stored.is_contiguous() else stored.contiguous().movedim(list(range(x.ndim)), order)
+
+
+def _launcher(operator: KernelOperator) -> Callable[..., Any]:
+    """It skips PyTorch's dispatcher. A library kernel that cannot be compiled gives way."""
+    function: Callable[..., Any] = operator.run
+
+    def launch(*args: Any) -> Any:
+        nonlocal function
+        try:
+            return function(*args)
+        except (KernelError, CompileError) as error:
+            if operator.reference is None:
+                raise
+            logger.warning("left to PyTorch: %s, since %s", operator.definition.name, error.problem)
+            function = operator.reference
+            return function(*args)
+
+    launch.__name__ = launch.__qualname__ = operator.name
+    return launch

@@ -1,0 +1,1 @@
+"""Wave's helpers for benchmarks."""

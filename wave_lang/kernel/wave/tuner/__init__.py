@@ -1,0 +1,1 @@
+"""Wave's tuner, as a front for `tkw.tune`."""

@@ -1,0 +1,136 @@
+"""Tunes the vanilla attention template for a shape."""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from wave_lang._files import replacing
+from wave_lang.compiler.options import SchedulingType
+from wave_lang.frontend.symbols import sym
+from wave_lang.kernel.wave.templates.vanilla_attention import get_vanilla_attention_kernel
+from wave_lang.language.tuner import Trial, tune
+from wave_lang.library.shapes import AttentionShape
+
+__all__ = [
+    "AttentionConfig",
+    "TimingResult",
+    "TuningLogger",
+    "calculate_throughput",
+    "tune_attention",
+]
+
+
+@dataclass
+class AttentionConfig:
+    """The tuner chooses its own numbers of runs, and the CPU has no schedule."""
+
+    batch_size: int
+    num_heads: int
+    seq_len_q: int
+    seq_len_k: int
+    head_dim: int
+    head_dim_kv: int
+    mfma_variant: Any
+    enable_scheduling: SchedulingType = SchedulingType.MODULO
+    dynamic_dims: bool = False
+    num_warmup: int = 10
+    num_iterations: int = 100
+    random_seed: int | None = None
+
+
+@dataclass
+class TimingResult:
+    latency_ms: float
+    throughput_tflops: float
+    trace_file: str | None = None
+
+
+def calculate_throughput(
+    batch_size: int,
+    num_heads: int,
+    seq_len_q: int,
+    seq_len_k: int,
+    head_dim: int,
+    latency_seconds: float,
+) -> float:
+    """In TFLOP/s, for attention's two products."""
+    return 4e-12 * batch_size * num_heads * seq_len_q * seq_len_k * head_dim / latency_seconds
+
+
+class TuningLogger:
+    """Keeps the `history`, and writes each candidate to a file in `schedules_dir`."""
+
+    def __init__(self, logger: logging.Logger, schedules_dir: str | os.PathLike[str]) -> None:
+        self.logger, self.schedules_dir = logger, Path(schedules_dir)
+        self.best_latency, self.best_iteration, self.current_iteration = math.inf, -1, 0
+        self.history: list[dict[str, Any]] = []
+
+    def _write(self, path: Path, data: Any) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as draft:
+            draft.write_text(json.dumps(data, indent=2, default=str) + "\n")
+
+    def log_iteration(
+        self, iteration: int, schedule: Mapping[Any, Any], latency: float, is_improvement: bool
+    ) -> None:
+        """`latency` is in seconds."""
+        microseconds = latency * 1e6 if math.isfinite(latency) else None
+        record = {
+            "iteration": iteration,
+            "latency_us": microseconds,
+            "is_improvement": is_improvement,
+        }
+        self.history.append(record)
+        self.current_iteration = iteration
+        if is_improvement:
+            self.best_latency, self.best_iteration = latency, iteration
+        chosen = {str(key): value for key, value in schedule.items()}
+        self._write(
+            self.schedules_dir / f"schedule_{iteration:04d}.json", {**record, "schedule": chosen}
+        )
+        self.logger.info("candidate %d takes %.2f us", iteration, latency * 1e6)
+
+    def log_summary(self) -> None:
+        self._write(self.schedules_dir.parent / "tuning_history.json", self.history)
+        self.logger.info("the best of %d takes %.2f us", len(self.history), self.best_latency * 1e6)
+
+
+def tune_attention(
+    config: AttentionConfig, *, seconds: float = 60, logger: TuningLogger | None = None
+) -> tuple[dict[str, Any], float]:
+    """The choice, and its time in seconds. Later compiles of the template use it."""
+    heads, queries, keys = config.batch_size * config.num_heads, config.seq_len_q, config.seq_len_k
+    shape = AttentionShape(
+        heads, heads, config.head_dim, config.head_dim_kv, query_seq_len=queries, kv_seq_len=keys
+    )
+    kernel, subs, _ = get_vanilla_attention_kernel(shape, config.mfma_variant, config.dynamic_dims)
+    random = torch.Generator().manual_seed(config.random_seed or 0)
+    sizes = (queries, config.head_dim), (keys, config.head_dim), (keys, config.head_dim_kv)
+    inputs = [torch.randn(heads, *size, generator=random).half() for size in sizes]
+
+    def log(trial: Trial) -> None:
+        assert logger is not None
+        is_best = trial.seconds < logger.best_latency
+        logger.log_iteration(len(logger.history), trial.choice, trial.seconds, is_best)
+
+    result = tune(
+        kernel,
+        *inputs,
+        torch.zeros(heads, queries, config.head_dim_kv),
+        subs=subs,
+        space={sym.BLOCK_K2: [32, 64, 128, 256]},
+        seconds=seconds,
+        **({"progress": log} if logger else {}),
+    )
+    if logger:
+        logger.log_summary()
+    return dict(result.choice), result.seconds
