@@ -3,7 +3,7 @@
 Usage, in a checkout of iree-turbine at v3.9.0, with `parameterized` installed:
 
     PYTHONPATH=<this folder> pytest -p as_turbine --continue-on-collection-errors \
-        tests/aot tests/runtime tests/ops tests/transforms/general tests/dynamo
+        tests/aot tests/runtime tests/ops tests/transforms tests/dynamo
 
 It makes `iree.turbine` mean `wave_lang`. The sample operators that those tests import from
 `iree/turbine/ops` are loaded from the checkout, and so run on our `CustomOp`.

@@ -168,3 +168,11 @@ def test_a_layer_names_the_argument_that_is_wrong():
         W.layer_norm(x, (2,))
     with pytest.raises(ArgumentError, match="dropout_p"):
         W.scaled_dot_product_attention(x, x, x, dropout_p=0.1)
+
+
+def test_the_layers_compile_whole_with_dynamic_sizes():
+    def model(f, x):
+        return f.softmax(f.layer_norm(f.scaled_dot_product_attention(x, x, x), [8], eps=0.1), -1)
+
+    compiled = torch.compile(partial(model, W), backend="aot_eager", fullgraph=True, dynamic=True)
+    check(compiled, partial(model, F), torch.randn(2, 3, 9, 8))

@@ -17,6 +17,7 @@ from wave_lang.bindings.building import (
     create,
     defined_by,
     finish,
+    index,
     inside,
     new_function,
 )
@@ -162,7 +163,11 @@ class Constants:
             target = weights.add_global(module.operation, f"{name}.result", native, None, False)
             function, block = new_function(name, [], is_public=False)
             with inside(block):
-                target.store(conversion.to_native(constant.build()))
+                target.store(made := conversion.to_native(constant.build()))
+                # Reading an element makes the load wait, so that the source is then free.
+                first = [index(0)] * made.type.rank
+                element = create("tensor.extract", [made, *first], [made.type.element_type]).result
+                create("util.optimization_barrier", [element], [element.type])
                 finish(function, [])
         module.call_at_load(function)
         return target

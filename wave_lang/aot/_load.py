@@ -90,6 +90,8 @@ class LoadedModel:
         # Most weights have been packed by now. The pages of any others come back when read.
         for file in files:
             file.madvise(mmap.MADV_DONTNEED)
+        if facts.weights:
+            host.release_free_memory()
         self.functions: Mapping[str, Callable[..., Any]] = {
             name: partial(instance.call, name, caller) for name, caller in callers.items()
         }

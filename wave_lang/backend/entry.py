@@ -68,7 +68,8 @@ def _restore_strides(graph: Graph, traced: Sequence[Any]) -> None:
     results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
     for position, x in enumerate(traced):
         if isinstance(x, Tensor) and x.ndim > 1 and is_non_overlapping_and_dense_or_false(x):
-            order = sorted(range(x.ndim), key=lambda axis: -optimization_hint(x.stride(axis)))
+            strides = [optimization_hint(stride) for stride in x.stride()]
+            order = sorted(range(x.ndim), key=strides.__getitem__, reverse=True)
             with graph.inserting_before(output):
                 results[position] = graph.call_function(_stored_as, (results[position], order))
     output.args = (tuple(results),)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import platform
 from pathlib import Path
@@ -48,3 +49,9 @@ def model_name() -> str:
     fields = {line.partition(":")[0].strip(): line.partition(":")[2].strip() for line in lines}
     keys = ("model name", "cpu family", "model", "CPU implementer", "CPU part")
     return " ".join(fields[key] for key in keys if key in fields)
+
+
+def release_free_memory() -> None:
+    """The C library would keep what has been freed, if it is glibc."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

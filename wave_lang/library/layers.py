@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from wave_lang.errors import ArgumentError
 from wave_lang.ir import dtypes
@@ -86,7 +87,7 @@ def _norm(x: Tensor, shape: Sequence[int], centres: bool, eps: float, **affine: 
         "normalized_shape is not the shape of the input's last axes, the weight and the bias",
         "make them agree",
     )
-    name = _name_of("norm", x.dtype, centres, "weight" in given, "bias" in given, eps)
+    name = _name_of("norm", x.dtype, centres, "weight" in given, "bias" in given, guard_scalar(eps))
     rest = [p.reshape(-1).to(x.dtype) for p in given.values()]
     y: Tensor = overload_named(name)(_rows(x, len(shape)), *rest)[0]
     return y.reshape(x.shape)
@@ -135,7 +136,7 @@ def scaled_dot_product_attention(
         tensors.append(additive(attn_mask, q.dtype).expand(*batch, q.shape[-2], k.shape[-2]))
     heads = (math.prod(batch[:-1]), batch[-1] if batch else 1)
     tensors = [x.expand(*batch, *x.shape[-2:]).reshape(*heads, *x.shape[-2:]) for x in tensors]
-    scale = max(int(q.shape[-1]), 1) ** -0.5 if scale is None else scale
+    scale = max(guard_scalar(q.shape[-1]), 1) ** -0.5 if scale is None else guard_scalar(scale)
     name = _name_of("attention", q.dtype, scale, is_causal, attn_mask is not None)
     y: Tensor = overload_named(name)(*tensors)[0]
     return y.reshape(*batch, *y.shape[-2:])
