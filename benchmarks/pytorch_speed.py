@@ -16,7 +16,7 @@ from wave_lang.compiler.tuning import Choice
 from wave_lang.kernel.wave.nn import functional as wave
 from wave_lang.kernel.wave.templates.attention_common import AttentionShape
 from wave_lang.kernel.wave.templates.vanilla_attention import get_vanilla_attention_kernel
-from wave_lang.language.tuner import _Bench
+from wave_lang.language.trials import Bench
 
 
 def attention():
@@ -55,7 +55,7 @@ def _against_exhaustive(name, kernel, args, subs=None, space=None):
             tkw.tune(kernel, *args, subs=subs, space=space, seconds=seconds, progress=None)
             for seconds in (60, math.inf)
         )
-        bench = _Bench(kernel._definition, {str(k): x for k, x in (subs or {}).items()}, args)
+        bench = Bench(kernel._definition, {str(k): x for k, x in (subs or {}).items()}, args)
         kernels = [bench.kernel_for(Choice(**x)) for x in (found.choice, best.choice, {})]
         tuned, exhaustive, default = race([lambda k=k: k(*args) for k in kernels], rounds=45)
         del os.environ["WAVE_CACHE_DIR"]

@@ -33,7 +33,7 @@ def clock(monkeypatch):
     """Makes a candidate's time a function of its subs."""
 
     def use(seconds):
-        monkeypatch.setattr(tuner._Bench, "seconds", lambda _, kernel: seconds(kernel._subs))
+        monkeypatch.setattr(tuner.Bench, "seconds", lambda _, kernel: seconds(kernel._subs))
 
     return use
 
@@ -172,5 +172,9 @@ def test_waves_fronts(file, tmp_path, monkeypatch):
     choice, seconds = front.tune_attention(config, seconds=5, logger=logger)
     assert json.loads(file.read_text())["entries"][0]["choice"] == choice and seconds > 0
     assert json.loads((tmp_path / "tuning_history.json").read_text()) == logger.history
+    calls = []
+    timed = front.measure_with_rpd(calls.append, 0, num_warmup=1, num_iterations=2, config=config)
+    assert len(calls) == 3
+    assert timed.latency_ms * timed.throughput_tflops == pytest.approx(4e-9 * 2 * 64 * 64 * 16)
     monkeypatch.setattr("sys.argv", ["benchmark", "--config", "shapes.json"])
     assert BaseBenchmark().parse().num_iterations == 100

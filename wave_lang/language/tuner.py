@@ -8,35 +8,26 @@ import numbers
 import statistics
 import sys
 import time
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from wave_lang.compiler import tuning
-from wave_lang.compiler.options import WaveCompileOptions, cpu_name, named_subs, symbol_name
+from wave_lang.compiler.options import named_subs, symbol_name
 from wave_lang.compiler.pipeline import cpu_passes, run_passes
 from wave_lang.compiler.tuning import Choice
-from wave_lang.errors import KernelWarning, OptionError, UnsupportedError, WaveError
-from wave_lang.frontend.definition import Definition
-from wave_lang.ir.kernel import Kernel
+from wave_lang.errors import OptionError, WaveError
 from wave_lang.ir.printer import print_kernel
 from wave_lang.language import arguments as checks
-from wave_lang.language.benchmark import like
 from wave_lang.language.kernel import WaveKernel, definition_of, forget_variants
+from wave_lang.language.trials import BURST, Bench
 from wave_lang.targets.cpu.lanes import resizable_dims
-from wave_lang.targets.cpu.machine import machine_for
 from wave_lang.targets.cpu.schedule import schedule
 from wave_lang.targets.cpu.scratch import Scratch
-from wave_lang.targets.interpreter.grid import interpret
 
 Point = tuple[int, ...]
 """For each knob, which of its values."""
 _FACTORS = (0.25, 0.5, 1, 2, 4)
-_BURST = 0.01  # seconds, for one sample
 _LEAST_GAIN = 1.02  # for which the default is given up
 _FINALISTS = 4
 
@@ -60,78 +51,6 @@ class TuningResult:
     trials: Sequence[Trial]
 
 
-class _Bench:
-    """Runs candidates on copies of what the kernel writes."""
-
-    def __init__(
-        self, definition: Definition, subs: Mapping[str, Any], args: Sequence[Any]
-    ) -> None:
-        self.definition, self.subs = definition, subs
-        self.machine = machine_for(cpu_name(None))
-        plain = self.kernel_for(Choice())
-        outline = plain._signature()
-        if outline.logs or outline.names_threads:
-            raise UnsupportedError(
-                f"{definition.name} has a debug_log or names threads, so its time says nothing",
-                "tune a kernel of tiles, with no debug_log",
-                definition.location,
-            )
-        given = checks.bind(definition.name, outline.parameters, args, {})
-        if checks.device_of(given).type != "cpu":
-            raise OptionError("only kernels for the CPU can be tuned", "pass CPU tensors")
-        self.given = {k: x.detach() if isinstance(x, Tensor) else x for k, x in given.items()}
-        self.sizes = checks.check_shapes(definition.name, outline.parameters, given)
-        self.copies = {name: like(given[name]) for name in outline.written}
-        with torch.no_grad(), warnings.catch_warnings():
-            warnings.simplefilter("ignore", KernelWarning)
-            self.expected = interpret(plain._graph(self.sizes), self.given, self.sizes)
-
-    def kernel_for(self, choice: Choice) -> WaveKernel:
-        kernel = WaveKernel(
-            self.definition, {**self.subs, **choice.subs}, WaveCompileOptions(target="cpu")
-        )
-        kernel._machine, kernel._follows_tuning = choice.on(self.machine), False
-        return kernel
-
-    def lowered(self, kernel: WaveKernel) -> Kernel:
-        return run_passes(kernel._graph(self.sizes), cpu_passes(kernel._machine))
-
-    def _reset(self) -> list[Any]:
-        for name, copy in self.copies.items():
-            copy.copy_(self.given[name])
-        return list({**self.given, **self.copies}.values())
-
-    def error(self, kernel: WaveKernel) -> float:
-        """The largest difference from the interpreter, as a share of the largest value."""
-        kernel(*self._reset())
-        found = 0.0
-        for name, expected in self.expected.items():
-            a, b = self.copies[name].double(), expected.double()
-            gaps = torch.where((a == b) | (a.isnan() & b.isnan()), 0, (a - b).abs())
-            if gaps.any():
-                is_float = expected.is_floating_point()
-                scale = b.nan_to_num(0, 0, 0).abs().max().item() if is_float else 0
-                found = max(
-                    found, gaps.nan_to_num(math.inf).max().item() / scale if scale else math.inf
-                )
-        return found
-
-    def seconds(self, kernel: WaveKernel) -> float:
-        """A kernel that reads what it writes is given the first values each time."""
-        outline, args = kernel._signature(), self._reset()
-        total, calls = 0.0, 0
-        while total < _BURST and calls < 1000:
-            args = self._reset() if outline.read & outline.written else args
-            start = time.perf_counter()
-            kernel(*args)
-            total, calls = total + time.perf_counter() - start, calls + 1
-        return total / calls
-
-    def race(self, kernels: Sequence[WaveKernel], rounds: int) -> list[list[float]]:
-        samples = [[self.seconds(kernel) for kernel in kernels] for _ in range(rounds)]
-        return [list(own) for own in zip(*samples, strict=True)]
-
-
 def _share(times: Sequence[float], of: Sequence[float]) -> float:
     return statistics.median(a / b for a, b in zip(times, of, strict=True))
 
@@ -139,7 +58,7 @@ def _share(times: Sequence[float], of: Sequence[float]) -> float:
 class _Search:
     """Always tries the untried point that is nearest to the best so far."""
 
-    def __init__(self, bench: _Bench, space: Mapping[str, Sequence[int]]) -> None:
+    def __init__(self, bench: Bench, space: Mapping[str, Sequence[int]]) -> None:
         self.bench, self.default = bench, bench.kernel_for(Choice())
         plain, lowered = self.default._graph(bench.sizes), bench.lowered(self.default)
         self.knobs: dict[tuple[str, str], list[Any]] = {}
@@ -278,12 +197,12 @@ def tune(
         definition_of(kernel, "tune"),
         named_subs(subs),
     )
-    values, bench = _checked_space(space, named), _Bench(definition, named, args)
+    values, bench = _checked_space(space, named), Bench(definition, named, args)
     identity, symbols = definition.identity(named)
     for symbol in sorted(symbols & values.keys()):
         raise OptionError(f"space has {symbol}, which is a tensor's size", "list only tile sizes")
     search, trials, longest = _Search(bench, values), [], 0.0
-    last_race = (_FINALISTS + 3) * 15 * max(search.default_seconds, _BURST) * 1.5
+    last_race = (_FINALISTS + 3) * 15 * max(search.default_seconds, BURST) * 1.5
     while (
         search.untried and (start := time.monotonic()) + longest + min(last_race, seconds / 3) < end
     ):

@@ -6,7 +6,8 @@ import json
 import logging
 import math
 import os
-from collections.abc import Mapping
+import timeit
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ import torch
 
 from wave_lang._files import replacing
 from wave_lang.compiler.options import SchedulingType
+from wave_lang.errors import OptionError
 from wave_lang.frontend.symbols import sym
 from wave_lang.kernel.wave.templates.vanilla_attention import get_vanilla_attention_kernel
 from wave_lang.language.tuner import Trial, tune
@@ -25,6 +27,7 @@ __all__ = [
     "TimingResult",
     "TuningLogger",
     "calculate_throughput",
+    "measure_with_rpd",
     "tune_attention",
 ]
 
@@ -64,6 +67,26 @@ def calculate_throughput(
 ) -> float:
     """In TFLOP/s, for attention's two products."""
     return 4e-12 * batch_size * num_heads * seq_len_q * seq_len_k * head_dim / latency_seconds
+
+
+def measure_with_rpd(
+    kernel_fn: Callable[..., Any],
+    *args: Any,
+    num_warmup: int,
+    num_iterations: int,
+    output_filename: str | None = None,
+    config: AttentionConfig,
+) -> TimingResult:
+    """By the clock, on CPU tensors. No trace is written."""
+    if num_iterations < 1 or any(getattr(x, "is_cuda", False) for x in args):
+        raise OptionError(
+            "there is nothing on the CPU to time", "pass CPU tensors, and 1 or more runs"
+        )
+    for _ in range(num_warmup):
+        kernel_fn(*args)
+    seconds = timeit.timeit(lambda: kernel_fn(*args), number=num_iterations) / num_iterations
+    sizes = config.batch_size, config.num_heads, config.seq_len_q, config.seq_len_k, config.head_dim
+    return TimingResult(seconds * 1e3, calculate_throughput(*sizes, seconds))
 
 
 class TuningLogger:
