@@ -227,3 +227,8 @@ def test_a_guard_on_indices_that_are_also_used_at_dynamic_sizes():
     kinds, i = torch.randint(5, (2, 3, 9)).unbind()
     sizes = {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
     close(compiled(model, kinds, i, shapes=(sizes, sizes))(kinds, i), model(kinds, i).detach())
+
+
+def test_a_named_result_is_returned_as_a_tuple():
+    model, x = Function(lambda x: {"best": x.topk(2)}), torch.randn(3, 5)
+    close(compiled(model, x)(x), {"best": tuple(x.topk(2))})

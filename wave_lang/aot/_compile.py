@@ -85,4 +85,9 @@ def compile_module(module: Module, target: Target, output: Path) -> None:
         try:
             compile_file(output, path, flags, "the model")
         except CompileError as error:
+            if "failed to solve for timepoint coverage" in error.problem:
+                raise CompileError(
+                    "the model has more loops in one function than IREE can analyse",
+                    "batch its factorisations and long sorts, or export it as several entry points",
+                ) from None
             raise refusal(module, is_certain=False) or error from None

@@ -58,9 +58,18 @@ def take_signature(
     return Signature(inputs, outputs, *stored_trees(call.in_spec, structure), parameters, ranges)
 
 
+def _with_tuples(tree: Any) -> Any:
+    """What `topk` and its like return has no name to be stored under."""
+    if tree.is_leaf():
+        return tree
+    is_named = tree.type.__module__ == torch.return_types.__name__
+    children = list(map(_with_tuples, tree.children()))
+    return pytree.TreeSpec(*((tuple, None) if is_named else (tree.type, tree.context)), children)
+
+
 def stored_trees(inputs: Any, outputs: Any) -> tuple[str, str]:
     try:
-        return pytree.treespec_dumps(inputs), pytree.treespec_dumps(outputs)
+        return pytree.treespec_dumps(inputs), pytree.treespec_dumps(_with_tuples(outputs))
     except (NotImplementedError, TypeError) as error:
         raise ExportError(
             f"the structure of the model's arguments or results cannot be stored: {error}",
