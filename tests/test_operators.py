@@ -232,3 +232,14 @@ def test_a_guard_on_indices_that_are_also_used_at_dynamic_sizes():
 def test_a_named_result_is_returned_as_a_tuple():
     model, x = Function(lambda x: {"best": x.topk(2)}), torch.randn(3, 5)
     close(compiled(model, x)(x), {"best": tuple(x.topk(2))})
+
+
+def test_a_dozen_loops_in_a_row():
+    def unpack(factors, pivots):
+        return [tuple(torch.lu_unpack(*x)) for x in zip(factors, pivots, strict=True)]
+
+    model, args = (
+        Function(unpack),
+        [x.contiguous() for x in torch.linalg.lu_factor(torch.randn(13, 3, 3))],
+    )
+    close(compiled(model, *args)(*args), model(*args))

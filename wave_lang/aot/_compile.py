@@ -80,14 +80,23 @@ def compile_module(module: Module, target: Target, output: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
         if "cpu" in target.facts and (only := executable_target(target.flags)):
             flags += set_kernels_aside(module, only, Path(folder))
-        with (path := Path(folder, "model.mlirbc")).open("wb") as file:
-            module.write(file)
         try:
-            compile_file(output, path, flags, "the model")
+            _run_iree(module, flags, Path(folder, "model.mlirbc"), output)
         except CompileError as error:
-            if "failed to solve for timepoint coverage" in error.problem:
-                raise CompileError(
-                    "the model has more loops in one function than IREE can analyse",
-                    "batch its factorisations and long sorts, or export it as several entry points",
-                ) from None
             raise refusal(module, is_certain=False) or error from None
+
+
+def _run_iree(module: Module, flags: list[str], source: Path, output: Path) -> None:
+    def attempt() -> None:
+        with source.open("wb") as file:
+            module.write(file)
+        compile_file(output, source, flags, "the model")
+
+    try:
+        attempt()
+    except CompileError as error:
+        # Its analysis gives up on a dozen loops in a row.
+        if "failed to solve for timepoint coverage" not in error.problem:
+            raise
+        deployment.wait_around_loops(module)
+        attempt()

@@ -6,7 +6,8 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from wave_lang.bindings.building import attribute, body_of, ir, nested
+from wave_lang.bindings import conversion
+from wave_lang.bindings.building import attribute, body_of, create, inside, ir, nested
 from wave_lang.bindings.module import Module, replace
 from wave_lang.bindings.weights import ALIASES
 
@@ -115,3 +116,20 @@ def scratch_bytes(module: Module) -> int:
     )
     blocks = (pattern.findall(str(op)) for op in module.members("hal.executable.source"))
     return max((sum(int(n) * int(bits) // 8 + 64 for n, bits in own) for own in blocks), default=0)
+
+
+def wait_around_loops(module: Module) -> None:
+    """The host waits for a loop's tensors, which cuts the chains that IREE's analysis follows."""
+
+    def awaited(value: Any) -> Any:
+        if not str(value.type).startswith("!torch.vtensor"):
+            return value
+        native = conversion.to_native(value)
+        barrier = create("util.optimization_barrier", [native], [native.type])
+        return conversion.to_torch(barrier.result, value.type)
+
+    for op in list(nested(module.operation)):
+        if op.name in ("torch.prim.Loop", "torch.prim.Loop.condition"):
+            with inside(op):
+                for position, value in enumerate(list(op.operands)):
+                    op.operands[position] = awaited(value)
