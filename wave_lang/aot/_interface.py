@@ -64,7 +64,8 @@ def _with_tuples(tree: Any) -> Any:
         return tree
     is_named = tree.type.__module__ == torch.return_types.__name__
     children = list(map(_with_tuples, tree.children()))
-    return pytree.TreeSpec(*((tuple, None) if is_named else (tree.type, tree.context)), children)
+    kind, context = (tuple, None) if is_named else (tree.type, tree.context)
+    return pytree.TreeSpec(kind, context, children)
 
 
 def stored_trees(inputs: Any, outputs: Any) -> tuple[str, str]:
