@@ -189,10 +189,11 @@ class _Callable(Launcher):
             and self._follows_tuning
             and not (options.override_mlir or options.use_bound_check)
         ):
-            _TUNABLE.add(self)
             static = {s: n for s, n in sizes.items() if s not in variant.dynamic}
             for entry, conditions in tuning.entries_for(definition, self._subs, machine, static):
                 choice, kernel = entry.choice, variant
+                if choice == tuning.Choice():
+                    continue
                 if choice.subs:
                     kernel = definition.build(
                         {**self._subs, **static, **choice.subs}, variant.dynamic
@@ -220,14 +221,14 @@ class _Callable(Launcher):
         return replace(kernel, parameters=parameters)
 
 
-_TUNABLE: weakref.WeakSet[_Callable] = weakref.WeakSet()
+_TUNABLE: weakref.WeakSet[WaveKernel] = weakref.WeakSet()
 
 
 def forget_variants(definition: Definition) -> None:
     """The next call of the kernel compiles it as the tuning file now says."""
     with Compiling.lock:
         for own in [x for x in _TUNABLE if x._definition is definition]:
-            own._start(own._signature(), getattr(own, "_variables", ()))
+            own._start(own._signature(), own._variables)
 
 
 def _with_declared_sizes(kernel: Kernel, fits: Callable[[Buffer, int], bool]) -> Kernel:
@@ -264,6 +265,8 @@ class WaveKernel(_Callable):
         self._definition, self._subs = definition, subs
         self._outline: Outline | None = None
         self._variables: Watched = ()
+        with Compiling.lock:
+            _TUNABLE.add(self)
 
     def __reduce__(self) -> str:
         return self._definition.function.__qualname__
