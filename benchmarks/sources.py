@@ -25,8 +25,8 @@ GEMM_TILING = [
 ]
 
 
-def product(a, b):
-    @tkw.iterate(K, init_args=[tkl.Register[M, N, tkl.f32](0.0)])
+def product(a, b, dtype=tkl.f32):
+    @tkw.iterate(K, init_args=[tkl.Register[M, N, dtype](0)])
     def total(acc):
         return tkw.mma(tkw.read(a), tkw.read(b), acc)
 
@@ -34,13 +34,15 @@ def product(a, b):
 
 
 def gemm(dtype):
+    total = tkl.i32 if dtype == tkl.i8 else tkl.f32
+
     @tkw.wave(GEMM_TILING)
     def gemm(
         a: tkl.Memory[M, K, SHARED, dtype],
         b: tkl.Memory[N, K, SHARED, dtype],
-        c: tkl.Memory[M, N, GLOBAL, tkl.f32],
+        c: tkl.Memory[M, N, GLOBAL, total],
     ):
-        tkw.write(product(a, b), c)
+        tkw.write(product(a, b, total), c)
 
     return gemm
 

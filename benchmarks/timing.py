@@ -48,11 +48,20 @@ def ratio(ours, peer):
     return statistics.median(b / a for a, b in zip(ours, peer, strict=True))
 
 
-def report(name, ours, peer, goal):
+def report(name, ours, peer, goal, limits=()):
+    """Returns the ratio. `limits` has the times of loops that bound ours from below."""
     found = ratio(ours, peer)
     verdict = "" if found >= goal else "  MISSED"
     times = f"{show_time(statistics.median(ours))}  peer {show_time(statistics.median(peer))}"
-    print(f"{name:44}{times}  {found:5.2f}x  (goal {goal:.2f}x){verdict}", flush=True)
+    share = f"  {max(ratio(ours, x) for x in limits):4.0%} of the roofline" if limits else ""
+    print(f"{name:44}{times}  {found:5.2f}x  (goal {goal:.2f}x){share}{verdict}", flush=True)
+    return found
+
+
+def report_mean(name, ratios, goal):
+    mean = statistics.geometric_mean(ratios)
+    verdict = "" if mean >= goal else "  MISSED"
+    print(f"{name}: geometric mean of {len(ratios)}, {mean:.2f}x  (goal {goal:.2f}x){verdict}")
 
 
 def main(usage, functions):

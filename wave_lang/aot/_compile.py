@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from wave_lang._files import replacing
@@ -17,6 +18,7 @@ from wave_lang.bindings.module import Module, reflect
 from wave_lang.bindings.substitution import set_kernels_aside
 from wave_lang.compiler.iree_compile import compile_file
 from wave_lang.errors import CompileError
+from wave_lang.targets.cpu.machine import Machine
 from wave_lang.targets.gpu.hardware import Gpu
 from wave_lang.torch_ops.expansion import expand_custom_ops
 
@@ -51,6 +53,8 @@ def _describe(module: Module, target: Target) -> None:
 
 def save_mlir(module: Module, path: str | os.PathLike[str]) -> None:
     module, target = module.clone(), choose()
+    if isinstance(target.machine, Machine):  # the text is for any CPU
+        target = replace(target, machine=replace(target.machine, dots=()))
     lower(module, target, library_too=False)
     _describe(module, target)
     with replacing(path) as draft, draft.open("wb") as file:
@@ -62,6 +66,9 @@ def compile_module(module: Module, target: Target, output: Path) -> None:
     lower(module, target, library_too=True)
     if error := refusal(module, is_certain=True):
         raise error
+    if more := deployment.dot_features(module):
+        features = sorted(more.union(target.facts.get("features", ())))
+        target = replace(target, facts=target.facts | {"features": features})
     _describe(module, target)
     deployment.drop_size_assumptions(module)
     if not target.has_own_devices:

@@ -51,7 +51,10 @@ class Target:
 
 
 def _cpu(name: str) -> Machine:
-    return replace(machine_for(name, _SCRATCH_BYTES), ids_per_claim=_IDS_PER_CLAIM)
+    machine = machine_for(name, _SCRATCH_BYTES)
+    # IREE's runtime cannot tell whether a CPU has this feature.
+    dots = tuple(dot for dot in machine.dots if dot.feature != "avx_vnni")
+    return replace(machine, ids_per_claim=_IDS_PER_CLAIM, dots=dots)
 
 
 def _named_target(target: str | None, backends: Any, target_cpu: str | None) -> str:

@@ -10,12 +10,15 @@ from wave_lang.bindings import conversion
 from wave_lang.bindings.building import attribute, body_of, create, inside, ir, nested
 from wave_lang.bindings.module import Module, replace
 from wave_lang.bindings.weights import ALIASES
+from wave_lang.targets.cpu.dots import features_in
 
 _NAMED = re.compile(
     r'#(?:flow|stream)\.parameter\.named<(?:("(?:[^"\\]|\\.)*")::)?("(?:[^"\\]|\\.)*")'
 )
 # The features that IREE's runtime can report, as Linux names them, and as it does.
-_REPORTED = {"pni": "sse3", "sse4_1": "sse4.1", "sse4_2": "sse4.2"} | {
+_RENAMED = {"pni": "sse3", "sse4_1": "sse4.1", "sse4_2": "sse4.2"}
+_RENAMED |= {"avx512_vnni": "avx512vnni", "avx512_bf16": "avx512bf16"}
+_REPORTED = _RENAMED | {
     name: name
     for name in [
         "ssse3",
@@ -107,6 +110,11 @@ def require_features(module: Module, cpu: str, features: Collection[str]) -> Non
     module.merge("\n".join(["util.initializer {", *lines, "util.return", "}"]))
     if first is not None:
         module.members("util.initializer")[-1].move_before(first)
+
+
+def dot_features(module: Module) -> set[str]:
+    """What the kernels need of the CPU, beyond what the module is compiled for."""
+    return {x for op in module.members("hal.executable.source") for x in features_in(str(op))}
 
 
 def scratch_bytes(module: Module) -> int:

@@ -34,7 +34,8 @@ def write_requested_files(
         _save_all(options.dump_binaries, {f"{kernel.name}.so": image})
     if options.create_vmfb_file:
         quiet = replace(options, print_ir_before=(), print_ir_after=())
-        module = module_text(lower(kernel, machine(), quiet), options.func_name or kernel.name)
+        plain = replace(machine(), dots=())  # nothing would check for them as the file loads
+        module = module_text(lower(kernel, plain, quiet), options.func_name or kernel.name)
         _save_vmfb(options.create_vmfb_file, module, machine().iree_flags, kernel.name)
 
 

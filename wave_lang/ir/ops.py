@@ -283,6 +283,22 @@ class Pack(Op):
         return operands[0]
 
 
+@dataclass(frozen=True, kw_only=True)
+class PackWords(Pack):
+    """Also joins neighbours along `dim` into 32-bit words, with zeros from `limit` on."""
+
+    dim: str
+    limit: Expr
+    dtype: DataType
+
+    @property
+    def group(self) -> int:
+        return 32 // self.dtype.bitwidth()
+
+    def expressions(self) -> Iterator[Expr]:
+        yield self.limit
+
+
 @dataclass(frozen=True)
 class Access(Op):
     """Touches `memory[index]` for each element of a tile that is within `bounds`.

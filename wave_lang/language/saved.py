@@ -24,6 +24,7 @@ from wave_lang.ir.types import Buffer, Parameter, Scalar, is_hidden
 from wave_lang.language import arguments as checks
 from wave_lang.language.gpu_launch import Shortcuts, Variant, copy_back, facts_of, for_vulkan
 from wave_lang.launch import host
+from wave_lang.targets.cpu.dots import features_in
 from wave_lang.targets.gpu.hardware import GPUS
 
 FORMAT_VERSION = 1
@@ -75,6 +76,7 @@ def save(
         "target": target,
         "parameters": list(map(_describe, kernel.parameters)),
         "written": sorted(kernel.written),
+        "features": features_in("".join(x.mlir for x in variants)),
         "variants": [
             {k: v for k, v in asdict(x).items() if k not in _NOT_STORED} for x in variants
         ],
@@ -110,7 +112,7 @@ class LoadedKernel:
             return
         from wave_lang.launch._native import Launcher
 
-        if missing := host.missing_features(self._target):
+        if missing := host.missing_features(self._target, fields.get("features", ())):
             raise LoadError(
                 f"{what} is built for {self._target}, and this CPU lacks {', '.join(missing)}",
                 f'compile it again with target_cpu="{host.best_cpu()}"',

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import platform
+from collections.abc import Iterable
 from pathlib import Path
 
 _V2 = frozenset(["cx16", "lahf_lm", "popcnt", "pni", "ssse3", "sse4_1", "sse4_2"])
@@ -26,8 +27,8 @@ def features() -> frozenset[str]:
     return frozenset(listing.split())
 
 
-def missing_features(cpu: str) -> list[str]:
-    return sorted(FEATURES[cpu] - features())
+def missing_features(cpu: str, more: Iterable[str] = ()) -> list[str]:
+    return sorted(FEATURES[cpu].union(more) - features())
 
 
 def best_cpu() -> str | None:

@@ -83,10 +83,13 @@ def _matrix_blocks(kernel: Kernel, machine: Machine, resizable: list[str]) -> di
         if not isinstance(op, ops.Mma):
             continue
         depth = kernel.dimensions[op.dim].tile
+        pack = op_of(operands_of(node)[0])
+        group = pack.group if isinstance(pack, ops.PackWords) else 1
         if op.dim in resizable:
-            most = _PACKED_DEPTH if packed_constants(kernel, node) else _DEPTH
+            most = _PACKED_DEPTH if packed_constants(kernel, node) else _DEPTH * group
             depth = min(kernel.dimensions[op.dim].extent.value or most, most)
-            others[op.dim] = _Block(most, machine.lanes)
+            others[op.dim] = _Block(most, machine.lanes * group)
+        depth = -(-depth // group)
         factors = [type_of(x).dims for x in operands_of(node)[:2]]
         for dim in op.dims:
             if all(dim in dims for dims in factors) and dim != lane:

@@ -24,6 +24,7 @@ from wave_lang.targets.cpu.program import Program
 from wave_lang.targets.cpu.schedule import Loop, Stage, Step, schedule
 from wave_lang.targets.cpu.scratch import Scratch
 from wave_lang.targets.cpu.values import Values
+from wave_lang.targets.cpu.words import WordNest
 from wave_lang.targets.executable import Executable
 from wave_lang.targets.mlir import Code, MemRef
 
@@ -86,6 +87,8 @@ def _emit_steps(program: Program, steps: Sequence[Step]) -> None:
             kind = MultiplyingNest
         elif isinstance(step.alone, ops.Scan):
             kind = ScanningNest
+        elif isinstance(step.alone, ops.PackWords):
+            kind = WordNest
         elif step.fold:
             kind = ReducingNest
         elif step.across:

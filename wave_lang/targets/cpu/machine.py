@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from wave_lang.errors import OptionError
+from wave_lang.ir.dtypes import DataType
 from wave_lang.launch import host
+from wave_lang.targets.cpu.dots import Dot, dots_of
 
 # The 32-bit lanes in a vector register, and the number of such registers.
 _VECTORS = {"x86-64-v4": (16, 32), "x86-64-v3": (8, 16), "x86-64-v2": (4, 16), "aarch64": (4, 32)}
@@ -26,6 +28,11 @@ class Machine:
     """From the tuner: the capacity of a dimension's blocks."""
     lane: str | None = None
     """From the tuner: the dimension that comes first for the lanes."""
+    dots: tuple[Dot, ...] = ()
+    """Beyond what `cpu` promises, so only the host has any."""
+
+    def dot_for(self, factor: DataType) -> Dot:
+        return next(dot for dot in self.dots if dot.factor == factor)
 
     @property
     def block_rows(self) -> int:
@@ -60,4 +67,5 @@ def machine_for(cpu: str, scratch_bytes: int = 4 << 20) -> Machine:
             else f"target_cpu is {cpu!r}",
             f"choose one of {', '.join(_VECTORS)}",
         )
-    return Machine(name, *_VECTORS[name], host.l2_bytes(), scratch_bytes)
+    dots = dots_of(name, host.features()) if cpu == "host" else ()
+    return Machine(name, *_VECTORS[name], host.l2_bytes(), scratch_bytes, dots=dots)

@@ -14,13 +14,13 @@ from wave_lang.ir import dtypes, index, ops
 from wave_lang.ir.graph import op_of, operands_of, type_of
 from wave_lang.ir.index import Expr
 from wave_lang.targets import arithmetic, vector_math
-from wave_lang.targets.cpu import access
+from wave_lang.targets.cpu import access, dots
 from wave_lang.targets.cpu.access import Point
 from wave_lang.targets.cpu.nests import Nest
 from wave_lang.targets.cpu.prefetch import Prefetcher
 from wave_lang.targets.cpu.program import Program
 from wave_lang.targets.cpu.schedule import Stage
-from wave_lang.targets.cpu.values import Values
+from wave_lang.targets.cpu.words import bias_row
 from wave_lang.targets.mlir import Value
 
 _UNROLL = 4
@@ -47,6 +47,9 @@ class MultiplyingNest(Nest):
             ),
             default=None,
         )
+        pack = op_of(self.factors[0])
+        self.words = pack if isinstance(pack, ops.PackWords) else None
+        self.factors.sort(key=lambda x: bool(self.words) and stage.lane in type_of(x).dims)
         self.prefetcher = Prefetcher(program, stage, self.rows, self.depth)
 
     def emit(self) -> None:
@@ -99,7 +102,7 @@ class MultiplyingNest(Nest):
 
     def _block(self, rows: list[dict[str, Expr]], columns: list[Point]) -> None:
         points = [Point({**c.at, **row}, c.lane, c.active) for row in rows for c in columns]
-        count = self.count(self.depth)
+        count = index.ceildiv(self.count(self.depth), self.words.group if self.words else 1)
         is_large = len(points) >= _CHAINS
         # A small block takes turns among several sets of sums, so as not to wait for each.
         sets = (
@@ -123,7 +126,7 @@ class MultiplyingNest(Nest):
 
         if len(columns) == self.program.machine.block_vectors:
             self.prefetcher.before_block(points[:: len(columns)], self._in_last_step)
-        first = self._start(points)
+        first = self._less_bias(points, self._start(points))
         zeros = [self.code.constant(0, x.element, x.lanes) for x in first] * (sets - 1)
         parts = self.code.loop(whole, steps, [*first, *zeros])
         add = partial(self.code.op, "arith.addf" if dtypes.is_float(self.dtype) else "arith.addi")
@@ -139,13 +142,9 @@ class MultiplyingNest(Nest):
         step, count = self.program.steps[self.stage.contraction.loop]
         self.code.branch(self.code.holds(index.equal(step + 1, count)), then, otherwise)
 
-    def _pinned_values(self) -> Values:
-        """For loads that should stay where they are, since registers are short."""
-        return Values(self.program, self.limits, None)
-
     def _start(self, points: list[Point]) -> Sequence[Value]:
         def tile(node: Node) -> list[Value]:
-            values, lanes = self._pinned_values(), self.width if self.stage.lane else 0
+            values, lanes = self.pinned_values(), self.width if self.stage.lane else 0
             return [self.code.splat(values.get(node, point), lanes) for point in points]
 
         contraction = self.stage.contraction
@@ -155,16 +154,24 @@ class MultiplyingNest(Nest):
         is_first = self.code.holds(index.equal(step, 0))
         return self.code.branch(is_first, lambda: tile(contraction.first), lambda: tile(self.acc))
 
+    def _less_bias(self, points: list[Point], totals: Sequence[Value]) -> Sequence[Value]:
+        if not (self.words and self.program.machine.dot_for(self.words.dtype).is_biased):
+            return totals
+        values, panels = self.pinned_values(), self.factors[1]
+        row = bias_row(self.program, panels)
+        biases = (values.get(panels, point.moved(self.depth, row)) for point in points)
+        return [self.code.op("arith.subi", *pair) for pair in zip(totals, biases, strict=True)]
+
     def _outer_product(self, points: list[Point], k: Expr, totals: Sequence[Value]) -> list[Value]:
-        code, values, results = self.code, self._pinned_values(), []
+        code, values, results = self.code, self.pinned_values(), []
         wide = dtypes.widened(self.dtype)
         for point, total in zip(points, totals, strict=True):
-            a, b = (
-                arithmetic.cast(
-                    code, values.get(x, point.moved(self.depth, k)), type_of(x).dtype, wide
-                )
-                for x in self.factors
-            )
+            a, b = (values.get(x, point.moved(self.depth, k)) for x in self.factors)
+            if self.words:
+                dot = self.program.machine.dot_for(self.words.dtype)
+                results.append(dots.accumulate(code, dot, total, a, b))
+                continue
+            a, b = (arithmetic.cast(code, x, type_of(self.factors[0]).dtype, wide) for x in (a, b))
             if dtypes.is_float(wide):
                 results.append(vector_math.fma(code, a, b, total))
             else:
@@ -183,7 +190,7 @@ class MultiplyingNest(Nest):
         def epilogue() -> None:
             if not self.program.loaded.isdisjoint(results):
                 keep()
-            values = self._pinned_values()
+            values = self.pinned_values()
             for point, total in zip(points, totals, strict=True):
                 for node in (self.mma, *results):
                     values.set(node, point, total)

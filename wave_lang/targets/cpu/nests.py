@@ -80,6 +80,10 @@ class Nest:
     def values(self) -> Values:
         return Values(self.program, self.limits, self._floor)
 
+    def pinned_values(self) -> Values:
+        """For loads that should stay where they are."""
+        return Values(self.program, self.limits, None)
+
     def count(self, dim: str) -> Expr:
         return self.program.count(dim, self.limits[dim])
 

@@ -1,12 +1,14 @@
 """Lays out the factors of each mma for its innermost loop.
 
 The factor that has the lane is packed into panels. The other is broadcast from where it lies,
-unless it first has to be computed, widened or transposed.
+unless it first has to be computed, widened or transposed. For a dot instruction, both are
+packed into words.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from torch.fx import Node
 
@@ -39,8 +41,9 @@ class _Packer(Rewriter):
     def visit(self, node: Node, operands: list[Node]) -> Node:
         op = op_of(node)
         if isinstance(op, ops.Mma):
+            pack_for = self._words_for if self._suits_dots(node, op) else self._pack_for
             for position, factor in enumerate(operands_of(node)[:2]):
-                if pack := self._pack_for(node, op, factor):
+                if pack := pack_for(node, op, factor):
                     operands[position] = self.add(pack, operands[position])
         if isinstance(op, ops.Yield):
             # Carried values are updated in place, so two that trade places need a copy.
@@ -49,6 +52,32 @@ class _Packer(Rewriter):
                 if isinstance(source, ops.Carried) and source.position != position:
                     operands[position] = self.add(ops.Pack(None), value)
         return self.copy(node, op, operands)
+
+    def _suits_dots(self, mma: Node, op: ops.Mma) -> bool:
+        """Both factors are then copied, so each must serve many products."""
+        kernel, lane, factors = self.kernel, lane_of(self.kernel, mma), operands_of(mma)[:2]
+        kinds = type_of(factors[0]).dtype, dtypes.widened(type_of(mma).dtype)
+        in_lanes = [x for x in factors if lane in type_of(x).dims]
+        if len(in_lanes) != 1 or kinds not in ((x.factor, x.total) for x in self.machine.dots):
+            return False
+        read = read_behind(in_lanes[0])
+        if read and isinstance(own := op_of(read), ops.Read) and self.buffers[own.memory].constant:
+            return False  # it costs nothing to pack as it is
+        rows = [d for d in op.dims if d in kernel.lanes and d not in type_of(in_lanes[0]).dims]
+        return (
+            bool(rows)
+            and op.dim in kernel.lanes
+            and all(op.dim in type_of(x).dims for x in factors)
+        )
+
+    def _words_for(self, mma: Node, op: ops.Mma, factor: Node) -> ops.Pack | None:
+        lane, tile, read = lane_of(self.kernel, mma), type_of(factor), read_behind(factor)
+        words = partial(ops.PackWords, dim=op.dim, limit=op.limit, dtype=tile.dtype)
+        if lane in tile.dims:
+            return words(lane, panels=True)
+        along = consecutive_dim(self.kernel, read) if read else lane_of(self.kernel, factor)
+        is_batch = all(along in type_of(x).dims for x in operands_of(mma)[:2])
+        return words(along if along in self.kernel.lanes and not is_batch else op.dim)
 
     def _pack_for(self, mma: Node, op: ops.Mma, factor: Node) -> ops.Pack | None:
         lane, read = lane_of(self.kernel, mma), read_behind(factor)

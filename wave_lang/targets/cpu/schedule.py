@@ -55,7 +55,7 @@ class Stage:
     """If there is one, the `nodes` are computed from its accumulators."""
     contraction: Contraction | None = None
     alone: ops.Op | None = None
-    """If its one node shares no stage: a scan, a take or a volatile access."""
+    """If its one node shares no stage: a scan, a take, packing into words or a volatile access."""
     let: Node | None = None
     """If there is one, the stage only defines its variable."""
     nodes: list[Node] = field(default_factory=list)
@@ -265,7 +265,7 @@ class _Region:
         stage.nodes.append(node)
         if isinstance(op, ops.Fold | ops.Take):
             stage.across = None
-        if isinstance(op, ops.Scan | ops.Take) or op.is_volatile:
+        if isinstance(op, ops.Scan | ops.Take | ops.PackWords) or op.is_volatile:
             stage.alone = op
         if isinstance(op, ops.Mma):
             stage.mma = node

@@ -109,12 +109,15 @@ class Scratch:
 
     def _layout(self, node: Node) -> Place:
         op, tile, lane = op_of(node), type_of(node), stored_lane(self._kernel, node)
-        shape = tuple(self._kernel.dimensions[dim].tile for dim in tile.dims)
-        width, lanes = 1, self._machine.lanes
+        sizes = {dim: self._kernel.dimensions[dim].tile for dim in tile.dims}
+        dtype, width, lanes = scratch_dtype(tile.dtype), 1, self._machine.lanes
+        if isinstance(op, ops.PackWords):
+            words = -(-sizes[op.dim] // (op.group * lanes)) * lanes
+            dtype, sizes[op.dim] = dtypes.i32, words + op.panels  # with a row for the bias
         if lane is not None:
-            width = -(-self._kernel.dimensions[lane].tile // lanes) * lanes
+            width = -(-sizes[lane] // lanes) * lanes
             if isinstance(op, ops.Pack) and op.panels:
                 width = min(width, self._machine.panel)
             elif width % 256 == 0:
                 width += _LINE  # or the rows would compete for a few cache sets
-        return Place(scratch_dtype(tile.dtype), tile.dims, shape, lane, width)
+        return Place(dtype, tile.dims, tuple(sizes.values()), lane, width)
