@@ -52,5 +52,6 @@ if __name__ == "__main__":
             (usual, least), (large, most) = (pool.apply(measure, (name, size * n)) for n in (1, 10))
             print(
                 f"{name:20}{size:6}: {show_time(usual)} {least / 1e6:5.1f} MB   ten times: "
-                f"{show_time(large)} {most / 1e6:5.1f} MB   {large / usual:.1f}x for {work}x the work"
+                f"{show_time(large)} {most / 1e6:5.1f} MB   "
+                f"{large / usual:.1f}x for {work}x the work"
             )

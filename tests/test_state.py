@@ -246,3 +246,22 @@ def test_damaged_programs(tmp_path):
         path.write_text(json.dumps(text))
         with pytest.raises(LoadError, match=problem):
             aot.FxPrograms.load(path)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_external_weights_are_packed_after_they_are_read_in_a_model_with_state(dtype):
+    class Summing(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = torch.nn.Sequential(torch.nn.Linear(70, 70), torch.nn.Linear(70, 9))
+            self.register_buffer("total", torch.zeros(9), persistent=False)
+
+        def forward(self, x):
+            self.total += self.layers(x)
+            return self.total + 0
+
+    model, x = Summing().to(dtype), torch.ones(70, dtype=dtype)
+    aot.externalize_module_parameters(model)
+    loaded = aot.load(aot.export(model, args=(x,)).compile(None).map_memory(), parameters=model)
+    for _ in range(2):
+        close(loaded(x), model(x).detach(), 2e-2)

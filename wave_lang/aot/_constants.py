@@ -17,7 +17,6 @@ from wave_lang.bindings.building import (
     create,
     defined_by,
     finish,
-    index,
     inside,
     new_function,
 )
@@ -71,6 +70,7 @@ class Constants:
         self._symbols = module.symbols("util.global", "func.func")
         self._globals: dict[Hashable, weights.Global] = {}
         self._packers: dict[Hashable, str] = {}
+        self._makers: list[Any] = []
         self.layouts: dict[Hashable, Panels] = {}
         """By a constant's key, how it is stored already."""
 
@@ -163,13 +163,11 @@ class Constants:
             target = weights.add_global(module.operation, f"{name}.result", native, None, False)
             function, block = new_function(name, [], is_public=False)
             with inside(block):
-                target.store(made := conversion.to_native(constant.build()))
-                # Reading an element makes the load wait, so that the source is then free.
-                first = [index(0)] * made.type.rank
-                element = create("tensor.extract", [made, *first], [made.type.element_type]).result
-                create("util.optimization_barrier", [element], [element.type])
+                made = conversion.to_native(constant.build())
+                # The load then waits for it, so that the source is free afterwards.
+                target.store(create("util.optimization_barrier", [made], [made.type]).result)
                 finish(function, [])
-        module.call_at_load(function)
+        self._makers.append(function)
         return target
 
     def fold_preparations(self) -> None:
@@ -179,3 +177,7 @@ class Constants:
             if found := self.of(use.op.result):
                 with inside(use.op):
                     replace(use.op, [self.value(found)])
+
+    def finish(self) -> None:
+        if self._makers:
+            self._module.call_at_load(self._makers)

@@ -127,6 +127,7 @@ def expand_kernels(module: Module, machine: Machine | Gpu | None, library_too: b
             module.redirect(call, found[0], operands)
     if library_too:
         constants.fold_preparations()
+    constants.finish()
     module.remove_unused()
 
 

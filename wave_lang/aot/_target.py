@@ -29,14 +29,16 @@ _LINUX_NAMES = {
     "avxvnni": "avx_vnni",
     **{
         f"avx512{x}": f"avx512_{x}"
-        for x in ("vnni", "bf16", "fp16", "vbmi2", "bitalg", "vpopcntdq")
+        for x in ("vnni", "bf16", "fp16", "vbmi2", "bitalg", "vpopcntdq", "vp2intersect")
     },
     "neon": "asimd",
     "dotprod": "asimddp",
     "fullfp16": "asimdhp",
 }
+# Of those that generated code can use, the ones that Linux reports.
 _CODE_FEATURES = re.compile(
-    r"sse|ssse|avx|amx|fma|f16c|bmi|lzcnt|movbe|popcnt|gfni|xop|neon|dotprod|fullfp16|i8mm|sve"
+    r"s?sse.*|avx2?|avx512\w+|avxvnni|amx-(tile|int8|bf16)|fma4?|f16c|bmi2?|lzcnt|movbe|popcnt|gfni"
+    r"|xop|neon|dotprod|fullfp16|i8mm|sve2?"
 )
 
 
@@ -131,7 +133,7 @@ def _from_flags(flags: list[str]) -> Target:
     is_several = len(re.findall(r"util\.global ", text)) > 1
     if backends == {"llvm-cpu"}:
         stated = re.findall(r"\+([\w.-]+)", " ".join(re.findall(r'cpu_features = "([^"]*)"', text)))
-        used = filter(_CODE_FEATURES.match, stated)
+        used = filter(_CODE_FEATURES.fullmatch, stated)
         features = {_LINUX_NAMES.get(x, x.replace(".", "_").replace("-", "_")) for x in used}
         is_arm = '"aarch64' in text or '"arm64' in text
         marks = {"x86-64-v4": "avx512bw", "x86-64-v3": "avx2"}

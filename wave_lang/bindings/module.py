@@ -28,6 +28,17 @@ MARK = "wave_lang.kernel"
 """On a function, the library operator whose work it does."""
 LAYER = "wave_lang.layer"
 """On an operation, the path of the model's module that it comes from."""
+# Within one block, IREE can move the store of a global past a call that loads it.
+_AFTER_A_BRANCH = """util.initializer {
+  %true = arith.constant true
+  %unknown = util.optimization_barrier %true : i1
+  cf.cond_br %unknown, ^detour, ^calls
+^detour:
+  %kept = util.optimization_barrier %unknown : i1
+  cf.br ^calls
+^calls:
+  util.return
+}"""
 
 
 @dataclass(frozen=True)
@@ -143,15 +154,20 @@ class Module:
                 new.attributes[LAYER] = layer
             replace(use.op, new.results)
 
-    def call_at_load(self, function: Any) -> None:
-        """By way of a `util.func`, since IREE leaves PyTorch's types in an initializer."""
-        name = next(self.unused_names("at_load"))
-        self.merge(
-            f"util.func private @{name}() attributes {{inlining_policy = #util.inline.never}} {{\n"
-            f"util.return\n}}\nutil.initializer {{\nutil.call @{name}() : () -> ()\nutil.return\n}}"
-        )
-        with inside(body_of(self.members("util.func")[-1]).operations[0]):
-            call(function, [])
+    def call_at_load(self, functions: Sequence[Any]) -> None:
+        """By way of a `util.func` each, since IREE leaves PyTorch's types in an initializer."""
+        calls = []
+        for function, name in zip(functions, self.unused_names("at_load"), strict=False):
+            never = "attributes {inlining_policy = #util.inline.never}"
+            self.merge(f"util.func private @{name}() {never} {{\nutil.return\n}}")
+            with inside(body_of(self.members("util.func")[-1]).operations[0]):
+                call(function, [])
+            calls.append(ir.FlatSymbolRefAttr.get(name, self.operation.context))
+        self.merge(_AFTER_A_BRANCH)
+        *_, last = self.members("util.initializer")[-1].regions[0].blocks
+        with inside(last.operations[0]):
+            for callee in calls:
+                create("util.call", [], [], callee=callee)
 
     def remove_unused(self) -> None:
         """Drops the constants and the plain bodies that nothing refers to any more."""

@@ -228,7 +228,8 @@ def forget_variants(definition: Definition) -> None:
     """The next call of the kernel compiles it as the tuning file now says."""
     with Compiling.lock:
         for own in [x for x in _TUNABLE if x._definition is definition]:
-            own._start(own._signature(), own._variables)
+            if own._outline is not None:
+                own._start(own._outline, own._variables)
 
 
 def _with_declared_sizes(kernel: Kernel, fits: Callable[[Buffer, int], bool]) -> Kernel:
