@@ -50,20 +50,25 @@ class ThreadScratch {
   void* reserve(size_t bytes) {
     if (bytes <= size_) return data_;
     release();
-    void* fresh = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    void* fresh = mmap(nullptr, bytes + 2 * kGuard, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (fresh == MAP_FAILED) return nullptr;
     size_ = bytes;
-    return data_ = fresh;
+    data_ = static_cast<char*>(fresh) + kGuard;
+    if (mprotect(data_, bytes, PROT_READ | PROT_WRITE)) release();
+    return data_;
   }
 
  private:
+  // Unmapped on either side, so that a stray access cannot reach a tensor. A multiple of any page.
+  static constexpr size_t kGuard = 1 << 16;
+
   void release() {
-    if (data_) munmap(data_, size_);
+    if (data_) munmap(data_ - kGuard, size_ + 2 * kGuard);
     data_ = nullptr;
     size_ = 0;
   }
 
-  void* data_ = nullptr;
+  char* data_ = nullptr;
   size_t size_ = 0;
 };
 

@@ -1,6 +1,8 @@
 """Symbols, kernels and checks that several test files use."""
 
+import ctypes
 import math
+import mmap
 import os
 import subprocess
 import sys
@@ -57,6 +59,17 @@ def close(actual, expected, tolerance=1e-4):
 
 def same(actual, expected):
     close(actual, expected, tolerance=0)
+
+
+def between_unmapped_pages(values, at_end=True):
+    """A copy that ends, or else begins, where any access is a crash."""
+    page = mmap.PAGESIZE
+    size = -(-values.nbytes // page) * page
+    memory = torch.frombuffer(mmap.mmap(-1, size + 2 * page), dtype=torch.uint8)
+    for guard in (memory, memory[-page:]):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard.data_ptr()), page, 0) == 0
+    inside = memory[page + (size - values.nbytes) * at_end :][: values.nbytes]
+    return inside.view(values.dtype).view(values.shape).copy_(values)
 
 
 def python(source, *args, **env):

@@ -10,14 +10,11 @@ import random
 
 import pytest
 import torch
-from helpers import B, K, M, N, build, same, strays
+from differential import Problem, on_cpu, simulated
+from helpers import B, K, M, N, strays
 
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
-from wave_lang.kernel.wave.scheduling.schedule import SchedulingType
-from wave_lang.language import kernel as kernel_module
-from wave_lang.launch import host
-from wave_lang.targets.cpu.machine import Machine
 
 BINARY = [operator.add, operator.sub, operator.mul, operator.xor, tkw.maximum]
 
@@ -160,55 +157,24 @@ def generate(seed):
     return generated, shapes
 
 
-def scattered_copy(x, rng):
-    """The same values, with gaps between them and the axes in another order."""
-    order, step = rng.sample(range(x.ndim), x.ndim), rng.choice([1, 1, 2])
-    base = torch.zeros([x.shape[axis] * step + 1 for axis in order], dtype=x.dtype)
-    view = base[(slice(1, None, step),) * x.ndim]
-    return view.permute([order.index(axis) for axis in range(x.ndim)]).copy_(x)
-
-
-@strays
-@pytest.mark.parametrize("seed", range(int(os.environ.get("GENERATED_KERNELS", 60))))
-def test_generated_kernel(seed, monkeypatch):
-    rng = random.Random(seed)
-    lanes, registers = rng.choice([(4, 32), (8, 16), (16, 32)])
-    machine = Machine(host.best_cpu(), lanes, registers, 512 << 10, rng.choice([16, 4096]) << 10)
-    monkeypatch.setattr(kernel_module, "machine_for", lambda name: machine)
-    kernel, sizes, dynamic, inputs = problem(seed, rng)
-    compare("cpu", kernel, sizes, dynamic, inputs, rng)
-
-
-@strays
-@pytest.mark.parametrize("seed", range(int(os.environ.get("GENERATED_KERNELS", 15))))
-def test_generated_kernel_on_a_simulated_gpu(seed):
-    rng = random.Random(seed)
-    target = rng.choice(["gfx942", "gfx950", "gfx1201", "sm_80", "vulkan"])
-    options = {
-        "simulate": True,
-        "schedule": rng.choice(list(SchedulingType)),
-        "use_global_to_shared": rng.random() < 0.5,
-        "multi_buffer_count": rng.choice([None, None, 2]),
-    }
-    compare(target, *problem(seed, rng), rng, **options)
-
-
 def problem(seed, rng):
     kernel, shapes = generate(seed)
     choices = {B: [1, 4], M: [1, 7, 32, 70], N: [1, 5, 16, 37], K: [0, 3, 32, 77, 300]}
     sizes = {dim: rng.choice(options) for dim, options in choices.items()}
     dynamic = [dim for dim in (B, M, K) if rng.random() < 0.6]
     inputs = [torch.randint(-9, 9, [sizes[d] for d in dims], dtype=torch.int32) for dims in shapes]
-    return kernel, sizes, dynamic, inputs
+    return Problem(kernel, sizes, dynamic, inputs)
 
 
-def compare(target, kernel, sizes, dynamic, inputs, rng, **options):
-    expected, found = ([x.clone() for x in inputs] for _ in range(2))
-    build(kernel, "interpreter", sizes, dynamic)(*expected)
-    compiled = build(kernel, target, sizes, dynamic, **options)
-    compiled(*found)
-    same(found, expected)
-    if rng.random() < 0.3:
-        views = [scattered_copy(x, rng) for x in inputs]
-        compiled(*views)
-        same(views, expected)
+@strays
+@pytest.mark.parametrize("seed", range(int(os.environ.get("GENERATED_KERNELS", 60))))
+def test_generated_kernel(seed):
+    rng = random.Random(seed)
+    on_cpu(problem(seed, rng), rng)
+
+
+@strays
+@pytest.mark.parametrize("seed", range(int(os.environ.get("GENERATED_KERNELS", 15))))
+def test_generated_kernel_on_a_simulated_gpu(seed):
+    rng = random.Random(seed)
+    simulated(problem(seed, rng), rng)

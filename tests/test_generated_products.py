@@ -9,13 +9,13 @@ import random
 
 import pytest
 import torch
-from helpers import K1, TORCH, B, K, M, N, build, same
+from differential import Problem, compare, gpu_options
+from helpers import K1, TORCH, B, K, M, N
 
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
 from wave_lang.errors import ConstraintError
 from wave_lang.kernel.lang.global_symbols import GLOBAL_ADDRESS_SPACE, SHARED_ADDRESS_SPACE
-from wave_lang.kernel.wave.scheduling.schedule import SchedulingType
 
 WISHES = [None, None, tkw.MMAType.F32_16x16x16_F16, tkw.MMAType.F32_32x32x8_F16, tkw.GenericDot()]
 
@@ -68,33 +68,28 @@ def generate(rng):
     return products, dims, [dtype] * 3 + [total]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("GENERATED_KERNELS", 20))))
-def test_generated_products(seed):
-    rng = random.Random(seed)
+def problem(seed, rng):
     kernel, dims, dtypes = generate(rng)
     sizes = {B: rng.choice([1, 3]), K1: rng.choice([8, 20, 32])}
     sizes |= {dim: rng.choice([1, 16, 48, 50, 96]) for dim in (M, N)} | {
         K: rng.choice([0, 64, 77, 192])
     }
     dynamic = [dim for dim in (B, M, K) if rng.random() < 0.4]
-    target = rng.choice(["gfx942", "gfx950", "gfx1201", "sm_80", "sm_90"])
-    options = {
-        "schedule": rng.choice(list(SchedulingType)),
-        "use_global_to_shared": rng.random() < 0.7,
-        "multi_buffer_count": rng.choice([None, None, 2]),
-    }
     inputs = [
         torch.randint(-3, 4, [sizes[dim] for dim in own]).to(TORCH[dtype])
         for own, dtype in zip(dims, dtypes, strict=True)
     ]
-    expected = [x.clone() for x in inputs]
-    build(kernel, "interpreter", sizes, dynamic)(*expected)
+    return Problem(kernel, sizes, dynamic, inputs)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("GENERATED_KERNELS", 20))))
+def test_generated_products(seed):
+    rng = random.Random(seed)
+    made, target = problem(seed, rng), rng.choice(["gfx942", "gfx950", "gfx1201", "sm_80", "sm_90"])
     try:
-        compiled = build(kernel, target, sizes, dynamic, **options)
+        compiled = compare(target, made, rng, **gpu_options(rng))
     except ConstraintError as error:
         assert "bytes of shared memory" in str(error)
-        compiled = build(kernel, "sm_90", sizes, dynamic)
-    compiled(*inputs)
-    same(inputs, expected)
+        compiled = compare("sm_90", made, rng)
     if seed % 4 == 0:
         assert "wave_products" in compiled.isa
