@@ -1,5 +1,7 @@
 import errno
+import os
 import pathlib
+import stat
 
 import pytest
 import torch
@@ -8,6 +10,8 @@ from helpers import N, build, elementwise, output_of, python, run
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
 from wave_lang.compiler import iree_compile
+from wave_lang.compiler.cache import CacheManager, key_of
+from wave_lang.errors import OptionError
 from wave_lang.kernel.wave.cache import reset_cache_manager
 
 
@@ -69,6 +73,8 @@ def test_a_folder_that_cannot_be_made_is_done_without(cache):
 
 def test_a_full_disk_leaves_nothing_behind(cache, monkeypatch):
     def write_half(path, data, write=pathlib.Path.write_bytes):
+        if path.parent != cache:
+            return write(path, data)
         write(path, data[: len(data) // 2])
         raise OSError(errno.ENOSPC, "No space left on device")
 
@@ -97,3 +103,65 @@ def test_eight_processes_fill_one_cache_and_a_ninth_only_reads_it(cache):
     assert [output_of(process) for process in processes] == ["40.0 False"] * 8
     assert len(list(cache.iterdir())) == 1
     assert output_of(python(script, "cannot compile")) == "40.0 False"
+
+
+def test_the_least_recently_used_entries_go_and_nothing_else(cache, monkeypatch):
+    monkeypatch.setenv("WAVE_CACHE_MAX_MB", "1")
+    manager, keys = CacheManager(), [key_of(str(n)) for n in range(6)]
+    cache.mkdir()
+    others = ["tuning.json", "mine.kernel", f"{keys[5]}.kernel", ".notes.0123456789abcdef.tmp"]
+    for name in others:
+        (cache / name).write_text("the user's")
+        os.utime(cache / name, (0, 0))
+    for age, key in enumerate(keys[:3]):
+        manager.store(key, age, bytes(300_000), False)
+        os.utime(cache / f"{key}.kernel", (age + 1, age + 1))
+    assert manager.load(keys[0], False) == (0, bytes(300_000))
+    manager.store(keys[3], 3, bytes(300_000), False)
+    manager.store(keys[4], 4, bytes(1 << 20), False)
+    assert {x.name for x in cache.iterdir()} == {*others, *(f"{keys[n]}.kernel" for n in (0, 2, 3))}
+
+
+def test_many_small_entries_stay_below_the_cap(cache, monkeypatch):
+    monkeypatch.setenv("WAVE_CACHE_MAX_MB", "1")
+    manager = CacheManager()
+    for n in range(300):
+        manager.store(key_of(str(n)), n, bytes(5000), False)
+        assert sum(x.stat().st_size for x in os.scandir(cache)) <= 1 << 20
+    assert len(os.listdir(cache)) > 200
+
+
+def test_a_cap_that_is_no_number(cache, monkeypatch):
+    monkeypatch.setenv("WAVE_CACHE_MAX_MB", "2G")
+    with pytest.raises(OptionError, match="WAVE_CACHE_MAX_MB is '2G'"):
+        scaled()
+
+
+def test_the_cache_is_private_whatever_the_umask(cache):
+    before = os.umask(0)
+    try:
+        CacheManager().store(key_of(""), 0, b"code", False)
+    finally:
+        os.umask(before)
+    assert [stat.S_IMODE(x.stat().st_mode) for x in (cache, *cache.iterdir())] == [0o700, 0o600]
+
+
+@pytest.mark.parametrize("fault", ["writable", "foreign", "link", "pipe"])
+def test_an_entry_that_others_could_have_made_is_not_used(fault, cache, tmp_path, monkeypatch):
+    manager, key, elsewhere = CacheManager(), key_of(""), tmp_path / "elsewhere"
+    manager.store(key, 0, b"theirs", False)
+    (entry,) = cache.iterdir()
+    with monkeypatch.context() as patch:
+        if fault == "writable":
+            entry.chmod(0o620)
+        elif fault == "foreign" and os.geteuid() == 0:
+            os.chown(entry, 12345, -1)
+        elif fault == "foreign":
+            patch.setattr(os, "geteuid", lambda: 12345)
+        else:
+            entry.rename(elsewhere)
+            entry.symlink_to(elsewhere) if fault == "link" else os.mkfifo(entry)
+        assert manager.load(key, False) is None
+    manager.store(key, 1, b"ours", False)
+    assert manager.load(key, False) == (1, b"ours")
+    assert not elsewhere.exists() or elsewhere.read_bytes().endswith(b"theirs")

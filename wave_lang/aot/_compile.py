@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import json
 import os
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from wave_lang._files import replacing
+from wave_lang._files import replacing, scratch_folder
 from wave_lang.aot._kernels import expand_kernels, layers_of
 from wave_lang.aot._lowering import lower_operations, refusal
 from wave_lang.aot._signature import ATTRIBUTE, LAYERS, Signature
@@ -84,12 +83,14 @@ def compile_module(module: Module, target: Target, output: Path) -> None:
     if module.uses(_CONTROL_FLOW.__contains__) and not any(_PREPROCESS in x for x in flags):
         # IREE's analysis of structured loops over tensors can crash it.
         flags.append(f"{_PREPROCESS}=builtin.module(util.func(convert-scf-to-cf))")
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         if "cpu" in target.facts and (only := executable_target(target.flags)):
-            flags += set_kernels_aside(module, only, Path(folder))
+            flags += set_kernels_aside(module, only, folder)
         try:
             _run_iree(module, flags, Path(folder, "model.mlirbc"), output)
         except CompileError as error:
+            if "was killed" in error.problem:
+                raise
             raise refusal(module, is_certain=False) or error from None
 
 

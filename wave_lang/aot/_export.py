@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from wave_lang._files import replacing
+from wave_lang._files import replacing, scratch_folder
 from wave_lang.aot.compiled_module import CompiledModule, ExportTargetDef, ImportPhase
 from wave_lang.aot.fx_programs import FxPrograms
 from wave_lang.aot.support.ir_utils import ModuleBuilderOptions
@@ -141,7 +140,7 @@ class ExportOutput:
             with replacing(save_to) as draft:
                 _compile.compile_module(self._module, chosen, draft)
             return None
-        with tempfile.TemporaryDirectory() as folder:
+        with scratch_folder() as folder:
             _compile.compile_module(self._module, chosen, path := Path(folder, "model.vmfb"))
             if save_to is None:
                 return memory_output(path.read_bytes())

@@ -1,6 +1,7 @@
 """Compiled kernels on disk. The cache only saves time: a fault in it is a miss, never an error.
 
 An entry is the SHA-256 of its key and of what follows, then one line of JSON, then the binary.
+It is code that will be run, so one that another user could have written is not read.
 """
 
 from __future__ import annotations
@@ -10,7 +11,10 @@ import functools
 import hashlib
 import json
 import os
+import re
+import stat
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +24,9 @@ from wave_lang.compiler import iree_compile
 from wave_lang.errors import OptionError
 
 _DIGEST_BYTES = 32
+_ENTRY = re.compile(r"[0-9a-f]{64}\.kernel")
+_DRAFT = re.compile(rf"\.{_ENTRY.pattern}\.[0-9a-f]{{16}}\.tmp")
+_DRAFT_SECONDS = 3600  # after which its writer must have been killed
 
 
 class Compiling:
@@ -34,6 +41,13 @@ os.register_at_fork(after_in_child=lambda: setattr(Compiling, "lock", threading.
 def is_set(name: str, default: bool) -> bool:
     value = os.environ.get(name)
     return default if not value else value.lower() not in ("0", "false", "off", "no")
+
+
+def _count(name: str, default: int, unit: str) -> int:
+    value = os.environ.get(name) or str(default)
+    if not value.isdecimal():
+        raise OptionError(f"{name} is {value!r}", f"give a number of {unit}")
+    return int(value)
 
 
 def folder() -> Path:
@@ -62,6 +76,45 @@ def _digest(key: str, content: bytes) -> bytes:
     return hashlib.sha256(key.encode() + content).digest()
 
 
+def _content_of(path: Path) -> bytes | None:
+    """Of an entry that is whole, and that only this user or root can have written."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        try:
+            status = os.fstat(descriptor)
+            is_private = status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o022
+            if not is_private or not stat.S_ISREG(status.st_mode):
+                return None
+            entry = os.read(descriptor, status.st_size)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return None
+    digest, content = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+    return content if digest == _digest(path.stem, content) else None
+
+
+def _trim(base: Path, most: int) -> None:
+    """Removes abandoned drafts, and the least recently used entries beyond `most` bytes."""
+    entries = []
+    for name in os.listdir(base):
+        with contextlib.suppress(OSError):
+            if _ENTRY.fullmatch(name) and (status := os.lstat(base / name)).st_uid == os.geteuid():
+                entries.append((status.st_mtime_ns, status.st_size, name))
+            elif _DRAFT.fullmatch(name) and (
+                time.time() - os.lstat(base / name).st_mtime > _DRAFT_SECONDS
+            ):
+                os.unlink(base / name)
+    total = sum(size for _, size, _ in entries)
+    for _, size, name in sorted(entries):
+        if total <= most:
+            break
+        total -= size
+        # Only the checksum shows that it is no saved kernel with a name like an entry's.
+        if _content_of(base / name) is not None:
+            (base / name).unlink(missing_ok=True)
+
+
 def is_cache_enabled() -> bool:
     return is_set("WAVE_CACHE_ON", True)
 
@@ -78,23 +131,34 @@ class CacheManager:
         self.session_cache: dict[str, bytes] = {}
         self.cache_hits = self.cache_misses = 0
         self._default_folder = folder()
+        self._room = 0
+        """The bytes that may be stored before the folder is measured again."""
 
     def _remember(self, key: str, content: bytes) -> None:
-        limit = os.environ.get("WAVE_CACHE_LIMIT") or "16"
-        if not limit.isdecimal():
-            raise OptionError(f"WAVE_CACHE_LIMIT is {limit!r}", "give a number of kernels")
+        limit = _count("WAVE_CACHE_LIMIT", 16, "kernels")
         self.session_cache.pop(key, None)
         self.session_cache[key] = content
-        for oldest in list(self.session_cache)[: -int(limit) or None]:
+        for oldest in list(self.session_cache)[: -limit or None]:
             self.session_cache.pop(oldest, None)
 
     def _read(self, key: str) -> bytes | None:
-        try:
-            entry = (self.base_dir / f"{key}.kernel").read_bytes()
-        except OSError:
-            return None
-        digest, content = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
-        return content if digest == _digest(key, content) else None
+        if content := _content_of(path := self.base_dir / f"{key}.kernel"):
+            with contextlib.suppress(OSError):
+                os.utime(path, follow_symlinks=False)
+        return content
+
+    def _write(self, key: str, content: bytes) -> None:
+        cap = _count("WAVE_CACHE_MAX_MB", 1024, "megabytes") << 20
+        size = _DIGEST_BYTES + len(content)
+        self.base_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if size > cap:
+            return
+        if size > self._room:
+            self._room = max(cap // 64, size)
+            _trim(self.base_dir, cap - self._room)
+        self._room -= size
+        with replacing(self.base_dir / f"{key}.kernel", private=True) as draft:
+            draft.write_bytes(_digest(key, content) + content)
 
     def load(self, key: str, counted: bool) -> tuple[Any, bytes] | None:
         if not is_cache_enabled() or is_set("WAVE_ALWAYS_COMPILE", False):
@@ -116,9 +180,7 @@ class CacheManager:
         if counted:
             self._remember(key, content)
         with contextlib.suppress(OSError):
-            self.base_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with replacing(self.base_dir / f"{key}.kernel") as draft:
-                draft.write_bytes(_digest(key, content) + content)
+            self._write(key, content)
 
 
 _manager: CacheManager | None = None

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import importlib.util
 import os
+import signal
 import subprocess
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from wave_lang._files import scratch_folder
 from wave_lang.errors import CompileError
 
 
@@ -28,18 +29,23 @@ def version() -> str:
 
 
 def compile_to(output: Path, source: bytes, flags: Sequence[str], what: str) -> None:
-    with tempfile.NamedTemporaryFile(suffix=".mlir") as file:
-        file.write(source)
-        file.flush()
-        compile_file(output, Path(file.name), flags, what)
+    with scratch_folder() as folder:
+        (file := folder / "source.mlir").write_bytes(source)
+        compile_file(output, file, flags, what)
 
 
 def compile_file(output: Path, source: Path, flags: Sequence[str], what: str) -> None:
     command = [_package() / "_mlir_libs" / "iree-compile", source, *flags, "-o", output]
     # Its linker's files go where an interrupted compile does not leave them.
-    with tempfile.TemporaryDirectory() as folder:
-        environment = {**os.environ, "TMPDIR": folder}
+    with scratch_folder() as folder:
+        environment = {**os.environ, "TMPDIR": str(folder)}
         done = subprocess.run(list(map(str, command)), capture_output=True, env=environment)
+    if -done.returncode in (signal.SIGKILL, signal.SIGTERM):
+        raise CompileError(
+            f"IREE's compiler was killed by {signal.Signals(-done.returncode).name} "
+            f"while it compiled {what}",
+            "try again; if the system did it, there was too little memory",
+        )
     if done.returncode:
         lines = done.stderr.decode(errors="replace").splitlines()
         lines = [line for line in lines if not line.startswith(("NOTE: ", "WARNING: "))]
@@ -48,8 +54,8 @@ def compile_file(output: Path, source: Path, flags: Sequence[str], what: str) ->
 
 
 def vmfb_of(text: str, flags: Sequence[str], what: str) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        compile_to(output := Path(folder, "output"), text.encode(), flags, what)
+    with scratch_folder() as folder:
+        compile_to(output := folder / "output", text.encode(), flags, what)
         return output.read_bytes()
 
 
@@ -60,10 +66,10 @@ def compile_executable(text: str, flags: Sequence[str], what: str) -> bytes:
 
 def intermediates_of(text: str, flags: Sequence[str], what: str, *more: str) -> dict[str, bytes]:
     """LLVM's IR, the assembly and the object, by file name, and `more` of IREE's dumps."""
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         dump = [f"--iree-hal-dump-executable-{x}-to={folder}" for x in ("intermediates", *more)]
         compile_executable(text, [*flags, *dump], what)
-        return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+        return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def assembly_of(text: str, flags: Sequence[str], what: str) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wave_lang._files import replacing
+from wave_lang._files import replacing, scratch_folder
 from wave_lang.errors import ArgumentError, LoadError, OptionError
 from wave_lang.launch import runtime
 from wave_lang.runtime.device import Device, get_device_from_torch
@@ -203,7 +202,7 @@ def _compile(source: bytes, device: Device) -> bytes:
     from wave_lang.bindings.module import Module
 
     module = Module(parse(source, ir.Context(), "the source"))
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         target = _target.choose(getattr(device._machine, "name", "cpu"))
         _compile.compile_module(module, target, path := Path(folder, "module.vmfb"))
         return path.read_bytes()
