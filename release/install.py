@@ -1,0 +1,86 @@
+"""Installs the last commit as a wheel, an sdist and a git URL, and runs the main job with each.
+
+It uses the oldest dependencies that pyproject.toml allows, or the newest, or each in turn.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import tomllib
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+VERSIONS = """
+import importlib.metadata, sys, wave_lang
+assert wave_lang.__file__.startswith(sys.prefix), wave_lang.__file__
+print("Python", sys.version.split()[0], *(f"{x} {importlib.metadata.version(x)}" for x in sys.argv[1:]))
+"""
+FLOORS = dict(re.match(r"([\w-]+)>=([\d.]+)", x).groups() for x in PROJECT["dependencies"])
+
+
+def run(*command: object, cwd: Path) -> str:
+    environment = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
+    environment["WAVE_CACHE_ON"] = "0"
+    done = subprocess.run(
+        list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True
+    )
+    if done.returncode:
+        sys.exit(f"{done.stdout}{done.stderr}\nThis failed: {' '.join(done.args)}")
+    return done.stdout
+
+
+def check(python: str, pins: list[str], folder: Path) -> None:
+    def own(*command: object) -> str:
+        return run(folder / "venv/bin" / str(command[0]), *command[1:], cwd=folder)
+
+    clone, dist = folder / "clone", folder / "dist"
+    for old in (clone, dist):
+        shutil.rmtree(old, ignore_errors=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    run("git", "clone", ROOT, clone, cwd=folder)
+    run(python, "-m", "venv", "venv", cwd=folder)
+    own("pip", "install", "build")
+    own("python", "-m", "build", "--outdir", dist, clone)
+    job = shutil.copy(clone / "examples/semantic_search.py", folder)
+    sources = {
+        "wheel": next(dist.glob("*.whl")).as_uri(),
+        "sdist": next(dist.glob("*.tar.gz")).as_uri(),
+        "git": f"git+{clone.as_uri()}",
+    }
+    for form, url in sources.items():
+        own("pip", "uninstall", "--yes", PROJECT["name"])
+        own("pip", "install", f"{PROJECT['name']}[examples] @ {url}", *pins)
+        own("wave-lang", "--help")
+        output = own("python", job)
+        if not re.search(r"^ +0\.\d+  Tiling a loop", output, re.MULTILINE):
+            sys.exit(f"{output}\nThe job did not rank the sentences.")
+        own("wave-lang", "inspect", "minilm.vmfb")
+        print(f"{form}: {own('python', '-c', VERSIONS, *FLOORS).strip()}")
+        print(" ", re.search("Largest difference.*", output)[0], flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--oldest", metavar="PYTHON", help="with the oldest dependencies")
+    parser.add_argument("--newest", metavar="PYTHON", help="with the newest")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="for the environments")
+    args = parser.parse_args()
+    if not (args.oldest or args.newest):
+        parser.error("give --oldest, --newest or both")
+    pins = {"oldest": [f"{name}=={floor}" for name, floor in FLOORS.items()], "newest": []}
+    for end in pins:
+        if given := getattr(args, end):
+            python = shutil.which(given) or parser.error(f"there is no {given}")
+            with tempfile.TemporaryDirectory() as folder:
+                check(os.path.abspath(python), pins[end], Path(args.keep or folder, end).resolve())
+
+
+if __name__ == "__main__":
+    main()
