@@ -43,7 +43,7 @@ class Formula {
 
  private:
   enum { kNumber, kFact, kAdd, kMul, kFloorDiv, kMod, kMin, kMax, kLess, kEqual, kSelect };
-  static constexpr int kMostDepth = 128;
+  static constexpr int kMostDepth = 1024;  // enough for the deepest that the front end takes
 
   static int64_t floor_divide(int64_t a, int64_t b) {
     if (b == 0 || b == -1) return b ? -a : a;

@@ -137,3 +137,10 @@ def test_the_bundle_builds_and_runs(tmp_path):
     command = [sys.executable, bundle, "--target", "vulkan", "--rounds", "1"]
     printed = subprocess.check_output(command, text=True, cwd=tmp_path, timeout=300)
     assert "1 passed, 0 failed" in printed and "x PyTorch" in printed
+
+
+@pytest.mark.parametrize("whole", [tkl.i8, tkl.i64])
+def test_a_truth_becomes_an_integer_and_then_a_float(whole):
+    kernel = elementwise(lambda x: tkw.cast(tkw.cast(x > 0, whole), tkl.f32), tkl.f32, tkl.f32)
+    out = run(build(kernel, "vulkan", {N: 2}), torch.tensor([3.0, -3.0]), shape=2)
+    assert out.tolist() == [-1, 0]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import fx
 
 from wave_lang.errors import ConstraintError, KernelError
+from wave_lang.frontend import limits
 from wave_lang.frontend.tiling import Tiling
 from wave_lang.frontend.tracer import Trace
 from wave_lang.ir import index, ops
@@ -44,6 +45,7 @@ def check(kernel: Kernel, trace: Trace, tiling: Tiling) -> None:
                     "give it a size of at least 1 that is known when compiling",
                     buffer.location,
                 )
+    limits.check_sizes(kernel)
     _check_lane_widths(kernel, trace, tiling)
     _check_partial_results(kernel)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
 from typing import Any, TypeAlias
@@ -12,6 +12,7 @@ import sympy
 
 from wave_lang._location import Location, caller
 from wave_lang.errors import ConstraintError, MissingSymbolError, UnsupportedError
+from wave_lang.frontend import limits
 from wave_lang.ir import index
 from wave_lang.ir.index import ONE, Expr
 
@@ -94,14 +95,24 @@ class Resolver:
         """A numerator and a denominator. `bound` gives the values of local symbols."""
         self._at, self._open = at or caller(), []
         self._bound = {**self.set_symbols, **(bound or {})}
-        return self._fraction(value)
+        try:
+            return self._fraction(value)
+        except RecursionError:
+            raise limits.too_deep(self._at) from None
 
     def index(
         self, value: Any, at: Location | None = None, bound: Mapping[str, Expr] | None = None
     ) -> Expr:
         """The value, rounded down."""
         top, bottom = self.fraction(value, at, bound)
-        return top // bottom
+        result = top // bottom
+        if not all(-(2**63) <= n < 2**63 for n in (result.offset, *(n for _, n in result.terms))):
+            raise NotAnIndexError(
+                "multiplied out, an expression has a number of more than 64 bits",
+                "make it smaller, or multiply tiles, which wrap",
+                self._at,
+            )
+        return result
 
     def count(self, value: Any, what: str, at: Location | None) -> int:
         """A whole number of at least 1 that must be known when compiling."""
@@ -178,7 +189,19 @@ class Resolver:
         self._open.pop()
         return result
 
+    def _product(self, factors: Iterable[Expr]) -> Expr:
+        total = ONE
+        for factor in factors:
+            if len(total.terms) * len(factor.terms) > limits.EXPRESSION_FACTORS:
+                raise limits.too_long(self._at)
+            total = limits.bounded(total * factor, self._at)
+        return total
+
     def _fraction(self, value: Any) -> Fraction:
+        top, bottom = self._converted(value)
+        return limits.bounded(top, self._at), limits.bounded(bottom, self._at)
+
+    def _converted(self, value: Any) -> Fraction:
         if isinstance(value, sympy.Symbol):
             return self._symbol(value)
         if isinstance(value, numbers.Rational) and abs(int(value.numerator)) < 2**63:
@@ -191,13 +214,19 @@ class Resolver:
             result = index.ZERO
             for choice, condition in reversed(value.args):
                 result = index.select(self._whole(condition), self._whole(choice), result)
+                limits.bounded(result, self._at)
             return result, ONE
         if isinstance(value, sympy.Pow) and (power := self.expand(value.exp)).is_Integer:
-            top, bottom = (index.product([x] * abs(power)) for x in self._fraction(value.base))
+            if abs(power) > limits.POWER:
+                raise limits.too_long(self._at)
+            top, bottom = (self._product([x] * abs(power)) for x in self._fraction(value.base))
             return (top, bottom) if power >= 0 else (bottom, top)
-        if type(value) in _RULES:
+        if type(value) in _RULES or type(value) is sympy.Mul:
             try:
-                return _RULES[type(value)](*map(self._fraction, value.args))
+                parts = list(map(self._fraction, value.args))
+                if type(value) is sympy.Mul:
+                    return self._product(x[0] for x in parts), self._product(x[1] for x in parts)
+                return _RULES[type(value)](*parts)
             except NotAnIndexError:
                 pass  # ceiling(sqrt(N)), say, which is still whole once N has a value
         is_symbolic = isinstance(value, sympy.Basic) and not value.is_Rational
@@ -241,9 +270,16 @@ def _truth(a: Fraction) -> Expr:
     return a[0] if low >= 0 and high <= 1 else 1 - index.equal(a[0], 0)
 
 
+def all_of(truths: Iterable[Expr]) -> Expr:
+    """Their product. Each negation would double its terms, so past a few it becomes one atom."""
+    total = ONE
+    for truth in truths:
+        total *= index.less(0, truth) if len(total.terms) > 32 and truth.offset else truth
+    return total
+
+
 _RULES: dict[type, Callable[..., Fraction]] = {
     sympy.Add: lambda *args: reduce(_add, args),
-    sympy.Mul: lambda *args: (index.product(a[0] for a in args), index.product(a[1] for a in args)),
     sympy.floor: lambda a: (a[0] // a[1], ONE),
     sympy.ceiling: _ceiling,
     sympy.Mod: _common(Expr.__mod__),
@@ -257,7 +293,7 @@ _RULES: dict[type, Callable[..., Fraction]] = {
     sympy.Eq: lambda a, b: (_equal(a, b), ONE),
     sympy.Ne: lambda a, b: (1 - _equal(a, b), ONE),
     sympy.Not: lambda a: (1 - _truth(a), ONE),
-    sympy.And: lambda *args: (index.product(map(_truth, args)), ONE),
+    sympy.And: lambda *args: (all_of(map(_truth, args)), ONE),
     sympy.Or: lambda *args: (reduce(index.maximum, map(_truth, args)), ONE),
     sympy.ITE: lambda c, a, b: (index.select(c[0], a[0], b[0]), ONE),
 }

@@ -12,6 +12,7 @@ from torch import fx
 
 from wave_lang._location import Location
 from wave_lang.errors import ConstraintError, MissingSymbolError, UnsupportedError
+from wave_lang.frontend import limits
 from wave_lang.frontend.constraints import (
     Constraint,
     GridConstraint,
@@ -293,7 +294,14 @@ class Tiling:
 
     def _count(self, constraint: WorkgroupConstraint | WaveConstraint | TilingConstraint) -> int:
         what = f"the tile size in the {type(constraint).__name__} of {constraint.dim}"
-        return self.resolver.count(_size(constraint), what, constraint._location)
+        size = self.resolver.count(_size(constraint), what, constraint._location)
+        if size > limits.TILE:
+            raise ConstraintError(
+                f"{what} is {size:,}, and the limit is 2**62",
+                "make it smaller",
+                constraint._location,
+            )
+        return size
 
     def _dimension(
         self, name: str, trace: Trace, dynamic: Collection[str], largest: Mapping[str, int]

@@ -16,9 +16,10 @@ from torch.fx import Graph, Node
 
 from wave_lang._location import Location, caller
 from wave_lang.errors import DTypeError, KernelError, ShapeError, UnsupportedError
+from wave_lang.frontend import limits
 from wave_lang.frontend.annotations import KernelBufferUsage, checked_dims
 from wave_lang.frontend.placement import base, shifted
-from wave_lang.frontend.symbols import NotAnIndexError, Resolver, dim_name
+from wave_lang.frontend.symbols import NotAnIndexError, Resolver, all_of, dim_name
 from wave_lang.frontend.threads import LANE, Threads
 from wave_lang.ir import dtypes, encodings, functions, index, ops
 from wave_lang.ir.dtypes import DataType
@@ -174,10 +175,13 @@ class Trace:
         self.lane_widths: list[tuple[Node, Any]] = []
         """The accesses that state their `elements_per_thread`."""
         self._tile_variables: dict[str, Node] = {}
+        self._operations = 0
         self.threads = Threads(self)
 
     def add(self, op: ops.Op, *operands: Node) -> Node:
         self.builder.location = caller()
+        self._operations += 1
+        limits.check_trace(self._operations, len(self.builder.regions) - 1 + len(self.conditions))
         if self._tile_variables:
             op, operands = self._with_tile_variables(op, operands)
         elif self.threads.are_named:
@@ -202,7 +206,7 @@ class Trace:
         if isinstance(op, ops.Access):
             own = {*op.dims, *(LANE for x in operands if LANE in type_of(x).dims)}
             applying = (c for c in self.conditions if op.writes or self._dims_in(c) <= own)
-            op = replace(op, when=index.product([op.when, *applying]))
+            op = replace(op, when=all_of([op.when, *applying]))
         for name in sorted(op.variables & self._tile_variables.keys()):
             tile = self._tile_variables[name]
             allowed = (*op.dims, LANE) if isinstance(op, ops.Access) else ()
@@ -249,6 +253,7 @@ class Trace:
     @contextmanager
     def region(self) -> Iterator[Graph]:
         """A body. Symbols that are set in it get their old values back at its end."""
+        limits.check_trace(self._operations, len(self.builder.regions) + len(self.conditions))
         with self.builder.region() as body, self.resolver.as_if(self.resolver.set_symbols):
             yield body
 

@@ -79,6 +79,9 @@ def cast(code: Code, x: Value, source: DataType, target: DataType) -> Value:
         else:
             name = "truncf" if source == dtypes.f64 else "extf"
         return rounded(code, code.convert(name, x, element), target)
+    if source == dtypes.i1 != target:
+        # An `extsi` would be folded into a later `sitofp`, and Vulkan has none from i1.
+        return code.select(x, code.constant(-1, element, x.lanes), 0)
     if dtypes.is_float(source):
         source = dtypes.i64 if target == dtypes.i1 else target
         x = _saturated(code, x, source)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from wave_lang.frontend.limits import check_for_interpreter
 from wave_lang.ir import dtypes, index
 from wave_lang.ir.encodings import nearest
 from wave_lang.ir.graph import type_of, walk
@@ -25,6 +26,7 @@ def interpret(
     kernel: Kernel, arguments: Mapping[str, Any], sizes: Mapping[str, int]
 ) -> dict[str, Tensor]:
     """The new contents of each written parameter, as differentiable functions of the arguments."""
+    check_for_interpreter(kernel)
     tensors = {
         p.name: nearest(torch.as_tensor(arguments[p.name], dtype=dtypes.to_torch(p.dtype)), p.dtype)
         for p in kernel.parameters
