@@ -139,10 +139,10 @@ def main():
         print(
             f"  front end: {results['Wave']['front s'] / results['ours']['front s']:.1f}x as fast"
         )
-        for target in ("gfx950", "gfx1201", "sm_80", "sm_90"):
+        for target in ("gfx950", "gfx1201", "sm_80", "sm_90", "sm_90a"):
             report = compile_kernel(name, target)[0].report()
             used = f"{report.registers} registers, {report.spills} spills"
-            conflicts = max(report.bank_conflicts.values())
+            conflicts = max(report.bank_conflicts.values(), default=1)
             print(f"  {target}: {used}, {report.shared_bytes} bytes, conflicts {conflicts:.2f}")
 
 

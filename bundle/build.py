@@ -25,17 +25,23 @@ from wave_lang.library.gemms import Gemm, grouped_workgroups
 
 ROOT = Path(__file__).parents[1]
 sys.path.append(str(ROOT / "tests"))
+import hopper_cases  # noqa: E402
 from template_cases import CASES, OURS, Library  # noqa: E402
 
-TARGETS = ["gfx942", "gfx950", "gfx1201", "sm_80", "sm_90"]
+TARGETS = ["gfx942", "gfx950", "gfx1201", "sm_80", "sm_90", "sm_90a"]
 MMA = MMAType.F32_16x16x16_F16
 # Tiles, waves and copies of each shared tile. The runner reports each, and then the best.
 GEMM_TILINGS = [
     ((128, 128, 32), (2, 2), 4),
     ((128, 128, 64), (2, 2), 2),
     ((128, 256, 64), (4, 2), None),
+    ((128, 256, 64), (4, 2), 4),
 ]
-ATTENTION_TILES = [(64, 64), (128, 64)]
+ATTENTION_TILES = [(64, 64), (128, 64), (128, 128)]
+HOPPER_CASES = {
+    f"hopper {name}": case
+    for name, (case, _) in (hopper_cases.CASES | hopper_cases.LIBRARY_CASES).items()
+}
 
 
 class Recorder(Library):
@@ -63,7 +69,8 @@ class Recorder(Library):
                 compiled = wave_compile(options, kernel, schedule)
                 compiled(*copies(before))  # which adds the variant for these strides
                 compiled.save(self.folder / f"{stem}.{target}")
-            self.calls.append({"name": f"{self.case}, {options.schedule.name}", "file": stem})
+            name = f"{self.case}, {options.schedule.name}"
+            self.calls.append({"name": name, "file": stem, "targets": self.targets})
 
         return call
 
@@ -76,7 +83,13 @@ def timed_kernels():
                 [size] * 3, MMA, tiles, waves, output_dtype=tkl.f16, more=grouped_workgroups(8)
             )
             options = {"subs": form.subs(), "multi_buffer_count": copies}
-            yield "gemm", [size] * 3, f"{tiles}", form.kernel(), options
+            yield (
+                "gemm",
+                [size] * 3,
+                f"{tiles} x{copies}" if copies else f"{tiles}",
+                form.kernel(),
+                options,
+            )
     for heads, tokens, depth in ((2, 256, 64), (8, 1024, 64), (32, 4096, 64), (32, 4096, 128)):
         for queries, keys in ATTENTION_TILES:
             shape = AttentionShape(
@@ -102,10 +115,12 @@ def main():
         folder = Path(name)
         (data := folder / "data").mkdir()
         recorder, benchmarks = Recorder(data, args.targets), []
-        for recorder.case in (case for case in CASES if any(word in case for word in args.only)):
+        cases = CASES | (HOPPER_CASES if "sm_90a" in args.targets else {})
+        for recorder.case in (case for case in cases if any(word in case for word in args.only)):
             print(recorder.case, flush=True)
             torch.manual_seed(0)
-            CASES[recorder.case](recorder)
+            recorder.targets = ["sm_90a"] if recorder.case in HOPPER_CASES else args.targets
+            cases[recorder.case](recorder)
         for kind, sizes, label, kernel, options in timed_kernels():
             if any(word in f"{kind} {sizes}" for word in args.only):
                 print(kind, sizes, label, flush=True)

@@ -70,47 +70,48 @@ def compare(benchmark, path, device, rounds):
     times = [(seconds(ours, device, calls), seconds(peer, device, calls)) for _ in range(rounds)]
     ratio, own = statistics.median(b / a for a, b in times), statistics.median(a for a, _ in times)
     speed = f"{own * 1e6:10.1f} us {operations / own / 1e12:7.1f} TFLOPS"
-    print(f"  {benchmark['label']:<18}{speed} {ratio:5.2f}x", flush=True)
+    print(f"  {benchmark['label']:<20}{speed} {ratio:5.2f}x", flush=True)
     return ratio
+
+
+def run_target(folder, target, rounds):
+    """Returns the number of tests that failed."""
+    device = "cpu" if target == "vulkan" else "cuda"
+    card = torch.cuda.get_device_name() if device == "cuda" else ""
+    print(target, card, f"torch {torch.__version__}")
+    index, failures = json.loads((folder / "index.json").read_text()), 0
+    tests = [test for test in index["tests"] if target in test["targets"]]
+    for test in tests:
+        problem = problem_in(test, folder, target, device)
+        print(f"FAILED {test['name']}\n{problem}" if problem else f"ok {test['name']}", flush=True)
+        failures += bool(problem)
+    print(f"{len(tests) - failures} passed, {failures} failed")
+    for work, group in itertools.groupby(
+        index["benchmarks"], lambda x: f"{x['kind']} {x['sizes']}"
+    ):
+        paths = [(x, path) for x in group if (path := folder / f"{x['file']}.{target}").exists()]
+        if paths:
+            print(work)
+            print(f"  best: {max(compare(*x, device, rounds) for x in paths):.2f}x PyTorch")
+    return failures
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--target", help="the default is that of the GPU that PyTorch sees")
+    parser.add_argument("--target", help="the default is the GPU's own, and then sm_90a on Hopper")
     parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
     if (target := args.target or drivers.visible_target()) is None:
         sys.exit("PyTorch sees no GPU that there is a target for")
-    device = "cpu" if target == "vulkan" else "cuda"
-    print(
-        target,
-        torch.cuda.get_device_name() if device == "cuda" else "",
-        f"torch {torch.__version__}",
-    )
+    targets = [target]
+    if not args.target and "sm_90a" in drivers.targets_for(torch.cuda.current_device()):
+        targets.append("sm_90a")
     with tempfile.TemporaryDirectory() as name, zipfile.ZipFile(Path(__file__).parent) as archive:
         archive.extractall(name, [x for x in archive.namelist() if x.startswith("data/")])
         folder = Path(name, "data")
-        if not any(folder.glob(f"*.{target}")):
+        if not (built := [x for x in targets if any(folder.glob(f"*.{x}"))]):
             sys.exit(f"the bundle has nothing for {target}; build it with --targets {target}")
-        index, failures = json.loads((folder / "index.json").read_text()), 0
-        for test in index["tests"]:
-            problem = problem_in(test, folder, target, device)
-            print(
-                f"FAILED {test['name']}\n{problem}" if problem else f"ok {test['name']}", flush=True
-            )
-            failures += bool(problem)
-        print(f"{len(index['tests']) - failures} passed, {failures} failed")
-        for work, group in itertools.groupby(
-            index["benchmarks"], lambda x: f"{x['kind']} {x['sizes']}"
-        ):
-            paths = [
-                (x, path) for x in group if (path := folder / f"{x['file']}.{target}").exists()
-            ]
-            if paths:
-                print(work)
-                print(
-                    f"  best: {max(compare(*x, device, args.rounds) for x in paths):.2f}x PyTorch"
-                )
+        failures = sum(run_target(folder, x, args.rounds) for x in built)
     sys.exit(bool(failures))
 
 

@@ -1,6 +1,7 @@
 """Saved kernels, and launches through the drivers of GPUs."""
 
 import ctypes
+import json
 import re
 import zipfile
 from contextlib import nullcontext
@@ -85,6 +86,27 @@ def test_format_1_still_opens(card):
     assert card.calls[-2] == "cuLaunchKernel" and b".entry wave_scale(" in card.image
 
 
+def test_format_2_still_opens(card):
+    """The file is never made again. It holds `gemm(tkl.f16)`, with M, N and K dynamic."""
+    kernel, card.tensors = load_kernel(DATA / "format-2.sm_90a.kernel"), 3
+    a, b = torch.ones(70, 48).half(), torch.ones(40, 48).half()
+    run(kernel, a, b, shape=(70, 40))
+    assert b"wgmma.mma_async" in card.image and b"tensor_map_1[128]" in card.image
+    assert [x[2:6] for x in card.maps] == [
+        (a.data_ptr(), (48, 70), (96,), (32, 64)),
+        (b.data_ptr(), (48, 40), (96,), (32, 64)),
+    ]
+    run(kernel, a[:, :0], b[:, :0], shape=(70, 40))
+    assert b"tensor_map" not in card.image and len(card.maps) == len(card.launches) == 2
+
+
+def test_only_hopper_needs_format_2(tmp_path):
+    for target, version in (("sm_90", 1), ("sm_90a", 2)):
+        build(scale, target, {M: 4, N: 4}).save(tmp_path / target)
+        fields = json.loads(zipfile.ZipFile(tmp_path / target).read("kernel.json"))
+        assert (fields["format"], "maps" in fields["variants"][0]) == (version, version == 2)
+
+
 def test_a_gpu_kernel_refuses_cpu_tensors():
     kernel = wave_compile(WaveCompileOptions(dynamic_symbols=[M, N], target="gfx942"), scale)
     with pytest.raises(
@@ -113,6 +135,7 @@ class Card:
 
     def __init__(self):
         self.calls, self.image, self.launches, self.status, self.count = [], b"", [], 0, 0
+        self.tensors, self.maps, self.passed_maps = 2, [], 0
 
     def __getattr__(self, name):
         pointer, number = ctypes.c_void_p, ctypes.c_uint
@@ -126,6 +149,12 @@ class Card:
                 [pointer, *[number] * 7, pointer, ctypes.POINTER(pointer), pointer],
                 self._launch,
             ),
+            "TensorMapEncodeTiled": (
+                [pointer, number, number, pointer]
+                + [ctypes.POINTER(x) for x in [ctypes.c_uint64] * 2 + [number] * 2]
+                + [number] * 4,
+                self._encode,
+            ),
         }.get(re.sub("^(cu|hipModule(?=Launch)|hip)", "", name), ([], lambda: None))
 
         def entry(*values):
@@ -138,10 +167,18 @@ class Card:
         untyped.argtypes, untyped.kept = None, kept
         return untyped
 
+    def _encode(self, place, kind, rank, address, sizes, strides, box, steps, *modes):
+        """A map is its number in the list."""
+        assert place % 64 == 0
+        ctypes.memset(place, len(self.maps), 128)
+        arrays = sizes[:rank], strides[: rank - 1], box[:rank], steps[:rank]
+        self.maps.append((kind, rank, address, *map(tuple, arrays), *modes))
+
     def _launch(self, function, *rest):
         *shape, stream, places, extra = rest
         assert (function, stream, extra) == (self.FUNCTION, self.STREAM, None)
-        kinds = [ctypes.c_uint64] * 2 + [ctypes.c_uint32] * self.count
+        kinds = [ctypes.c_uint64] * self.tensors + [ctypes.c_uint32] * self.count
+        kinds += [ctypes.c_uint8] * self.passed_maps
         self.launches.append(
             (shape, [kind.from_address(places[i]).value for i, kind in enumerate(kinds)])
         )
@@ -185,6 +222,40 @@ def test_a_launch_passes_what_the_code_takes_on_the_current_stream(card, target)
     card.status = 700
     with pytest.raises(errors.LaunchError, match="wave_scale with status 700"):
         kernel(x, 1.0, out)
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_launch_on_hopper_passes_tensor_maps(card, is_saved, tmp_path):
+    options = WaveCompileOptions(dynamic_symbols=[M, N, K], target="sm_90a")
+    kernel = compiled = wave_compile(options, gemm(tkl.f16))
+    if is_saved:
+        compiled.save(tmp_path / "gemm")
+        kernel = load_kernel(tmp_path / "gemm")
+    declared = re.findall(r"\.param (\.u64|\.b32|\.align 64 \.b8 \w+\[128\])", compiled.isa)
+    card.tensors, card.count, card.passed_maps = 3, 6, 2
+    assert declared == [".u64"] * 3 + [".b32"] * 6 + [
+        f".align 64 .b8 tensor_map_{i}[128]" for i in (0, 1)
+    ]
+
+    (a, other, b), c = torch.randn(3, 72, 40).half(), torch.empty(72, 72)
+    for left in (a, other, a):  # the later calls take a shortcut
+        kernel(left, b, c)
+        (workgroups, *shape), values = card.launches[-1]
+        tensors, maps = {"a": left, "b": b, "c": c}, [card.maps[i] for i in values[9:]]
+        simulate(compiled.asm, tensors, ["c"], values[3:9], (workgroups, 1), False, maps)
+        close(c, left.float() @ b.float().T)
+    assert shape == [1, 1, 128, 1, 1, compiled.report().shared_bytes] and len(card.maps) == 3
+
+
+@pytest.mark.parametrize(
+    ("capability", "targets"),
+    [((8, 9), "sm_80"), ((9, 0), "sm_90 sm_80 sm_90a"), ((10, 0), "sm_90 sm_80")],
+)
+def test_hoppers_code_runs_only_there_and_is_never_the_default(capability, targets, monkeypatch):
+    found = SimpleNamespace(major=capability[0], minor=capability[1])
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: found)
+    monkeypatch.setattr(torch.version, "hip", None)
+    assert drivers.targets_for.__wrapped__(0) == tuple(targets.split())
 
 
 def test_a_repeated_launch_still_checks_what_may_differ(card):

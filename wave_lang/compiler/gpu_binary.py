@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -24,9 +25,11 @@ from wave_lang.targets.executable import Executable, without_host
 from wave_lang.targets.gpu import pictures
 from wave_lang.targets.gpu.allocation import Crowded
 from wave_lang.targets.gpu.banks import conflicts
+from wave_lang.targets.gpu.boxes import BoxMap, maps_of
 from wave_lang.targets.gpu.emit import emit
 from wave_lang.targets.gpu.fit import for_gpu
 from wave_lang.targets.gpu.hardware import Gpu, byte_size, gpu_named
+from wave_lang.targets.gpu.hopper import with_map_parameters
 from wave_lang.targets.gpu.kernel import GpuKernel
 from wave_lang.targets.gpu.manual import check_tags, schedule_file
 from wave_lang.targets.gpu.schedule import Scheduling
@@ -42,6 +45,9 @@ class Settings:
     scheduling: Scheduling | None = None
     """None leaves it to the compiler."""
     is_simulated: bool = False
+
+    def without_maps(self) -> Settings:
+        return replace(self, gpu=replace(self.gpu, copies_boxes=False))
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,8 @@ class GpuBinary:
     tensors: list[bool]
     """Whether each is written."""
     waits: bool
+    maps: list[dict[str, Any]] = field(default_factory=list)
+    """The fields of each `drivers.TensorMap` that a launch passes."""
     mlir: str = field(default="", repr=False)
     schedule: str = field(default="", repr=False)
     pictures: str = field(default="", repr=False)
@@ -82,11 +90,20 @@ def _through_passes(kernel: GpuKernel, settings: Settings) -> GpuKernel:
         [settings.scheduling] if settings.scheduling else [Scheduling("PREFETCH"), Scheduling()]
     )
     check_tags(kernel, choices[0].manual)
+
+    def attempt(gpu: Gpu, scheduling: Scheduling, halvings: int) -> GpuKernel:
+        passes = gpu_passes(gpu, scheduling, asynchronous, options.minimize_shared_allocs, halvings)
+        printed = options.print_ir_before, options.print_ir_after
+        return run_passes(replace(kernel, gpu=gpu), passes, *printed)
+
+    plain = replace(kernel.gpu, group_instructions=(), copies_boxes=False)
+    for scheduling in choices if kernel.gpu != plain else ():
+        with suppress(Crowded, ConstraintError):
+            return attempt(kernel.gpu, scheduling, 0)
     for halvings in range(_MOST_HALVINGS + 1):
         for scheduling in choices:
-            passes = gpu_passes(scheduling, asynchronous, options.minimize_shared_allocs, halvings)
             try:
-                return run_passes(kernel, passes, options.print_ir_before, options.print_ir_after)
+                return attempt(plain, scheduling, halvings)
             except Crowded as crowded:
                 errors.append(crowded.error)
             except ConstraintError as error:
@@ -97,6 +114,11 @@ def _through_passes(kernel: GpuKernel, settings: Settings) -> GpuKernel:
 
 
 def lower(kernel: Kernel, settings: Settings, multiples: Mapping[str, int]) -> Executable:
+    """For IREE's runtime, which cannot pass tensor maps."""
+    return _lower(kernel, settings.without_maps(), multiples)
+
+
+def _lower(kernel: Kernel, settings: Settings, multiples: Mapping[str, int]) -> Executable:
     options, gpu = settings.options, settings.gpu
     lowered = _through_passes(for_gpu(kernel, gpu=gpu, multiples=multiples), settings)
     wishes = {
@@ -114,6 +136,16 @@ def _has_locations(settings: Settings) -> bool:
     return settings.is_simulated or location_level(settings.options) != LocationCaptureLevel.NONE
 
 
+def _map_recipe(kernel: GpuKernel, own: BoxMap) -> dict[str, Any]:
+    return {
+        "tensor": list(kernel.buffers).index(own.memory),
+        "element_bytes": byte_size(kernel.buffers[own.memory].dtype),
+        "sizes": list(map(index.to_data, own.sizes)),
+        "strides": list(map(index.to_data, own.strides)),
+        "box": list(own.box),
+    }
+
+
 def compile_binary(
     kernel: Kernel, settings: Settings, multiples: Mapping[str, int], counted: bool = False
 ) -> GpuBinary:
@@ -125,7 +157,7 @@ def compile_binary(
     is_fresh = options.print_ir_before or options.print_ir_after or options.compile_to_mlir
     if not is_fresh and (entry := manager.load(key, counted)):
         return GpuBinary(**entry[0], image=entry[1])
-    executable = lower(kernel, settings, multiples)
+    executable = _lower(kernel, settings, multiples)
     lowered = executable.kernel
     assert isinstance(lowered, GpuKernel)
     zeros = [expr for p in kernel.parameters for expr in mismatches(p) if expr.terms]
@@ -133,6 +165,8 @@ def compile_binary(
     zeros += (
         index.var(f"{b.name}.dense") - 1 for b in kernel.buffers.values() if b.layout == Dense()
     )
+    maps = maps_of(lowered).values()
+    zeros += dict.fromkeys(expr for own in maps for expr in own.faults() if expr.terms)
     binary = GpuBinary(
         target=settings.gpu.name,
         symbol=executable.symbol,
@@ -143,13 +177,15 @@ def compile_binary(
         zeros=list(map(index.to_data, zeros)),
         tensors=[name in kernel.written for name in kernel.buffers],
         waits=kernel.waits,
+        maps=[_map_recipe(lowered, own) for own in maps],
         mlir=executable.text,
         schedule=schedule_file(lowered),
         pictures=pictures.draw(lowered),
         conflicts=conflicts(lowered),
     )
     if options.compile_to_mlir:
-        return replace(binary, mlir=with_host_function(executable, options.func_name))
+        text = executable.text if maps else with_host_function(executable, options.func_name)
+        return replace(binary, mlir=text)
     binary = binary if settings.is_simulated else assembled(binary)
     recipe = asdict(binary)
     manager.store(key, recipe, recipe.pop("image"), counted)
@@ -159,7 +195,10 @@ def compile_binary(
 def intermediates_of(binary: GpuBinary) -> dict[str, bytes]:
     gpu = gpu_named(binary.target)
     text = gpu.in_module(without_host(binary.mlir))
-    return iree_compile.intermediates_of(text, gpu.iree_flags, binary.symbol, "binaries")
+    files = iree_compile.intermediates_of(text, gpu.iree_flags, binary.symbol, "binaries")
+    for name in (name for name in files if binary.maps and name.endswith(".ptx")):
+        files[name] = with_map_parameters(files[name].decode(), len(binary.maps)).encode()
+    return files
 
 
 def assembled(binary: GpuBinary) -> GpuBinary:

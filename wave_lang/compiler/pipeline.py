@@ -23,7 +23,10 @@ from wave_lang.targets.gpu.assign import assign_layouts
 from wave_lang.targets.gpu.banks import avoid_conflicts
 from wave_lang.targets.gpu.barriers import place_barriers
 from wave_lang.targets.gpu.distribution import distribute
+from wave_lang.targets.gpu.fences import place_fences
 from wave_lang.targets.gpu.fit import fit_tiles, join_waves
+from wave_lang.targets.gpu.groups import group_waves
+from wave_lang.targets.gpu.hardware import Gpu
 from wave_lang.targets.gpu.instructions import select_instructions
 from wave_lang.targets.gpu.localise import localise
 from wave_lang.targets.gpu.promote import promote
@@ -47,8 +50,9 @@ def cpu_passes(machine: Machine) -> list[Pass]:
 
 
 def gpu_passes(
-    scheduling: Scheduling, asynchronous: bool, minimise: bool, halvings: int
+    gpu: Gpu, scheduling: Scheduling, asynchronous: bool, minimise: bool, halvings: int
 ) -> list[Pass]:
+    is_hopper = gpu.name == "sm_90a"
     return [
         ("simplify", simplify),
         ("merge_waves", join_waves),
@@ -56,6 +60,7 @@ def gpu_passes(
         ("hoist_invariants", hoist_invariants),
         ("localise", localise),
         ("select_instructions", select_instructions),
+        *[("group_waves", group_waves)] * is_hopper,
         ("distribute", distribute),
         ("promote", partial(promote, asynchronous=asynchronous)),
         ("assign_layouts", assign_layouts),
@@ -64,6 +69,7 @@ def gpu_passes(
         ("avoid_conflicts", avoid_conflicts),
         ("place_shared", partial(place_shared, minimise=minimise)),
         ("place_barriers", place_barriers),
+        *[("place_fences", place_fences)] * is_hopper,
     ]
 
 

@@ -1,7 +1,8 @@
 """Chooses where a call runs and, on a GPU target, which variant of the kernel's code.
 
 A variant knows whether each tensor begins, and each of its rows does, on a multiple of 16 bytes.
-That is what lets it use wide loads. No other size tells variants apart.
+That is what lets it use wide loads. No other size tells variants apart, except that one with tensor
+maps takes only the tensors that a map can describe.
 """
 
 from __future__ import annotations
@@ -181,7 +182,12 @@ class GpuCalls:
         wanted = _wanted_multiples(kernel)
         lacked = {name: factor for name, factor in wanted.items() if facts[name] % factor}
         multiples = {name: factor for name, factor in wanted.items() if name not in lacked}
-        binary = gpu_binary.compile_binary(kernel, self.settings(place), multiples)
+        settings = self.settings(place)
+        binary = gpu_binary.compile_binary(kernel, settings, multiples)
+        if binary.maps and not Variant(self._name, binary).fits(facts):
+            if all(x.binary != binary for x, _ in self._variants.get(place, ())):
+                self.adopt(place, binary, lacked)  # so that later calls try it first
+            binary = gpu_binary.compile_binary(kernel, settings.without_maps(), multiples)
         return self.adopt(place, binary, lacked)
 
     def variants_to_save(self, place: Place, kernel: Kernel) -> list[GpuBinary]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,6 +60,7 @@ class Launch:
     function: drivers.Function
     workgroups: int
     constants: Sequence[int]
+    maps: Sequence[drivers.TensorMap]
     spans: Sequence[int]
     """The bytes from each tensor's first element to its last."""
     written: Sequence[int]
@@ -110,7 +111,7 @@ class Shortcuts(dict[object, Launch]):
                 > 1
             ):
                 return False
-        launch.function.launch(launch.workgroups, starts, launch.constants)
+        launch.function.launch(launch.workgroups, starts, launch.constants, launch.maps)
         torch.autograd.graph.increment_version([tensors[own] for own in launch.written])
         return True
 
@@ -120,10 +121,20 @@ class Variant:
         self.name, self.binary = name, binary
         self._zeros = list(map(index.from_data, binary.zeros))
         self._workgroups = index.from_data(binary.workgroups)
+        self._map_exprs = [
+            [list(map(index.from_data, x[key])) for key in ("sizes", "strides")]
+            for x in binary.maps
+        ]
         self._functions: dict[int | None, Any] = {}
 
     def fits(self, facts: Mapping[str, int]) -> bool:
         return not any(evaluate(expr, facts) for expr in self._zeros)
+
+    def _tensor_maps(self, facts: Mapping[str, int]) -> Iterator[drivers.TensorMap]:
+        for own, exprs in zip(self.binary.maps, self._map_exprs, strict=True):
+            sizes, strides = (tuple(evaluate(x, facts) for x in each) for each in exprs)
+            box = tuple(own["box"])
+            yield drivers.TensorMap(own["tensor"], own["element_bytes"], sizes, strides, box)
 
     def run(
         self, facts: Mapping[str, int], arguments: Mapping[str, Any], is_simulated: bool
@@ -143,13 +154,15 @@ class Variant:
         constants = [
             facts[word] >> shift & 0xFFFFFFFF for word in binary.words for shift in (0, 32)
         ]
-        launch = None
+        launch, maps = None, list(self._tensor_maps(facts))
+        pointers = [x.data_ptr() for x in tensors.values()]
         if is_simulated:
             from wave_lang.targets.gpu.simulator.grid import simulate
 
             columns = min(workgroups, gpu.most_workgroups)
             grid = columns, -(-workgroups // columns)
-            simulate(binary.mlir, tensors, written, constants, grid, binary.waits)
+            encoded = [x.arguments(pointers) for x in maps]
+            simulate(binary.mlir, tensors, written, constants, grid, binary.waits, encoded)
         elif gpu.vendor == "vulkan":
             self._on_vulkan(workgroups, constants, tensors, written)
         else:
@@ -163,11 +176,10 @@ class Variant:
                     binary.threads,
                     binary.shared_bytes,
                 )
-            pointers = [x.data_ptr() for x in tensors.values()]
-            self._functions[device].launch(workgroups, pointers, constants)
+            self._functions[device].launch(workgroups, pointers, constants, maps)
             spans = [span_of(x) * x.element_size() for x in tensors.values()]
             places = [i for i, is_written in enumerate(binary.tensors) if is_written]
-            launch = Launch(self._functions[device], workgroups, constants, spans, places)
+            launch = Launch(self._functions[device], workgroups, constants, maps, spans, places)
         torch.autograd.graph.increment_version([tensors[name] for name in written])
         return launch
 

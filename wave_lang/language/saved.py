@@ -27,7 +27,8 @@ from wave_lang.launch import host
 from wave_lang.targets.cpu.dots import features_in
 from wave_lang.targets.gpu.hardware import GPUS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""It adds the target sm_90a and its variants' `maps`. Files for other targets have format 1."""
 _INDEX = "kernel.json"
 _NOT_STORED = ("image", "mlir", "isa", "schedule", "pictures", "conflicts")
 
@@ -70,16 +71,15 @@ def save(
             f"a saved kernel cannot report the logs or the bound checks of {kernel.name}",
             "leave out debug_log and use_bound_check",
         )
+    version, left_out = (2, _NOT_STORED) if target == "sm_90a" else (1, (*_NOT_STORED, "maps"))
     description = {
-        "format": FORMAT_VERSION,
+        "format": version,
         "name": kernel.name,
         "target": target,
         "parameters": list(map(_describe, kernel.parameters)),
         "written": sorted(kernel.written),
         "features": features_in("".join(x.mlir for x in variants)),
-        "variants": [
-            {k: v for k, v in asdict(x).items() if k not in _NOT_STORED} for x in variants
-        ],
+        "variants": [{k: v for k, v in asdict(x).items() if k not in left_out} for x in variants],
     }
     with replacing(path) as draft, zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr(_INDEX, json.dumps(description))
@@ -92,9 +92,10 @@ class LoadedKernel:
 
     def __init__(self, archive: zipfile.ZipFile, what: str) -> None:
         fields = json.loads(archive.read(_INDEX))
-        if fields["format"] != FORMAT_VERSION:
+        if fields["format"] not in range(1, FORMAT_VERSION + 1):
             raise LoadError(
-                f"{what} has format {fields['format']}, and this release reads {FORMAT_VERSION}",
+                f"{what} has format {fields['format']}, "
+                f"and this release reads up to {FORMAT_VERSION}",
                 "upgrade wave-lang-portable",
             )
         self._name, self._target, self._written = (

@@ -7,6 +7,7 @@ import functools
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +17,20 @@ from wave_lang.errors import LaunchError
 
 _MOST_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _AMD = ("gfx942", "gfx950", "gfx1201")
+_UNSIGNED = {1: 0, 2: 1, 4: 2, 8: 4}  # CUtensorMapDataType, by size
+_SWIZZLES = {32: 1, 64: 2, 128: 3}  # CUtensorMapSwizzle
+_L2_128_BYTES = 2  # CUtensorMapL2promotion
+_MAP_BYTES, _MOST_KEPT_MAPS = 128, 256
 
 
 @functools.cache
 def targets_for(index: int) -> tuple[str, ...]:
-    """Those whose code runs on this `cuda` device, the best first."""
+    """Those whose code runs on this `cuda` device, the default first."""
     found = torch.cuda.get_device_properties(index)
     if torch.version.hip:
         return tuple(name for name in _AMD if name == found.gcnArchName.partition(":")[0])
+    if (found.major, found.minor) == (9, 0):
+        return "sm_90", "sm_80", "sm_90a"
     return ("sm_90", "sm_80")[found.major < 9 :] if found.major >= 8 else ()
 
 
@@ -45,8 +52,27 @@ def _library(is_amd: bool) -> Any:
         raise LaunchError(f"the GPU's driver cannot be loaded: {error}", "install it") from None
 
 
+@dataclass(frozen=True)
+class TensorMap:
+    """How TMA sees the `tensor`th tensor. Axes begin with the one that has no stride."""
+
+    tensor: int
+    element_bytes: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In bytes."""
+    box: tuple[int, ...]
+
+    def arguments(self, pointers: Sequence[int]) -> tuple[Any, ...]:
+        """Those of `cuTensorMapEncodeTiled`, after the first. The swizzle spans a box's row."""
+        rank, swizzle = len(self.sizes), _SWIZZLES[self.box[0] * self.element_bytes]
+        layout = self.sizes, self.strides, self.box, (1,) * rank
+        modes = 0, swizzle, _L2_128_BYTES, 0  # no interleaving, and zeros outside
+        return _UNSIGNED[self.element_bytes], rank, pointers[self.tensor], *layout, *modes
+
+
 class Function:
-    """A kernel on one device. It takes a pointer for each tensor, and then 32-bit constants."""
+    """A kernel on one device. It takes pointers to tensors, 32-bit constants, and tensor maps."""
 
     def __init__(
         self, target: str, image: bytes, symbol: str, device: int, threads: int, shared_bytes: int
@@ -56,6 +82,7 @@ class Function:
         # AMD's code states its own shared memory.
         self._shared_bytes = 0 if self._is_amd else shared_bytes
         self._context, self._handle, module = (ctypes.c_void_p() for _ in range(3))
+        self._encoded = functools.lru_cache(_MOST_KEPT_MAPS)(self._encode)
         if not self._is_amd:
             ordinal = ctypes.c_int()
             self._call("Init", 0)
@@ -91,14 +118,32 @@ class Function:
             else:
                 self._call("CtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
 
-    def launch(self, workgroups: int, pointers: Sequence[int], constants: Sequence[int]) -> None:
+    def _encode(self, kind: int, rank: int, pointer: int, *rest: Any) -> ctypes.Array[Any]:
+        room = ctypes.create_string_buffer(2 * _MAP_BYTES)
+        aligned = -ctypes.addressof(room) % _MAP_BYTES
+        encoded = (ctypes.c_char * _MAP_BYTES).from_buffer(room, aligned)
+        types = ctypes.c_uint64, ctypes.c_uint64, ctypes.c_uint32, ctypes.c_uint32
+        arrays = ((own * len(x))(*x) for own, x in zip(types, rest, strict=False))
+        address = ctypes.c_void_p(pointer)
+        self._call("TensorMapEncodeTiled", encoded, kind, rank, address, *arrays, *rest[4:])
+        return encoded
+
+    def launch(
+        self,
+        workgroups: int,
+        pointers: Sequence[int],
+        constants: Sequence[int],
+        maps: Sequence[TensorMap] = (),
+    ) -> None:
         """Returns at once. Each value has 8 bytes, of which a constant uses the first 4."""
         count = len(pointers) + len(constants)
         values = (ctypes.c_uint64 * count)(*pointers, *constants)
         first = ctypes.addressof(values)
-        places = (ctypes.c_void_p * count)(*range(first, first + 8 * count, 8))
         stream = ctypes.c_void_p(torch.cuda.current_stream(self._device).cuda_stream)
         shape = workgroups, 1, 1, self._threads, 1, 1, self._shared_bytes
         with self._on_device():
+            encoded = [self._encoded(*x.arguments(pointers)) for x in maps]
+            addresses = *range(first, first + 8 * count, 8), *map(ctypes.addressof, encoded)
+            places = (ctypes.c_void_p * len(addresses))(*addresses)
             name = "ModuleLaunchKernel" if self._is_amd else "LaunchKernel"
             self._call(name, self._handle, *shape, stream, places, None)

@@ -12,10 +12,9 @@ from wave_lang.ir import index
 from wave_lang.ir.graph import op_of, walk, walk_nested
 from wave_lang.passes.liveness import Request, allocate
 from wave_lang.targets.arithmetic import memory_type
+from wave_lang.targets.gpu.boxes import maps_of
 from wave_lang.targets.gpu.hardware import byte_size
-from wave_lang.targets.gpu.kernel import GpuKernel, Place
-
-_ALIGNMENT = 16
+from wave_lang.targets.gpu.kernel import MBARRIERS, GpuKernel, Place
 
 
 class Crowded(Exception):
@@ -69,7 +68,10 @@ def _places(kernel: GpuKernel, minimise: bool, within_loops: bool) -> dict[str, 
     places = {}
     for block, requests in blocks.items():
         always = {name: Request(request.size, 0, 0) for name, request in requests.items()}
-        offsets, _ = allocate(requests if minimise else always, _ALIGNMENT)
+        offsets, _ = allocate(requests if minimise else always, kernel.alignment)
         for name, r in requests.items():
             places[name] = Place(block, offsets[name], r.size, r.first, r.last)
+    if count := sum(kernel.shared[name].copies for name in maps_of(kernel)):
+        end = -(-max(place.end for place in places.values()) // 8) * 8
+        places[MBARRIERS] = Place("i8", end, 8 * count, 0, len(times) - 1)
     return places

@@ -31,7 +31,16 @@ from wave_lang.targets.gpu.distribution import anchored_nodes, blocked, result_l
 from wave_lang.targets.gpu.factors import factor_layouts
 from wave_lang.targets.gpu.kernel import GpuKernel, local_dimension, placed
 from wave_lang.targets.gpu.layout import Bit, Layout, layout_of, weights
-from wave_lang.targets.gpu.ops import Convert, Copy, Fetch, Multiply, Partial, Stage, WaveScan
+from wave_lang.targets.gpu.ops import (
+    Convert,
+    Copy,
+    Fetch,
+    GroupMultiply,
+    Multiply,
+    Partial,
+    Stage,
+    WaveScan,
+)
 from wave_lang.targets.gpu.promote import new_tile
 
 
@@ -111,7 +120,9 @@ class _Assigner(Builder):
         if isinstance(op, ops.Result):
             return [layout]
         layouts = [layout] * len(operands)
-        if isinstance(op, Multiply):
+        if isinstance(op, GroupMultiply):
+            layouts[:-1] = factor_layouts(self.kernel, node, self.anchored)[: len(operands) - 1]
+        elif isinstance(op, Multiply):
             a, b, *scales = factor_layouts(self.kernel, node, self.anchored)
             layouts = [a, b, layout, *scales]
         elif isinstance(op, ops.Loop | ops.Yield):
@@ -170,7 +181,7 @@ class _Assigner(Builder):
     def _add(self, node: Node, op: ops.Op, layout: Layout, operands: list[Node]) -> Node:
         if isinstance(op, ops.Fold):
             return self._fold(op, layout, operands[0])
-        if isinstance(op, Multiply):
+        if isinstance(op, Multiply) and not isinstance(op, GroupMultiply):
             fragments = (*factor_layouts(self.kernel, node, self.anchored)[:2], layout)
             op = replace(op, fragments=tuple(x.vector for x in fragments))
         if not node.meta["type"] and node not in self.own:

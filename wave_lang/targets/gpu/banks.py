@@ -19,7 +19,7 @@ from wave_lang.ir.graph import op_of, type_of, walk
 from wave_lang.targets.gpu.hardware import byte_size
 from wave_lang.targets.gpu.kernel import GpuKernel, SharedTile
 from wave_lang.targets.gpu.layout import Bit, Layout, layout_of, lowest_bit, weights
-from wave_lang.targets.gpu.ops import Copy, Fetch, Stage
+from wave_lang.targets.gpu.ops import BoxCopy, Copy, Fetch, Stage
 
 
 @dataclass(frozen=True)
@@ -91,8 +91,7 @@ def _cycles(kernel: GpuKernel, tile: SharedTile, pattern: Pattern) -> tuple[int,
         if bit and bit[0] in at:
             at[bit[0]] += (lanes >> number & 1) * bit[1]
     *rows, column = at.values()
-    address = column ^ tile.swizzle(rows[-1]) if rows else column
-    address = address + sum(row * stride for row, stride in zip(rows, tile.strides, strict=False))
+    address = tile.offset([*rows, column ^ tile.swizzle(rows[-1]) if rows else column])
     words = max(pattern.width * size // 4, 1)
     groups = (address * size // 4).reshape(-1, min(gpu.banks // words, len(lanes))).tolist()
     fullest = (
@@ -102,10 +101,10 @@ def _cycles(kernel: GpuKernel, tile: SharedTile, pattern: Pattern) -> tuple[int,
 
 
 def _uses(kernel: GpuKernel) -> dict[str, list[tuple[Node, Pattern, int]]]:
-    """The accesses to each tile, with the number of instructions in each."""
+    """The threads' accesses to each tile, with the number of instructions in each."""
     uses = defaultdict(list)
     for node in walk(kernel.body):
-        if isinstance(op := op_of(node), Stage | Fetch | Copy):
+        if isinstance(op := op_of(node), Stage | Fetch | Copy) and not isinstance(op, BoxCopy):
             pattern, tile = pattern_of(kernel, node), kernel.shared[op.tile]
             dims = type_of(node).dims if isinstance(op, Fetch) else tile.dims
             count = layout_of(node).count(kernel.sizes(dims)) >> len(pattern.registers)
@@ -137,10 +136,10 @@ def _candidates(tile: SharedTile, unit: int, line: int, may_pad: bool) -> Iterat
 
 def avoid_conflicts(kernel: GpuKernel) -> GpuKernel:
     """A swizzle costs no memory, so padding is for rows whose length leaves a swizzle no room."""
-    tiles = {}
+    tiles = {name: tile for name, tile in kernel.shared.items() if tile.panel}
     for name, uses in _uses(kernel).items():
         tile = tiles[name] = kernel.shared[name]
-        if len(tile.dims) < 2:
+        if len(tile.dims) < 2 or tile.panel:
             continue
         unit = max(pattern.width for _, pattern, _ in uses)
         is_direct = kernel.gpu.vendor == "amd" and any(

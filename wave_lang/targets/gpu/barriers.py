@@ -17,7 +17,7 @@ from wave_lang.ir.graph import Rewriter, op_of, operands_of, walk
 from wave_lang.ir.index import Expr
 from wave_lang.targets.gpu.kernel import GpuKernel
 from wave_lang.targets.gpu.layout import layout_of
-from wave_lang.targets.gpu.ops import Barrier, Copy, Drain, OnTile, Wait
+from wave_lang.targets.gpu.ops import Barrier, BoxWait, Copy, Drain, GroupMultiply, OnTile, Wait
 
 _UNKNOWN = index.var("$unknown", signed=True)
 _EARLIER = index.var("$earlier")
@@ -65,8 +65,13 @@ class _Placer:
         op = op_of(node)
         if isinstance(op, Drain):
             return [_Touch(node, name, True, (_UNKNOWN,)) for name in op.tiles]
+        if isinstance(op, GroupMultiply):
+            pairs = zip(op.tiles, op.slots, strict=True)
+            return [_Touch(node, name, False, (slot,)) for name, slot in pairs if name]
         if isinstance(op, OnTile):
-            return [_Touch(node, op.tile, bool(op.writes), (op.slot,))]
+            # All threads see what TMA wrote, but each must be past its wait before the next copy.
+            is_write = bool(op.writes) and not isinstance(op, BoxWait)
+            return [_Touch(node, op.tile, is_write, (op.slot,))]
         if isinstance(op, ops.Access) and op.memory in self.kernel.changed:
             return [_Touch(node, op.memory, bool(op.writes), op.index)]
         return []

@@ -12,6 +12,7 @@ from wave_lang.targets.mlir import Code, MemRef, Operand, Value, listed, vector_
 
 _WORKGROUP = "#gpu.address_space<workgroup>"
 _NAME = re.compile(r"%v\d+")
+_CONSTRAINTS = {"i1": "b", "i32": "r", "i64": "l"}
 _ELEMENTS = {
     "f8e4m3fn": "f8E4M3FN",
     "f8e4m3fnuz": "f8E4M3FNUZ",
@@ -61,6 +62,27 @@ class GpuCode(Code):
                 kept.append(line)
         return kept[::-1]
 
+    def assembly(
+        self,
+        lines: Sequence[str],
+        inputs: Sequence[Value] = (),
+        results: int = 0,
+        first: Sequence[Value] = (),
+    ) -> list[Value]:
+        """PTX that may touch memory. It numbers its f32 results, which begin as `first`, first."""
+        kinds = ["=&f"] * results + [_CONSTRAINTS[x.element] for x in inputs]
+        kinds += [*map(str, range(len(first))), "~{memory}"]
+        text, given = "".join(f"{line};\\n" for line in lines), [*inputs, *first]
+        head = f'llvm.inline_asm has_side_effects "{{\\n{text}}}", "{",".join(kinds)}"'
+        head += f" {listed(given)} : ({', '.join(x.type for x in given)})"
+        if not results:
+            self.statement(f"{head} -> ()")
+            return []
+        kind = f"!llvm.struct<({', '.join(['f32'] * results)})>"
+        whole = self.fixed(f"{head} -> {kind}", kind)
+        texts = (f"llvm.extractvalue {whole}[{i}] : {kind}" for i in range(results))
+        return [self.pure(text, "f32", 0, whole) for text in texts]
+
     # Vectors, which only memory and matrix instructions take
 
     def unpack(self, x: Value) -> list[Value]:
@@ -100,7 +122,11 @@ class GpuCode(Code):
         name = self.fixed(f"memref.alloc() alignment = 16 : {kind}", element).name
         return MemRef(name, element, kind)
 
-    def view(self, block: MemRef, offset: int, element: str, count: int) -> MemRef:
+    def address_of(self, block: MemRef) -> Value:
+        text = f"memref.extract_aligned_pointer_as_index {block.name} : {block.type} -> index"
+        return self.fixed(text, "index")
+
+    def view(self, block: MemRef, offset: Expr, element: str, count: int) -> MemRef:
         kind = f"memref<{count}x{element}, {_WORKGROUP}>"
         text = f"memref.view {block.name}[{self.index(offset)}][] : {block.type} to {kind}"
         return MemRef(self.fixed(text, element).name, element, kind)

@@ -32,7 +32,8 @@ def distribute(kernel: GpuKernel) -> GpuKernel:
     for op in products:
         for letter, axis in zip("mnk", op.axes, strict=True):
             grains[axis] = max(grains.get(axis, 1), op.instruction.size(letter))
-    waves = _waves_of_products(kernel, products, grains) if products else []
+    choose = _waves_of_groups if kernel.group_rows else _waves_of_products
+    waves = choose(kernel, products, grains) if products else []
     scanned = {op.dim for op in everything if isinstance(op, ops.Scan)}
     sizes = {}
     for name, dim in kernel.dimensions.items():
@@ -84,6 +85,29 @@ def _waves_of_products(
         if not choices or (held <= most and 1 << len(waves) >= least_waves):
             return waves
         waves.append(max(choices, key=share))
+
+
+def _waves_of_groups(
+    kernel: GpuKernel, products: Sequence[Multiply], grains: Mapping[str, int]
+) -> list[str | None]:
+    """One group, and more if the author wished for them or a thread has too many accumulators."""
+    waves = [kernel.group_rows] * 2
+    common = [dim for dim in products[0].dims if all(dim in op.dims for op in products)]
+    common.sort(key=lambda dim: dim != kernel.group_rows)
+    total = sum(map(kernel.elements, {frozenset(op.dims) for op in products}))
+    while (threads := kernel.gpu.lanes << len(waves)) < kernel.gpu.threads:
+        even = (
+            dim
+            for dim in common
+            if kernel.dimensions[dim].tile % (grains.get(dim, 1) * 2 << waves.count(dim)) == 0
+        )
+        is_wished = 2 << len(waves) <= math.prod(kernel.wished_waves.values())
+        dim = next(even, None)
+        most = 64 if waves == [dim] * 2 else 160  # a split of the columns narrows each wgmma
+        if dim is None or not (is_wished or total > threads * most):
+            break
+        waves.append(dim)
+    return waves
 
 
 def _padded(kernel: GpuKernel, sizes: Mapping[str, int]) -> GpuKernel:
@@ -201,6 +225,8 @@ def fragment_layout(
     for position, dim in enumerate(kernel.waves):
         if dim is None or dim not in op.dims:
             waves.append(None)
+        elif kernel.group_rows and position < 2:
+            waves.append((dim, 16 << position))
         else:
             later = kernel.waves[position:].count(dim)
             waves.append((dim, lowest_bit(kernel.dimensions[dim].tile) >> later))
@@ -210,6 +236,15 @@ def fragment_layout(
 
 def result_layout(kernel: GpuKernel, op: Multiply) -> Layout:
     return fragment_layout(kernel, op, op.instruction.c)
+
+
+def group_width(kernel: GpuKernel, op: Multiply) -> int:
+    """The columns of one `wgmma`: neighbours, whose sums fill at most half a thread's registers."""
+    dim = op.axis("n")
+    waves = Layout(result_layout(kernel, op).bits[kernel.gpu.lane_bits :])
+    run = lowest_bit(waves.mask(dim)) or kernel.dimensions[dim].tile
+    most = min((64 << 10) // kernel.threads, 256)
+    return max(width for width in range(16, most + 1, 16) if run % width == 0)
 
 
 def anchored_nodes(kernel: GpuKernel) -> set[Node]:

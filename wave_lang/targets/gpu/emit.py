@@ -27,7 +27,8 @@ from wave_lang.targets.gpu import access, exchange, pointwise, shared
 from wave_lang.targets.gpu import ops as gpu_ops
 from wave_lang.targets.gpu.code import GpuCode, bits_of
 from wave_lang.targets.gpu.hardware import byte_size
-from wave_lang.targets.gpu.kernel import GpuKernel
+from wave_lang.targets.gpu.hopper import Hopper
+from wave_lang.targets.gpu.kernel import MBARRIERS, GpuKernel
 from wave_lang.targets.gpu.layout import Point, group, layout_of
 from wave_lang.targets.gpu.thread import Registers, Thread
 from wave_lang.targets.mlir import Value
@@ -59,7 +60,11 @@ def emit(
         atomics = (op for op in map(op_of, walk(kernel.body)) if isinstance(op, ops.Atomic))
         for tensor in (op.memory for op in atomics if op.memory in kernel.buffers):
             thread.as_words[tensor] = executable.bind(code, kernel, layout, tensor, element="i32")
-    _allocate(thread)
+    hopper = Hopper(thread, _allocate(thread))
+    if hopper.maps:
+        first = next(x for x in walk(kernel.body) if isinstance(op_of(x), gpu_ops.BoxCopy))
+        with code.at(location_of(first)):
+            hopper.begin()
 
     # A bound lets LLVM divide coordinates in 32 bits.
     most = max(int(min(workgroups.interval()[1], gpu.most_workgroups)), 1)
@@ -70,7 +75,7 @@ def emit(
         flat = code.index(row * gpu.most_workgroups + code.variable(flat))
     executable.split_workgroup_id(code, kernel, flat)
     is_real = code.compare("slt", flat, code.index(workgroups)) if is_folded else None
-    access.when(thread, is_real, partial(_Emitter(thread, scalars).region, kernel.body))
+    access.when(thread, is_real, partial(_Emitter(thread, hopper, scalars).region, kernel.body))
 
     shape = f" workgroup_size = [{kernel.threads}, 1, 1] subgroup_size = {gpu.lanes}"
     stated = executable.translation(shape)
@@ -91,25 +96,34 @@ def _words(kernel: GpuKernel) -> tuple[str, ...]:
     return tuple(x for x in executable.words_of(kernel) if x in used and x not in kernel.quotients)
 
 
-def _allocate(thread: Thread) -> None:
+def _allocate(thread: Thread) -> Expr:
+    """Returns the address from which places count, if any tile is in panels."""
     code, kernel = thread.code, thread.kernel
     blocks = {
         element: code.shared_block(element, size * 8 // bits_of(element))
         for element, size in kernel.blocks.items()
     }
+    base = skipped = index.ZERO
+    if kernel.alignment > 16:
+        address = code.address_of(blocks["i8"])
+        gap = code.op("arith.andi", code.op("arith.subi", 0, address), kernel.alignment - 1)
+        base, skipped = code.variable(code.op("arith.addi", address, gap)), code.variable(gap)
     for name, place in kernel.places.items():
+        if name == MBARRIERS:
+            continue
         dtype = (kernel.shared.get(name) or kernel.memories[name]).dtype
         block, size = blocks[place.block], byte_size(dtype)
         if kernel.gpu.vendor == "vulkan":
             thread.memories[name] = block, place.offset // size
         else:
-            element = arithmetic.memory_type(dtype)
-            thread.memories[name] = code.view(block, place.offset, element, place.size // size), 0
+            element, offset = arithmetic.memory_type(dtype), skipped + place.offset
+            thread.memories[name] = code.view(block, offset, element, place.size // size), 0
+    return base
 
 
 class _Emitter:
-    def __init__(self, thread: Thread, scalars: Mapping[str, Value]) -> None:
-        self.thread, self.code, self.scalars = thread, thread.code, scalars
+    def __init__(self, thread: Thread, hopper: Hopper, scalars: Mapping[str, Value]) -> None:
+        self.thread, self.code, self.hopper, self.scalars = thread, thread.code, hopper, scalars
         self.results: dict[Node, list[Registers]] = {}
         self.fetches: list[Node] = []
         """Those whose loads may not all be written yet."""
@@ -133,7 +147,15 @@ class _Emitter:
 
     def _emit(self, node: Node, op: ops.Op) -> Registers | None:
         thread, code, found = self.thread, self.code, None
-        if isinstance(op, gpu_ops.Copy):
+        if isinstance(op, gpu_ops.BoxCopy):
+            self.hopper.copy(node, op)
+        elif isinstance(op, gpu_ops.BoxWait):
+            self.hopper.wait(op)
+        elif isinstance(op, gpu_ops.Fence):
+            self.hopper.fence()
+        elif isinstance(op, gpu_ops.GroupMultiply):
+            found = self.hopper.multiplied(node, op)
+        elif isinstance(op, gpu_ops.Copy):
             shared.emit_copy(thread, node, op)
         elif isinstance(op, gpu_ops.Stage):
             shared.emit_stage(thread, node, op)
@@ -159,7 +181,7 @@ class _Emitter:
         elif isinstance(op, ops.Let):
             code.variables[op.variable] = code.to_index(thread.registers[operands_of(node)[0]][{}])
         elif isinstance(op, ops.Conditional):
-            code.branch(code.holds(op.condition), partial(self.region, op.body))
+            self._conditional(op)
         elif isinstance(op, ops.Loop):
             self._loop(node, op)
         elif isinstance(op, ops.Result):
@@ -172,6 +194,17 @@ class _Emitter:
             found.fill(points, (pointwise.element(thread, node, point) for point in points))
         return found
 
+    def _conditional(self, op: ops.Conditional) -> None:
+        parities = self.hopper.parities
+        before = {name: bits for name, bits in parities.items() if name in op.writes}
+
+        def then() -> list[Value]:
+            self.region(op.body)
+            return [parities[name] for name in before]
+
+        after = self.code.branch(self.code.holds(op.condition), then, lambda: [*before.values()])
+        parities.update(zip(before, after, strict=True))
+
     def _vectors(self, slot: Node) -> list[list[Point]]:
         """A carried value stays in the vectors that it is loaded or multiplied in."""
         is_apart = self.thread.gpu.vendor == "vulkan" or type_of(slot).dtype.bitwidth() == 1
@@ -180,20 +213,22 @@ class _Emitter:
 
     def _loop(self, loop: Node, op: ops.Loop) -> None:
         thread, code, slots = self.thread, self.code, carried_of(loop)
-        vectors = list(map(self._vectors, slots))
+        vectors, parities = list(map(self._vectors, slots)), self.hopper.parities
+        tiles = [name for name in parities if name in op.writes]
 
         def packed(values: Iterable[Node]) -> list[Value]:
             return [
                 code.pack([thread.registers[value][point] for point in points])
                 for value, own in zip(values, vectors, strict=True)
                 for points in own
-            ]
+            ] + [parities[name] for name in tiles]
 
         def unpacked(values: Iterable[Value]) -> list[Registers]:
             rest, found = iter(values), [Registers(type_of(slot).dims) for slot in slots]
             for registers, own in zip(found, vectors, strict=True):
                 for points in own:
                     registers.fill(points, code.unpack(next(rest)))
+            parities.update(zip(tiles, rest, strict=True))
             return found
 
         def step(carried: Sequence[Value]) -> list[Value]:

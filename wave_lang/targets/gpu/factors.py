@@ -21,6 +21,11 @@ def factor_layouts(kernel: GpuKernel, node: Node, anchored: Collection[Node]) ->
     op, operands = op_of(node), operands_of(node)
     assert isinstance(op, Multiply)
     instruction, depth = op.instruction, op.axis("k")
+    if instruction.kind == "wgmma":  # whose b is in memory, where k has its own order
+        pairs = zip((instruction.a, instruction.b), operands, strict=False)
+        return [
+            fragment_layout(kernel, op, x, (1, 2, 4, 8)).onto(type_of(y).dims) for x, y in pairs
+        ]
     positions = [i for i, digit in enumerate(instruction.a.lanes) if digit and digit[0] == "k"]
     available = weights(1, lowest_bit(kernel.dimensions[depth].tile))
     first = len(weights(1, instruction.size("k"))) - len(positions)

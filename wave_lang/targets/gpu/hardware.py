@@ -13,6 +13,8 @@ from wave_lang.launch import vulkan
 Vendor = Literal["amd", "nvidia", "vulkan"]
 Digit = tuple[str, int]
 """One bit of an instruction's m, n or k: the letter, and the bit's number."""
+GROUP_ROWS = 64
+"""Of a `wgmma`. Each of its four waves has 16 in turn."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ def _fragment(text: str) -> Fragment:
 class Instruction:
     """`c[m, n] += sum(a[m, k] * b[n, k])`, for one wave."""
 
-    kind: Literal["mfma", "scaled_mfma", "wmma", "mma.sync", "fma"]
+    kind: Literal["mfma", "scaled_mfma", "wmma", "mma.sync", "wgmma", "fma"]
     dtype: DataType
     a: Fragment
     b: Fragment
@@ -62,6 +64,8 @@ class Instruction:
         return self.c.registers[0][0] if self.c.registers else "n"
 
     def __str__(self) -> str:
+        if self.kind == "wgmma":
+            return f"wgmma.{self.dtype}"
         return self.kind if self.kind == "fma" else f"{self.kind}.{self.shape}.{self.dtype}"
 
 
@@ -92,6 +96,12 @@ def _mma_sync(dtype: DataType) -> Instruction:
     return Instruction("mma.sync", dtype, a, b, _fragment("n1-2 m0-2 | n0 m3"))
 
 
+def _wgmma(dtype: DataType) -> Instruction:
+    """A wave's part of 16 columns, the fewest that fill a swizzled row."""
+    b, c = _fragment("k1-2 n0-2 | k0 k3 n3"), _fragment("n1-2 m0-2 | n0 m3 n3")
+    return Instruction("wgmma", dtype, _mma_sync(dtype).a, b, c)
+
+
 @dataclass(frozen=True)
 class Gpu:
     name: str
@@ -107,6 +117,10 @@ class Gpu:
     """The most sizes, strides and scalars that a launch can pass."""
     keeps_nan: bool = True
     """False, if its instructions for a maximum and a minimum pass over a NaN."""
+    group_instructions: tuple[Instruction, ...] = ()
+    """Those that four waves run together, on factors in shared memory."""
+    copies_boxes: bool = False
+    """Whether TMA may fill shared tiles. A launch must then supply tensor maps."""
 
     @property
     def lane_bits(self) -> int:
@@ -141,6 +155,7 @@ class Gpu:
     def _inline_target(self) -> tuple[str, str, str, str, str] | None:
         return {
             "sm_90": ("cuda", "cuda", "cuda-nvptx-fb", "sm_90", "+ptx80"),
+            "sm_90a": ("cuda", "cuda", "cuda-nvptx-fb", "sm_90a", "+ptx80"),
             "vulkan": (
                 "vulkan",
                 "vulkan-spirv",
@@ -203,13 +218,16 @@ SCALED_FP4 = replace(_amd("mfma", dtypes.f4e2m1fn, 16, 64), kind="scaled_mfma")
 _CDNA4 = (*_mfma({f16: 32, bf16: 32, i8: 64}), *_CDNA, *_mfma(dict.fromkeys(_OCP, 32)), SCALED_FP4)
 _RDNA4 = tuple(_amd("wmma", dtype, 16, 16) for dtype in (f16, bf16, i8, *_OCP))
 _AMPERE = tuple(map(_mma_sync, (f16, bf16, i8)))
+_SM_90 = Gpu("sm_90", "nvidia", 32, 227 << 10, _AMPERE, (4, 8, 16))
+_WGMMA = tuple(map(_wgmma, (f16, bf16)))
 
 _GPUS = (
     Gpu("gfx942", "amd", 64, 64 << 10, (*_CDNA, *_mfma(dict.fromkeys(_FNUZ, 32))), keeps_nan=False),
     Gpu("gfx950", "amd", 64, 160 << 10, _CDNA4, (4, 16), banks=64),
     Gpu("gfx1201", "amd", 32, 64 << 10, _RDNA4),
     Gpu("sm_80", "nvidia", 32, 163 << 10, _AMPERE, (4, 8, 16)),
-    Gpu("sm_90", "nvidia", 32, 227 << 10, _AMPERE, (4, 8, 16)),
+    _SM_90,
+    replace(_SM_90, name="sm_90a", group_instructions=_WGMMA, copies_boxes=True),
     Gpu("vulkan", "vulkan", 32, 32 << 10, words=16),
 )
 GPUS = {gpu.name: gpu for gpu in _GPUS}

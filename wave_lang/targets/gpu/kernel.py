@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar, cast
 
 from torch.fx import Node
@@ -18,9 +18,13 @@ from wave_lang.ir.kernel import Dimension, Kernel
 from wave_lang.ir.ops import Op
 from wave_lang.ir.types import Dims, show
 from wave_lang.targets.gpu.hardware import Gpu, byte_size
-from wave_lang.targets.gpu.layout import Layout
+from wave_lang.targets.gpu.layout import Layout, lowest_bit
 
 Row = TypeVar("Row", int, Any)
+MBARRIERS = "$mbarriers"
+"""The place of those that TMA signals, one for each copy of each tile that it fills."""
+PANEL_ALIGNMENT = 1024
+"""The hardware's swizzles are functions of the address, and repeat after this many bytes."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class SharedTile:
     """Row-major, but that a row may be padded, and its columns swizzled.
 
     Column `c` of row `r` is at `c ^ swizzle(r)`, where `r` is the coordinate of `dims[-2]`.
+    With a `panel`, it is cut into tiles of that many columns, which follow each other.
     """
 
     dims: Dims
@@ -38,6 +43,21 @@ class SharedTile:
     shifts: tuple[int, ...] = ()
     unit: int = 1
     period: int = 1
+    panel: int = 0
+
+    def in_panels(self, columns: int = 0) -> SharedTile | None:
+        """As `wgmma` and TMA have it: with swizzled rows of 32, 64 or 128 bytes.
+
+        No panel lies across a multiple of `columns`.
+        """
+        if len(self.dims) < 2 or self.sizes[-2] % 8:
+            return None
+        unit = 16 // byte_size(self.dtype)
+        panel = lowest_bit(self.sizes[-1] | self.panel | columns | 8 * unit)
+        if (period := panel // unit) < 2:
+            return None
+        shifts = (4 - period.bit_length(),)
+        return replace(self, shifts=shifts, unit=unit, period=period, panel=panel)
 
     def swizzle(self, row: Row) -> Row:
         """Linear in the row's bits, so a thread's part and a register's can be taken apart."""
@@ -48,13 +68,24 @@ class SharedTile:
 
     @property
     def strides(self) -> tuple[int, ...]:
-        sizes = (*self.sizes[:-1], *(n + self.padding for n in self.sizes[-1:]))
+        sizes = (*self.sizes[:-1], *(self.panel or n + self.padding for n in self.sizes[-1:]))
         return tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
+
+    def offset(self, coordinates: Sequence[Row]) -> Row:
+        """In elements, within one copy. It does not swizzle the column."""
+        total: Any = sum(at * stride for at, stride in zip(coordinates, self.strides, strict=True))
+        if self.panel and self.panel < self.sizes[-1]:
+            total += coordinates[-1] // self.panel * (self.panel_elements - self.panel)
+        return cast(Row, total)
+
+    @property
+    def panel_elements(self) -> int:
+        return self.sizes[0] * self.strides[0] if self.sizes else 1
 
     @property
     def elements(self) -> int:
         """In one copy."""
-        return self.sizes[0] * self.strides[0] if self.sizes else 1
+        return math.prod(self.sizes) if self.panel else self.panel_elements
 
     @property
     def bytes(self) -> int:
@@ -64,6 +95,7 @@ class SharedTile:
         text = f"{self.dtype}{show(self.dims)} {'x'.join(map(str, self.sizes))}"
         text += f" copies={self.copies}" * (self.copies > 1)
         text += f" padding={self.padding}" * bool(self.padding)
+        text += f" panel={self.panel}" * bool(self.panel)
         if self.shifts:
             row = " ^ ".join(f"row >> {shift}" for shift in self.shifts)
             text += f" swizzle=({row}) % {self.period} * {self.unit}"
@@ -110,6 +142,8 @@ class GpuKernel(Kernel):
     strides: Mapping[str, tuple[Expr, ...]] = field(default_factory=dict)
     waves: tuple[str | None, ...] = ()
     """For each bit of the wave's id, the dimension that it splits in the results of an mma."""
+    group_rows: str | None = None
+    """The dimension that the four waves of each `wgmma` split."""
     layouts: Mapping[frozenset[str], Layout] = field(default_factory=dict)
     """The layout of most tiles with these dimensions, or with some of them."""
     shared: Mapping[str, SharedTile] = field(default_factory=dict)
@@ -122,10 +156,15 @@ class GpuKernel(Kernel):
         return self.gpu.lanes << len(self.waves)
 
     @property
+    def alignment(self) -> int:
+        """Of the places in shared memory."""
+        return PANEL_ALIGNMENT if any(tile.panel for tile in self.shared.values()) else 16
+
+    @property
     def blocks(self) -> dict[str, int]:
-        """The size of each block of shared memory."""
-        ends = sorted((place.block, place.end) for place in self.places.values())
-        return dict(ends)
+        """The size of each block of shared memory, which may begin on any multiple of 16."""
+        spare = self.alignment - 16
+        return dict(sorted((place.block, place.end + spare) for place in self.places.values()))
 
     def sizes(self, dims: Iterable[str]) -> dict[str, int]:
         return {dim: self.dimensions[dim].tile for dim in dims}

@@ -82,6 +82,18 @@ class Wait(OnTile):
 
 
 @dataclass(frozen=True)
+class BoxCopy(Copy):
+    """One thread starts it, and TMA makes it. What lies past the axes' `extents` reads as 0."""
+
+    extents: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class BoxWait(Wait):
+    """Waits for a `BoxCopy`, which needs exactly one. Every thread then sees the whole tile."""
+
+
+@dataclass(frozen=True)
 class Drain(ops.Op):
     """Waits for every `Copy` of this thread, which are to these tiles."""
 
@@ -97,6 +109,15 @@ class Barrier(ops.Op):
     """It orders accesses to shared memory and, with `tensors`, to tensors too."""
 
     tensors: bool = False
+
+    @property
+    def is_volatile(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class Fence(ops.Op):
+    """Puts this thread's accesses to shared memory before later ones by `wgmma` and TMA."""
 
     @property
     def is_volatile(self) -> bool:
@@ -168,3 +189,23 @@ class Multiply(ops.Op):
 
     def axis(self, letter: str) -> str:
         return self.axes["mnk".index(letter)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupMultiply(Multiply):
+    """A `wgmma` of `width` columns at a time, which reads its factors from shared `tiles`.
+
+    If a's tile is "", a is the first operand. The accumulator is the last.
+    """
+
+    tiles: tuple[str, ...]
+    width: int
+    slots: tuple[Expr, ...] = (index.ZERO, index.ZERO)
+
+    def expressions(self) -> Iterator[Expr]:
+        yield from self.slots
+        yield from super().expressions()
+
+    @property
+    def reads(self) -> frozenset[str]:
+        return frozenset(filter(None, self.tiles))

@@ -1,16 +1,37 @@
-"""Draws a kernel's schedules and its plan for shared memory, as text."""
+"""Draws a kernel's schedules, its plan for shared memory and its instructions, as text."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
+from wave_lang.ir.graph import op_of, walk
+from wave_lang.ir.types import show
+from wave_lang.targets.gpu.hardware import GPUS
 from wave_lang.targets.gpu.kernel import GpuKernel
+from wave_lang.targets.gpu.ops import BoxCopy, Copy, GroupMultiply, Multiply, Stage
 
 _WIDTH = 32
 
 
 def draw(kernel: GpuKernel) -> str:
-    return "\n".join([*_schedules(kernel), *_memory(kernel)]).strip()
+    return "\n".join([*_instructions(kernel), *_schedules(kernel), *_memory(kernel)]).strip()
+
+
+def _instructions(kernel: GpuKernel) -> Iterator[str]:
+    """Only where the target has a choice of them."""
+    rows: dict[tuple[str, str], None] = {}
+    for op in map(op_of, walk(kernel.body)):
+        if isinstance(op, Multiply):
+            how = str(op.instruction)
+            if isinstance(op, GroupMultiply):
+                a, b = op.tiles
+                how = f"wgmma.64x{op.width}x16.{op.instruction.dtype} of {a or 'registers'} and {b}"
+            rows[f"mma {show(op.axes)}", how] = None
+        elif isinstance(op, Stage | Copy):
+            rows[op.tile, {BoxCopy: "TMA", Copy: "cp.async", Stage: "stores"}[type(op)]] = None
+    if rows and GPUS[kernel.gpu.name].group_instructions:
+        width = max(len(what) for what, _ in rows)
+        yield from ("Instructions", *(f"  {what:<{width}}  {how}" for what, how in rows), "")
 
 
 def _schedules(kernel: GpuKernel) -> Iterator[str]:

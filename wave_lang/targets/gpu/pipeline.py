@@ -18,7 +18,16 @@ from wave_lang.ir.graph import Rewriter, carried_of, op_of, operands_of, type_of
 from wave_lang.ir.index import Expr
 from wave_lang.targets.gpu.dependences import Body, Plan, is_cheap
 from wave_lang.targets.gpu.kernel import GpuKernel
-from wave_lang.targets.gpu.ops import Copy, Drain, Hint, OnTile, Stage
+from wave_lang.targets.gpu.ops import (
+    BoxCopy,
+    BoxWait,
+    Copy,
+    Drain,
+    GroupMultiply,
+    Hint,
+    OnTile,
+    Stage,
+)
 
 
 def pipelined(kernel: GpuKernel, plans: Mapping[Node, tuple[Body, Plan]], least: int) -> GpuKernel:
@@ -55,6 +64,8 @@ class _Pipeliner(Rewriter):
         op = op_of(node).substitute(self.values) if self.values else op_of(node)
         if isinstance(op, OnTile) and op.tile in self.slots:
             op = replace(op, slot=self.slots[op.tile])
+        if isinstance(op, GroupMultiply):
+            op = replace(op, slots=tuple(map(self.slots.get, op.tiles, op.slots)))
         if node in self.plans and isinstance(op, ops.Iterate):
             return self._loop(op, *self.plans[node], operands)
         return self.copy(node, op, operands)
@@ -135,7 +146,16 @@ class _Pipeliner(Rewriter):
         self.follow(body.loop)
         first += (early[value, leads[value] - age] for value, age in queue)
         loop = self.add(replace(op, body=region), *first)
-        tiles = {x.tile: leads[n] for n in nodes if isinstance(x := op_of(n), Copy) and leads[n]}
-        if tiles:
-            self.add(Drain(tuple(tiles)))
+        self._drain(index.maximum(op.count, 0), {node: leads[node] for node in nodes})
         return loop
+
+    def _drain(self, steps: Expr, leads: Mapping[Node, int]) -> None:
+        """Waits for the copies that have run ahead of the last step."""
+        copies = {x.tile: (x, n) for node, n in leads.items() if isinstance(x := op_of(node), Copy)}
+        if tiles := [name for name, (x, n) in copies.items() if n and not isinstance(x, BoxCopy)]:
+            self.add(Drain(tuple(tiles)))
+        for node, lead in leads.items():
+            if isinstance(op := op_of(node), BoxWait):
+                self.follow(node)
+                for ahead in range(lead, copies[op.tile][1]):
+                    self.add(replace(op, slot=steps + ahead))

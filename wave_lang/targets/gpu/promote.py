@@ -14,12 +14,22 @@ from wave_lang.ir import index, ops
 from wave_lang.ir.graph import Rewriter, op_of, operands_of, type_of, walk, without_dead_code
 from wave_lang.ir.types import Dims, TileType
 from wave_lang.targets.gpu.addressing import contiguous_dim, run_of
-from wave_lang.targets.gpu.distribution import anchored_nodes, blocked, usual_layout
+from wave_lang.targets.gpu.boxes import MOST_MAPS, box_copy
+from wave_lang.targets.gpu.distribution import anchored_nodes, blocked, group_width, usual_layout
 from wave_lang.targets.gpu.factors import factor_layouts
 from wave_lang.targets.gpu.hardware import byte_size
 from wave_lang.targets.gpu.kernel import GpuKernel, SharedTile, local_dimension, placed
 from wave_lang.targets.gpu.layout import Layout, lowest_bit, weights
-from wave_lang.targets.gpu.ops import Copy, Fetch, Multiply, Stage, Wait
+from wave_lang.targets.gpu.ops import (
+    BoxCopy,
+    BoxWait,
+    Copy,
+    Fetch,
+    GroupMultiply,
+    Multiply,
+    Stage,
+    Wait,
+)
 
 _SCALAR_DEPTH = 4
 """How much of k one step of a scalar mma takes."""
@@ -32,9 +42,15 @@ def promote(kernel: GpuKernel, asynchronous: bool) -> GpuKernel:
 
 
 def new_tile(
-    kernel: GpuKernel, tiles: dict[str, SharedTile], stem: str, value: Node, inner: str | None
+    kernel: GpuKernel,
+    tiles: dict[str, SharedTile],
+    stem: str,
+    value: Node,
+    inner: str | None,
+    matrix: Dims = (),
 ) -> str:
-    dims = tuple(sorted(type_of(value).dims, key=lambda dim: dim == inner))
+    """Its last dimension is `inner`, and the others of `matrix` come just before."""
+    dims = tuple(sorted(type_of(value).dims, key=lambda dim: (dim == inner, dim in matrix)))
     name = f"{stem}.{len(tiles)}"
     tiles[name] = SharedTile(dims, tuple(kernel.sizes(dims).values()), type_of(value).dtype)
     return name
@@ -80,9 +96,14 @@ class _Promoter(Rewriter):
     def _is_worth_staging(self, op: Multiply, factor: Node, layout: Layout) -> bool:
         if op.instruction.kind == "fma":
             return True
+        is_grouped = op.instruction.kind == "wgmma"
+        if is_grouped and op.axis("n") in type_of(factor).dims:
+            return True
         read = None if factor in self.anchored else source_read(factor)
         if read is None or read.memory not in self.kernel.buffers:
             return False
+        if is_grouped and read is op_of(factor):
+            return True
         waves = zip(layout.bits[self.kernel.gpu.lane_bits :], self.kernel.waves, strict=True)
         is_repeated = any(bit is None and dim for bit, dim in waves)
         is_across = contiguous_dim(self.kernel, read) not in (op.axis("k"), None)
@@ -106,10 +127,10 @@ class _Promoter(Rewriter):
     def _kept(self, node: Node, new: Node) -> Node:
         """Stages a factor. That can wait for its mma, unless the mma is in a loop."""
         if op := self.wanted.get(node):
-            name = self.staged[node] = self._stage(node, new, self._inner(node, op))
+            name = self.staged[node] = self._stage_factor(node, new, op)
             if any(user.graph is not node.graph for user in node.users):
                 self._finish(name)
-                if op.instruction.kind != "fma":
+                if op.instruction.kind not in ("fma", "wgmma"):
                     del self.staged[node]
                     return self.add(Fetch(name, type_of(node)))
         return new
@@ -132,15 +153,19 @@ class _Promoter(Rewriter):
         """Rows run along k, unless the target can read them across as well."""
         read, dtype = source_read(factor), type_of(factor).dtype
         along = read and contiguous_dim(self.kernel, read)
-        transposes = op.instruction.kind == "mma.sync" and dtype.bitwidth() == 16
+        transposes = op.instruction.kind in ("mma.sync", "wgmma") and dtype.bitwidth() == 16
         if along in op.axes and (transposes or op.instruction.kind == "fma"):
             return str(along)
         return op.axis("k")
 
-    def _stage(self, old: Node, value: Node, inner: str | None) -> str:
+    def _stage_factor(self, old: Node, value: Node, op: Multiply) -> str:
+        matrix = op.axes if op.instruction.kind == "wgmma" else ()
+        return self._stage(old, value, self._inner(old, op), matrix)
+
+    def _stage(self, old: Node, value: Node, inner: str | None, matrix: Dims = ()) -> str:
         kernel, (dims, dtype) = self.kernel, (type_of(value).dims, type_of(value).dtype)
         read = None if old in self.anchored else source_read(old)
-        name = new_tile(kernel, self.tiles, read.memory if read else "tile", value, inner)
+        name = new_tile(kernel, self.tiles, read.memory if read else "tile", value, inner, matrix)
         if old in self.anchored:
             self.under_way[name] = value
             return name
@@ -172,6 +197,12 @@ class _Promoter(Rewriter):
         ):
             return None
         dynamic: list[Dims] = [type_of(x).dims for x in operands_of(value)]
+        boxes = sum(isinstance(op_of(x), BoxCopy) for x in self.copies.values())
+        may_box = gpu.copies_boxes and boxes < MOST_MAPS and op.memory not in self.kernel.changed
+        panels = tile.in_panels() if may_box else None
+        if panels and (box := box_copy(self.kernel, op, dynamic, name, panels)):
+            self.tiles[name] = panels
+            return box
         most = layout.run(tile.dims[-1], tile.sizes[-1])
         width = run_of(self.kernel, op, most, dynamic, exact=True).width
         if width * byte_size(op.dtype) not in gpu.copy_widths or op.memory in self.kernel.changed:
@@ -190,12 +221,30 @@ class _Promoter(Rewriter):
             value, before = self.under_way.pop(name), (self.location, self.notes)
             if value is None:
                 self.follow(self.copies[name])
-                self.add(Wait(name))
+                self.add((BoxWait if isinstance(op_of(self.copies[name]), BoxCopy) else Wait)(name))
             else:
                 self.follow(value)
                 self.notes = {**self.notes, "layout": self.layouts.get(name)}
                 self.add(Stage(name), value)
             self.location, self.notes = before
+
+    def _group_multiply(self, node: Node, op: Multiply, operands: list[Node]) -> Node:
+        """Only a can be in registers. A tile that was staged for another product may not suit."""
+        width, names = group_width(self.kernel, op), []
+        for factor, value, own in zip(operands_of(node), operands, op.axes[:2], strict=False):
+            name = self.staged.get(factor, "")
+            if not name or {*self.tiles[name].dims[-2:]} != {own, op.axis("k")}:
+                name = self._stage_factor(factor, value, op) if own == op.axis("n") else ""
+            if name:
+                self._finish(name)
+                tile = self.tiles[name]
+                panels = tile.in_panels(width if tile.dims[-1] == op.axis("n") else 0)
+                assert panels is not None
+                self.tiles[name] = panels
+            names.append(name)
+        self.follow(node)
+        product = GroupMultiply(**vars(op), tiles=tuple(names), width=width)
+        return self.add(product, *operands[: not names[0]], operands[2])
 
     def _multiply(self, node: Node, op: Multiply, operands: list[Node]) -> Node:
         factors = operands_of(node)[:2]
@@ -211,6 +260,8 @@ class _Promoter(Rewriter):
             self.follow(node)
             return fetched
 
+        if op.instruction.kind == "wgmma":
+            return self._group_multiply(node, op, operands)
         if op.instruction.kind != "fma":
             fetched = [fetch(i, type_of(factor), ()) for i, factor in enumerate(factors)]
             return self.add(op, *fetched, *operands[2:])

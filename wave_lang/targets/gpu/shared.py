@@ -49,9 +49,13 @@ def _address(thread: Thread, op: OnTile, at: Mapping[str, Split], swizzled: bool
     tile = thread.kernel.shared[op.tile]
     places = [at[dim] for dim in tile.dims]
     coordinates = [varying + number for varying, number in places]
+    start = op.slot % tile.copies * tile.elements + thread.memories[op.tile][1]
+    if 0 < tile.panel < tile.sizes[-1]:
+        varying, number = places[-1]
+        start += (varying // tile.panel + number // tile.panel) * tile.panel_elements
+        places[-1] = varying % tile.panel, number % tile.panel
     if swizzled and len(places) > 1:
         coordinates[-1] = _column(thread, tile, *places[-2:])
-    start = op.slot % tile.copies * tile.elements + thread.memories[op.tile][1]
     return thread.code.index(sum(map(Expr.__mul__, coordinates, tile.strides), start))
 
 

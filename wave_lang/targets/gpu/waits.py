@@ -11,7 +11,7 @@ from wave_lang.ir import index, ops
 from wave_lang.ir.graph import Rewriter, op_of
 from wave_lang.targets.gpu.kernel import GpuKernel
 from wave_lang.targets.gpu.layout import layout_of
-from wave_lang.targets.gpu.ops import Copy, Drain, Wait
+from wave_lang.targets.gpu.ops import BoxCopy, BoxWait, Copy, Drain, Wait
 
 
 def count_waits(kernel: GpuKernel) -> GpuKernel:
@@ -30,6 +30,8 @@ def count_waits(kernel: GpuKernel) -> GpuKernel:
     def region(graph: fx.Graph, issued: list[tuple[str, int]]) -> None:
         for node in graph.nodes:
             op = op_of(node)
+            if isinstance(op, BoxCopy | BoxWait):
+                continue  # each has an mbarrier of its own
             if isinstance(op, Copy):
                 issued.append((op.tile, weight(node, op)))
             elif isinstance(op, Wait):
@@ -50,7 +52,7 @@ def count_waits(kernel: GpuKernel) -> GpuKernel:
     class Counter(Rewriter):
         def visit(self, node: Node, operands: list[Node]) -> Node:
             op = op_of(node)
-            op = replace(op, pending=counts[node]) if isinstance(op, Wait) else op
+            op = replace(op, pending=counts.get(node, 0)) if isinstance(op, Wait) else op
             return self.copy(node, op, operands)
 
     return replace(kernel, body=Counter().run(kernel.body))

@@ -1,4 +1,5 @@
 """Runs the MLIR of a GPU kernel on CPU tensors, and reports what would go wrong on a GPU.
 
-It shares nothing with the emitter but that text: even its lane layouts are IREE's own.
+It shares nothing with the emitter but that text: its lane layouts are IREE's own, and it decodes
+Hopper's descriptors and tensor maps for itself.
 """

@@ -137,6 +137,8 @@ def rule_for(op: Operation) -> Callable[..., Any] | None:
         return lambda x: np.ascontiguousarray(x).view(dtype)
     if name == "llvm.inline_asm":
         return _ASSEMBLY.get(stated["asm_string"].split()[0])
+    if name == "llvm.extractvalue":
+        return lambda x: x[stated["position"][0]]
     if name == "vector.broadcast":
         return lambda x: np.broadcast_to(x[..., None], (*x.shape, *shape))
     if name == "vector.extract":

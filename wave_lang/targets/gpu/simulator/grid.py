@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from wave_lang.launch.overlap import span_of
+from wave_lang.targets.gpu.simulator.formats import TensorMap
 from wave_lang.targets.gpu.simulator.machine import Launch, Machine
 from wave_lang.targets.gpu.simulator.memory import Memory
 from wave_lang.targets.gpu.simulator.program import Operation, Program, parse
@@ -38,11 +39,16 @@ def simulate(
     constants: Sequence[int],
     grid: tuple[int, int],
     waits: bool,
+    maps: Sequence[Sequence[Any]] = (),
 ) -> None:
-    """`waits` says that workgroups may wait for each other."""
+    """`waits` says that workgroups may wait for each other.
+
+    Each of the `maps` is what `cuTensorMapEncodeTiled` would be given.
+    """
     program, rules = _prepared(text)
     memories = [_memory(name, tensor, name in written) for name, tensor in tensors.items()]
-    launch, workgroups = Launch(program, memories, constants, grid[0], rules), grid[0] * grid[1]
+    launch = Launch(program, memories, constants, grid[0], rules, [TensorMap(*x) for x in maps])
+    workgroups = grid[0] * grid[1]
 
     def run(first: int, count: int, pause: Callable[[], None] = lambda: None) -> None:
         with np.errstate(all="ignore"):

@@ -15,11 +15,12 @@ import numpy as np
 from wave_lang.errors import CompileError
 from wave_lang.targets.gpu.simulator import waves
 from wave_lang.targets.gpu.simulator.arithmetic import Array, dtype_of, rule_for, where
-from wave_lang.targets.gpu.simulator.memory import PHASES, THREADS, Access, Memory, fault
+from wave_lang.targets.gpu.simulator.formats import TensorMap
+from wave_lang.targets.gpu.simulator.hopper import SHARED_BASE, Hopper
+from wave_lang.targets.gpu.simulator.memory import OURS, PHASES, THREADS, Access, Memory, fault
 from wave_lang.targets.gpu.simulator.program import Block, Operation, Program
 
-_OURS = "if this is the kernel's own MLIR, it is a bug in wave_lang"
-_NO_EFFECT = {"amdgpu.sched_barrier", "rocdl.s.setprio", "llvm.fence", "func.return"}
+_NO_EFFECT = {"amdgpu.sched_barrier", "rocdl.s.setprio", "llvm.fence"}
 # By MLIR's numbers for addf, addi, andi, maxu and mins.
 _ATOMICS: dict[int, Callable[[Array, Array], Array]] = {
     0: np.add,
@@ -39,6 +40,7 @@ class Launch:
     columns: int
     """The size of the grid's first axis."""
     rules: dict[Operation, Any]
+    maps: Sequence[TensorMap]
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class Machine:
         self.phases = dict.fromkeys((False, True), self.ids[:, 0] * PHASES)
         self.groups = np.zeros(self.shape, int)
         self.copies: list[_Copy] = []
+        self.hopper: Hopper | None = None
 
     def run(
         self, block: Block, arguments: Sequence[Array] = (), mask: Array | None = None
@@ -151,7 +154,7 @@ class Machine:
         arrived = self.active.sum(1)
         for count in arrived[(arrived > 0) & (arrived < self.shape[1])]:
             problem = f"a divergent barrier: only {count} of {self.shape[1]} threads reach it"
-            raise fault(op, problem, _OURS)
+            raise fault(op, problem, OURS)
         for is_shared, is_covered in ((True, shared), (False, tensors)):
             self.phases[is_shared] = self.phases[is_shared] + (arrived > 0) * is_covered
 
@@ -168,7 +171,7 @@ class Machine:
     def _by_wave(self, op: Operation, operands: Sequence[Array]) -> list[Array]:
         active = self.active.reshape(-1, self.lanes)
         if (active.any(1) != active.all(1)).any():
-            raise fault(op, f"only some lanes of a wave reach this {op.name}", _OURS)
+            raise fault(op, f"only some lanes of a wave reach this {op.name}", OURS)
         return [self._full(x).reshape(-1, self.lanes, *x.shape[2:]) for x in operands]
 
     def _amdgpu_mfma(self, op: Operation, *operands: Array) -> list[Array]:
@@ -202,7 +205,7 @@ class Machine:
     def _memref_view(self, op: Operation, block: _View, offset: Array) -> list[_View]:
         (size,), dtype = op.types[0].shape, dtype_of(op.types[0].element)
         if offset.item() + size * dtype.itemsize > block.size:
-            raise fault(op, "an address out of range: this view overhangs shared memory", _OURS)
+            raise fault(op, "an address out of range: this view overhangs shared memory", OURS)
         return [_View(block.memory, dtype, size, offset.item())]
 
     def _access(
@@ -213,10 +216,10 @@ class Machine:
         first = self._full(at)[mask]
         for stray in first[(first < 0) | (first > view.size - width)][:1]:
             problem = f"an address out of range: element {stray} of {view.size} in {memory.name}"
-            raise fault(op, problem, _OURS)
+            raise fault(op, problem, OURS)
         start = first * size + view.offset
         if ((start + (0 if memory.is_shared else memory.cells.ctypes.data)) % alignment).any():
-            raise fault(op, f"an address in {memory.name} is no multiple of {alignment}", _OURS)
+            raise fault(op, f"an address in {memory.name} is no multiple of {alignment}", OURS)
         start //= memory.cells.itemsize
         if memory.is_shared:
             start += workgroups * (len(memory.cells) // self.shape[0])
@@ -270,6 +273,22 @@ class Machine:
     def _memref_generic_atomic_rmw(self, op: Operation, view: _View, at: Array) -> list[Array]:
         return self._atomic(op, view, at, lambda old: self.run(op.regions[0], [old])[0])
 
+    # Hopper
+
+    def _memref_extract_aligned_pointer_as_index(self, op: Operation, block: _View) -> list[Array]:
+        self.hopper = Hopper(block.memory, self.shape, self.launch.tensors, self.launch.maps)
+        return [np.array([[SHARED_BASE]])]
+
+    def _llvm_inline_asm(self, op: Operation, *operands: Array) -> list[Any]:
+        if self.hopper is None:
+            raise CompileError(f"the simulator has no rule for {op.attributes['asm_string'][:80]}")
+        results = self.hopper.run(op, operands, self.active, self.phases[True])
+        return [results] if len(results) > 1 else results
+
+    def _func_return(self, op: Operation) -> None:
+        if self.hopper:
+            self.hopper.finish()
+
     # Asynchronous copies
 
     def _begin_copy(self, op: Operation, view: _View, at: Array, values: Array) -> None:
@@ -299,7 +318,7 @@ class Machine:
         width = int(kind[len("vector<") :].partition("x")[0]) if kind.startswith("vector") else 1
         starts = self._full(to).reshape(-1, self.lanes)
         if (starts != starts[:, :1]).any():
-            raise fault(op, "the lanes of a wave give gather_to_lds different targets", _OURS)
+            raise fault(op, "the lanes of a wave give gather_to_lds different targets", OURS)
         values = self._load(op, source, at, width, 4, self.active)
         self._begin_copy(op, target, to + np.arange(self.shape[1]) % self.lanes * width, values)
         self.groups += (

@@ -16,7 +16,10 @@ THREADS = 2048
 """A stamp is a phase times this, plus a thread. A phase is a workgroup between two barriers."""
 PHASES = 1 << 30
 _MANY = THREADS - 1
-_BARRIER = "if this is the kernel's own MLIR, it is a bug in wave_lang; else add a gpu.barrier"
+WGMMA = THREADS - 2
+"""The thread in the stamps of its reads, which race with the writes of all."""
+OURS = "if this is the kernel's own MLIR, it is a bug in wave_lang"
+_BARRIER = f"{OURS}; else add a gpu.barrier"
 
 
 def fault(op: Operation, problem: str, cure: str) -> SimulationError:
@@ -66,6 +69,8 @@ class Memory:
         self.warned: set[Operation] = set()
         self.takes_turns = False
         """Whether workgroups overwrite each other's values on purpose."""
+        self.unfenced: dict[_History, Array] = {}
+        """Where threads have read, and have written, since their last proxy fence."""
 
     def _number(self, op: Operation) -> int:
         return self.ops.setdefault(op, len(self.ops))
@@ -74,10 +79,11 @@ class Memory:
         row, column = np.argwhere(where)[0]
         cell, stamp = access.cells[row, column], int(access.stamps[row, 0])
         other, op = history.stamps[cell] % THREADS, list(self.ops)[history.ops[cell]]
-        who = "other threads have" if other == _MANY else f"thread {other} has"
+        who = {_MANY: "other threads have", WGMMA: "a wgmma has"}.get(other, f"thread {other} has")
+        subject = "a wgmma" if stamp % THREADS == WGMMA else f"thread {stamp % THREADS}"
         return fault(
             access.op,
-            f"a race: thread {stamp % THREADS} of workgroup {stamp // THREADS // PHASES} {verb} "
+            f"a race: {subject} of workgroup {stamp // THREADS // PHASES} {verb} "
             f"{self.name} that {who} {'read' if history is self.reads else 'written'} "
             f"at {op.location or op.name}, and the barrier between them is missing",
             _BARRIER,
@@ -91,7 +97,8 @@ class Memory:
                 "wait for the copy first",
             )
 
-    def load(self, access: Access, is_atomic: bool = False) -> Array:
+    def load(self, access: Access, is_atomic: bool = False, is_plain: bool = True) -> Array:
+        """It is not plain if `wgmma` or an mbarrier's wait makes it."""
         if self.may_change:
             self._check_arrived(access, "reads")
             rivals = self.writes.rivals(access)
@@ -106,6 +113,8 @@ class Memory:
                 )
             if not is_atomic:
                 self.reads.record(access, self._number(access.op))
+                if self.unfenced and is_plain:
+                    self.unfenced[self.reads][access.cells] = True
         return self.cells[access.cells]
 
     def claim(self, access: Access) -> None:
@@ -134,3 +143,41 @@ class Memory:
                 self.warned.add(access.op)
                 warnings.warn_explicit(problem, KernelWarning, at.file, at.line)
         self.writes.record(access, self._number(access.op))
+        if self.unfenced:
+            self.unfenced[self.writes][access.cells] = True
+
+    # The asynchronous proxy, by which wgmma and TMA reach shared memory
+
+    def watch_fences(self) -> None:
+        self.unfenced = {x: np.zeros(len(self.cells), bool) for x in (self.reads, self.writes)}
+
+    def fence(self, active: Array) -> None:
+        """It covers the accesses of the threads that take part, which are by workgroup."""
+        are_all = np.asarray(active.all(1))
+        for history, unfenced in self.unfenced.items():
+            cells = np.flatnonzero(unfenced)
+            own, threads = cells * len(active) // len(unfenced), history.stamps[cells] % THREADS
+            is_one = threads < active.shape[1]
+            unfenced[cells] = ~np.where(is_one, active[own, threads * is_one], are_all[own])
+
+    def check_fenced(self, access: Access, is_write: bool) -> None:
+        for history in (self.writes, self.reads)[: 1 + is_write]:
+            for cell in access.cells[self.unfenced[history][access.cells]][:1]:
+                op = list(self.ops)[history.ops[cell]]
+                problem = (
+                    f"this uses shared memory that a thread has used at {op.location or op.name}"
+                )
+                raise fault(access.op, f"{problem}, with no fence.proxy.async after that", OURS)
+
+    def reserve(self, access: Access) -> None:
+        """For a TMA copy that begins."""
+        self.claim(access)
+        if (rivals := self.writes.rivals(access)).any():
+            raise self._race(access, "writes", rivals, self.writes)
+        self.check_fenced(access, is_write=True)
+        self.awaited[access.cells] = True
+
+    def land(self, access: Access, values: Array) -> None:
+        self.cells[access.cells], self.awaited[access.cells] = values, False
+        self.writes.stamps[access.cells] = access.stamps
+        self.writes.ops[access.cells] = self._number(access.op)

@@ -23,7 +23,7 @@ def _table(element: str) -> Array:
     return np.array(torch.arange(256, dtype=torch.uint8).view(dtype).double().tolist())
 
 
-def _numbers(x: Array, element: str) -> Array:
+def numbers(x: Array, element: str) -> Array:
     if element == "bf16":
         x = (x.astype("i4") << 16).view("f4")
     return np.asarray(_table(element)[x.view("u1")] if element[:2] in ("f8", "f4") else x, "f8")
@@ -44,7 +44,7 @@ def _intrinsic(op: Operation) -> str:
 
 def multiply(op: Operation, operands: Sequence[Array]) -> Array:
     a, b, c, *scales = (
-        _numbers(x, kind.element) for x, kind in zip(operands, op.operand_types, strict=True)
+        numbers(x, kind.element) for x, kind in zip(operands, op.operand_types, strict=True)
     )
     if scales:
         a, b = a * scales[0][..., None], b * scales[1][..., None]
