@@ -201,5 +201,13 @@ def compiling():
     report("a cache hit against compiling", warm, cold, 15.0)
 
 
+def importing():
+    for names in "wave_lang", "wave_lang.kernel.lang, wave_lang.kernel.wave", "wave_lang.aot":
+        script = f"import torch, time; t = time.time(); import {names}; print(time.time() - t)"
+        times = [float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(3)]
+        report(f"import {names.split()[-1]} against 0.7 s", times, [0.7] * len(times), 1.0)
+
+
 if __name__ == "__main__":
-    main(__doc__, [gemm, linear, ragged, narrow, int8, attention, rows, fusion, call, compiling])
+    products = [gemm, linear, ragged, narrow, int8]
+    main(__doc__, [*products, attention, rows, fusion, call, compiling, importing])

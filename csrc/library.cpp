@@ -50,10 +50,19 @@ class ThreadScratch {
   void* reserve(size_t bytes) {
     if (bytes <= size_) return data_;
     release();
-    void* fresh = mmap(nullptr, bytes + 2 * kGuard, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    // In a huge page, tiles that are meant to fill L2 spread evenly over its sets.
+    const bool is_large = bytes >= kHugePage / 8;
+    const size_t unit = is_large ? kHugePage : kGuard;
+    if (is_large) bytes = (bytes + unit - 1) / unit * unit;
+    const size_t whole = bytes + unit + 2 * kGuard;
+    void* fresh = mmap(nullptr, whole, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (fresh == MAP_FAILED) return nullptr;
+    mapping_ = fresh;
+    mapped_ = whole;
     size_ = bytes;
-    data_ = static_cast<char*>(fresh) + kGuard;
+    const uintptr_t first = reinterpret_cast<uintptr_t>(fresh) + kGuard;
+    data_ = reinterpret_cast<void*>((first + unit - 1) / unit * unit);
+    if (is_large) madvise(data_, bytes, MADV_HUGEPAGE);
     if (mprotect(data_, bytes, PROT_READ | PROT_WRITE)) release();
     return data_;
   }
@@ -61,15 +70,16 @@ class ThreadScratch {
  private:
   // Unmapped on either side, so that a stray access cannot reach a tensor. A multiple of any page.
   static constexpr size_t kGuard = 1 << 16;
+  static constexpr size_t kHugePage = 1 << 21;
 
   void release() {
-    if (data_) munmap(data_ - kGuard, size_ + 2 * kGuard);
+    if (data_) munmap(mapping_, mapped_);
     data_ = nullptr;
     size_ = 0;
   }
 
-  char* data_ = nullptr;
-  size_t size_ = 0;
+  void *mapping_ = nullptr, *data_ = nullptr;
+  size_t mapped_ = 0, size_ = 0;
 };
 
 thread_local ThreadScratch thread_scratch;

@@ -17,6 +17,8 @@ from support import (
     tkw,
 )
 
+from wave_lang.launch import host
+
 Q, KEYS, VALUES, OUT = ATTENTION
 
 
@@ -55,3 +57,35 @@ def narrow_factors_are_widened_once(
 @show("hoist_packs", GPU_TILES, {B: 64, N: 64})
 def queries_are_the_lanes_and_are_packed_once(q: Q, k: KEYS, v: VALUES, out: OUT):
     streaming_attention(q, k, v, out)
+
+
+# CHECK-LABEL: kernel a_few_rows_are_summed_along_the_depth
+# CHECK: lanes [K,
+# CHECK-NOT: {{pack|mma}}
+# CHECK: [[TERMS:%.*]] = mul
+# CHECK: sum [[TERMS]]
+@show("pack_operands", GPU_TILES, {M: 4})
+def a_few_rows_are_summed_along_the_depth(a: MK, b: NK, c: MN):
+    tkw.write(product(a, b), c)
+
+
+# CHECK-LABEL: kernel but_not_if_the_depth_is_strided
+# CHECK: mma
+@show("pack_operands", GPU_TILES, {M: 4})
+def but_not_if_the_depth_is_strided(a: MK, b: tkl.Memory[K, N, tkl.f32], c: MN):
+    tkw.write(product(a, b), c)
+
+
+host.features = lambda: host.FEATURES["x86-64-v4"] | {"avx512_vnni"}
+host.best_cpu = lambda: "x86-64-v4"
+
+
+# CHECK-LABEL: kernel both_factors_of_a_dot_instruction_are_words
+# CHECK: packwords {{.*}} lane=K
+# CHECK: packwords {{.*}} lane=N panels=True
+@show("pack_operands", GPU_TILES, cpu="host")
+def both_factors_of_a_dot_instruction_are_words(
+    a: tkl.Memory[M, K, tkl.i8], b: tkl.Memory[N, K, tkl.i8], c: tkl.Memory[M, N, tkl.i32]
+):
+    first = [tkl.Register[M, N, tkl.i32](0)]
+    tkw.write(tkw.iterate(K, first)(lambda acc: tkw.mma(tkw.read(a), tkw.read(b), acc)), c)

@@ -20,7 +20,8 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 VERSIONS = """
 import importlib.metadata, sys, wave_lang
 assert wave_lang.__file__.startswith(sys.prefix), wave_lang.__file__
-print("Python", sys.version.split()[0], *(f"{x} {importlib.metadata.version(x)}" for x in sys.argv[1:]))
+versions = (f"{name} {importlib.metadata.version(name)}" for name in sys.argv[1:])
+print("Python", sys.version.split()[0], *versions)
 """
 FLOORS = dict(re.match(r"([\w-]+)>=([\d.]+)", x).groups() for x in PROJECT["dependencies"])
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from wave_lang.language import kernel as kernel_module
+from wave_lang.language import calls
 from wave_lang.launch import host, runtime
 from wave_lang.targets.cpu.machine import machine_for
 
@@ -63,7 +63,7 @@ def _use_schedule_of(cpu, monkeypatch):
     machine = machine_for(cpu)
     if host.missing_features(cpu):
         machine = replace(machine, cpu=host.best_cpu())
-    monkeypatch.setattr(kernel_module, "machine_for", lambda name: machine)
+    monkeypatch.setattr(calls, "machine_for", lambda name: machine)
 
 
 @pytest.fixture(params=["interpreter", "cpu", sometimes("sm_80", 8)])

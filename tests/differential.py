@@ -8,7 +8,7 @@ import torch
 from helpers import between_unmapped_pages, build, same
 
 from wave_lang.kernel.wave.scheduling.schedule import SchedulingType
-from wave_lang.language import kernel as kernel_module
+from wave_lang.language import calls
 from wave_lang.launch import host
 from wave_lang.targets.cpu.machine import Machine
 
@@ -31,7 +31,7 @@ def on_cpu(problem, rng):
         compare("cpu", problem, rng)
 
     # A new thread has no more scratch memory than this kernel asks for.
-    with mock.patch.object(kernel_module, "machine_for", lambda name: machine):
+    with mock.patch.object(calls, "machine_for", lambda name: machine):
         try:
             with ThreadPoolExecutor(1) as pool:
                 pool.submit(run).result()

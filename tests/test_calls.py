@@ -17,7 +17,7 @@ from wave_lang.errors import ArgumentError, OptionError
 from wave_lang.kernel.lang.global_symbols import GLOBAL_ADDRESS_SPACE
 from wave_lang.kernel.wave.scheduling.schedule import SchedulingType
 from wave_lang.kernel.wave.utils.general_utils import get_default_scheduling_params
-from wave_lang.language import kernel as kernel_module
+from wave_lang.language import calls
 from wave_lang.launch import host
 
 A, W = torch.ones(4, 6), torch.ones(5, 6)
@@ -27,10 +27,8 @@ SCALE = 2.0
 @pytest.fixture
 def compilations(monkeypatch):
     """The kernels that were compiled or fetched from the cache."""
-    seen, compile_binary = [], kernel_module.compile_binary
-    monkeypatch.setattr(
-        kernel_module, "compile_binary", lambda *a: seen.append(a) or compile_binary(*a)
-    )
+    seen, compile_binary = [], calls.compile_binary
+    monkeypatch.setattr(calls, "compile_binary", lambda *a: seen.append(a) or compile_binary(*a))
     return seen
 
 
@@ -260,3 +258,13 @@ def test_kernels_run_on_pytorchs_threads_and_survive_a_fork():
         print(os.wait()[1])
     """
     assert output_of(python(script)).splitlines() == ["0", "True 0", "0"]
+
+
+def test_importing_starts_no_thread_and_leaves_iree_alone():
+    script = """
+        import os, sys, torch
+        before = len(os.listdir("/proc/self/task"))
+        import wave_lang.kernel.lang, wave_lang.kernel.wave, wave_lang.aot
+        print(len(os.listdir("/proc/self/task")) - before, "iree.compiler" in sys.modules)
+    """
+    assert output_of(python(script)) == "0 False"

@@ -13,7 +13,7 @@ import wave_lang.kernel.wave as tkw
 from wave_lang import aot
 from wave_lang.errors import LoadError
 from wave_lang.kernel.wave.compile import load_kernel
-from wave_lang.language import kernel as kernel_module
+from wave_lang.language import calls
 from wave_lang.launch import host
 from wave_lang.targets.cpu import dots
 from wave_lang.targets.cpu.machine import machine_for
@@ -47,7 +47,7 @@ def dtype(request, monkeypatch):
     if host.missing_features(cpu, [machine.dot_for(dtype).feature]):
         machine = replace(machine, cpu=host.best_cpu())
         monkeypatch.setattr(dots, "accumulate", stand_in)
-    monkeypatch.setattr(kernel_module, "machine_for", lambda name: machine)
+    monkeypatch.setattr(calls, "machine_for", lambda name: machine)
     return dtype
 
 

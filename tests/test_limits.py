@@ -46,9 +46,9 @@ def nested(depth, condition):
 
 
 def test_nesting():
-    same(result(nested(100, lambda x, level: N > level), "interpreter"), X + 1)
+    same(result(nested(100, lambda x, level: level < N), "interpreter"), X + 1)
     same(result(nested(100, lambda x, level: x > level), "interpreter"), X + (X >= 100))
-    for condition in (lambda x, level: N > level), (lambda x, level: x > level):
+    for condition in (lambda x, level: level < N), (lambda x, level: x > level):
         refused("nested more than 100 deep", result, nested(5000, condition))
     refused("20 deep, which is the limit on a GPU", result, nested(21, lambda *_: N > 0), "gfx942")
 
@@ -82,7 +82,7 @@ def test_the_deepest_expression(target):
 
 
 def test_the_deepest_expression_in_a_grid():
-    count = sympy.Piecewise(*((k, N < k + 1) for k in range(1, 99)), evaluate=False)
+    count = sympy.Piecewise(*((k, k + 1 > N) for k in range(1, 99)), evaluate=False)
 
     @tkw.wave([tkw.WorkgroupConstraint(N, 1, 0, iters=count)])
     def kernel(out: tkl.Memory[N, tkl.f32]):

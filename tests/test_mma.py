@@ -12,6 +12,7 @@ from helpers import (
     M,
     N,
     attention,
+    between_unmapped_pages,
     build,
     close,
     gemm,
@@ -24,6 +25,7 @@ from helpers import (
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
 from wave_lang.kernel.wave.scheduling.schedule import SchedulingType
+from wave_lang.launch import host
 
 SHAPES = [(1, 1, 1), (2, 17, 5), (0, 5, 5), (17, 33, 0), (5, 0, 3), (67, 130, 300), (9, 530, 600)]
 
@@ -243,3 +245,30 @@ def test_a_pipelined_loop_of_few_steps(steps, is_dynamic, target):
     kernel = build(gemm(), target, {M: 5, N: 9, K: 32 * steps}, **options)
     a, b = torch.randn(5, 32 * steps), torch.randn(9, 32 * steps)
     close(run(kernel, a, b, shape=(5, 9)), a @ b.T)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "dtype", "total"),
+    [({M: 1}, tkl.f32, tkl.f32), ({M: 3}, tkl.f16, tkl.f32), ({N: 4}, tkl.i8, tkl.i32)],
+    ids=str,
+)
+def test_a_few_rows_against_many(sizes, dtype, total):
+    kernel = build(gemm(dtype, total), "cpu", sizes, {M, N, K} - sizes.keys())
+    assert ": sum" in kernel.asm and ": mma" not in kernel.asm
+    for many, depth in (1, 0), (2, 5), (37, 64), (9, 4099):
+        a, b = (torch.randint(-128, 128, (sizes.get(x, many), depth)) for x in (M, N))
+        a, b = (a, b) if dtype == tkl.i8 else (a // 8, b // 8)
+        inputs = (
+            between_unmapped_pages(x.to(TORCH[dtype])) if depth else x.to(TORCH[dtype])
+            for x in (a, b)
+        )
+        out = run(kernel, *inputs, shape=(len(a), len(b)), dtype=TORCH[total])
+        same(out.long(), a @ b.T)
+
+
+def test_blocks_for_a_large_cache(monkeypatch):
+    monkeypatch.setattr(host, "l2_bytes", lambda: 1 << 20)
+    kernel = build(gemm(), "cpu", dynamic=[M, N, K])
+    for m, n, k in (13, 257, 767), (7, 145, 1543), (6, 64, 3):
+        a, b = (torch.randint(-9, 9, (rows, k)).float() for rows in (m, n))
+        same(run(kernel, a, b, shape=(m, n)), a @ b.T)

@@ -18,6 +18,7 @@ from wave_lang.targets.cpu.lanes import choose_lanes
 from wave_lang.targets.cpu.machine import Machine
 from wave_lang.targets.cpu.order import restore_order
 from wave_lang.targets.cpu.pack import pack_operands
+from wave_lang.targets.cpu.thin import sum_thin_products
 from wave_lang.targets.gpu.allocation import place_shared
 from wave_lang.targets.gpu.assign import assign_layouts
 from wave_lang.targets.gpu.banks import avoid_conflicts
@@ -42,6 +43,7 @@ def cpu_passes(machine: Machine) -> list[Pass]:
         ("restore_order", restore_order),
         ("merge_waves", merge_waves),
         ("hoist_invariants", hoist_invariants),
+        ("sum_thin_products", sum_thin_products),
         ("choose_lanes", partial(choose_lanes, machine=machine)),
         ("pack_operands", partial(pack_operands, machine=machine)),
         ("hoist_packs", hoist_invariants),

@@ -347,10 +347,10 @@ class Code:
     def fence(self) -> None:
         self.statement("llvm.fence seq_cst")
 
-    def prefetch(self, memory: MemRef, at: Value) -> None:
-        self.statement(
-            f"memref.prefetch {memory.name}[{at}], read, locality<2>, data : {memory.type}"
-        )
+    def prefetch(self, memory: MemRef, at: Value, level: int) -> None:
+        """Into the cache of that level."""
+        hint = f"read, locality<{4 - level}>, data"
+        self.statement(f"memref.prefetch {memory.name}[{at}], {hint} : {memory.type}")
 
     # Control flow
 

@@ -231,6 +231,6 @@ class Target:
 
         return code.loop(index.wrap(x.lanes), lane, [code.constant(0, x.element, x.lanes)])[0]
 
-    def prefetch(self, ahead: Expr | int) -> None:
+    def prefetch(self, ahead: Expr | int, level: int = 2) -> None:
         at = self.code.index(self._at(self.address, 0) + ahead, self.local)
-        self.code.prefetch(self.memory, at)
+        self.code.prefetch(self.memory, at, level)

@@ -21,8 +21,8 @@ from wave_lang.targets.cpu.machine import Machine
 from wave_lang.targets.cpu.pack import WORKERS, packed_constants
 from wave_lang.targets.cpu.schedule import schedule
 from wave_lang.targets.cpu.scratch import Scratch
+from wave_lang.targets.cpu.thin import FEW_ROWS
 
-_DEPTH = 256
 _PACKED_DEPTH = 1536  # with no packing to keep in cache, fewer steps spare the accumulators
 _ROWS = 1024
 _PANEL_ELEMENTS = 1 << 14
@@ -67,6 +67,11 @@ def _round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
+def _depth(machine: Machine) -> int:
+    """Long rows are packed sooner and spare the accumulators, but leave L2 room for fewer."""
+    return 768 if machine.l2_bytes >= 1 << 20 else 256
+
+
 def _matrix_blocks(kernel: Kernel, machine: Machine, resizable: list[str]) -> dict[str, _Block]:
     """The packed factor fills half of L2, and is used for as many rows as possible.
 
@@ -86,7 +91,7 @@ def _matrix_blocks(kernel: Kernel, machine: Machine, resizable: list[str]) -> di
         pack = op_of(operands_of(node)[0])
         group = pack.group if isinstance(pack, ops.PackWords) else 1
         if op.dim in resizable:
-            most = _PACKED_DEPTH if packed_constants(kernel, node) else _DEPTH * group
+            most = _PACKED_DEPTH if packed_constants(kernel, node) else _depth(machine) * group
             depth = min(kernel.dimensions[op.dim].extent.value or most, most)
             others[op.dim] = _Block(most, machine.lanes * group)
         depth = -(-depth // group)
@@ -107,7 +112,8 @@ def _matrix_blocks(kernel: Kernel, machine: Machine, resizable: list[str]) -> di
             if packed_constants(kernel, node) and not copies:
                 width = min(width, max(_PANEL_ELEMENTS // depth, _STREAMING_LANES))
             width = max(width // machine.panel, 1) * machine.panel
-            lanes.setdefault(lane, _Block(width, machine.panel, machine.panel))
+            granule = machine.panel if streams or packed_constants(kernel, node) else machine.lanes
+            lanes.setdefault(lane, _Block(width, granule, machine.panel))
     # Threads split the first dimension that they can, and each packs the factor that lacks it.
     extents = {name: dim.extent.value for name, dim in kernel.dimensions.items()}
     widest = max((extents[dim] or math.inf for dim in lanes), default=math.inf)
@@ -140,6 +146,8 @@ def _row_blocks(kernel: Kernel, machine: Machine, resizable: list[str]) -> dict[
             block.capacity = min(block.capacity, _TRANSPOSED_LANES)
         if name == lane and is_shared_out and has_loop:
             block.least = 4 * granule
+        if _is_held_whole(kernel, name, resizable):
+            block.capacity = max(block.capacity, FEW_ROWS)
         sizes[name] = min(block.capacity, dimensions[name].extent.value or block.capacity)
         if lane is not None and list(blocks) == [lane] and is_shared_out and granule == 1:
             # Rows of a dynamic length may turn out far shorter than their capacity.
@@ -149,6 +157,18 @@ def _row_blocks(kernel: Kernel, machine: Machine, resizable: list[str]) -> dict[
                 block = _Block(_SHORT_ROWS, wanted=index.wrap(room) // length)
         blocks[name] = block
     return blocks
+
+
+def _is_held_whole(kernel: Kernel, name: str, resizable: list[str]) -> bool:
+    """A few rows that share a read stay together, if there is a longer dimension to share out."""
+
+    def is_short(dim: str) -> bool:
+        return (kernel.dimensions[dim].extent.value or math.inf) <= FEW_ROWS
+
+    long = {d for d in resizable if kernel.dimensions[d].axis is not None and not is_short(d)}
+    reads = (op for op in map(op_of, walk(kernel.body)) if isinstance(op, ops.Read))
+    shared = (set(op.dims) for op in reads if name not in op.dims and len(op.dims) > 1)
+    return is_short(name) and any(dims & long for dims in shared)
 
 
 def _retile(kernel: Kernel, blocks: dict[str, _Block]) -> Kernel:

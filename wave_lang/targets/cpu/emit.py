@@ -16,9 +16,10 @@ from wave_lang.ir.printer import value_names
 from wave_lang.ir.types import Buffer, show
 from wave_lang.targets import arithmetic, executable
 from wave_lang.targets.cpu.access import Point
+from wave_lang.targets.cpu.folds import ReducingNest, ScanningNest
 from wave_lang.targets.cpu.machine import Machine
 from wave_lang.targets.cpu.multiply import MultiplyingNest
-from wave_lang.targets.cpu.nests import Nest, ReducingNest, ScanningNest, TransposingNest
+from wave_lang.targets.cpu.nests import Nest, TransposingNest
 from wave_lang.targets.cpu.pack import WORKERS
 from wave_lang.targets.cpu.program import Program
 from wave_lang.targets.cpu.schedule import Loop, Stage, Step, schedule

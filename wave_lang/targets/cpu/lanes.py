@@ -21,7 +21,7 @@ from wave_lang.targets.cpu.layout import Pattern, consecutive_dim, pattern
 from wave_lang.targets.cpu.machine import Machine
 
 _DYNAMIC_EXTENT = 1024  # a guess, used only to weigh one order against another
-_FREE_TILE = 256
+_FREE_TILE, _FREE_ROW = 256, 2048
 # Rough cycles, where a vector operation takes one.
 _PACK_PER_VECTOR, _TRANSPOSE_PER_VECTOR, _GATHER_PER_ELEMENT, _ACROSS_LANES = 1.0, 2.0, 1.5, 10.0
 
@@ -71,6 +71,8 @@ class _CostModel:
             for name, dim in kernel.dimensions.items()
         }
         """How large each tile can become."""
+        self.lengths = self.reach | {name: min(extents[name], _FREE_ROW) for name in resizable}
+        """The same, if it has the lanes."""
         grid = {name for name, dim in kernel.dimensions.items() if dim.axis is not None}
         self.elements: dict[Node, float] = {}
         for node, loops in walk_nested(kernel.body):
@@ -109,7 +111,7 @@ class _CostModel:
             return 0.0 if node in self.feeds else 1.0
         per_vector = math.ceil(self.reach[lane] / self.width) / self.reach[lane]
         if isinstance(op, ops.Reduce) and op.dim == lane:
-            return per_vector + _ACROSS_LANES / self.reach[lane]
+            return per_vector + _ACROSS_LANES / self.lengths[lane]
         if isinstance(op, ops.Access) and pattern(self.kernel, node, lane) != Pattern.DIRECT:
             across = consecutive_dim(self.kernel, node)
             if across is None or min(self.reach[across], self.reach[lane]) < self.width:

@@ -24,6 +24,7 @@ from wave_lang.targets.cpu.words import bias_row
 from wave_lang.targets.mlir import Value
 
 _UNROLL = 4
+_LONG_DEPTH = 256
 _CHAINS = 8  # of sums that must be under way to keep the multipliers busy
 
 
@@ -110,7 +111,7 @@ class MultiplyingNest(Nest):
             if is_large or len(columns) < self.program.machine.block_vectors
             else _CHAINS // len(points)
         )
-        unroll = _UNROLL if is_large else sets
+        unroll = _UNROLL if is_large or len(points) > _CHAINS // 2 else sets
         whole = count // unroll
 
         def step(k: Expr, totals: Sequence[Value]) -> Sequence[Value]:
@@ -124,11 +125,23 @@ class MultiplyingNest(Nest):
                 totals = [*totals[len(points) :], *step(i * unroll + k, totals[: len(points)])]
             return totals
 
-        if len(columns) == self.program.machine.block_vectors:
-            self.prefetcher.before_block(points[:: len(columns)], self._in_last_step)
+        def share(row: Expr, totals: Sequence[Value]) -> Sequence[Value]:
+            """A burst of prefetches would stall, so each row's precede a share of the steps."""
+            assert self.rows
+            start = points[0].moved(self.rows, points[0].at[self.rows] + row)
+            self.prefetcher.before_rows([start], len(rows), self._in_last_step)
+            size = index.ceildiv(whole, len(rows))
+            count = index.minimum(size, whole - row * size)
+            return self.code.loop(count, lambda i, t: steps(row * size + i, t), totals)
+
+        is_full = len(columns) == self.program.machine.block_vectors
+        shares = is_full and len(rows) > 1 and self.program.most(self.depth) >= _LONG_DEPTH
+        if is_full and not shares:
+            self.prefetcher.before_rows(points[:: len(columns)], len(rows), self._in_last_step)
         first = self._less_bias(points, self._start(points))
         zeros = [self.code.constant(0, x.element, x.lanes) for x in first] * (sets - 1)
-        parts = self.code.loop(whole, steps, [*first, *zeros])
+        turns, body = (index.wrap(len(rows)), share) if shares else (whole, steps)
+        parts = self.code.loop(turns, body, [*first, *zeros])
         add = partial(self.code.op, "arith.addf" if dtypes.is_float(self.dtype) else "arith.addi")
         totals: Sequence[Value] = [reduce(add, parts[i :: len(points)]) for i in range(len(points))]
         totals = self.code.loop(count % unroll, lambda i, t: step(whole * unroll + i, t), totals)

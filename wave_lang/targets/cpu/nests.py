@@ -1,4 +1,4 @@
-"""The loop nest of a stage: plain, transposing, reducing or scanning."""
+"""The loop nest of a stage: plain or transposing."""
 
 from __future__ import annotations
 
@@ -7,14 +7,13 @@ from dataclasses import replace
 
 from torch.fx import Node
 
-from wave_lang.ir import functions, index, ops
-from wave_lang.ir.graph import op_of, operands_of, type_of
+from wave_lang.ir import index, ops
+from wave_lang.ir.graph import op_of, operands_of
 from wave_lang.ir.index import Expr
-from wave_lang.targets import arithmetic
 from wave_lang.targets.cpu import access
 from wave_lang.targets.cpu.access import Point
-from wave_lang.targets.cpu.addressing import lanes_below
 from wave_lang.targets.cpu.layout import runs_along, strided_address
+from wave_lang.targets.cpu.prefetch import fetch_ahead
 from wave_lang.targets.cpu.program import Program
 from wave_lang.targets.cpu.schedule import Stage
 from wave_lang.targets.cpu.values import Values
@@ -23,7 +22,7 @@ from wave_lang.targets.mlir import Value
 Sweep = Callable[[list[Point], Sequence[Value]], Sequence[Value] | None]
 
 _SHARING_ROWS = 8
-_CHAINS = 4  # independent accumulators, to hide the latency of combining
+_BLOCKS_AHEAD, _WRITES_AHEAD = 256, 2048  # bytes to prefetch by
 
 
 class Nest:
@@ -36,8 +35,14 @@ class Nest:
         self._floor = self.code.depth
 
     def emit(self) -> None:
+        def vectors(points: list[Point], _: object) -> None:
+            if len(points) > 1:
+                writes = [x for x in self.stage.nodes if isinstance(op_of(x), ops.Write)]
+                fetch_ahead(self.program, writes, points, _WRITES_AHEAD, level=1)
+            self.values().run(self.stage, points)
+
         def row(point: Point) -> None:
-            self.sweep(point, [2], lambda points, _: self.values().run(self.stage, points))
+            self.sweep(point, [2], vectors)
 
         rows = max(set(self.stage.dims) - {self.stage.lane}, key=self._length, default=None)
         if rows is None or not self._divides_along_lane():
@@ -184,6 +189,7 @@ class TransposingNest(Nest):
         roots += (value for _, value in stage.updates)
         for node in plan.sources(roots):
             if node not in stage.nodes and is_transposed(node, node in plan.anchors):
+                fetch_ahead(self.program, [node], columns, _BLOCKS_AHEAD, level=2)
                 turn(node, [values.get(node, column) for column in columns])
         accesses = [node for node in stage.nodes if is_transposed(node, stored=False)]
         writes = [node for node in accesses if isinstance(op_of(node), ops.Write)]
@@ -195,125 +201,3 @@ class TransposingNest(Nest):
             results = [values.get(operands_of(node)[-1], row) for row in rows]
             for column, value in zip(columns, access.transpose(self.code, results), strict=True):
                 values.write(node, column, value)
-
-
-class ReducingNest(Nest):
-    def __init__(self, program: Program, stage: Stage) -> None:
-        super().__init__(program, stage)
-        assert stage.fold is not None
-        self.dim = stage.fold.dim
-        self.folds = {n: op for n in stage.nodes if isinstance(op := op_of(n), ops.Reduce)}
-
-    def emit(self) -> None:
-        if self.dim == self.stage.lane:
-            self.outer_loops([], self._across_lanes)
-            return
-
-        def row(point: Point) -> None:
-            self.sweep(point, [_CHAINS], lambda points, _: self._within_lanes(points))
-
-        self.outer_loops([self.dim], row)
-
-    def _identity(self, node: Node) -> Value:
-        dtype, lanes = type_of(node).dtype, self.width if self.stage.lane else 0
-        identity = self.folds[node].reduction.identity(dtype)
-        return self.code.constant(identity, arithmetic.register_type(dtype), lanes)
-
-    def _combine(self, node: Node, total: Value, part: Value) -> Value:
-        function = self.folds[node].reduction.combine
-        return arithmetic.apply(self.code, function, type_of(node).dtype, [total, part])
-
-    def _accumulate(self, points: list[Point], totals: Sequence[Value]) -> list[Value]:
-        """`totals` has one accumulator for each fold, for each point, and may have spare ones."""
-        values, result = self.values(), list(totals)
-        values.run(self.stage, points)
-        for i, point in enumerate(points):
-            for j, node in enumerate(self.folds, start=i * len(self.folds)):
-                part = values.get(operands_of(node)[0], point)
-                if point.active is not None and point.lane == self.dim:
-                    counts = lanes_below(self.code, point.active, self.width)
-                    part = self.code.select(counts, part, self._identity(node))
-                result[j] = self._combine(node, totals[j], part)
-        return result
-
-    def _store(self, node: Node, point: Point, total: Value) -> None:
-        total = arithmetic.rounded(self.code, total, type_of(node).dtype)
-        access.store_tile(self.program, node, point, total)
-
-    def _within_lanes(self, points: list[Point]) -> None:
-        totals = self.code.loop(
-            self.count(self.dim),
-            lambda i, totals: self._accumulate([p.moved(self.dim, i) for p in points], totals),
-            [self._identity(node) for _ in points for node in self.folds],
-        )
-        pairs = ((node, point) for point in points for node in self.folds)
-        for (node, point), total in zip(pairs, totals, strict=True):
-            self._store(node, point, total)
-
-    def _across_lanes(self, point: Point) -> None:
-        identities = [self._identity(node) for _ in range(_CHAINS) for node in self.folds]
-        totals = self.sweep(point, [_CHAINS], self._accumulate, identities)
-        for j, node in enumerate(self.folds):
-            parts = list(totals[j :: len(self.folds)])
-            while len(parts) > 1:
-                parts = [*parts[2:], self._combine(node, parts[0], parts[1])]
-            (total,), distance = parts, self.width
-            while distance := distance // 2:
-                picks = [lane ^ distance for lane in range(self.width)]
-                total = self._combine(node, total, self.code.shuffle(total, total, picks))
-            self._store(node, point, self.code.first_lane(total))
-
-
-class ScanningNest(Nest):
-    def __init__(self, program: Program, stage: Stage) -> None:
-        super().__init__(program, stage)
-        (self.node,) = stage.nodes
-        op = op_of(self.node)
-        assert isinstance(op, ops.Scan)
-        self.op, self.dtype = op, type_of(self.node).dtype
-        lanes = self.width if stage.lane else 0
-        self.zero = self.code.constant(0, arithmetic.register_type(self.dtype), lanes)
-
-    def emit(self) -> None:
-        dim = self.op.dim
-
-        def along_lanes(point: Point) -> None:
-            self.sweep(point, [1], lambda points, total: self._step(points[0], total), [self.zero])
-
-        def column(points: list[Point], _: object) -> None:
-            self.code.loop(
-                self.count(dim),
-                lambda i, total: self._step(points[0].moved(dim, i), total),
-                [self.zero],
-            )
-
-        def within_lanes(point: Point) -> None:
-            self.sweep(point, [1], column)
-
-        self.outer_loops([dim], along_lanes if dim == self.stage.lane else within_lanes)
-
-    def _add(self, a: Value, b: Value) -> Value:
-        return arithmetic.apply(self.code, functions.ADD, self.dtype, [a, b])
-
-    def _step(self, point: Point, carried: Sequence[Value]) -> list[Value]:
-        code, dim, width = self.code, self.op.dim, self.width
-        x = code.splat(self.values().get(operands_of(self.node)[0], point), self.zero.lanes)
-        if self.limits[dim] != self.op.limit:
-            left = self.op.limit - self.program.origins[dim] - point.at.get(dim, index.ZERO)
-            counts = (
-                lanes_below(code, left, width)
-                if dim == point.lane
-                else code.holds(index.less(0, left))
-            )
-            x = code.select(counts, x, self.zero)
-        distance = 1
-        while dim == point.lane and distance < width:
-            x = self._add(
-                x, code.shuffle(self.zero, x, range(width - distance, 2 * width - distance))
-            )
-            distance *= 2
-        total = self._add(carried[0], x)
-        access.store_tile(
-            self.program, self.node, point, arithmetic.rounded(code, total, self.dtype)
-        )
-        return [code.shuffle(total, total, [width - 1] * width) if dim == point.lane else total]

@@ -1,12 +1,12 @@
-"""Asks early for the memory that an mma's next blocks will need.
+"""Asks early for the memory that a nest will need.
 
-The hardware follows long runs by itself, but a block's rows are short runs that lie far apart.
+The hardware follows a run to the end of its page, but a block's rows are short and lie far apart.
 A prefetch cannot fault, so none of these addresses is checked.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from torch.fx import Node
@@ -27,6 +27,45 @@ from wave_lang.targets.mlir import Value
 _LINE_BYTES = 64
 _STEP_ELEMENTS = 1 << 14  # more would push the current step's tiles out of the cache
 _STREAM_BYTES = 2048  # how far ahead of a packed constant's reader to run
+_PANEL_BYTES = 512  # the same, for a panel that is in L2
+_L1_BYTES = 32 << 10
+
+
+def _unmasked(
+    program: Program, op: ops.Access, point: Point, dynamic: Sequence[Value] = ()
+) -> Target:
+    return access.tensor_target(program, replace(op, bounds=(), when=index.ONE), point, dynamic, {})
+
+
+def fetch_ahead(
+    program: Program, nodes: Iterable[Node], points: Sequence[Point], distance: int, level: int
+) -> None:
+    """What lies `distance` bytes on, for each plain access to a tensor that may not fit in L2."""
+    kernel, machine = program.kernel, program.machine
+    for node in nodes:
+        op = op_of(node)
+        is_write = isinstance(op, ops.Write)
+        if not isinstance(op, ops.Read | ops.Write) or len(operands_of(node)) > is_write:
+            continue
+        size = op.dtype.bitwidth() // 8 or 1
+        count = index.product(kernel.memories[op.memory].shape).value
+        if (
+            (is_write or node not in program.plan.anchors)
+            and (count is None or count * size > machine.l2_bytes)
+            and stride_along(kernel, node, points[0].lane or "") == index.ONE
+        ):
+            lines = {
+                tuple(x.at.get(dim) for dim in op.dims): x
+                for x in points
+                if _starts_line(x, points[0], size)
+            }
+            for point in lines.values():
+                _unmasked(program, op, point).prefetch(distance // size, level)
+
+
+def _starts_line(point: Point, first: Point, size: int) -> bool:
+    assert point.lane
+    return (point.at[point.lane] - first.at[point.lane]).offset * size % _LINE_BYTES == 0
 
 
 class Prefetcher:
@@ -35,6 +74,13 @@ class Prefetcher:
         self.program, self.stage, self.rows, self.depth = program, stage, rows, depth
         kernel = program.kernel
         self.constants = packed_constants(kernel, stage.mma)
+        self.panels = [
+            x
+            for x in operands_of(stage.mma)[:2]
+            if isinstance(op := op_of(x), ops.Pack)
+            and op.panels
+            and program.places[x].size * 4 > _L1_BYTES
+        ]
         self.broadcast = [
             op
             for x in operands_of(stage.mma)[:2]
@@ -94,30 +140,30 @@ class Prefetcher:
         def fetch(at: dict[str, Expr]) -> None:
             ahead = Point(at)
             indices = [
-                arithmetic.from_memory(program.code, self._unmasked(x, ahead).load(), x.dtype)
+                arithmetic.from_memory(
+                    program.code, _unmasked(self.program, x, ahead).load(), x.dtype
+                )
                 for x in map(op_of, operands_of(read))
                 if isinstance(x, ops.Read)
             ]
-            target = self._unmasked(op, ahead, indices)
+            target = _unmasked(self.program, op, ahead, indices)
             for offset in range(0, program.most(along) * width, _LINE_BYTES):
                 target.prefetch(offset // width)
 
         program.code.loop(index.minimum(end, span) - first, row)
 
-    def _lines(self, target: Target, ahead_bytes: int = 0) -> None:
+    def _lines(self, target: Target, ahead_bytes: int = 0, level: int = 2) -> None:
         """A panel's width of elements."""
         size = int(target.memory.element[1:]) // 8
         for offset in range(0, self.program.machine.panel * size, _LINE_BYTES):
-            target.prefetch((ahead_bytes + offset) // size)
-
-    def _unmasked(self, op: ops.Access, point: Point, dynamic: Sequence[Value] = ()) -> Target:
-        unmasked = replace(op, bounds=(), when=index.ONE)
-        return access.tensor_target(self.program, unmasked, point, dynamic, {})
+            target.prefetch((ahead_bytes + offset) // size, level)
 
     def before_step(self, corner: Point) -> None:
-        """A constant in panels comes straight from memory, and is read in order."""
+        """Panels are read in order: a constant's straight from memory, and others from L2."""
         for op in self.constants:
-            self._lines(self._unmasked(op, corner), _STREAM_BYTES)
+            self._lines(_unmasked(self.program, op, corner), _STREAM_BYTES, level=1)
+        for x in self.panels:
+            self._lines(access.scratch_target(self.program, x, corner), _PANEL_BYTES, level=1)
 
     def next_block(self, corner: Point, step: Expr, steps: Expr) -> None:
         """A share of the constants that this thread is likely to need after these.
@@ -137,7 +183,7 @@ class Prefetcher:
         }
         strip = corner.at[rows] // program.machine.block_rows
         for op in self.constants:
-            target = self._unmasked(op, Point({**corner.at, **at}))
+            target = _unmasked(self.program, op, Point({**corner.at, **at}))
             line = _LINE_BYTES // (op.dtype.bitwidth() // 8)
             whole = depth * program.machine.panel
             strips = index.ceildiv(
@@ -149,16 +195,18 @@ class Prefetcher:
             for half in (0, 1):
                 target.prefetch(((strip * steps + step) * 2 + half) * stride)
 
-    def before_block(self, starts: Sequence[Point], in_last_step: Callable[..., None]) -> None:
-        """`starts` has the first vector of each of the block's rows."""
+    def before_rows(
+        self, starts: Sequence[Point], height: int, in_last_step: Callable[..., None]
+    ) -> None:
+        """`starts` has the first vector of some of a block's `height` rows."""
         lane, rows, contraction = self.stage.lane, self.rows, self.stage.contraction
         if lane is None or rows is None:
             return
         for start in starts:
             # Each block along a strip fetches the matching stretch of the next strip's factor.
-            ahead = {**start.at, rows: start.at[rows] + len(starts), self.depth: start.at[lane]}
+            ahead = {**start.at, rows: start.at[rows] + height, self.depth: start.at[lane]}
             for op in self.broadcast:
-                self._lines(self._unmasked(op, Point(ahead)))
+                self._lines(_unmasked(self.program, op, Point(ahead)))
             if contraction:
                 following = start.moved(lane, start.at[lane] + self.program.machine.panel)
                 self._lines(access.scratch_target(self.program, contraction.slot, following))
@@ -166,6 +214,6 @@ class Prefetcher:
         def results() -> None:
             for op in self.writes:
                 for start in starts:
-                    self._lines(self._unmasked(op, start))
+                    self._lines(_unmasked(self.program, op, start))
 
         in_last_step(results)
