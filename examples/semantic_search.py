@@ -97,9 +97,15 @@ def run_kernel_alone():
     compare(tkw.torch_op(masked_mean), torch_masked_mean, tokens, mask)
 
 
+def is_cached():
+    """Without its file, a tokenizer loads all the same, and knows no word."""
+    files = "config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"
+    return all(isinstance(hub.try_to_load_from_cache(MODEL, name), str) for name in files)
+
+
 def is_available():
     """Asks once. Left to itself, transformers would retry for a minute."""
-    if isinstance(hub.try_to_load_from_cache(MODEL, "model.safetensors"), str):
+    if is_cached():
         return True
     try:
         hub.get_hf_file_metadata(hub.hf_hub_url(MODEL, "config.json"), timeout=20)
@@ -109,10 +115,7 @@ def is_available():
 
 
 def load(loader):
-    try:
-        return loader.from_pretrained(MODEL, local_files_only=True)
-    except OSError:
-        return loader.from_pretrained(MODEL)
+    return loader.from_pretrained(MODEL, local_files_only=is_cached())
 
 
 @torch.no_grad()

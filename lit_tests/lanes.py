@@ -61,7 +61,7 @@ def queries_are_the_lanes_and_are_packed_once(q: Q, k: KEYS, v: VALUES, out: OUT
 
 # CHECK-LABEL: kernel a_few_rows_are_summed_along_the_depth
 # CHECK: lanes [K,
-# CHECK-NOT: {{pack|mma}}
+# CHECK-NOT: = {{pack|mma}}
 # CHECK: [[TERMS:%.*]] = mul
 # CHECK: sum [[TERMS]]
 @show("pack_operands", GPU_TILES, {M: 4})

@@ -14,6 +14,9 @@ from wave_lang.language import calls
 from wave_lang.launch import host, runtime
 from wave_lang.targets.cpu.machine import machine_for
 
+# With PyTorch loaded, collecting at the usual rate takes a tenth of the time.
+gc.set_threshold(50_000, 20)
+
 # Each has a vector width and a register count of its own.
 CPUS = ["x86-64-v4", "x86-64-v3", "aarch64"]
 

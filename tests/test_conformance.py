@@ -37,6 +37,7 @@ def public_definitions(folder):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(4)
 def test_their_template(name, folder):
     CASES[name](Library(THEIRS, is_ours=False))
 

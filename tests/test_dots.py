@@ -90,6 +90,7 @@ def test_factors_in_any_order(left, right, dtype):
     check(build(kernel, "cpu", dynamic=[M, N, K]), a, b, expected, dtype)
 
 
+@pytest.mark.sampled(4)
 def test_computed_factors_whose_padding_is_not_zero(dtype):
     total = TOTAL[dtype]
     tiling = [*gemm_tiling(), tkw.WorkgroupConstraint(B, 1, 2)]

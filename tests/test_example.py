@@ -42,6 +42,15 @@ def test_without_a_network_the_kernel_runs_alone(tmp_path):
     assert difference(output) < 1e-4
 
 
+def test_weights_without_a_tokenizer_are_not_taken_for_a_download(monkeypatch):
+    example = runpy.run_path(EXAMPLE)
+    held = {"config.json": "a", "model.safetensors": "b"}
+    monkeypatch.setattr(example["hub"], "try_to_load_from_cache", lambda _, name: held.get(name))
+    assert not example["is_cached"]()
+    held |= {"tokenizer.json": "c", "tokenizer_config.json": "d"}
+    assert example["is_cached"]()
+
+
 def test_generation_from_one_file_is_pytorchs(tmp_path):
     example = runpy.run_path(EXAMPLE.with_name("generate.py"))
     sizes = {"vocab_size": 300, "hidden_size": 96, "intermediate_size": 70, "num_hidden_layers": 1}

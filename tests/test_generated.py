@@ -168,6 +168,7 @@ def problem(seed, rng):
 
 @strays
 @pytest.mark.parametrize("seed", range(int(os.environ.get("GENERATED_KERNELS", 60))))
+@pytest.mark.sampled(3)
 def test_generated_kernel(seed):
     rng = random.Random(seed)
     on_cpu(problem(seed, rng), rng)

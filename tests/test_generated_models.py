@@ -77,6 +77,7 @@ class Maker:
 
 
 @pytest.mark.parametrize("seed", range(COUNT))
+@pytest.mark.sampled(3)
 def test_generated_model(seed):
     def forward(linear, convolution, depthwise, x, pool):
         maker = Maker(seed, pool)

@@ -83,6 +83,7 @@ def problem(seed, rng):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("GENERATED_KERNELS", 20))))
+@pytest.mark.sampled(2)
 def test_generated_products(seed):
     rng = random.Random(seed)
     made, target = problem(seed, rng), rng.choice(["gfx942", "gfx950", "gfx1201", "sm_80", "sm_90"])

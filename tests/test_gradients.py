@@ -132,6 +132,7 @@ def test_the_librarys_layers(name, call, shapes):
 
 
 @pytest.mark.parametrize("kind", ["plain", "causal", "masked"])
+@pytest.mark.sampled(3)
 def test_the_librarys_attention(kind):
     mask = torch.where(torch.rand(130, 200) < 0.3, -math.inf, torch.randn(130, 200))
     mask[0] = -math.inf

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from conftest import sometimes
 from helpers import aim, build, close, compiled, same
 from template_cases import (
     CASES,
@@ -37,7 +38,7 @@ from wave_lang.kernel.wave.utils import mxfp_utils
 
 @pytest.mark.parametrize(
     "target",
-    [pytest.param("interpreter", marks=pytest.mark.sampled(6)), "cpu"],
+    [sometimes("interpreter"), sometimes("cpu", 2)],
 )
 @pytest.mark.parametrize("name", CASES)
 def test_template(name, target):

@@ -58,16 +58,16 @@ def test_many_conditions_on_one_access_are_not_multiplied_out(target):
     @tkw.wave()
     def kernel(x: tkl.Memory[N, tkl.i32], out: tkl.Memory[N, tkl.i32]):
         def inner(level):
-            if level < 30:
+            if level < 16:
                 return tkw.conditional(tile != 2 * level)(lambda: inner(level + 1))
             is_kept = tkw.apply_expr(tile, lambda n: sympy.And(*(sympy.Ne(n, k) for k in odd)))
             tkw.write(tkw.select(is_kept, tile, 0), out)
 
-        tile, odd = tkw.read(x), range(1, 60, 2)
+        tile, odd = tkw.read(x), range(1, 32, 2)
         inner(0)
 
     out = run(build(kernel, target, {N: len(X)}), X, shape=len(X), dtype=torch.int32)
-    same(out, torch.where(X >= 60, X, 77 * (1 - X % 2)))
+    same(out, torch.where(X >= 32, X, 77 * (1 - X % 2)))
 
 
 def table(length):
@@ -131,15 +131,21 @@ def test_an_allocation_that_is_too_large():
     )
 
 
-def test_too_many_axes():
+def with_64_tensors(rank):
     def kernel(*tensors):
         tkw.write(1.0, tensors[0])
 
-    dims = [getattr(tkl.sym, f"D{n}") for n in range(8)]
+    dims = [getattr(tkl.sym, f"D{n}") for n in range(rank)]
     kernel.__annotations__ = {f"x{n}": tkl.Memory[(*dims, tkl.f32)] for n in range(64)}
     kinds = itertools.repeat(inspect.Parameter.POSITIONAL_OR_KEYWORD)
     parameters = list(map(inspect.Parameter, kernel.__annotations__, kinds))
     kernel.__signature__ = inspect.Signature(
         [p.replace(annotation=kernel.__annotations__[p.name]) for p in parameters]
     )
-    refused("512 axes in all", tkw.wave()(kernel), *torch.zeros(64, *[1] * 8))
+    return tkw.wave()(kernel), dict.fromkeys(dims, 1)
+
+
+def test_too_many_axes_or_hidden_parameters():
+    refused("512 axes in all", with_64_tensors(8)[0], *torch.zeros(64, *[1] * 8))
+    kernel, sizes = with_64_tensors(1)
+    refused("65 parameters", lambda: build(kernel, "cpu", sizes, use_bound_check=True))

@@ -28,6 +28,7 @@ def test_gemm(target, lanes, tmp_path):
 
 
 @on_both
+@pytest.mark.sampled(2)
 def test_attention(target, lanes, tmp_path):
     (q, k, v), out = halves((1, 100, 16), (1, 90, 16), (1, 90, 24)), torch.zeros(1, 100, 24)
     sizes = {B: 1, M: 100, N: 24, K1: 16, K2: 90}

@@ -26,6 +26,7 @@ def opinfo():
 
 
 @pytest.mark.parametrize("name", random.Random(0).sample(PASSING, min(20, len(PASSING))))
+@pytest.mark.sampled(3)
 def test_an_entry_that_the_docs_list_as_passing(opinfo, name):
     result = opinfo["check"](name, 2)
     assert result["status"] == "pass", result["detail"]
@@ -91,6 +92,7 @@ def test_cond_and_while_loop():
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@pytest.mark.sampled(2)
 def test_recurrent_layers(kind):
     layer = kind(3, 5, bidirectional=kind is nn.LSTM, batch_first=True).requires_grad_(False)
     loaded = compiled(

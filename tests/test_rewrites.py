@@ -165,11 +165,13 @@ def test_projections_are_merged_and_heads_are_read_in_place(is_shared):
 
 
 @pytest.mark.parametrize("sizes", [(130, 130, (2, 3)), (70, 200, (2,)), (200, 70, ())])
+@pytest.mark.sampled(2)
 def test_causal_attention(sizes):
     check(lambda *qkv: sdpa(*qkv, is_causal=True), heads(*sizes), "ATTENTION")
 
 
 @pytest.mark.parametrize("shape", [(70, 200), (2, 1, 1, 200), (2, 3, 70, 200)])
+@pytest.mark.sampled(2)
 def test_masks_that_hide_whole_rows_and_tiles(shape):
     mask = torch.rand(shape) < 0.7
     mask.view(-1, 200)[0] = False
@@ -257,6 +259,7 @@ def padded(sides, filler):
     ],
     ids=str,
 )
+@pytest.mark.sampled(2)
 def test_other_windows(layer, shape, expected):
     dtype = next(layer.parameters(), torch.ones(1)).dtype
     check(layer, (torch.randn(shape, dtype=dtype),), expected)

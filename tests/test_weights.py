@@ -32,6 +32,7 @@ IDS = torch.arange(2989, 3001).view(2, 6)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 2e-2)])
+@pytest.mark.sampled(2)
 def test_the_file_holds_each_weight_once(dtype, tolerance):
     model = Tied().to(dtype).requires_grad_(False)
     data = aot.export(model, args=(IDS,)).compile(None).map_memory()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import linecache
 import os
@@ -62,7 +63,7 @@ def _is_users(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
     ours = file.startswith(_PACKAGE) and not file.startswith(_LIBRARY)
     generated = frame.f_code.co_name == "__init__" and file == "<string>"  # by a dataclass
-    return not ours and not generated
+    return not ours and not generated and file != contextlib.__file__
 
 
 def _exact(frame: FrameType) -> Location:

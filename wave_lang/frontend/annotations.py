@@ -14,6 +14,7 @@ import torch
 
 from wave_lang._location import Location, caller
 from wave_lang.errors import DTypeError, KernelError, MissingSymbolError, ShapeError, SignatureError
+from wave_lang.frontend.limits import PARAMETERS
 from wave_lang.frontend.symbols import (
     GLOBAL_ADDRESS_SPACE,
     SHARED_ADDRESS_SPACE,
@@ -24,7 +25,6 @@ from wave_lang.ir import dtypes
 from wave_lang.ir.dtypes import DataType
 from wave_lang.ir.index import Expr
 
-_MOST_PARAMETERS = 64  # IREE's limit on bindings, and the launcher's
 _SPACES = {GLOBAL_ADDRESS_SPACE: False, SHARED_ADDRESS_SPACE: True}
 
 
@@ -270,9 +270,9 @@ def read_signature(function: Callable[..., Any], scope: Mapping[str, Any]) -> di
             )
         check_storable(getattr(annotation, "dtype", annotation), f"parameter {name}", at)
         annotations[name] = annotation
-    if len(annotations) > _MOST_PARAMETERS:
+    if len(annotations) > PARAMETERS:
         raise SignatureError(
-            f"the kernel has {len(annotations)} parameters, and the limit is {_MOST_PARAMETERS}",
+            f"the kernel has {len(annotations)} parameters, and the limit is {PARAMETERS}",
             "stack some of the tensors, or split the kernel",
             at,
         )

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from torch import fx
 
 from wave_lang._location import Location
-from wave_lang.errors import ConstraintError, KernelError
+from wave_lang.errors import ConstraintError, KernelError, SignatureError
 from wave_lang.ir import index, ops
 from wave_lang.ir.graph import location_of, op_of, type_of, walk, walk_nested
 from wave_lang.ir.index import Call, Expr
 from wave_lang.ir.kernel import Kernel
+from wave_lang.ir.types import Parameter
 
 OPERATIONS = 100_000
 NESTING = 100
@@ -21,6 +23,7 @@ EXPRESSION_FACTORS = 100_000
 POWER = 1024
 TILE = 1 << 62  # to which an extent can be added in 64 bits
 ELEMENTS = 1 << 28
+PARAMETERS = 64  # IREE's limit on bindings, and the launcher's
 AXES = 500  # the launcher has room for their sizes and strides
 
 
@@ -68,14 +71,24 @@ def bounded(expr: Expr, at: Location | None) -> Expr:
     return expr
 
 
-def check_sizes(kernel: Kernel) -> None:
-    axes = sum(len(getattr(p, "dims", [None])) for p in kernel.parameters)
-    if axes > AXES:
-        raise KernelError(
-            f"the parameters of {kernel.name} have {axes} axes in all, and the limit is {AXES}",
-            "flatten the axes that the kernel treats alike",
-            kernel.location,
+def check_parameters(name: str, parameters: Sequence[Parameter], at: Location | None) -> None:
+    if len(parameters) > PARAMETERS:
+        raise SignatureError(
+            f"with its logs and checks, {name} has {len(parameters)} parameters, "
+            f"and the limit is {PARAMETERS}",
+            "stack some of the tensors, or log fewer values",
+            at,
         )
+    if (axes := sum(len(getattr(p, "dims", [None])) for p in parameters)) > AXES:
+        raise SignatureError(
+            f"the parameters of {name} have {axes} axes in all, and the limit is {AXES}",
+            "flatten the axes that the kernel treats alike",
+            at,
+        )
+
+
+def check_sizes(kernel: Kernel) -> None:
+    check_parameters(kernel.name, kernel.parameters, kernel.location)
     for buffer in kernel.allocations:
         if (size := index.product(buffer.shape).offset) > ELEMENTS:
             raise ConstraintError(

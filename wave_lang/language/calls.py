@@ -28,6 +28,7 @@ from wave_lang.errors import (
     OptionError,
 )
 from wave_lang.frontend.definition import Definition, Outline
+from wave_lang.frontend.limits import check_parameters
 from wave_lang.ir.kernel import Kernel
 from wave_lang.ir.types import Buffer, Parameter, is_hidden
 from wave_lang.language import arguments as checks
@@ -72,6 +73,8 @@ class KernelCallable(Launcher):
         return machine_for(cpu_name(self._options.target_cpu))
 
     def _start(self, signature: Kernel | Outline, variables: Watched = ()) -> None:
+        at = self._definition.location if self._definition else None
+        check_parameters(self._name, signature.parameters, at)
         parameters = [checks.native_parameter(p, signature.written) for p in signature.parameters]
         self._reset(parameters, self._result)
         self._binaries.clear()

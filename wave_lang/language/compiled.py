@@ -28,6 +28,7 @@ from wave_lang.errors import (
     OptionError,
 )
 from wave_lang.frontend.definition import Definition
+from wave_lang.frontend.limits import check_parameters
 from wave_lang.ir.kernel import Kernel
 from wave_lang.ir.printer import print_kernel
 from wave_lang.language import saved
@@ -165,9 +166,7 @@ def wave_compile(
         graph = definition_of(kernel, "wave_compile").build(subs, dynamic)
     finally:
         LEVEL.reset(token)
-    return CompiledKernel(
-        check_bounds(graph) if options.use_bound_check else graph,
-        options,
-        schedule,
-        kernel._definition,
-    )
+    if options.use_bound_check:
+        graph = check_bounds(graph)
+        check_parameters(graph.name, graph.parameters, graph.location)
+    return CompiledKernel(graph, options, schedule, kernel._definition)

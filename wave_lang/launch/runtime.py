@@ -56,6 +56,8 @@ _DTYPES = {
 
 @functools.cache
 def instance() -> Any:
+    # PyTorch never frees an operator, nor so a model that is among the globals of its function.
+    rt._binding.disable_leak_checker()
     return rt.VmInstance()
 
 
