@@ -65,7 +65,10 @@ def cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Any:
 rule(aten.cholesky_inverse)(
     lambda x, upper=False: cholesky_solve(identity(x, *x.shape[-2:]), x, upper)
 )
-rule(aten.cholesky)(lambda x, upper=False: factors.cholesky(x, upper=upper, check_errors=True)[0])
+if hasattr(aten, "cholesky"):  # PyTorch 2.14 lacks it
+    rule(aten.cholesky)(
+        lambda x, upper=False: factors.cholesky(x, upper=upper, check_errors=True)[0]
+    )
 
 
 def _row_order(pivots: Tensor, size: Any) -> Tensor:
