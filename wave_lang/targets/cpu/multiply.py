@@ -54,14 +54,16 @@ class MultiplyingNest(Nest):
         self.prefetcher = Prefetcher(program, stage, self.rows, self.depth)
 
     def emit(self) -> None:
-        vectors = self.program.machine.block_vectors
-        groups = [size for size in (4, 2) if size <= vectors]
+        lane, program = self.stage.lane, self.program
+        # Wide blocks are cut at any vector, so each may end in three. Others are whole panels.
+        is_wide = lane and program.most(lane) > program.machine.panel
+        sizes = (4, 3, 2) if is_wide and not self.prefetcher.constants else (4, 2)
+        groups = [size for size in sizes if size <= program.machine.block_vectors]
 
         # A factor in scratch memory is padded, so a mask would cost the inner loop nothing.
         in_lanes = (x for x in self.factors if self.stage.lane in type_of(x).dims)
         is_stored = all(x in self.program.plan.anchors for x in in_lanes)
 
-        lane, program = self.stage.lane, self.program
         is_batch = all(lane in type_of(x).dims for x in self.factors)
         has_many_rows = self.rows and (
             is_batch or program.most(self.rows) > 2 * program.machine.block_rows
@@ -115,7 +117,7 @@ class MultiplyingNest(Nest):
         whole = count // unroll
 
         def step(k: Expr, totals: Sequence[Value]) -> Sequence[Value]:
-            self.prefetcher.before_step(points[0].moved(self.depth, k))
+            self.prefetcher.before_step(points[0].moved(self.depth, k), len(columns) * self.width)
             return self._outer_product(points, k, totals)
 
         def steps(i: Expr, totals: Sequence[Value]) -> Sequence[Value]:

@@ -124,7 +124,7 @@ class Nest:
         count, done = self.count(lane), index.ZERO
         point, is_ragged = replace(point, lane=lane), count % width != index.ZERO
         may_end_short &= is_ragged
-        covered = index.round_up(count, width) if may_end_short else count
+        left = index.ceildiv(count, width) if may_end_short else count // width
         for size in groups:
             first = done
 
@@ -136,9 +136,8 @@ class Nest:
                     points[-1] = replace(points[-1], active=count - points[-1].at[lane])
                 return body(points, carried)
 
-            whole = covered // (size * width)
-            carried = self.code.loop(whole - first // (size * width), group, carried)
-            done = whole * size * width
+            carried = self.code.loop(left // size, group, carried)
+            done, left = done + left // size * size * width, left % size
 
         def edge(i: Expr, carried: Sequence[Value]) -> Sequence[Value] | None:
             start = done + i * width

@@ -152,18 +152,18 @@ class Prefetcher:
 
         program.code.loop(index.minimum(end, span) - first, row)
 
-    def _lines(self, target: Target, ahead_bytes: int = 0, level: int = 2) -> None:
-        """A panel's width of elements."""
+    def _lines(self, target: Target, ahead_bytes: int = 0, level: int = 2, width: int = 0) -> None:
+        """`width` elements, or a panel's."""
         size = int(target.memory.element[1:]) // 8
-        for offset in range(0, self.program.machine.panel * size, _LINE_BYTES):
+        for offset in range(0, (width or self.program.machine.panel) * size, _LINE_BYTES):
             target.prefetch((ahead_bytes + offset) // size, level)
 
-    def before_step(self, corner: Point) -> None:
+    def before_step(self, corner: Point, width: int) -> None:
         """Panels are read in order: a constant's straight from memory, and others from L2."""
         for op in self.constants:
-            self._lines(_unmasked(self.program, op, corner), _STREAM_BYTES, level=1)
+            self._lines(_unmasked(self.program, op, corner), _STREAM_BYTES, 1, width)
         for x in self.panels:
-            self._lines(access.scratch_target(self.program, x, corner), _PANEL_BYTES, level=1)
+            self._lines(access.scratch_target(self.program, x, corner), _PANEL_BYTES, 1, width)
 
     def next_block(self, corner: Point, step: Expr, steps: Expr) -> None:
         """A share of the constants that this thread is likely to need after these.
