@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from torch.fx import Node
 
@@ -207,9 +208,15 @@ class Prefetcher:
             ahead = {**start.at, rows: start.at[rows] + height, self.depth: start.at[lane]}
             for op in self.broadcast:
                 self._lines(_unmasked(self.program, op, Point(ahead)))
-            if contraction:
+
+        def sums(slot: Node) -> None:
+            for start in starts:
                 following = start.moved(lane, start.at[lane] + self.program.machine.panel)
-                self._lines(access.scratch_target(self.program, contraction.slot, following))
+                self._lines(access.scratch_target(self.program, slot, following))
+
+        if contraction:
+            code, (_, steps) = self.program.code, self.program.steps[contraction.loop]
+            code.branch(code.holds(index.less(1, steps)), partial(sums, contraction.slot))
 
         def results() -> None:
             for op in self.writes:
