@@ -37,6 +37,17 @@ def test_inference_at_any_size_sees_new_weights(left):
     assert left() == "left to PyTorch: aten.cumsum.default (1)"
 
 
+@torch.no_grad()
+def test_static_graphs_share_operators_at_other_sizes_and_strides():
+    model = block()
+    compiled = torch.compile(model, backend="wave", fullgraph=True, dynamic=False)
+    for x in (torch.randn(1, 1, 32), torch.randn(9, 2, 32).transpose(0, 1)):
+        first, expected = compiled(x), model(x)
+        model.layers[1].weight.data.mul_(-2)
+        close(compiled(x), model(x))
+        close(first, expected)
+
+
 def test_training_follows_pytorch(left):
     ours, x = block(), torch.randn(2, 70, 32)
     theirs = copy.deepcopy(ours)

@@ -12,14 +12,14 @@ from functorch.compile import make_boxed_func, min_cut_rematerialization_partiti
 from torch import Tensor
 from torch._dynamo.backends.common import aot_autograd
 from torch._prims_common import is_non_overlapping_and_dense_or_false
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils import _pytree as pytree
 
 from wave_lang.backend.composites import DECOMPOSITIONS, restore_composites
 from wave_lang.backend.training import use_library_layers
 from wave_lang.errors import CompileError, KernelError, OptionError
-from wave_lang.rewrites.editing import RESHAPES, value
+from wave_lang.rewrites.editing import RESHAPES, aten, is_fixed, same_sizes, value
 from wave_lang.rewrites.model import rewrite_graph
 from wave_lang.rewrites.positions import is_view
 from wave_lang.torch_ops.operator import KernelOperator, operator_named
@@ -47,11 +47,14 @@ def _compile(module: GraphModule, examples: Sequence[Any]) -> Any:
         traced = [value(x) for x in module.graph.output_node().args[0]]  # type: ignore[union-attr]
         restore_composites(module.graph)
         rewrite_graph(module.graph)
+        _join_reshapes(module.graph)
         _restore_strides(module.graph, traced)
     left: Counter[str] = Counter()
     for node in module.graph.nodes:
         if operator := operator_named(str(node.target)):
-            node.target = _launcher(operator)
+            node.target = _launcher(operator, _is_static(node))
+        elif node.target == aten.reshape.default:
+            node.target = torch.reshape  # whose arguments are parsed faster
         elif (
             hasattr(node.target, "namespace") and not is_view(node) and node.target not in RESHAPES
         ):
@@ -60,6 +63,18 @@ def _compile(module: GraphModule, examples: Sequence[Any]) -> Any:
         logger.info("left to PyTorch: %s", ", ".join(f"{x} ({n})" for x, n in left.most_common()))
     module.recompile()
     return make_boxed_func(module.forward)
+
+
+def _join_reshapes(graph: Graph) -> None:
+    """Each costs a call of PyTorch's, so one of another starts from the first's source."""
+    for node in graph.find_nodes(op="call_function", target=aten.reshape.default):
+        (inner, *_) = node.all_input_nodes
+        if inner.target == aten.reshape.default:
+            node.update_arg(0, inner := inner.all_input_nodes[0])
+        is_result = any(user.op == "output" for user in node.users)
+        if not is_result and same_sizes(value(inner).shape, value(node).shape):
+            node.replace_all_uses_with(inner)
+    graph.eliminate_dead_code()
 
 
 def _restore_strides(graph: Graph, traced: Sequence[Any]) -> None:
@@ -80,9 +95,16 @@ def _stored_as(x: Tensor, order: list[int]) -> Tensor:
     return x if stored.is_contiguous() else stored.contiguous().movedim(list(range(x.ndim)), order)
 
 
-def _launcher(operator: KernelOperator) -> Callable[..., Any]:
+def _is_static(node: Node) -> bool:
+    values = (value(x) for x in node.all_input_nodes)
+    return all(isinstance(x, Tensor) and is_fixed(*x.shape) for x in values)
+
+
+def _launcher(operator: KernelOperator, is_static: bool) -> Callable[..., Any]:
     """It skips PyTorch's dispatcher. A library kernel that cannot be compiled gives way."""
-    function: Callable[..., Any] = operator.run
+    function: Callable[..., Any] = (
+        operator.static_runner() if is_static and operator.reference else operator.run
+    )
 
     def launch(*args: Any) -> Any:
         nonlocal function

@@ -24,6 +24,7 @@ from wave_lang.frontend.definition import Definition, Outline
 from wave_lang.ir import index
 from wave_lang.ir.kernel import Kernel
 from wave_lang.ir.types import Buffer, Parameter, size_source
+from wave_lang.language.arguments import symbol_arguments
 from wave_lang.language.calls import KernelCallable
 from wave_lang.language.gpu_calls import GpuCalls
 from wave_lang.language.watch import Watched, has_changed, watch
@@ -49,13 +50,15 @@ class WaveKernel(KernelCallable):
         definition: Definition,
         subs: Mapping[str, Any],
         options: WaveCompileOptions | None = None,
+        fixes_sizes: bool = False,
     ) -> None:
+        """With `fixes_sizes`, even tiled sizes compile once for each value."""
         options = options or WaveCompileOptions()
         super().__init__(
             definition.name, options, GpuCalls(definition.name, options, is_direct=True)
         )
         functools.update_wrapper(self, definition.function, updated=())
-        self._definition, self._subs = definition, subs
+        self._definition, self._subs, self._fixes_sizes = definition, subs, fixes_sizes
         self._outline: Outline | None = None
         self._variables: Watched = ()
         with Compiling.lock:
@@ -78,7 +81,9 @@ class WaveKernel(KernelCallable):
 
     def _graph(self, sizes: Mapping[str, int], target: str = "cpu") -> Kernel:
         outline = self._signature()
-        fixed = {s: n for s, n in sizes.items() if s in outline.fixed}
+        given = symbol_arguments(outline.parameters)
+        names = sizes.keys() - given if self._fixes_sizes else outline.fixed
+        fixed = {s: n for s, n in sizes.items() if s in names}
         try:
             subs = {**self._subs, **fixed, **subs_for(target)}
             kernel = self._definition.build(subs, sizes.keys() - fixed.keys())

@@ -171,6 +171,26 @@ class KernelOperator:
         self._kernel(*[arguments[p.name] for p in self.outline.parameters])
         return unpacked(results)
 
+    @cached_property
+    def _static_kernel(self) -> WaveKernel:
+        return WaveKernel(self.definition, self.subs, fixes_sizes=True)
+
+    def static_runner(self) -> Callable[..., Any]:
+        """Like `run`, but compiled and planned for sizes, and a kernel, that never change."""
+        if self.updated:
+            return self.run
+        kernel, plan = self._static_kernel, list[Callable[[], Tensor]]()
+        order = [[*self.inputs, *self.results].index(p) for p in self.outline.parameters]
+
+        def run(*args: Any) -> Any:
+            if not plan:
+                plan[:] = self._plan(args)
+            results = [make() for make in plan]
+            kernel(*map([*args, *results].__getitem__, order))
+            return unpacked(results)
+
+        return run
+
     def call(self, known: Mapping[str, Any]) -> dict[str, Tensor]:
         """Inputs and results are by name. Floats are converted to the declared dtypes."""
         floats = {p.name: dtypes.to_torch(p.dtype) for p in gradients.floats(self.inputs)}
