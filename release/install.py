@@ -53,7 +53,7 @@ def check(python: str, pins: list[str], folder: Path) -> None:
     sources = {
         "wheel": next(dist.glob("*.whl")).as_uri(),
         "sdist": next(dist.glob("*.tar.gz")).as_uri(),
-        "git": f"git+{clone.as_uri()}",
+        "git": f"git+file://localhost{clone}",  # an old pip needs the host
     }
     for form, url in sources.items():
         own("pip", "uninstall", "--yes", PROJECT["name"])
