@@ -1,5 +1,6 @@
 """What has been released stays. A new public name must be added to the list on purpose."""
 
+import enum
 import importlib
 import inspect
 from pathlib import Path
@@ -19,6 +20,8 @@ def public_modules():
 
 
 def arguments(x):
+    if isinstance(x, enum.EnumType):  # whose signature is Python's, and changes with it
+        return ""
     if not (inspect.isfunction(x) or (inspect.isclass(x) and inspect.isfunction(x.__init__))):
         return ""
     return f"({', '.join(inspect.signature(x).parameters)})"
