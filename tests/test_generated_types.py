@@ -13,7 +13,7 @@ import pytest
 import sympy
 import torch
 from differential import Problem, on_cpu, on_vulkan, simulated
-from helpers import K1, TORCH, B, K, M, N, strays
+from helpers import K1, TORCH, B, K, M, N, build, same, strays
 
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
@@ -239,3 +239,18 @@ def problem(seed, rng, finite=False):
 def test_generated_kernel_of_many_types(seed, check):
     rng = random.Random(seed)
     check(problem(seed, rng, finite=check is on_vulkan), rng)
+
+
+def test_a_transposed_write_under_a_condition_on_its_own_value():
+    @tkw.wave([tkw.WorkgroupConstraint(M, 32, 0)])
+    def turn(
+        a: tkl.Memory[M, N, tkl.i32], b: tkl.Memory[M, N, tkl.i32], c: tkl.Memory[N, M, tkl.i32]
+    ):
+        x = tkw.read(a) * 3
+        tkw.write(x, b)
+        tkw.conditional(x > 0)(lambda: tkw.write(x, c))
+
+    a = torch.randint(-9, 9, (64, 48), dtype=torch.int32)
+    b, c = torch.zeros_like(a), a.new_zeros(48, 64)
+    build(turn, "cpu", {M: 64, N: 48})(a, b, c)
+    same((b, c), (a * 3, (a * 3).relu().T))

@@ -302,6 +302,8 @@ class _Region:
             return False
         if any(set(_looped(self.kernel, type_of(n).dims)) != set(new.dims) for n in local):
             return False
+        if local & self._turned_sources(new):
+            return False
         across = {stage.across, new.across} - {None}
         folds = {(fold.dim, fold.limit) for fold in (stage.fold, new.fold) if fold}
         for dim, limit in folds:
@@ -310,6 +312,18 @@ class _Region:
         if stage.contraction and new.updates:
             return False
         return len(across) + len(folds) + bool(stage.mma) <= 1
+
+    def _turned_sources(self, stage: Stage) -> set[Node]:
+        """What a transposed access needs for addresses and masks: in columns, so from scratch."""
+        roots = [x for node in stage.nodes for x in operands_of(node)]
+        roots += (value for _, value in stage.updates)
+        reads = [x for x in self.plan.sources(roots) if x not in self.plan.anchors]
+        return {
+            source
+            for node in (*stage.nodes, *reads)
+            if self.plan.across(node, stage.lane, stored=False)
+            for source in self.plan.sources(operands_of(node)[: -1 if op_of(node).writes else None])
+        }
 
     def _update(self, slot: Node, value: Node) -> Stage:
         stage = self._stage_for(type_of(slot).dims, stored_lane(self.kernel, slot), [value])
