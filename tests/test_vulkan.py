@@ -28,6 +28,7 @@ from template_cases import CASES, MMA, OURS, Library, attend, causal, halves
 
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
+from wave_lang.errors import UnsupportedError
 from wave_lang.kernel.wave import nn
 from wave_lang.kernel.wave.scheduling.schedule import SchedulingType
 from wave_lang.kernel.wave.templates.gemm import get_splitk_gemm_kernel
@@ -64,27 +65,35 @@ def test_templates_with_control_flow_and_packed_types(name):
     CASES[name](Library(OURS, "vulkan"))
 
 
-@pytest.mark.parametrize("simulate", [False, True])
-def test_no_atomic_sum_of_floats_is_lost(simulate):
+def test_no_atomic_sum_is_lost():
     @tkw.wave([tkw.WorkgroupConstraint(M, 64, 0)])
-    def histogram(
-        x: tkl.Memory[M, tkl.f32], bins: tkl.Memory[M, tkl.i32], out: tkl.Memory[N, tkl.f32]
-    ):
+    def histogram(bins: tkl.Memory[M, tkl.i32], out: tkl.Memory[N, tkl.i32]):
         i, place = tkw.IndexMapping.iterator(0), tkw.IndexMapping.dynamic_val(0)
-        mapping = tkw.IndexMapping(1, {N: place}, {M: i}, dynamic_val_mappings={M: i})
-        tkw.atomic_add(tkw.read(x), out, mapping=mapping, mapping_dynamic_vals=(tkw.read(bins),))
+        mapping, x = tkw.IndexMapping(1, {N: place}, {M: i}), tkw.read(bins)
+        tkw.atomic_add(x + 1, out, mapping=mapping, mapping_dynamic_vals=(x,))
 
-    count = 300 if simulate else 50_000
-    x, bins = torch.randint(-4, 5, (count,)) / 2, torch.randint(3, (count,), dtype=torch.int32)
-    build(histogram, "vulkan", {M: count, N: 3}, simulate=simulate)(x, bins, out := torch.ones(3))
-    same(out, torch.ones(3).index_add(0, bins, x))
+    bins, out = torch.randint(3, (50_000,), dtype=torch.int32), torch.zeros(3, dtype=torch.int32)
+    build(histogram, "vulkan", {M: len(bins), N: 3})(bins, out)
+    same(out, torch.zeros_like(out).index_add(0, bins, bins + 1))
 
 
-def test_split_k():
+def test_atomics_on_floats_are_refused():
     kernel, subs = get_splitk_gemm_kernel((70, 64, 256), num_splits=4, mfma_variant=MMA)
-    a, b = halves((70, 256), (64, 256))
-    build(kernel, "vulkan", subs)(a, b, c := torch.zeros(70, 64))
-    close(c, a.float() @ b.float().T)
+    with pytest.raises(UnsupportedError, match="no atomics on f32"):
+        build(kernel, "vulkan", subs)
+
+
+@pytest.mark.parametrize("target", ["cpu", "vulkan"])
+def test_division_rounds_down_whatever_the_signs(target):
+    @tkw.wave([tkw.WorkgroupConstraint(M, 64, 0)])
+    def divide(a: tkl.Memory[M, tkl.i32], b: tkl.Memory[M, tkl.i32], c: tkl.Memory[M, tkl.i32]):
+        x, y = tkw.read(a), tkw.read(b)
+        tkw.write(x // y * 100 + tkw.apply_expr([x, y], lambda x, y: x % y), c)
+
+    pairs = torch.cartesian_prod(torch.arange(-9, 10), torch.tensor([-7, -2, -1, 1, 3, 8]))
+    a, b = pairs.int().T.contiguous()
+    build(divide, target, {M: len(a)})(a, b, c := torch.empty_like(a))
+    same(c, a // b * 100 + a % b)
 
 
 def test_the_device_closes_with_its_last_kernel():

@@ -177,7 +177,7 @@ _INTEGER: dict[f.Function, Rule] = {
     f.ADD: _op("arith.addi"),
     f.SUB: _op("arith.subi"),
     f.MUL: _op("arith.muli"),
-    f.DIV: lambda code, a, b: code.signed_quotient("arith.divsi", a, b),
+    f.DIV: lambda code, a, b: code.signed_quotient(a, b),
     f.REM: _remainder,
     f.MAXIMUM: _op("arith.maxsi"),
     f.MINIMUM: _op("arith.minsi"),

@@ -97,11 +97,9 @@ def split_workgroup_id(code: Code, kernel: Kernel, flat: Value) -> None:
         rest = rest // count
 
 
-def bind(
-    code: Code, kernel: Kernel, layout: str, name: str, aligned: int = 1, element: str = ""
-) -> MemRef:
+def bind(code: Code, kernel: Kernel, layout: str, name: str, aligned: int = 1) -> MemRef:
     """A torch view can start anywhere, so only a multiple of `aligned` elements is promised."""
-    element = element or arithmetic.memory_type(kernel.buffers[name].dtype)
+    element = arithmetic.memory_type(kernel.buffers[name].dtype)
     return binding(code, layout, list(kernel.buffers).index(name), element, aligned)
 
 

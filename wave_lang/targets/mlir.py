@@ -276,13 +276,21 @@ class Code:
             return self.op("arith.shrsi", a, bottom.value.bit_length() - 1)
         if top.interval()[0] >= 0 and bottom.interval()[0] >= 0:
             return self.op("arith.divui", a, self.op("arith.maxui", b, 1))
-        return self.signed_quotient("arith.floordivsi", a, b)
+        # IREE's SPIR-V for `arith.floordivsi` is wrong when the dividend is negative.
+        quotient = self.signed_quotient(a, b)
+        rest = self.op("arith.subi", a, self.op("arith.muli", quotient, b))
+        is_above = self.op(
+            "arith.andi",
+            self.op("arith.andi", self.compare("ne", rest, 0), self.compare("ne", b, 0)),
+            self.op("arith.xori", self.compare("slt", a, 0), self.compare("slt", b, 0)),
+        )
+        return self.select(is_above, self.op("arith.subi", quotient, 1), quotient)
 
-    def signed_quotient(self, name: str, a: Value, b: Value) -> Value:
+    def signed_quotient(self, a: Value, b: Value) -> Value:
         """A division that never traps: a divisor of 0 counts as 1, and -1 negates."""
         negates = self.compare("eq", b, -1)
         traps = self.op("arith.ori", negates, self.compare("eq", b, 0))
-        quotient = self.op(name, a, self.select(traps, 1, b))
+        quotient = self.op("arith.divsi", a, self.select(traps, 1, b))
         return self.select(negates, self.op("arith.subi", 0, a), quotient)
 
     # Memory

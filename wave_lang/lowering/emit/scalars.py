@@ -103,7 +103,7 @@ def _float_power(code: Code, a: Value, b: Value) -> Value:
 
 
 def _quotient(code: Code, a: Value, b: Value) -> Value:
-    return code.signed_quotient("arith.divsi", a, b)
+    return code.signed_quotient(a, b)
 
 
 def _fmod(code: Code, a: Value, b: Value) -> Value:

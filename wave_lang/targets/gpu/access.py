@@ -12,10 +12,9 @@ from wave_lang.ir import dtypes, functions, ops
 from wave_lang.ir.graph import location_of, op_of, operands_of, type_of
 from wave_lang.targets.gpu import guards, pointwise
 from wave_lang.targets.gpu.addressing import Run, address_of, contiguous_dim, run_of
-from wave_lang.targets.gpu.code import GpuCode
 from wave_lang.targets.gpu.layout import Point, group, layout_of, weights
 from wave_lang.targets.gpu.thread import Registers, Thread
-from wave_lang.targets.mlir import MemRef, Value
+from wave_lang.targets.mlir import Value
 
 
 @dataclass(frozen=True)
@@ -106,11 +105,9 @@ def emit_access(thread: Thread, node: Node, op: ops.Access) -> Registers:
 def _combine(thread: Thread, node: Node, op: ops.Atomic, at: Value, x: Value) -> Value:
     code, memory, is_sum = thread.code, thread.memories[op.memory][0], op.function == functions.ADD
     if thread.gpu.vendor == "vulkan" and op.dtype != dtypes.i32:
-        if is_sum and not node.users and op.dtype == dtypes.f32 and op.memory in thread.as_words:
-            return _add_by_words(code, thread.as_words[op.memory], at, x)
         raise UnsupportedError(
-            f"the vulkan target has no such atomic on {op.dtype}",
-            "use tkl.i32, or add f32 to a tensor and leave the result unused",
+            f"the vulkan target has no atomics on {op.dtype}",
+            "use tkl.i32, or write the parts and sum them in a second kernel",
             location_of(node),
         )
     if not dtypes.is_float(op.dtype):
@@ -123,20 +120,3 @@ def _combine(thread: Thread, node: Node, op: ops.Atomic, at: Value, x: Value) ->
         return thread.narrow(pointwise.apply(code, op.function, op.dtype, operands), op.dtype)
 
     return code.atomic_update(memory, at, change)
-
-
-def _add_by_words(code: GpuCode, words: MemRef, at: Value, x: Value) -> Value:
-    """Adds a float with neither a float atomic nor a compare-and-swap, which IREE's SPIR-V lacks.
-
-    A thread takes the value and leaves 0, then offers the sum by an unsigned maximum. If another
-    got there first, memory keeps one of the two sums, and this thread goes round with the other.
-    """
-
-    def turn(carried: Sequence[Value]) -> list[Value]:
-        taken = code.atomic("andi", words, at, code.constant(0, "i32"))
-        total = code.op("arith.addf", code.convert("bitcast", taken, "f32"), carried[1])
-        offered = code.convert("bitcast", total, "i32")
-        left = code.op("arith.minui", code.atomic("maxu", words, at, offered), offered)
-        return [code.compare("ne", left, 0), code.convert("bitcast", left, "f32")]
-
-    return code.repeat([code.constant(1, "i1"), x], turn)[1]

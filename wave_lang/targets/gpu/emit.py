@@ -56,10 +56,6 @@ def emit(
     for tensor in kernel.buffers:
         aligned = kernel.multiples.get(f"{tensor}.address", 1)
         thread.memories[tensor] = executable.bind(code, kernel, layout, tensor, aligned), 0
-    if gpu.vendor == "vulkan":
-        atomics = (op for op in map(op_of, walk(kernel.body)) if isinstance(op, ops.Atomic))
-        for tensor in (op.memory for op in atomics if op.memory in kernel.buffers):
-            thread.as_words[tensor] = executable.bind(code, kernel, layout, tensor, element="i32")
     hopper = Hopper(thread, _allocate(thread))
     if hopper.maps:
         first = next(x for x in walk(kernel.body) if isinstance(op_of(x), gpu_ops.BoxCopy))

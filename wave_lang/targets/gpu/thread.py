@@ -51,8 +51,6 @@ class Thread:
         self.registers: dict[Node, Registers] = {}
         self.memories: dict[str, tuple[MemRef, int]] = {}
         """Each with the position of its first element."""
-        self.as_words: dict[str, MemRef] = {}
-        """On Vulkan, the tensors that atomics change, as `i32`."""
         self.ranges: dict[str, index.Interval] = {}
         self._parts: dict[tuple[Layout, str | None], Expr] = {}
         self._wide: dict[tuple[Value, DataType], Value] = {}

@@ -62,7 +62,6 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "arith.divf": np.divide,
     "arith.negf": np.negative,
     "arith.divsi": _truncated,
-    "arith.floordivsi": np.floor_divide,
     "arith.divui": _on_unsigned(np.floor_divide),
     "arith.maxui": _on_unsigned(np.maximum),
     "arith.minui": _on_unsigned(np.minimum),

@@ -21,12 +21,10 @@ from wave_lang.targets.gpu.simulator.memory import OURS, PHASES, THREADS, Access
 from wave_lang.targets.gpu.simulator.program import Block, Operation, Program
 
 _NO_EFFECT = {"amdgpu.sched_barrier", "rocdl.s.setprio", "llvm.fence"}
-# By MLIR's numbers for addf, addi, andi, maxu and mins.
+# By MLIR's numbers for addf, addi and mins.
 _ATOMICS: dict[int, Callable[[Array, Array], Array]] = {
     0: np.add,
     1: np.add,
-    2: np.bitwise_and,
-    7: lambda a, b: np.maximum(a.view(np.uint32), b.view(np.uint32)).view(a.dtype),
     10: np.minimum,
 }
 _ENDS = {"scf.yield", "scf.condition", "memref.atomic_yield"}
