@@ -184,9 +184,7 @@ class TransposingNest(Nest):
             for row, value in zip(rows, access.transpose(self.code, vectors), strict=True):
                 values.set(node, row, value)
 
-        roots = [x for node in stage.nodes for x in operands_of(node)]
-        roots += (value for _, value in stage.updates)
-        for node in plan.sources(roots):
+        for node in plan.sources(stage.roots):
             if node not in stage.nodes and is_transposed(node, node in plan.anchors):
                 fetch_ahead(self.program, [node], columns, _BLOCKS_AHEAD, level=2)
                 turn(node, [values.get(node, column) for column in columns])

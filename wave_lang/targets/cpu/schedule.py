@@ -64,6 +64,12 @@ class Stage:
     uses: set[Node] = field(default_factory=set)
     """The anchors and carried values that it loads from scratch memory."""
 
+    @property
+    def roots(self) -> list[Node]:
+        """What its nodes and updates are computed from."""
+        operands = [x for node in self.nodes for x in operands_of(node)]
+        return [*operands, *(value for _, value in self.updates)]
+
 
 @dataclass(eq=False)
 class Loop:
@@ -315,9 +321,7 @@ class _Region:
 
     def _turned_sources(self, stage: Stage) -> set[Node]:
         """What a transposed access needs for addresses and masks: in columns, so from scratch."""
-        roots = [x for node in stage.nodes for x in operands_of(node)]
-        roots += (value for _, value in stage.updates)
-        reads = [x for x in self.plan.sources(roots) if x not in self.plan.anchors]
+        reads = [x for x in self.plan.sources(stage.roots) if x not in self.plan.anchors]
         return {
             source
             for node in (*stage.nodes, *reads)
