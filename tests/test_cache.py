@@ -88,7 +88,7 @@ def test_the_cache_can_be_turned_off(cache, compiles, monkeypatch):
     assert (scaled(), scaled(), len(compiles), cache.exists()) == (2, 2, 2, False)
 
 
-def test_four_processes_fill_one_cache_and_a_fifth_only_reads_it(cache):
+def test_eight_processes_fill_one_cache_and_a_ninth_only_reads_it(cache):
     script = """
         import sys, torch
         from helpers import gemm, run
@@ -99,8 +99,8 @@ def test_four_processes_fill_one_cache_and_a_fifth_only_reads_it(cache):
         a = torch.ones(9, 40)
         print(run(gemm(), a, a, shape=(9, 9)).mean().item(), "iree.compiler" in sys.modules)
     """
-    processes = [python(script, PYTHONHASHSEED=str(seed)) for seed in range(4)]
-    assert [output_of(process) for process in processes] == ["40.0 False"] * 4
+    processes = [python(script, PYTHONHASHSEED=str(seed)) for seed in range(8)]
+    assert [output_of(process) for process in processes] == ["40.0 False"] * 8
     assert len(list(cache.iterdir())) == 1
     assert output_of(python(script, "cannot compile")) == "40.0 False"
 
