@@ -265,18 +265,21 @@ class Code:
         if atom.function in ("lt", "eq"):
             truth = self.compare("slt" if atom.function == "lt" else "eq", a, b)
             return self.convert("index_castui", truth, "index")
-        quotient = self._floor_quotient(a, b, *atom.args)
+        quotient = self._index_quotient(a, b, *atom.args)
         if atom.function == "floordiv":
             return quotient
         divisor = self.select(self.compare("eq", b, 0), 1, b)
         return self.op("arith.subi", a, self.op("arith.muli", quotient, divisor))
 
-    def _floor_quotient(self, a: Value, b: Value, top: Expr, bottom: Expr) -> Value:
+    def _index_quotient(self, a: Value, b: Value, top: Expr, bottom: Expr) -> Value:
         if bottom.value and bottom.value.bit_count() == 1:
             return self.op("arith.shrsi", a, bottom.value.bit_length() - 1)
         if top.interval()[0] >= 0 and bottom.interval()[0] >= 0:
             return self.op("arith.divui", a, self.op("arith.maxui", b, 1))
-        # IREE's SPIR-V for `arith.floordivsi` is wrong when the dividend is negative.
+        return self.floor_quotient(a, b)
+
+    def floor_quotient(self, a: Value, b: Value) -> Value:
+        """IREE's SPIR-V for `arith.floordivsi` is wrong when the dividend is negative."""
         quotient = self.signed_quotient(a, b)
         rest = self.op("arith.subi", a, self.op("arith.muli", quotient, b))
         is_above = self.op(

@@ -102,18 +102,8 @@ def _float_power(code: Code, a: Value, b: Value) -> Value:
     return code.convert("truncf", doubles.power(code, *wide), a.element)
 
 
-def _quotient(code: Code, a: Value, b: Value) -> Value:
-    return code.signed_quotient(a, b)
-
-
 def _fmod(code: Code, a: Value, b: Value) -> Value:
-    return code.op("arith.subi", a, code.op("arith.muli", _quotient(code, a, b), b))
-
-
-def _floor_divide(code: Code, a: Value, b: Value) -> Value:
-    whole = _quotient(code, a, b)
-    lower = code.op("arith.subi", whole, 1)
-    return code.select(_signs_differ(code, _fmod(code, a, b), b), lower, whole)
+    return code.op("arith.subi", a, code.op("arith.muli", code.signed_quotient(a, b), b))
 
 
 def _remainder(code: Code, a: Value, b: Value) -> Value:
@@ -187,8 +177,8 @@ _INTEGER: dict[str, Rule] = {
     "abs": lambda code, x: code.op("arith.maxsi", x, code.op("arith.subi", 0, x)),
     "fmod": _fmod,
     "remainder": _remainder,
-    "floor_divide": _floor_divide,
-    "trunc_divide": _quotient,
+    "floor_divide": Code.floor_quotient,
+    "trunc_divide": Code.signed_quotient,
     "maximum": _op("arith.maxsi"),
     "minimum": _op("arith.minsi"),
     "pow": _power,
