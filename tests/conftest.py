@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from sampling import SEED
 
 from wave_lang.language import calls
 from wave_lang.launch import host, runtime
@@ -29,14 +30,22 @@ def pytest_addoption(parser):
     parser.addoption("--every-case", action="store_true", help="run sampled tests in full")
 
 
+def pytest_report_header():
+    return f"Cases are sampled with TEST_SEED={SEED}"
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"To sample the same cases again, set TEST_SEED={SEED}")
+
+
 def pytest_collection_modifyitems(config, items):
-    """Keeps a fixed one in `n` of each file's cases that are marked `sampled(n)`."""
+    """Keeps one in `n` of each file's cases that are marked `sampled(n)`, as `SEED` chooses."""
     groups, dropped = {}, set()
     for item in items:
         if (mark := item.get_closest_marker("sampled")) and not config.getoption("--every-case"):
             groups.setdefault((item.path.name, *mark.args), []).append(item)
     for (name, n), cases in groups.items():
-        dropped.update(random.Random(name).sample(cases, len(cases) * (n - 1) // n))
+        dropped.update(random.Random(f"{name} {SEED}").sample(cases, len(cases) * (n - 1) // n))
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 from differential import Problem, compare, gpu_options
 from helpers import K1, TORCH, B, K, M, N
+from sampling import seeds
 
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
@@ -82,7 +83,7 @@ def problem(seed, rng):
     return Problem(kernel, sizes, dynamic, inputs)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("GENERATED_KERNELS", 20))))
+@pytest.mark.parametrize("seed", seeds(int(os.environ.get("GENERATED_KERNELS", 20))))
 @pytest.mark.sampled(2)
 def test_generated_products(seed):
     rng = random.Random(seed)

@@ -3,8 +3,9 @@
 import operator
 
 import sympy
-from hypothesis import given, settings
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
+from sampling import SEED
 
 from wave_lang.frontend.symbols import Resolver
 from wave_lang.ir import index
@@ -49,7 +50,8 @@ def fold(tree, leaf, side):
     return RULES[tree[0]][side](fold(tree[1], leaf, side), fold(tree[2], leaf, side))
 
 
-@settings(max_examples=1000, derandomize=True, deadline=None, database=None)
+@seed(SEED)
+@settings(max_examples=1000, deadline=None, database=None)
 @given(TREES, st.integers(0, 40), st.integers(-40, 40))
 def test_simplifying_keeps_the_value_and_the_interval_holds_it(tree, size, signed):
     values = {"size": size, "signed": signed}
@@ -60,7 +62,8 @@ def test_simplifying_keeps_the_value_and_the_interval_holds_it(tree, size, signe
     assert low <= expected <= high
 
 
-@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@seed(SEED)
+@settings(max_examples=300, deadline=None, database=None)
 @given(SYMPY_TREES, st.integers(0, 200), st.integers(-200, 200))
 def test_the_simplifier_agrees_with_sympy(tree, size, signed):
     def build(tree, leaves):
