@@ -12,6 +12,7 @@
 #include "formula.h"
 #include "library.h"
 #include "tensor.h"
+#include "watch.h"
 
 namespace nb = nanobind;
 
@@ -20,6 +21,8 @@ namespace {
 
 constexpr size_t kMostParameters = 64, kMostFacts = 1024;
 constexpr int64_t kMostWaiting = 4096;
+// DLPack's codes, and ours for a parameter that takes integers of either sign.
+constexpr int kInt = 0, kUnsigned = 1, kBool = 6, kEitherSign = -1;
 // Below the first, waking threads costs more than it saves. Below the second, so does the GIL.
 constexpr int64_t kCyclesForThreads = 16'000, kCyclesToRelease = 16'000;
 
@@ -70,12 +73,11 @@ bool is_false(PyObject* owned) {
 }
 
 bool read_scalar(const Parameter& parameter, PyObject* object, int64_t& word) {
-  constexpr int kInt = 0, kBool = 6;
   if (parameter.dtype_code == kBool) {
     word = object == Py_True;
     return PyBool_Check(object);
   }
-  if (parameter.dtype_code != kInt) {
+  if (parameter.dtype_code != kInt && parameter.dtype_code != kUnsigned) {
     if (!PyFloat_CheckExact(object)) return false;
     const double value = PyFloat_AS_DOUBLE(object);
     std::memcpy(&word, &value, sizeof word);
@@ -85,7 +87,7 @@ bool read_scalar(const Parameter& parameter, PyObject* object, int64_t& word) {
   int overflow;
   word = PyLong_AsLongLongAndOverflow(object, &overflow);
   const int64_t sign = word >> (parameter.dtype_bits - 1);
-  return !overflow && (sign == 0 || sign == -1);
+  return !overflow && (sign == 0 || sign == (parameter.dtype_code == kUnsigned ? 1 : -1));
 }
 
 bool read_tensor(const Parameter& parameter, PyObject* object, bool vetted, Tensor& tensor) {
@@ -95,27 +97,21 @@ bool read_tensor(const Parameter& parameter, PyObject* object, bool vetted, Tens
     PyErr_Clear();
     return false;
   }
-  constexpr int kInt = 0, kUnsigned = 1;  // packed data comes as unsigned bytes
-  if (tensor.dtype_code == kUnsigned && tensor.dtype_bits == 8) tensor.dtype_code = kInt;
+  const bool is_of_kind = parameter.dtype_code == kEitherSign
+                              ? tensor.dtype_code == kInt || tensor.dtype_code == kUnsigned
+                              : tensor.dtype_code == parameter.dtype_code;
   if (!tensor.is_on_cpu() || tensor.rank != parameter.rank || (!tensor.data && !tensor.is_empty()) ||
-      tensor.dtype_code != parameter.dtype_code || tensor.dtype_bits != parameter.dtype_bits)
+      !is_of_kind || tensor.dtype_bits != parameter.dtype_bits)
     return false;
   return vetted ||
          (is_false(PyObject_CallMethodNoArgs(object, torch.is_neg)) &&
           (!parameter.is_written || is_false(PyObject_GetAttr(object, torch.requires_grad))));
 }
 
-// Whether each (dict or cell, key, value) in `self._watched` still holds.
 bool nothing_changed(PyObject* self) {
   const nb::object watched = nb::steal(PyObject_GetAttr(self, torch.watched));
   if (!watched.is_valid()) throw nb::python_error();
-  for (nb::handle item : nb::borrow<nb::tuple>(watched)) {
-    PyObject* holder = PyTuple_GET_ITEM(item.ptr(), 0);
-    PyObject* now = PyCell_Check(holder) ? PyCell_GET(holder)
-                                         : PyDict_GetItem(holder, PyTuple_GET_ITEM(item.ptr(), 1));
-    if (now != PyTuple_GET_ITEM(item.ptr(), 2)) return false;
-  }
-  return true;
+  return watch::holds(*torch.exchange, nb::borrow<nb::tuple>(watched));
 }
 
 // A tracer would not see the launch.
@@ -308,4 +304,11 @@ NB_MODULE(_native, m) {
       .def("_reset", &Launcher::reset, nb::arg("parameters"), nb::arg("result").none())
       .def("_add_variant", &Launcher::add)
       .def("_launch", &Launcher::launch);
+  m.def(
+      "look",
+      [](long kind, nb::handle holder, nb::handle key) {
+        return wave::watch::look(*wave::torch.exchange, kind, holder, key);
+      },
+      nb::arg("kind"), nb::arg("holder"), nb::arg("key").none());
+  m.def("holds", [](nb::tuple watched) { return wave::watch::holds(*wave::torch.exchange, watched); });
 }

@@ -172,7 +172,8 @@ class Outline:
     """A kernel's parameters, and which of their sizes need a compilation each."""
 
     def __init__(self, trace: Trace, tiling: Tiling) -> None:
-        operations = [op_of(node) for node in trace.builder.regions[0].nodes]
+        self.body = trace.builder.regions[0]
+        operations = [op_of(node) for node in self.body.nodes]
         self.parameters: tuple[Parameter, ...] = tuple(trace.parameters.values())
         self.read = frozenset[str]().union(*(op.reads for op in operations))
         self.written = frozenset(n for op in operations for n in op.writes if n in trace.parameters)

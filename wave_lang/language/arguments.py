@@ -43,6 +43,7 @@ def native_parameter(parameter: Parameter, written: Collection[str]) -> tuple[in
     dtype = parameter.dtype
     code = _DLPACK_FLOATS.get(dtype, _DLPACK_CODES[dtypes.kind(dtype)])
     rank = len(parameter.dims) if isinstance(parameter, Buffer) else -1
+    code = -1 if dtype == dtypes.i8 and rank >= 0 else code
     return rank, code, max(dtype.bitwidth(), 8), parameter.name in written
 
 

@@ -7,12 +7,14 @@ import dis
 import inspect
 import site
 from collections.abc import Callable, Iterator
-from types import CellType, CodeType
+from types import CodeType
 from typing import Any
 
-Watched = tuple[tuple[dict[str, Any] | CellType, str, Any], ...]
+from wave_lang.launch._native import holds
 
-NEVER_CURRENT: Watched = (({}, "", ...),)
+Watched = tuple[tuple[int, object, object, object], ...]
+
+NEVER_CURRENT: Watched = ((0, {}, "", ...),)
 """Sends every call of a kernel through Python."""
 
 
@@ -44,11 +46,8 @@ def watch(function: Callable[..., Any]) -> Watched:
                 is_ours = (value.__module__ or "").startswith("wave_lang.")
                 if not is_ours and not value.__code__.co_filename.startswith(installed):
                     pending.append(value)
-    return tuple(found.values())
+    return tuple((0, *entry) for entry in found.values())
 
 
 def has_changed(watched: Watched) -> bool:
-    return any(
-        (holder.get(name) if isinstance(holder, dict) else holder.cell_contents) is not value
-        for holder, name, value in watched
-    )
+    return not holds(watched)
