@@ -8,6 +8,7 @@ from wave_lang._location import caller as _caller
 __all__ = [
     "ArgumentError",
     "BoundsError",
+    "CheckError",
     "CompileError",
     "ConstraintError",
     "DTypeError",
@@ -87,6 +88,10 @@ class UnsupportedError(KernelError, NotImplementedError):
 
 class BoundsError(KernelError, RuntimeError):
     """With `use_bound_check`, an access had an address outside its memory, and skipped it."""
+
+
+class CheckError(KernelError, RuntimeError):
+    """A `tkw.check` failed, or an integer was divided by zero. The outputs hold no result."""
 
 
 class SimulationError(KernelError, RuntimeError):

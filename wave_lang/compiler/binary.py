@@ -16,7 +16,8 @@ from wave_lang.ir.graph import location_of, walk
 from wave_lang.ir.index import Expr
 from wave_lang.ir.kernel import THREADS, Kernel
 from wave_lang.ir.printer import print_kernel
-from wave_lang.ir.types import Buffer, Dense, Parameter, Scalar, Strided, size_source
+from wave_lang.ir.types import Assertion, Buffer, Dense, Parameter, Scalar, Strided, size_source
+from wave_lang.passes.checks import lower_checks
 from wave_lang.targets.cpu.emit import emit
 from wave_lang.targets.cpu.machine import Machine
 from wave_lang.targets.executable import Executable, without_host
@@ -33,6 +34,8 @@ class Binary:
     cycles: list[int]
     together: bool
     image: bytes = field(repr=False)
+    assertions: tuple[Assertion, ...] = ()
+    """They name source lines, which do not affect the code, so the cache does not keep them."""
 
     @property
     def for_launcher(self) -> tuple[Any, ...]:
@@ -43,7 +46,9 @@ class Binary:
 
 def lower(kernel: Kernel, machine: Machine, options: WaveCompileOptions) -> Executable:
     passes = cpu_passes(machine)
-    kernel = run_passes(kernel, passes, options.print_ir_before, options.print_ir_after)
+    kernel = run_passes(
+        lower_checks(kernel), passes, options.print_ir_before, options.print_ir_after
+    )
     with_locations = location_level(options) != LocationCaptureLevel.NONE
     executable = emit(kernel, machine, options.func_name or kernel.name, with_locations)
     return replace(executable, text=without_host(options.override_mlir or executable.text))
@@ -57,13 +62,14 @@ def compile_binary(
     conditions: Sequence[Expr] = (),
 ) -> Binary:
     """The launcher takes the binary only for sizes at which the `conditions` are all 0."""
+    kernel = lower_checks(kernel)
     parts = [print_kernel(kernel), describe(options), repr(machine), *map(repr, conditions)]
     if location_level(options) != LocationCaptureLevel.NONE:
         parts += (repr(location_of(node)) for node in walk(kernel.body))
     key, manager = cache.key_of(*parts), cache.get_cache_manager()
     wants_passes = options.print_ir_before or options.print_ir_after
     if not wants_passes and (entry := manager.load(key, counted)):
-        return Binary(**entry[0], image=entry[1])
+        return Binary(**entry[0], image=entry[1], assertions=kernel.assertions)
     executable = lower(kernel, machine, options)
     facts = _fact_positions(executable.kernel)
     buffers = kernel.buffers.values()
@@ -83,8 +89,9 @@ def compile_binary(
         image=iree_compile.compile_executable(executable.text, machine.iree_flags, kernel.name),
     )
     recipe = asdict(binary)
+    del recipe["assertions"]
     manager.store(key, recipe, recipe.pop("image"), counted)
-    return binary
+    return replace(binary, assertions=kernel.assertions)
 
 
 def _fact_positions(kernel: Kernel) -> dict[str, int]:

@@ -235,6 +235,10 @@ class Trace:
         tiles = (self._tile_variables[name] for name in expr.variables & {*self._tile_variables})
         return {dim for tile in tiles for dim in type_of(tile).dims}
 
+    def conditioned_dims(self) -> Dims:
+        """Those along which the open conditionals differ."""
+        return tuple(sorted({dim for c in self.conditions for dim in self._dims_in(c)}))
+
     def varies(self, expr: Expr) -> bool:
         """Whether the expression has a value for every element of a tile."""
         return bool(self._dims_in(expr))

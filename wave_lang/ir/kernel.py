@@ -14,7 +14,7 @@ from wave_lang.ir import index
 from wave_lang.ir.graph import op_of, walk, walk_nested
 from wave_lang.ir.index import Expr
 from wave_lang.ir.ops import Access, Iterate, Read, While
-from wave_lang.ir.types import Buffer, Dims, Log, Parameter
+from wave_lang.ir.types import Assertion, Buffer, Dims, Log, Parameter
 
 THREADS = index.var("$threads")
 """How many threads will share the grid. A CPU kernel sizes its blocks by it."""
@@ -77,6 +77,8 @@ class Kernel:
     """The instruction that the author wished for, where an mma names none."""
     supplied: Dims = ()
     """The dimensions that are shared out although no constraint says so."""
+    assertions: tuple[Assertion, ...] = ()
+    """Once checks are lowered, one for each element of the last parameter, `CHECKS`."""
     location: Location | None = field(default=None, compare=False)
 
     @cached_property

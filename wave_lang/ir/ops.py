@@ -20,7 +20,7 @@ from wave_lang.ir import dtypes, index
 from wave_lang.ir.dtypes import DataType, Number
 from wave_lang.ir.functions import SUM, Function, Reduction
 from wave_lang.ir.index import ONE, Expr
-from wave_lang.ir.types import Dims, TileType, show
+from wave_lang.ir.types import CHECKS, Dims, TileType, show
 
 Bounds = tuple[tuple[str, Expr], ...]
 """Pairs of a dimension and a limit. Coordinates at or past the limit take no part."""
@@ -390,6 +390,25 @@ class Atomic(Store):
     @property
     def reads(self) -> frozenset[str]:
         return self.writes
+
+
+@dataclass(frozen=True)
+class Check(Access):
+    """Makes the call fail if it touches any element. `lower_checks` turns it into a `Write`."""
+
+    problem: str
+    cure: str = ""
+
+    @staticmethod
+    def of(dims: Dims, bounds: Bounds, fails: Expr, problem: str, cure: str = "") -> Check:
+        return Check(CHECKS, dtypes.i32, dims, (), bounds, problem, cure, when=fails)
+
+    def result(self, operands: Sequence[TileType]) -> None:
+        self._check_dynamic_values(operands)
+
+    @property
+    def writes(self) -> frozenset[str]:
+        return frozenset([self.memory])
 
 
 @dataclass(frozen=True)

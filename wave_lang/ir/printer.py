@@ -79,7 +79,7 @@ def _attributes(op: Any) -> Iterator[str]:
             yield f"when({op.when})"
         if op.volatile:
             yield "volatile"
-        if isinstance(op, ops.Write):
+        if isinstance(op, ops.Write | ops.Check):
             yield f"over{show(op.dims)}"
     shown = {f.name for f in fields(ops.Access)} if isinstance(op, ops.Access) else set()
     for attribute in fields(op):

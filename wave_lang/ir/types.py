@@ -124,6 +124,19 @@ class Log:
     handler: Callable[..., Any] | None
 
 
+CHECKS = "$checks"
+"""A hidden parameter. Element `i` becomes 1 if the kernel's assertion `i` fails."""
+
+
+@dataclass(frozen=True)
+class Assertion:
+    """What a call reports when a check has failed."""
+
+    problem: str
+    cure: str
+    location: Location | None
+
+
 def is_hidden(name: str) -> bool:
     """Whether a parameter is the compiler's own, which a call makes and fills with zeros."""
     return name.startswith("$")

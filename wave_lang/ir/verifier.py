@@ -81,7 +81,7 @@ def _node(kernel: Kernel, node: fx.Node, visible: set[fx.Node], known: set[str])
     local = [*map(ops.coordinate, domain), *map(ops.operand, range(len(operands)))]
     for expr in op.expressions():
         yield from _unknown(expr, known.union(map(str, local)), "it")
-    if isinstance(op, ops.Access):
+    if isinstance(op, ops.Access) and not isinstance(op, ops.Check):
         buffer = kernel.memories.get(op.memory)
         if buffer is None or (buffer.dtype, len(buffer.dims)) != (op.dtype, len(op.index)):
             yield f"it does not fit parameter {op.memory}"

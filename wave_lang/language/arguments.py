@@ -38,7 +38,10 @@ _DLPACK_FLOATS = {
 }
 
 
-def native_parameter(parameter: Parameter, written: Collection[str]) -> tuple[int, int, int, bool]:
+NativeParameter = tuple[int, int, int, bool]
+
+
+def native_parameter(parameter: Parameter, written: Collection[str]) -> NativeParameter:
     """What the native launcher checks an argument against."""
     dtype = parameter.dtype
     code = _DLPACK_FLOATS.get(dtype, _DLPACK_CODES[dtypes.kind(dtype)])

@@ -7,7 +7,7 @@ wrong or unusual, or needs a variant of the kernel that has not been compiled ye
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter
@@ -24,6 +24,7 @@ from wave_lang.compiler.options import (
 )
 from wave_lang.errors import (
     ArgumentError,
+    CheckError,
     CompileError,
     OptionError,
 )
@@ -34,12 +35,13 @@ from wave_lang.ir.types import Buffer, Parameter, is_hidden
 from wave_lang.language import arguments as checks
 from wave_lang.language import debug
 from wave_lang.language.benchmark import benchmark
+from wave_lang.language.checked import Assertions, CpuChecks, GpuChecks
 from wave_lang.language.gpu_calls import GpuCalls, Place
-from wave_lang.language.gpu_launch import Launch
 from wave_lang.language.watch import NEVER_CURRENT, Watched
 from wave_lang.launch import host
 from wave_lang.launch._native import Launcher
 from wave_lang.passes.bounds import FAULTS, raise_first_fault
+from wave_lang.passes.checks import lower_checks
 from wave_lang.targets.cpu.machine import Machine, machine_for
 from wave_lang.targets.gpu.hardware import GPUS
 from wave_lang.targets.interpreter.grid import interpret
@@ -53,11 +55,14 @@ class KernelCallable(Launcher):
     _definition: Definition | None = None
     _subs: Mapping[str, Any]
     _follows_tuning = True
+    _fixes_sizes = False
 
     def __init__(self, name: str, options: WaveCompileOptions, gpu_calls: GpuCalls) -> None:
         super().__init__()
         self._name, self._options, self._gpu_calls = name, options, gpu_calls
         self._binaries: list[Binary] = []
+        self._cpu_checks, self._gpu_checks = CpuChecks(), GpuChecks(gpu_calls.shortcuts)
+        self._assertions: dict[tuple[object, ...], Assertions] = {}
 
     def __deepcopy__(self, memo: object) -> KernelCallable:
         return self
@@ -77,6 +82,8 @@ class KernelCallable(Launcher):
         check_parameters(self._name, signature.parameters, at)
         parameters = [checks.native_parameter(p, signature.written) for p in signature.parameters]
         self._reset(parameters, self._result)
+        self._cpu_checks = CpuChecks(parameters)
+        self._assertions.clear()
         self._binaries.clear()
         self._gpu_calls.forget()
         hides = any(is_hidden(p.name) for p in signature.parameters)
@@ -90,14 +97,18 @@ class KernelCallable(Launcher):
                 'use target_cpu="host" to run it here',
             )
         try:
-            self._add_variant(*b.for_launcher)
+            if b.assertions:
+                self._cpu_checks.add(b)
+            else:
+                self._add_variant(*b.for_launcher)
         except RuntimeError as error:
             raise CompileError(f"the binary of {self._name} cannot be loaded: {error}") from None
         self._binaries.append(b)
 
     def _call_slowly(self, /, *args: Any, **kwargs: Any) -> str | None:
-        signature, shortcuts = self._signature(), self._gpu_calls.shortcuts
-        if not kwargs and shortcuts.take(args):
+        signature = self._signature()
+        self._gpu_checks.raise_earlier_failure()
+        if not kwargs and self._watched is not NEVER_CURRENT and self._take_shortcut(args):
             return self._result
         visible = [p for p in signature.parameters if not is_hidden(p.name)]
         logs = kwargs.pop("debug_logs", None) if "debug_logs" not in map(_name, visible) else None
@@ -112,35 +123,60 @@ class KernelCallable(Launcher):
             if isinstance(p, Buffer) and is_hidden(p.name):
                 arguments[p.name] = checks.zeros_for(p, sizes).to(device)
         if self._options.run_bench:
-            benchmark(partial(self._run, place, sizes), arguments, signature.written, self._options)
-        launch = self._run(place, sizes, arguments)
-        if launch and not self._options.run_bench:
-            shortcuts.remember(args, arguments, launch)
+            run = partial(self._run, place, sizes, ())
+            benchmark(run, arguments, signature.written, self._options)
+        try:
+            self._run(place, sizes, args, arguments)
+        except CheckError:
+            debug.report(signature.logs, arguments, {} if logs is None else logs)
+            raise
         debug.report(signature.logs, arguments, {} if logs is None else logs)
         if FAULTS in arguments:
             raise_first_fault(self._graph(sizes), arguments[FAULTS].tolist())
         return self._result
 
+    def _take_shortcut(self, args: Sequence[Any]) -> bool:
+        return (
+            self._cpu_checks.launch(args, False)
+            or self._gpu_calls.shortcuts.take(args)
+            or self._gpu_checks.take_shortcut(args)
+        )
+
     def _run(
-        self, place: Place, sizes: Mapping[str, int], arguments: Mapping[str, Any]
-    ) -> Launch | None:
-        """Returns the launch, if it was on a card."""
+        self,
+        place: Place,
+        sizes: Mapping[str, int],
+        args: Sequence[Any],
+        arguments: Mapping[str, Any],
+    ) -> None:
         if place.target in GPUS:
-            return self._gpu_calls.run(
-                place, sizes, arguments, partial(self._variant_for, place, sizes)
-            )
-        if place.target == "interpreter":
+            graph_for = partial(self._variant_for, place, sizes)
+            run = partial(self._gpu_calls.run, place, sizes, graph_for=graph_for)
+            assertions = self._assertions_for(place, sizes)
+            self._gpu_checks.run(assertions, args, arguments, place.is_hosted, run)
+        elif place.target == "interpreter":
             with torch.no_grad():
-                for name, result in interpret(self._graph(sizes), arguments, sizes).items():
-                    arguments[name].copy_(result)
+                interpret(self._graph(sizes), arguments, sizes, in_place=True)
         else:
             self._run_on_cpu(place, sizes, arguments)
-        return None
+
+    def _assertions_for(self, place: Place, sizes: Mapping[str, int]) -> Assertions:
+        """They differ between graphs, since a size that is fixed may decide a check."""
+        signature = self._signature()
+        fixed = signature.fixed if isinstance(signature, Outline) else ()
+        key = place.target, *(n for s, n in sizes.items() if self._fixes_sizes or s in fixed)
+        if key not in self._assertions:
+            self._assertions[key] = lower_checks(self._graph(sizes, place.target)).assertions
+        return self._assertions[key]
 
     def _run_on_cpu(
         self, place: Place, sizes: Mapping[str, int], arguments: Mapping[str, Any]
     ) -> None:
-        launch = partial(self._launch, tuple(arguments.values()), True)
+        args = tuple(arguments.values())
+
+        def launch() -> bool:
+            return self._launch(args, True) or self._cpu_checks.launch(args, True)
+
         try:
             if not launch():
                 with Compiling.lock:
@@ -198,7 +234,8 @@ class KernelCallable(Launcher):
             replace(p, layout=checks.layout_of(arguments[p.name])) if isinstance(p, Buffer) else p
             for p in kernel.parameters
         )
-        return replace(kernel, parameters=parameters)
+        kernel = replace(kernel, parameters=parameters)
+        return lower_checks(kernel) if place.target in GPUS else kernel
 
 
 def with_declared_sizes(kernel: Kernel, fits: Callable[[Buffer, int], bool]) -> Kernel:

@@ -37,6 +37,7 @@ from wave_lang.language.gpu_calls import GpuCalls, Place
 from wave_lang.language.kernel import WaveKernel, definition_of
 from wave_lang.launch import host
 from wave_lang.passes.bounds import check_bounds
+from wave_lang.passes.checks import lower_checks
 from wave_lang.targets.dispatch import with_host_function
 from wave_lang.targets.executable import without_host
 from wave_lang.targets.gpu.hardware import GPUS
@@ -55,13 +56,14 @@ class CompiledKernel(KernelCallable):
         super().__init__(kernel.name, options, GpuCalls(kernel.name, options, schedule=schedule))
         self._definition, self._subs = definition, named_subs(options.subs)
         self._kernel, self._place = kernel, self._gpu_calls.place_for(kernel, None)
-        self._likely = likely = with_declared_sizes(kernel, lambda buffer, axis: True)
+        likely = with_declared_sizes(kernel, lambda buffer, axis: True)
+        self._likely = lower_checks(likely)
         binaries: list[Binary] = []
         if options.create_vmfb_file:
             self._require_own_code("create_vmfb_file")
         if self._place.target in GPUS:
             try:
-                self._first = self._gpu_calls.compile_likely(self._place, likely)
+                self._first = self._gpu_calls.compile_likely(self._place, self._likely)
             except KernelError:
                 if not isinstance(options.target, DefaultTarget) or kernel.names_threads:
                     raise
@@ -81,7 +83,8 @@ class CompiledKernel(KernelCallable):
         self._start(kernel)
         if self._place.target in GPUS:
             self._gpu_calls.adopt(self._place, self._first)
-            write_gpu_files(kernel, self._first, self._gpu_calls.settings(self._place))
+            settings = self._gpu_calls.settings(self._place)
+            write_gpu_files(lower_checks(kernel), self._first, settings)
             return
         for binary in binaries:
             if host.missing_features(self._machine.cpu):
@@ -131,9 +134,8 @@ class CompiledKernel(KernelCallable):
         self._require_own_code("save")
         kernel, place = self._signature(), self._place
         if place.target in GPUS:
-            saved.save(
-                path, kernel, place.target, self._gpu_calls.variants_to_save(place, self._likely)
-            )
+            variants = self._gpu_calls.variants_to_save(place, self._likely)
+            saved.save(path, kernel, place.target, variants, self._likely.assertions)
         else:
             saved.save(path, kernel, self._machine.cpu, self._binaries)
 

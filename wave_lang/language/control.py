@@ -1,4 +1,4 @@
-"""`set_symbol` and `conditional`."""
+"""`set_symbol`, `conditional` and `check`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ import sympy
 from wave_lang._location import caller
 from wave_lang.errors import DTypeError, KernelError
 from wave_lang.frontend.symbols import IndexSymbol
-from wave_lang.frontend.tracer import Tile, current, is_number
+from wave_lang.frontend.threads import LANE
+from wave_lang.frontend.tracer import Tile, current, is_number, taggable
 from wave_lang.ir import dtypes, index, ops
 from wave_lang.ir.graph import type_of
 from wave_lang.language.loops import first_values, next_values, repeat_while, unpacked
@@ -83,3 +84,29 @@ def conditional(
         return unpacked([trace.add(ops.Select(), flag, *pair) for pair in pairs]) if pairs else None
 
     return run
+
+
+@taggable
+def check(condition: Any, message: str, *, tag: str | None = None) -> None:
+    """Make the call raise `CheckError` if a tile, or a predicate of symbols, is 0 anywhere.
+
+    Padding is not checked, nor is what an enclosing conditional leaves out. The kernel runs on to
+    its end. On a GPU, a later call raises.
+    """
+    trace = current()
+    if not isinstance(message, str):
+        raise DTypeError(
+            f"the message of check is of type {type(message).__name__}",
+            'write it like tkw.check(x >= 0, "x is negative")',
+        )
+    if is_number(condition):
+        holds = 1 - index.equal(trace.resolver.index(condition), 0)
+        if holds == index.ONE:
+            return
+        node = trace.add(ops.Index(holds, dtypes.i1))
+    else:
+        node = trace.add(ops.Cast(dtypes.i1), trace.node(condition, "the condition of check"))
+    own = type_of(node).dims
+    dims = tuple(dim for dim in ops.union(own, trace.conditioned_dims()) if dim != LANE)
+    bounds = tuple((dim, trace.extent(dim)) for dim in dims if dim not in trace.unmasked_dims)
+    trace.add(ops.Check.of(dims, bounds, index.equal(ops.operand(0), 0), message), node)

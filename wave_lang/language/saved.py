@@ -10,27 +10,38 @@ import json
 import os
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from wave_lang._files import replacing
+from wave_lang._location import Location
 from wave_lang.compiler.binary import Binary
 from wave_lang.compiler.gpu_binary import GpuBinary
 from wave_lang.errors import ArgumentError, LoadError, OptionError
 from wave_lang.ir import dtypes, index
 from wave_lang.ir.kernel import Kernel
-from wave_lang.ir.types import Buffer, Parameter, Scalar, is_hidden
+from wave_lang.ir.types import Assertion, Buffer, Parameter, Scalar, is_hidden
 from wave_lang.language import arguments as checks
-from wave_lang.language.gpu_launch import Shortcuts, Variant, copy_back, facts_of, for_vulkan
+from wave_lang.language.checked import Assertions, CpuChecks, GpuChecks
+from wave_lang.language.gpu_launch import (
+    Launch,
+    Shortcuts,
+    Variant,
+    copy_back,
+    facts_of,
+    for_vulkan,
+)
 from wave_lang.launch import host
+from wave_lang.launch._native import Launcher
 from wave_lang.targets.cpu.dots import features_in
 from wave_lang.targets.gpu.hardware import GPUS
 
-FORMAT_VERSION = 2
-"""It adds the target sm_90a and its variants' `maps`. Files for other targets have format 1."""
+FORMAT_VERSION = 3
+"""2 adds sm_90a's `maps`, and 3 `checks`. A file has the lowest format that can hold it."""
 _INDEX = "kernel.json"
-_NOT_STORED = ("image", "mlir", "isa", "schedule", "pictures", "conflicts")
+_NOT_STORED = ("image", "mlir", "isa", "schedule", "pictures", "conflicts", "assertions")
 
 
 def _describe(p: Parameter) -> dict[str, Any]:
@@ -58,12 +69,23 @@ def _parameter(fields: dict[str, Any]) -> Parameter:
     return Buffer(name, tuple(fields["dims"]), declared, dtype, False, fields["own_size"], physical)
 
 
+def _describe_check(assertion: Assertion) -> dict[str, Any]:
+    at = assertion.location
+    return {"problem": assertion.problem, "cure": assertion.cure, "at": at and [at.file, at.line]}
+
+
+def _assertions(checks: Sequence[dict[str, Any]]) -> Assertions:
+    return tuple(Assertion(x["problem"], x["cure"], x["at"] and Location(*x["at"])) for x in checks)
+
+
 def save(
     path: str | os.PathLike[str],
     kernel: Kernel,
     target: str,
     variants: Sequence[Binary | GpuBinary],
+    assertions: Assertions = (),
 ) -> None:
+    """A GPU's variants share the `assertions`. A CPU's have their own."""
     if not isinstance(path, str | os.PathLike):
         raise OptionError(f"save got {path!r}", "give a path")
     if any(is_hidden(p.name) for p in kernel.parameters):
@@ -72,6 +94,10 @@ def save(
             "leave out debug_log and use_bound_check",
         )
     version, left_out = (2, _NOT_STORED) if target == "sm_90a" else (1, (*_NOT_STORED, "maps"))
+    recipes = [{k: v for k, v in asdict(x).items() if k not in left_out} for x in variants]
+    for recipe, variant in zip(recipes, variants, strict=True):
+        if own := variant.assertions if isinstance(variant, Binary) else assertions:
+            version, recipe["checks"] = 3, list(map(_describe_check, own))
     description = {
         "format": version,
         "name": kernel.name,
@@ -79,7 +105,7 @@ def save(
         "parameters": list(map(_describe, kernel.parameters)),
         "written": sorted(kernel.written),
         "features": features_in("".join(x.mlir for x in variants)),
-        "variants": [{k: v for k, v in asdict(x).items() if k not in left_out} for x in variants],
+        "variants": recipes,
     }
     with replacing(path) as draft, zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr(_INDEX, json.dumps(description))
@@ -107,26 +133,31 @@ class LoadedKernel:
         variants = [
             {**x, "image": archive.read(f"{i}.image")} for i, x in enumerate(fields["variants"])
         ]
+        assertions = [_assertions(x.pop("checks", ())) for x in variants]
         self._shortcuts = Shortcuts()
+        self._gpu_checks = GpuChecks(self._shortcuts)
         if self._target in GPUS:
+            self._assertions = assertions[0]
             self._variants = [Variant(self._name, GpuBinary(**x)) for x in variants]
             return
-        from wave_lang.launch._native import Launcher
-
         if missing := host.missing_features(self._target, fields.get("features", ())):
             raise LoadError(
                 f"{what} is built for {self._target}, and this CPU lacks {', '.join(missing)}",
                 f'compile it again with target_cpu="{host.best_cpu()}"',
             )
-        self._launcher = Launcher()
-        self._launcher._reset(
-            [checks.native_parameter(p, self._written) for p in self._parameters], None
-        )
-        for variant in variants:
-            self._launcher._add_variant(*Binary("", **variant).for_launcher)
+        native = [checks.native_parameter(p, self._written) for p in self._parameters]
+        self._launcher, self._cpu_checks = Launcher(), CpuChecks(native)
+        self._launcher._reset(native, None)
+        for variant, own in zip(variants, assertions, strict=True):
+            binary = Binary("", **variant, assertions=own)
+            if own:
+                self._cpu_checks.add(binary)
+            else:
+                self._launcher._add_variant(*binary.for_launcher)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
-        if not kwargs and self._shortcuts.take(args):
+        self._gpu_checks.raise_earlier_failure()
+        if not kwargs and (self._shortcuts.take(args) or self._gpu_checks.take_shortcut(args)):
             return
         given = checks.bind(self._name, self._parameters, args, kwargs)
         target = self._target if self._target in GPUS else "cpu"
@@ -134,17 +165,25 @@ class LoadedKernel:
             self._name, given, self._written, target, target in ("cpu", "vulkan")
         )
         sizes = checks.check_shapes(self._name, self._parameters, given)
-        if target == "cpu":
-            if self._launcher._launch(tuple(given.values()), True):
-                return
-        else:
-            arguments = for_vulkan(given) if target == "vulkan" else given
-            facts = facts_of(sizes, arguments)
-            if variant := next((x for x in self._variants if x.fits(facts)), None):
-                self._shortcuts.remember(args, given, variant.run(facts, arguments, False))
-                copy_back(given, arguments, variant)
-                return
-        raise ArgumentError(
+        if target != "cpu":
+            run = partial(self._run_on_gpu, sizes)
+            self._gpu_checks.run(self._assertions, args, given, target == "vulkan", run)
+            return
+        values = tuple(given.values())
+        if not (self._launcher._launch(values, True) or self._cpu_checks.launch(values, True)):
+            raise self._no_variant()
+
+    def _run_on_gpu(self, sizes: Mapping[str, int], given: Mapping[str, Any]) -> Launch | None:
+        arguments = for_vulkan(given) if self._target == "vulkan" else given
+        facts = facts_of(sizes, arguments)
+        if (variant := next((x for x in self._variants if x.fits(facts)), None)) is None:
+            raise self._no_variant()
+        launch = variant.run(facts, arguments, False)
+        copy_back(given, arguments, variant)
+        return launch
+
+    def _no_variant(self) -> ArgumentError:
+        return ArgumentError(
             f"{self._name} was saved with no code for tensors of these strides and inner sizes",
             "pass contiguous tensors of the declared shapes, or make such a call before saving",
         )

@@ -20,6 +20,7 @@ from wave_lang.ir.kernel import Kernel
 from wave_lang.language import arguments as checks
 from wave_lang.language.benchmark import like
 from wave_lang.language.kernel import WaveKernel
+from wave_lang.passes.checks import lower_checks
 from wave_lang.targets.cpu.machine import machine_for
 from wave_lang.targets.interpreter.grid import interpret
 
@@ -60,7 +61,7 @@ class Bench:
         return kernel
 
     def lowered(self, kernel: WaveKernel) -> Kernel:
-        return run_passes(kernel._graph(self.sizes), cpu_passes(kernel._machine))
+        return run_passes(lower_checks(kernel._graph(self.sizes)), cpu_passes(kernel._machine))
 
     def _reset(self) -> list[Any]:
         for name, copy in self.copies.items():

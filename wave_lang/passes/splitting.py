@@ -133,6 +133,10 @@ class _Analysis:
         return value is last and len(last.users) == 1
 
     def _share(self, node: Node, op: ops.Op, shares: list[Share]) -> Share:
+        if isinstance(op, ops.Check):
+            self._require_blind_mask(op)
+            _require(Share.TERM not in shares)
+            return Share.WHOLE
         if isinstance(op, ops.Access):
             return self._access(op, shares)
         _require(not isinstance(op, ops.Nested | ops.Let))
@@ -161,6 +165,11 @@ class _Analysis:
             return found
         return _sum(*shares, Share.WHOLE)
 
+    def _require_blind_mask(self, op: ops.Access) -> None:
+        self.require_blind(
+            op.when, *(x for dim, x in op.bounds if (dim, x) != (self.dim, self.size))
+        )
+
     def _access(self, op: ops.Access, shares: list[Share]) -> Share:
         declared = self.kernel.buffers[op.memory].declared
         is_cut = self.size in declared
@@ -169,9 +178,7 @@ class _Analysis:
                 _require(position == ops.coordinate(self.dim))
             else:
                 self.require_blind(position)
-        self.require_blind(
-            op.when, *(x for dim, x in op.bounds if (dim, x) != (self.dim, self.size))
-        )
+        self._require_blind_mask(op)
         if isinstance(op, ops.Read):
             _require(is_cut or op.memory not in self.kernel.written)
             return _sum(*shares, Share.PIECE if is_cut else Share.WHOLE)

@@ -7,8 +7,8 @@ from collections.abc import Collection, Mapping
 
 from wave_lang.errors import OptionError, UnsupportedError
 from wave_lang.ir import dtypes, index
-from wave_lang.ir.kernel import THREADS
-from wave_lang.ir.types import Buffer, Panels, Scalar, is_hidden, size_source
+from wave_lang.ir.kernel import THREADS, Kernel
+from wave_lang.ir.types import CHECKS, Buffer, Panels, Scalar, is_hidden, size_source
 from wave_lang.targets.executable import HOST_MARK, Executable
 from wave_lang.targets.mlir import Value
 from wave_lang.targets.mlir_host import HostCode, TensorValue
@@ -48,6 +48,8 @@ def dispatch(
         code.variables[str(THREADS)] = code.worker_count()
     for name, expr in kernel.derived.items():
         code.variables[name] = code.index(expr)
+    if kernel.assertions:
+        results, zeroed = {**results, CHECKS: (len(kernel.assertions),)}, {*zeroed, CHECKS}
     for name, shape in results.items():
         if name not in tensors:
             buffer = kernel.buffers[name]
@@ -65,9 +67,19 @@ def dispatch(
         constants += code.halves(value)
     operands = [tensors[name] for name in kernel.buffers]
     workgroups = code.index(executable.workgroups)
-    return code.dispatch(
+    found = code.dispatch(
         executable.symbol, workgroups, constants, operands, [tensors[name] for name in results]
     )
+    if kernel.assertions:
+        _require_clear(code, kernel, found.pop())
+    return found
+
+
+def _require_clear(code: HostCode, kernel: Kernel, flags: TensorValue) -> None:
+    for number, assertion in enumerate(kernel.assertions):
+        flag = code.variable(code.to_index(code.element_at(flags, number)))
+        where = f" at {assertion.location}" if assertion.location else ""
+        code.require(index.equal(flag, 0), f"kernel {kernel.name}{where}: {assertion.problem}")
 
 
 def element_of(buffer: Buffer) -> str:
@@ -102,6 +114,8 @@ def module_text(executable: Executable, function: str, visibility: str = "") -> 
     kernel, code = executable.kernel, HostCode()
     inputs: dict[str, TensorValue | Value] = {}
     for position, p in enumerate(kernel.parameters):
+        if p.name == CHECKS:
+            continue
         if is_hidden(p.name):
             raise OptionError(
                 f"a VMFB cannot report the logs or the bound checks of {kernel.name}",

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import os
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -62,15 +61,17 @@ def _literal(number: float, element: str) -> str:
     return "0x" + struct.pack({"f16": ">e", "f32": ">f", "f64": ">d"}[element], number).hex()
 
 
+def string_literal(text: str) -> str:
+    escaped = (
+        chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:02X}"
+        for byte in text.encode(errors="backslashreplace")
+    )
+    return f'"{"".join(escaped)}"'
+
+
 def _location_text(stack: Sequence[Location]) -> str:
     """The innermost frame is first."""
-    frames = []
-    for frame in stack:
-        name = "".join(
-            chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:02X}"
-            for byte in os.fsencode(frame.file)
-        )
-        frames.append(f'"{name}":{frame.line}:{frame.column}')
+    frames = [f"{string_literal(frame.file)}:{frame.line}:{frame.column}" for frame in stack]
     return reduce(lambda outer, inner: f"callsite({inner} at {outer})", reversed(frames))
 
 
@@ -215,6 +216,9 @@ class Code:
 
     def all_lanes(self, mask: Value) -> Value:
         return self.pure(f"vector.reduction <and>, {mask} : {mask.type} into i1", "i1", 0, mask)
+
+    def any_lane(self, mask: Value) -> Value:
+        return self.pure(f"vector.reduction <or>, {mask} : {mask.type} into i1", "i1", 0, mask)
 
     # Index expressions
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from wave_lang.ir import index
 from wave_lang.ir.index import Expr
-from wave_lang.targets.mlir import Code, Value, listed
+from wave_lang.targets.mlir import Code, Value, listed, string_literal
 
 
 @dataclass(frozen=True)
@@ -56,6 +55,9 @@ class HostCode(Code):
         zeros = listed([self.index(0)] * len(x.shape))
         return self.fixed(f"tensor.extract {x.name}[{zeros}] : {x.type}", x.element)
 
+    def element_at(self, x: TensorValue, position: int) -> Value:
+        return self.fixed(f"tensor.extract {x.name}[{self.index(position)}] : {x.type}", x.element)
+
     def worker_count(self) -> Value:
         """The number of threads that share a dispatch, wherever the module is run."""
         device = self.fixed(f"hal.devices.get {self.index(0)} : !hal.device", "!hal.device")
@@ -92,6 +94,4 @@ class HostCode(Code):
 
     def require(self, condition: Expr, message: str) -> None:
         if condition != index.ONE:
-            self.statement(
-                f"cf.assert {self.holds(condition)}, {json.dumps(message, ensure_ascii=False)}"
-            )
+            self.statement(f"cf.assert {self.holds(condition)}, {string_literal(message)}")

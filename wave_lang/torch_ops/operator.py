@@ -20,6 +20,7 @@ from wave_lang.ir.kernel import Kernel
 from wave_lang.ir.types import Buffer, Parameter, size_source
 from wave_lang.language import arguments as checks
 from wave_lang.language.kernel import WaveKernel
+from wave_lang.passes.checks import lower_checks
 from wave_lang.passes.coverage import writes_all_of
 from wave_lang.passes.splitting import Share, shares_of_results
 from wave_lang.torch_ops import gradients, transforms
@@ -103,12 +104,11 @@ class KernelOperator:
     def build(
         self, sizes: Mapping[str, int | None], target: str, tuned: Mapping[str, int]
     ) -> Kernel:
-        """The kernel's graph, with None for a size that is dynamic."""
+        """The kernel's graph for a target's passes, with None for a size that is dynamic."""
         known = {symbol: size for symbol, size in sizes.items() if size is not None}
         dynamic = sizes.keys() - known.keys()
-        return self.definition.build(
-            {**self.subs, **known, **subs_for(target), **tuned}, dynamic, self.largest
-        )
+        subs = {**self.subs, **known, **subs_for(target), **tuned}
+        return lower_checks(self.definition.build(subs, dynamic, self.largest))
 
     def graph(self, sizes: Mapping[str, int]) -> Kernel:
         """As a direct call with these sizes has it."""

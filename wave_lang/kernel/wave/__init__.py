@@ -19,7 +19,7 @@ from wave_lang.frontend.constraints import (
 from wave_lang.frontend.mapping import IndexMapping
 from wave_lang.ir.dtypes import i1
 from wave_lang.language.atomics import atomic_add, atomic_min, scatter_add
-from wave_lang.language.control import conditional, set_symbol
+from wave_lang.language.control import check, conditional, set_symbol
 from wave_lang.language.debug import debug_log
 from wave_lang.language.elementwise import (
     abs,
@@ -152,6 +152,7 @@ __all__ = [
     "broadcast",
     "cast",
     "cbrt",
+    "check",
     "cluster",
     "conditional",
     "cos",

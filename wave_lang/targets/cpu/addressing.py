@@ -184,6 +184,11 @@ class Target:
     def store(self, x: Value) -> None:
         code, memory, slope = self.code, self.memory, self._slope(self.address)
         first, exprs = self._at(self.address, 0), list(self._doubts)
+        if slope == 0 and not x.lanes and (mask := self._mask()) and mask.lanes:
+            # Every lane would store one value at one place, as a check does.
+            at = code.index(first, self.local)
+            code.branch(code.any_lane(mask), lambda: code.store(memory, at, x))
+            return
         if slope == 0 and self._is_uniform():
             x = code.first_lane(x) if x.lanes else x
         else:

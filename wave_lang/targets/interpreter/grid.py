@@ -16,6 +16,8 @@ from wave_lang.ir import dtypes, index
 from wave_lang.ir.encodings import nearest
 from wave_lang.ir.graph import type_of, walk
 from wave_lang.ir.kernel import Kernel, wave_id, workgroup_id
+from wave_lang.ir.types import CHECKS
+from wave_lang.passes.checks import lower_checks, raise_first_failure
 from wave_lang.targets.interpreter.evaluate import Programs
 from wave_lang.targets.interpreter.memory import Memory
 
@@ -23,10 +25,15 @@ _ELEMENTS_PER_BATCH = 1 << 24
 
 
 def interpret(
-    kernel: Kernel, arguments: Mapping[str, Any], sizes: Mapping[str, int]
+    kernel: Kernel, arguments: Mapping[str, Any], sizes: Mapping[str, int], in_place: bool = False
 ) -> dict[str, Tensor]:
-    """The new contents of each written parameter, as differentiable functions of the arguments."""
+    """The new contents of each written parameter, as differentiable functions of the arguments.
+
+    With `in_place` they are also copied into the arguments, even if a check then fails.
+    """
     check_for_interpreter(kernel)
+    kernel = lower_checks(kernel)
+    arguments = {**arguments, CHECKS: [0] * len(kernel.assertions)}
     tensors = {
         p.name: nearest(torch.as_tensor(arguments[p.name], dtype=dtypes.to_torch(p.dtype)), p.dtype)
         for p in kernel.parameters
@@ -59,7 +66,12 @@ def interpret(
         for first in range(0, workgroups, batch):
             memory.allocate(count := min(batch, workgroups - first))
             run(first, count)
-    return {name: memory.tensors[name] for name in kernel.written}
+    results = {name: memory.tensors[name] for name in kernel.written - {CHECKS}}
+    for name in results if in_place else ():
+        arguments[name].copy_(results[name])
+    if kernel.assertions:
+        raise_first_failure(kernel.assertions, memory.tensors[CHECKS].tolist())
+    return results
 
 
 def take_turns(workgroups: int, run: Callable[[int, int, Callable[[], None]], None]) -> None:
