@@ -15,6 +15,7 @@ from wave_lang.ir.index import Expr
 from wave_lang.ir.kernel import THREADS, Kernel, workgroup_id
 from wave_lang.ir.types import Panels
 from wave_lang.passes.simplify import inline_single_steps
+from wave_lang.passes.summation import compensate_sums
 from wave_lang.targets.cpu.lanes import lane_of, resizable_dims
 from wave_lang.targets.cpu.layout import consecutive_dim
 from wave_lang.targets.cpu.machine import Machine
@@ -55,7 +56,8 @@ def coarsen(kernel: Kernel, machine: Machine) -> Kernel:
         if extent is not None:
             block.capacity = min(block.capacity, _round_up(max(extent, 1), block.granule))
     while True:
-        coarse = inline_single_steps(_retile(kernel, blocks))
+        # Only now is it known how many steps a sum takes, and its remainder needs room too.
+        coarse = compensate_sums(inline_single_steps(_retile(kernel, blocks)), sums_blocks=True)
         shrinkable = [block for block in blocks.values() if block.capacity >= 2 * block.granule]
         if not shrinkable or Scratch(schedule(coarse), machine).bytes <= machine.scratch_bytes:
             return coarse

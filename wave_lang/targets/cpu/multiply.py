@@ -6,7 +6,7 @@ A strip of rows stays in L1 while it meets each panel of the other factor, which
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import reduce
 
 from torch.fx import Node
 
@@ -21,11 +21,12 @@ from wave_lang.targets.cpu.prefetch import Prefetcher
 from wave_lang.targets.cpu.program import Program
 from wave_lang.targets.cpu.schedule import Stage
 from wave_lang.targets.cpu.words import bias_row
-from wave_lang.targets.mlir import Value
+from wave_lang.targets.mlir import Body, Value
 
 _UNROLL = 4
 _LONG_DEPTH = 256
 _CHAINS = 8  # of sums that must be under way to keep the multipliers busy
+_DEEPEST, _RUN = 2048, 64  # a tile deeper than the first is added up in runs of so many turns
 
 
 class MultiplyingNest(Nest):
@@ -105,7 +106,8 @@ class MultiplyingNest(Nest):
 
     def _block(self, rows: list[dict[str, Expr]], columns: list[Point]) -> None:
         points = [Point({**c.at, **row}, c.lane, c.active) for row in rows for c in columns]
-        count = index.ceildiv(self.count(self.depth), self.words.group if self.words else 1)
+        group = self.words.group if self.words else 1
+        count = index.ceildiv(self.count(self.depth), group)
         is_large = len(points) >= _CHAINS
         # A small block takes turns among several sets of sums, so as not to wait for each.
         sets = (
@@ -140,14 +142,37 @@ class MultiplyingNest(Nest):
         shares = is_full and len(rows) > 1 and self.program.most(self.depth) >= _LONG_DEPTH
         if is_full and not shares:
             self.prefetcher.before_rows(points[:: len(columns)], len(rows), self._in_last_step)
-        first = self._less_bias(points, self._start(points))
-        zeros = [self.code.constant(0, x.element, x.lanes) for x in first] * (sets - 1)
-        turns, body = (index.wrap(len(rows)), share) if shares else (whole, steps)
-        parts = self.code.loop(turns, body, [*first, *zeros])
-        add = partial(self.code.op, "arith.addf" if dtypes.is_float(self.dtype) else "arith.addi")
-        totals: Sequence[Value] = [reduce(add, parts[i :: len(points)]) for i in range(len(points))]
+        is_float, lanes = dtypes.is_float(self.dtype), self.width if self.stage.lane else 0
+        zeros = [self.code.constant(0, arithmetic.register_type(self.dtype), lanes)] * len(points)
+
+        def sums(turns: Expr, body: Body, first: Sequence[Value]) -> Sequence[Value]:
+            parts = self.code.loop(turns, body, [*first, *zeros * (sets - 1)])
+            return [reduce(self._add, parts[i :: len(points)]) for i in range(len(points))]
+
+        def add_run(run: Expr, totals: Sequence[Value]) -> list[Value]:
+            turns = index.minimum(whole - run * _RUN, _RUN)
+            parts = sums(turns, lambda i, parts: steps(run * _RUN + i, parts), zeros)
+            return list(map(self._add, totals, self._converted("extf", parts, "f64")))
+
+        # Floats meet the accumulator only as a whole block, or each would be rounded to its size.
+        first = zeros if is_float else self._less_bias(points, self._accumulator(points))
+        if is_float and self.program.most(self.depth) > _DEEPEST * group:
+            runs = index.ceildiv(whole, _RUN)
+            wide = self.code.loop(runs, add_run, self._converted("extf", zeros, "f64"))
+            totals = self._converted("truncf", wide, zeros[0].element)
+        elif shares:
+            totals = sums(index.wrap(len(rows)), share, first)
+        else:
+            totals = sums(whole, steps, first)
         totals = self.code.loop(count % unroll, lambda i, t: step(whole * unroll + i, t), totals)
+        totals = self._accumulator(points, totals) if is_float else totals
         self._finish(points, [arithmetic.rounded(self.code, t, self.dtype) for t in totals])
+
+    def _add(self, a: Value, b: Value) -> Value:
+        return self.code.op("arith.addf" if dtypes.is_float(self.dtype) else "arith.addi", a, b)
+
+    def _converted(self, how: str, values: Sequence[Value], element: str) -> Sequence[Value]:
+        return [self.code.convert(how, x, element) for x in values]
 
     def _in_last_step(
         self, then: Callable[[], None], otherwise: Callable[[], None] = lambda: None
@@ -157,10 +182,15 @@ class MultiplyingNest(Nest):
         step, count = self.program.steps[self.stage.contraction.loop]
         self.code.branch(self.code.holds(index.equal(step + 1, count)), then, otherwise)
 
-    def _start(self, points: list[Point]) -> Sequence[Value]:
-        def tile(node: Node) -> list[Value]:
+    def _accumulator(self, points: list[Point], sums: Sequence[Value] = ()) -> Sequence[Value]:
+        """Its values, plus the sums if there are any."""
+
+        def tile(node: Node) -> Sequence[Value]:
+            if sums and isinstance(op := op_of(node), ops.Constant) and not op.value:
+                return sums
             values, lanes = self.pinned_values(), self.width if self.stage.lane else 0
-            return [self.code.splat(values.get(node, point), lanes) for point in points]
+            found = (self.code.splat(values.get(node, point), lanes) for point in points)
+            return list(map(self._add, found, sums) if sums else found)
 
         contraction = self.stage.contraction
         if contraction is None:
