@@ -207,11 +207,13 @@ class _Compensator(Rewriter):
         """The next total. One that is not finite leaves no remainder, which would be NaN."""
         before, dtype = self.totals[found.slot], type_of(found.slot).dtype
         total = self._cast(self._apply(functions.ADD, before, terms), dtype)
-        taken = self._apply(functions.SUB, self._wide(total), before)
-        lost = self._apply(functions.SUB, terms, taken)
-        infinity = self.add(ops.Constant(repr(math.inf), type_of(lost).dtype))
-        is_finite = self._apply(functions.LT, self._apply(functions.ABS, lost), infinity)
-        self.remainders[found.slot] = self.add(ops.Select(), is_finite, lost, self._zero(found))
+        after, zero = self._wide(total), self._zero(found)
+        infinity = self.add(ops.Constant(repr(math.inf), type_of(after).dtype))
+        is_finite = self._apply(functions.LT, self._apply(functions.ABS, after), infinity)
+        # A Vulkan driver may take floats for reals, and this keeps it from cancelling `before`.
+        after = self.add(ops.Select(), is_finite, after, zero)
+        lost = self._apply(functions.SUB, terms, self._apply(functions.SUB, after, before))
+        self.remainders[found.slot] = self.add(ops.Select(), is_finite, lost, zero)
         return total
 
     def _zero(self, found: _Sum) -> Node:
