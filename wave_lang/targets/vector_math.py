@@ -1,12 +1,16 @@
-"""Transcendental functions of f32 as straight-line vector code.
+"""Transcendental functions of f32 as vector code.
 
 The coefficients are minimax fits for relative error. Results below 2**-126 are flushed to zero.
 """
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import sympy
 
 from wave_lang.targets.mlir import Code, Operand, Value
 
@@ -18,6 +22,7 @@ _ERF_TOP = (1.12837915, 0.190783627, 0.0527902604, 0.00377960084, 0.000284808472
 _ERF_BOTTOM = (1.0, 0.502410307, 0.114257439, 0.0149974206, 0.00116521079, 3.80040922e-5)
 _ERF_LIMIT = 3.92
 _LN2_HIGH = 0.693359375  # few enough bits that a multiple of it is exact
+_DIGIT = 29  # bits, which with the 24 of an f32 fill an f64
 
 
 def fma(code: Code, a: Operand, b: Operand, c: Operand) -> Value:
@@ -83,20 +88,74 @@ def sinh(code: Code, x: Value) -> Value:
     return code.select(code.compare("olt", size, 1.0), near, far)
 
 
-def sine(code: Code, x: Value, quarter_turns: int) -> Value:
-    """sin(x + quarter_turns * pi / 2). Half turns are taken off in f64, exactly up to 2**26."""
+@functools.cache
+def bits_of_inverse_pi(count: int) -> int:
+    """So many of those after the point."""
+    return int((2**count / sympy.pi).evalf(count // 3 + 20))
+
+
+def _near_angle(code: Code, x: Value, shift: float) -> tuple[Value, Value]:
+    """Cody and Waite's reduction, in f64. Gives the angle that is left, and the half turns."""
     wide = code.convert("extf", x, "f64")
-    shift = quarter_turns / 2
     turns = code.op("math.floor", fma(code, wide, 1 / math.pi, shift + 0.5))
     offset = code.op("arith.subf", turns, shift)
     high = round(math.pi * 2**24) / 2**24
     rest = fma(code, offset, high - math.pi - math.sin(math.pi), fma(code, offset, -high, wide))
-    angle = clamp(code, code.convert("truncf", rest, "f32"), -1.6, 1.6)
-    series = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)]
-    result = odd_polynomial(code, angle, series)
-    halved = code.op("arith.mulf", turns, 0.5)
-    is_even = code.compare("oeq", halved, code.op("math.floor", halved))
-    return code.select(is_even, result, code.op("arith.negf", result))
+    return rest, turns
+
+
+def _any_angle(code: Code, x: Value, shift: float) -> tuple[Value, Value]:
+    """Payne and Hanek's reduction, with the same results, but for an even number of half turns.
+
+    An f32 times a digit of 1 / pi is exact in f64. The larger it is, the more of the first digits
+    give only whole turns, and are left out.
+    """
+    wide, size = code.convert("extf", x, "f64"), code.op("math.absf", x)
+
+    def digit(place: int, width: int) -> float:
+        end = place * _DIGIT + width
+        return math.ldexp(bits_of_inverse_pi(end) % 2**width, -end)
+
+    def product(place: int, width: int) -> Value:
+        factor = code.constant(digit(place, width), "f64")
+        for skipped in (1, 2, 3):
+            is_past = code.compare("oge", size, 2.0 ** (24 + skipped * _DIGIT))
+            factor = code.select(is_past, digit(place + skipped, width), factor)
+        return code.op("arith.mulf", wide, factor)
+
+    first, second, tail = product(0, _DIGIT), product(1, _DIGIT), product(2, 53)
+    first = fma(code, code.op("math.floor", fma(code, first, 0.5, 0.5)), -2.0, first)
+    rough = code.op("arith.addf", code.op("arith.addf", first, second), tail)
+    turns = code.op("math.floor", code.op("arith.addf", rough, shift + 0.5))
+    rest = code.op("arith.subf", first, code.op("arith.subf", turns, shift))
+    rest = code.op("arith.addf", code.op("arith.addf", rest, second), tail)
+    return code.op("arith.mulf", rest, math.pi), turns
+
+
+def _signed_angle(code: Code, rest: Value, turns: Value) -> Value:
+    """Each half turn changes the sign. The sum has their number in its last bits."""
+    count = code.convert("bitcast", code.op("arith.addf", turns, 1.5 * 2**52), "i64")
+    sign = code.op("arith.shli", code.convert("trunci", count, "i32"), 31)
+    angle = code.convert("bitcast", code.convert("truncf", rest, "f32"), "i32")
+    return code.convert("bitcast", code.op("arith.xori", angle, sign), "f32")
+
+
+def sine(code: Code, x: Value, quarter_turns: int, may_branch: bool = True) -> Value:
+    """sin(x + quarter_turns * pi / 2)."""
+
+    def angle(reduction: Callable[..., tuple[Value, Value]], x: Value) -> Value:
+        return _signed_angle(code, *reduction(code, x, quarter_turns / 2))
+
+    def of_any_size() -> list[Value]:
+        return [code.select(is_near, near, angle(_any_angle, replace(x, depth=code.depth)))]
+
+    if may_branch:
+        near, is_near = angle(_near_angle, x), code.compare("olt", code.op("math.absf", x), 2.0**24)
+        all_near = code.all_lanes(is_near) if x.lanes else is_near
+        (rest,) = code.branch(all_near, lambda: [near], of_any_size)
+    else:
+        rest = angle(_any_angle, x)
+    return odd_polynomial(code, rest, [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)])
 
 
 def logarithm(code: Code, x: Value, base: float) -> Value:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Callable
 
 from wave_lang.targets.mlir import Code, Operand, Value
-from wave_lang.targets.vector_math import clamp, fma, odd_polynomial, polynomial
+from wave_lang.targets.vector_math import bits_of_inverse_pi, clamp, fma, odd_polynomial, polynomial
 
 # The first parts have few enough bits that their multiples are exact.
 _LN2 = (0.6931471803691238, 1.9082149292705877e-10)
 _PI = (3.1415926218032837, 3.1786509424591713e-08, 1.2246467991473532e-16)
+_DIGIT = 30  # bits, so that two products of digits fit an i64
 
 
 def _binary(name: str) -> Callable[[Code, Operand, Operand], Value]:
@@ -65,15 +68,75 @@ def _is_even(code: Code, x: Value) -> Value:
     return code.compare("oeq", halved, code.op("math.floor", halved))
 
 
-def sine(code: Code, x: Value, quarter_turns: int) -> Value:
-    """sin(x + quarter_turns * pi / 2). Half turns are taken off exactly up to 2**26."""
+def _near_angle(code: Code, x: Value, quarter_turns: int) -> tuple[Value, Value]:
+    """Cody and Waite's reduction. Gives the angle that is left, and whether its sign holds."""
     turns = code.op("math.floor", fma(code, x, 1 / math.pi, quarter_turns / 2 + 0.5))
     offset = _sub(code, turns, quarter_turns / 2)
     for part in _PI:
         x = fma(code, offset, -part, x)
+    return x, _is_even(code, turns)
+
+
+def _digits_of_inverse_pi(code: Code, exponent: Value) -> list[Value]:
+    """Of 2**exponent / pi modulo 2, the last first. The exponent is from -59 to 972."""
+    width, count = 2 * _DIGIT, 21
+    table = bits_of_inverse_pi(width * (count - 1))
+    words = [code.constant((table >> width * i) % 2**width, "i64") for i in reversed(range(count))]
+    start = code.op("arith.addi", exponent, width - 1)
+    for stride in (16, 8, 4, 2, 1):
+        is_later = code.compare("sge", start, stride * width)
+        start = code.select(is_later, code.op("arith.subi", start, stride * width), start)
+        moved = [code.select(is_later, *pair) for pair in zip(words[stride:], words, strict=False)]
+        words = [*moved, *words[len(moved) :]][: stride + 3]
+    digits = []
+    for word, following in reversed(list(itertools.pairwise(words))):
+        rest = code.op("arith.shrui", following, code.op("arith.subi", width, start))
+        word = code.op("arith.ori", code.op("arith.shli", word, start), rest)
+        digits += [_digit(code, word, 0), _digit(code, word, 1)]
+    return digits
+
+
+def _digit(code: Code, x: Value, place: int) -> Value:
+    return code.op("arith.andi", code.op("arith.shrui", x, place * _DIGIT), 2**_DIGIT - 1)
+
+
+def _far_angle(code: Code, size: Value, quarter_turns: int) -> tuple[Value, Value]:
+    """Payne and Hanek's reduction of a positive number: a long multiplication by 1 / pi."""
+    bits = code.convert("bitcast", code.select(code.compare("ogt", size, 1.0), size, 1.0), "i64")
+    mantissa = code.op("arith.ori", code.op("arith.andi", bits, 2**52 - 1), 2**52)
+    exponent = code.op("arith.subi", code.op("arith.shrui", bits, 52), 1075)
+    low, high = _digit(code, mantissa, 0), _digit(code, mantissa, 1)
+    carry, product = code.constant(0, "i64"), []
+    for digit in _digits_of_inverse_pi(code, exponent):
+        column = code.op("arith.addi", code.op("arith.muli", low, digit), carry)
+        product.append(_digit(code, column, 0))
+        carry = code.op("arith.shrui", column, _DIGIT)
+        carry = code.op("arith.addi", carry, code.op("arith.muli", high, digit))
+    # The first bit counts half turns. With a quarter more, it counts the nearest number of them.
+    half_turn = 2 ** (_DIGIT - 1)
+    top = code.op("arith.addi", product.pop(), (quarter_turns + 1) * half_turn // 2)
+    first = code.op("arith.subi", code.op("arith.andi", top, half_turn - 1), half_turn // 2)
+    parts = (
+        _mul(code, code.convert("sitofp", code.convert("trunci", x, "i32"), "f64"), 2.0**-place)
+        for x, place in zip([first, *reversed(product)], itertools.count(_DIGIT - 1, _DIGIT))
+    )
+    angle = _mul(code, functools.reduce(functools.partial(_add, code), parts), math.pi)
+    return angle, code.compare("eq", code.op("arith.andi", top, half_turn), 0)
+
+
+def sine(code: Code, x: Value, quarter_turns: int) -> Value:
+    """sin(x + quarter_turns * pi / 2), for 0 or 1 of them."""
+    size = code.op("math.absf", x)
+    is_far = code.op(
+        "arith.andi", code.compare("ogt", size, 2.0**10), code.compare("olt", size, math.inf)
+    )
+    near, far = (
+        code.select(is_even, angle, code.op("arith.negf", angle))
+        for angle, is_even in (f(code, size, quarter_turns) for f in (_near_angle, _far_angle))
+    )
     series = [(-1) ** n / math.factorial(2 * n + 1) for n in range(12)]
-    y = odd_polynomial(code, clamp(code, x, -1.6, 1.6), series)
-    return code.select(_is_even(code, turns), y, code.op("arith.negf", y))
+    y = odd_polynomial(code, code.select(is_far, far, near), series)
+    return y if quarter_turns else _mul(code, y, code.op("math.copysign", 1.0, x))
 
 
 def tanh(code: Code, x: Value) -> Value:

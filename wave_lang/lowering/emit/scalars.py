@@ -160,11 +160,15 @@ _SINGLE, _DOUBLE = (
         "log": partial(library.logarithm, base=math.e),
         "log2": partial(library.logarithm, base=2),
         "log10": partial(library.logarithm, base=10),
-        "sin": partial(library.sine, quarter_turns=0),
-        "cos": partial(library.sine, quarter_turns=1),
+        "sin": partial(sine, quarter_turns=0),
+        "cos": partial(sine, quarter_turns=1),
         "tanh": tanh,
     }
-    for library, tanh in ((vector_math, _op("math.tanh")), (doubles, doubles.tanh))
+    for library, sine, tanh in (
+        # IREE takes no branch within an elementwise operation.
+        (vector_math, partial(vector_math.sine, may_branch=False), _op("math.tanh")),
+        (doubles, doubles.sine, doubles.tanh),
+    )
 )
 _INTEGER: dict[str, Rule] = {
     **{name: _op(f"arith.{name}i") for name in ("add", "sub", "mul")},
