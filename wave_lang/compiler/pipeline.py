@@ -12,6 +12,7 @@ from wave_lang.ir.printer import print_kernel
 from wave_lang.ir.verifier import verify
 from wave_lang.passes.hoist import hoist_invariants
 from wave_lang.passes.simplify import simplify
+from wave_lang.passes.summation import compensate_sums
 from wave_lang.passes.waves import merge_waves
 from wave_lang.targets.cpu.coarsen import coarsen
 from wave_lang.targets.cpu.lanes import choose_lanes
@@ -60,6 +61,7 @@ def gpu_passes(
         ("merge_waves", join_waves),
         ("fit_tiles", partial(fit_tiles, halvings=halvings)),
         ("hoist_invariants", hoist_invariants),
+        ("compensate_sums", compensate_sums),
         ("localise", localise),
         ("select_instructions", select_instructions),
         *[("group_waves", group_waves)] * is_hopper,

@@ -18,6 +18,7 @@ from wave_lang.ir.graph import type_of, walk
 from wave_lang.ir.kernel import Kernel, wave_id, workgroup_id
 from wave_lang.ir.types import CHECKS
 from wave_lang.passes.checks import lower_checks, raise_first_failure
+from wave_lang.passes.summation import compensate_sums
 from wave_lang.targets.interpreter.evaluate import Programs
 from wave_lang.targets.interpreter.memory import Memory
 
@@ -32,6 +33,7 @@ def interpret(
     With `in_place` they are also copied into the arguments, even if a check then fails.
     """
     check_for_interpreter(kernel)
+    kernel = compensate_sums(kernel)
     kernel = lower_checks(kernel)
     arguments = {**arguments, CHECKS: [0] * len(kernel.assertions)}
     tensors = {
