@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from wave_lang import aot
 from wave_lang._cli import sources
 from wave_lang._cli.progress import step
-from wave_lang._files import replacing
+from wave_lang._files import is_stream, replacing
 from wave_lang.aot import _target
 from wave_lang.aot.params import _externalize
 from wave_lang.errors import OptionError
@@ -23,8 +24,8 @@ def run(options: argparse.Namespace) -> None:
     weights = options.parameters and Path(options.parameters)
     if weights and weights.suffix not in (".irpa", ".safetensors"):
         raise OptionError(f"--parameters is {weights}", "end it in .irpa or .safetensors")
-    written = [path.resolve() for path in (output, weights) if path]
-    if len({source.resolve(), *written}) <= len(written):
+    written = [path for path in (output, weights) if path]
+    if len({path.resolve() for path in (source, *written)}) <= len(written):
         raise OptionError("two of the files are the same", "give each a name of its own")
     _target.choose(options.target, None, options.target_cpu)
 
@@ -49,5 +50,8 @@ def run(options: argparse.Namespace) -> None:
                 for name, tensor in tensors:
                     archive.add_tensor(name, tensor)
                 archive._write(drafts[1], is_safetensors=weights.suffix == ".safetensors")
-    for path in filter(None, (output, weights)):
-        print(f"Wrote {path} ({path.stat().st_size / 1e6:,.1f} MB)")
+    for path in written:
+        if any(map(is_stream, written)):  # which may be the standard output
+            print(f"Wrote {path}", file=sys.stderr)
+        else:
+            print(f"Wrote {path} ({path.stat().st_size / 1e6:,.1f} MB)")

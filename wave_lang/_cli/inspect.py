@@ -7,7 +7,8 @@ import math
 from pathlib import Path
 
 from wave_lang import aot
-from wave_lang.aot._archives import type_in
+from wave_lang.aot._archives import TensorType, type_in
+from wave_lang.aot._checkpoints import SUFFIXES
 from wave_lang.aot._load import open_vmfb
 from wave_lang.aot._signature import Leaf, Signature
 from wave_lang.launch import host
@@ -66,9 +67,9 @@ def _show_model(path: Path) -> None:
 
 def run(options: argparse.Namespace) -> None:
     path = Path(options.file)
-    if path.suffix not in (".irpa", ".safetensors", ".gguf"):
+    if path.suffix not in (*SUFFIXES, ".json") and not path.is_dir():
         _show_model(path)
         return
     for key, entry in aot.ParameterArchive(path).items():
-        dtype, shape = type_in(entry.raw.metadata) or ("bytes", [entry.raw.length])
-        print(f"{key}: {str(dtype).removeprefix('torch.')}{shape}")
+        kind = type_in(entry.raw.metadata) or TensorType("bytes", [entry.raw.length])
+        print(f"{key}: {str(kind.dtype).removeprefix('torch.')}{kind.shape}")

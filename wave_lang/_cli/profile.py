@@ -6,7 +6,6 @@ import json
 import re
 import statistics
 import subprocess
-import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,6 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from wave_lang._files import scratch_folder
+from wave_lang.aot import ParameterArchiveBuilder
+from wave_lang.aot._parameters import snapshot_of
 from wave_lang.aot._signature import Signature
 from wave_lang.errors import LaunchError, OptionError
 from wave_lang.launch import runtime
@@ -38,6 +40,17 @@ def _input(x: Any, path: Path) -> str:
     return f"--input={'x'.join([*map(str, x.shape), SIGNED[x.dtype]])}=@{path}"
 
 
+def _parameters(facts: Signature, given: Sequence[str], file: str, folder: Path) -> Iterator[str]:
+    """As archives, since IREE's tools read fewer kinds of file than `aot.load` does."""
+    snapshot = snapshot_of(facts.weights, given, file)
+    for number, (scope, weights) in enumerate(snapshot.scopes.items() if snapshot else ()):
+        archive = ParameterArchiveBuilder()
+        for key, data in weights.items():
+            archive.add_blob(key, data)
+        archive.save(path := folder / f"{number}.irpa")
+        yield f"--parameters={scope}={path}"
+
+
 def record(
     file: str,
     name: str,
@@ -49,9 +62,8 @@ def record(
     """The dispatches of that many calls, in the order in which they began."""
     if facts.driver != runtime.CPU:
         raise OptionError(f"{file} is not for a CPU, so it has no profile", "leave --profile out")
-    scopes = dict.fromkeys(weight["scope"] for weight in facts.weights)
     flags = runtime.worker_flags(torch.get_num_threads(), facts.scratch_bytes)
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         output = str(Path(folder, "profile"))
         _run(
             "iree-benchmark-module",
@@ -62,7 +74,7 @@ def record(
             "--device_profiling_mode=host-execution,executable-metadata",
             f"--device_profiling_output={output}",
             *(f"--{flag}={value}" for flag, value in flags.items()),
-            *(f"--parameters={scope}={path}" for scope in scopes for path in parameters),
+            *_parameters(facts, parameters, file, folder),
             *(_input(x, Path(folder, f"{i}.bin")) for i, x in enumerate(inputs)),
         )
         lines = _run("iree-profile", "dispatch", "--dispatch_events", "--format=jsonl", output)

@@ -2,41 +2,24 @@
 
 from __future__ import annotations
 
-import json
-import os
-import zipfile
 from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.export import Dim, ExportedProgram
 
+from wave_lang.aot import _pt2
 from wave_lang.aot._program import capture
 from wave_lang.aot.fx_programs import _entry
 from wave_lang.errors import ExportError, LoadError
 
 
-def _holds_pickles(archive: zipfile.ZipFile) -> bool:
-    """Other than of tensors, which PyTorch can read safely."""
-    for name in archive.namelist():
-        if name.endswith("_config.json"):
-            entries = json.loads(archive.read(name)).get("config", {}).values()
-            if any(x.get("use_pickle") and not x.get("tensor_meta") for x in entries):
-                return True
-    return False
-
-
 def from_pt2(path: Path) -> ExportedProgram:
     with path.open("rb") as file:
         try:
-            if _holds_pickles(zipfile.ZipFile(file)):
-                raise ValueError("it holds pickled objects")
-            file.seek(0)
-            with mock.patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"):
-                return torch.export.load(file)
+            return _pt2.load(file)
         except Exception as error:
             raise LoadError(
                 f"{path} cannot be read as a .pt2 file of tensors: {str(error)[:300]}",

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from wave_lang.aot import _signature
 from wave_lang.aot._signature import Caller, Signature
 from wave_lang.errors import ArgumentError, LaunchError, LoadError
 from wave_lang.launch import host
+
+if TYPE_CHECKING:
+    from wave_lang.aot._snapshot import Snapshot
 
 
 def open_vmfb(data: bytes | memoryview | Path, what: str) -> tuple[Any, dict[str, Signature]]:
@@ -29,8 +31,8 @@ def open_vmfb(data: bytes | memoryview | Path, what: str) -> tuple[Any, dict[str
 class _Instance:
     """A module with its weights and its state."""
 
-    def __init__(self, module: Any, facts: Signature, providers: list[Any], what: str) -> None:
-        self._module, self._facts, self._providers, self._what = module, facts, providers, what
+    def __init__(self, module: Any, facts: Signature, weights: Snapshot | None, what: str) -> None:
+        self._module, self._facts, self._weights, self._what = module, facts, weights, what
         self._has_changed = False
         self._start()
 
@@ -38,12 +40,20 @@ class _Instance:
         from wave_lang.launch import runtime
 
         device = runtime.device_for(self._facts.driver, self._facts.scratch_bytes)
+        scopes = self._weights.scopes if self._weights else {}
+        providers = [runtime.provider_of(scope, own) for scope, own in scopes.items()]
         try:
-            self._context = runtime.Context(self._module, device, self._providers)
+            self._context = runtime.Context(self._module, device, providers)
         except LaunchError:
             raise
         except runtime.FAULTS as error:
-            raise LoadError(f"{self._what} cannot be started: {runtime.reason(error)}") from None
+            raise LoadError(
+                f"{self._what} cannot be started: {runtime.reason(error)}",
+                "compile it again, on this machine",
+            ) from None
+        if self._weights:
+            self._weights.release_pages()
+            host.release_free_memory()
 
     def call(self, name: str, caller: Caller, /, *args: Any, **kwargs: Any) -> Any:
         from wave_lang.launch import runtime
@@ -60,10 +70,8 @@ class _Instance:
             results = self._context.call(
                 name, inputs, caller.dtypes, updated, not self._facts.has_state
             )
-        except runtime.FAULTS as error:
-            raise ArgumentError(
-                f"{self._what} refused its arguments: {runtime.reason(error)}"
-            ) from None
+        except runtime.FAILURES as error:
+            raise runtime.call_error(error, self._what) from None
         return caller.unflatten(results)
 
 
@@ -74,7 +82,8 @@ class LoadedModel:
     """
 
     def __init__(self, data: bytes | memoryview | Path, what: str, parameters: Any = None) -> None:
-        from wave_lang.aot._parameters import providers_for
+        from wave_lang.aot._parameters import snapshot_of
+        from wave_lang.launch import runtime
 
         module, signatures = open_vmfb(data, what)
         facts = next(iter(signatures.values()))
@@ -84,14 +93,12 @@ class LoadedModel:
                 f'compile it again with target_cpu="{host.best_cpu()}"',
             )
         callers = {name: Caller(signature, what) for name, signature in signatures.items()}
-        files: list[mmap.mmap] = []
-        providers = providers_for(facts.weights, parameters, what, files)
-        instance = _Instance(module, facts, providers, what)
-        # Most weights have been packed by now. The pages of any others come back when read.
-        for file in files:
-            file.madvise(mmap.MADV_DONTNEED)
-        if facts.weights:
-            host.release_free_memory()
+        try:
+            weights = snapshot_of(facts.weights, parameters, what)
+        except runtime.FAILURES as error:
+            runtime.check_memory(error, f"loading the weights of {what}")
+            raise
+        instance = _Instance(module, facts, weights, what)
         self.functions: Mapping[str, Callable[..., Any]] = {
             name: partial(instance.call, name, caller) for name, caller in callers.items()
         }
@@ -118,7 +125,7 @@ def load(
     """Load a VMFB that `export(...).compile(...)` wrote, from a path or from memory.
 
     External weights come from `parameters`: a path, an archive, a module, a state dict, a list of
-    those, or a dict of those by scope.
+    those, or a dict of those by scope. The model keeps a copy, so they may change afterwards.
 
     The file holds machine code, so load only what you would run as a program.
     """

@@ -19,6 +19,7 @@ from torch.export import ExportedProgram
 
 from wave_lang._files import replacing
 from wave_lang._tensors import identity_of
+from wave_lang.aot import _pt2
 from wave_lang.aot.compiled_module import ExportTargetDef
 from wave_lang.aot.decompositions import current_aot_decompositions
 from wave_lang.aot.tensor_traits import DeviceAffinity, DeviceTensorTrait, ExternalTensorTrait
@@ -82,8 +83,8 @@ class FxPrograms:
         return len(shared)
 
     @staticmethod
-    def load(path: str | os.PathLike[str]) -> FxPrograms:
-        """PyTorch unpickles parts of a `.pt2` file, so load only what you would run yourself."""
+    def load(path: str | os.PathLike[str], *, weights_only: bool = True) -> FxPrograms:
+        """Pickled objects other than tensors are refused, unless `weights_only` is False."""
         found, data = FxPrograms(), Path(path).read_bytes()
         try:
             index = json.loads(data)
@@ -94,7 +95,7 @@ class FxPrograms:
                 )
             for name in index["load_order"]:
                 with Path(path).with_name(index["program_files"][name]).open("rb") as file:
-                    program = torch.export.load(file)
+                    program = _pt2.load(file) if weights_only else torch.export.load(file)
                 devices = {
                     i: DeviceAffinity(*x) for i, *x in index.get("devices", {}).get(name, ())
                 }
@@ -106,6 +107,11 @@ class FxPrograms:
                 _TRAITS[label](*fields).set(tables[name][kind][key])
         except (LoadError, OSError):
             raise
+        except _pt2.PickledObjects as error:
+            raise LoadError(
+                f"a program that {path} lists is refused: {error}",
+                "if you would run the file as a program, pass weights_only=False",
+            ) from None
         except Exception as error:
             raise LoadError(
                 f"{path}, or a program that it lists, is truncated or damaged: {error}",

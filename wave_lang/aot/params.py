@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wave_lang._files import replacing
+from wave_lang._files import is_stream, replacing
 from wave_lang._tensors import identity_of
-from wave_lang.aot import _archives
-from wave_lang.aot._archives import Entry
+from wave_lang.aot import _archives, _checkpoints
+from wave_lang.aot._archives import Entry, TensorType
 from wave_lang.aot.tensor_traits import ExternalTensorTrait
-from wave_lang.errors import ArgumentError, LoadError
+from wave_lang.errors import ArgumentError, LoadError, OptionError
 
 __all__ = [
     "ParameterArchive",
@@ -87,7 +87,7 @@ class ParameterArchiveBuilder:
             )
         if (key := identity_of(tensor)) not in self._bytes:
             self._bytes[key] = tensor, bytes_of(tensor)
-        self._add(name, self._bytes[key][1], _archives.metadata_of(tensor.dtype, tensor.shape))
+        self._add(name, self._bytes[key][1], TensorType(tensor.dtype, list(tensor.shape)).metadata)
 
     def add_module(self, module: torch.nn.Module, *, prefix: str = "") -> None:
         for name, tensor in _named_tensors(module, prefix):
@@ -97,17 +97,20 @@ class ParameterArchiveBuilder:
         self._add(key, memoryview(blob).cast("B"), b"")
 
     def save(self, file_path: _FilePath) -> None:
-        """As safetensors if the name ends so. Any other gets `.irpa`, unless it has that."""
+        """As safetensors if the name ends so. Any other file gets `.irpa`, unless it has that."""
         path = os.fspath(file_path)
         is_safetensors = path.endswith(".safetensors")
-        path += "" if is_safetensors or path.endswith(".irpa") else ".irpa"
+        path += "" if is_safetensors or path.endswith(".irpa") or is_stream(path) else ".irpa"
         with replacing(path) as draft:
             self._write(draft, is_safetensors)
 
     def _write(self, path: Path, is_safetensors: bool) -> None:
-        write = _archives.write_safetensors if is_safetensors else _archives.write_irpa
-        with path.open("wb") as file:
-            write(file, list(self._entries.values()))
+        entries = list(self._entries.values())
+        if is_safetensors:
+            _archives.write_safetensors(path, entries)
+        else:
+            with path.open("wb") as file:
+                _archives.write_irpa(file, entries)
 
 
 class ParameterArchiveEntry:
@@ -130,18 +133,26 @@ class ParameterArchiveEntry:
 
     def as_tensor(self) -> Tensor:
         found = _archives.type_in(self.raw.metadata)
-        if found is None or math.prod(found[1]) * found[0].itemsize != self.raw.length:
+        if found and isinstance(found.dtype, str):
+            raise ArgumentError(
+                f"'{self.key}' is {found.dtype}, for which PyTorch has no dtype",
+                "use as_flat_tensor",
+            )
+        dtype, shape = (found.dtype, found.shape) if found else (None, [])
+        if (
+            not isinstance(dtype, torch.dtype)
+            or math.prod(shape) * dtype.itemsize != self.raw.length
+        ):
             raise ArgumentError(f"'{self.key}' has no dtype and shape", "use as_flat_tensor")
         flat = self.as_flat_tensor()
-        return (
-            flat.view(found[0]).reshape(found[1])
-            if len(flat)
-            else torch.empty(found[1], dtype=found[0])
-        )
+        return flat.view(dtype).reshape(shape) if len(flat) else torch.empty(shape, dtype=dtype)
 
 
 class ParameterArchive:
-    """Reads `.irpa`, `.safetensors` and `.gguf` files. `index` is IREE's `ParameterIndex`."""
+    """Reads `.irpa`, `.safetensors` and `.gguf` files, and a sharded checkpoint's index or folder.
+
+    `index` is IREE's `ParameterIndex`.
+    """
 
     def __init__(
         self,
@@ -154,6 +165,7 @@ class ParameterArchive:
         from wave_lang.launch import runtime
 
         self.index = runtime.parameter_index()
+        _check_readable(readable)
         if file_path is not None:
             self.load(file_path, mmap=mmap, readable=readable, writable=writable)
 
@@ -168,7 +180,15 @@ class ParameterArchive:
         """With `writable` and `mmap`, a change to a tensor changes the file."""
         if not isinstance(file_path, str | os.PathLike):
             raise LoadError(f"the file of parameters is {file_path!r}", "give a path")
-        _archives.add_file(self.index, Path(file_path), mmap, writable)
+        _check_readable(readable)
+        _checkpoints.add(self.index, Path(file_path), _checkpoints.Access(mmap, writable))
 
     def items(self) -> list[tuple[str, ParameterArchiveEntry]]:
         return [(key, ParameterArchiveEntry(raw)) for key, raw in self.index.items()]
+
+
+def _check_readable(readable: bool) -> None:
+    if not readable:
+        raise OptionError(
+            "readable is False, but an archive's tensors can always be read", "leave it out"
+        )

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
+import errno
 import functools
-import mmap
 import os
 import re
 import threading
 import weakref
-import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,11 +19,18 @@ import torch
 from iree import _runtime_libs
 from torch import Tensor
 
-from wave_lang.errors import LaunchError, LoadError
+from wave_lang.errors import ArgumentError, LaunchError, WaveError
+from wave_lang.launch import vmfb
 
 CPU = "local-task"
 FAULTS = (ValueError, RuntimeError, IndexError)
 """What IREE's statuses become."""
+FAILURES = (*FAULTS, MemoryError, OSError)
+"""Those, and how Python says that it is out of memory."""
+# The bindings give a status only as text: its place in IREE's source, its code, and a message.
+_STATUS = re.compile(r"\b([A-Z][A-Z_]{3,})(?:; |$)(.*?)(?:; while |; \n|\n|$)")
+_REFUSALS = ("INVALID_ARGUMENT", "FAILED_PRECONDITION", "OUT_OF_RANGE")
+_NO_MEMORY = re.compile(r"can't allocate memory|out.of.(\w+.)?memory", re.IGNORECASE)
 _SPIN_MICROSECONDS = 300  # for which a worker stays awake between dispatches
 _LEAST_LENT_BYTES = 1 << 20
 _LEAST_SCRATCH_BYTES = 1 << 20
@@ -165,44 +170,65 @@ def device_for(driver: str, scratch_bytes: int = 0, number: int = 0) -> Device:
     except FAULTS as error:
         cure = "install the GPU's driver"
         raise LaunchError(
-            f"there is no {driver} device: {str(error)[:300]}",
+            f"there is no {driver} device: {reason(error)}",
             f"{cure}, or Debian's mesa-vulkan-drivers" if driver == "vulkan" else cure,
         ) from None
     OPEN[os.getpid(), driver, number] = device
     return device
 
 
+class OutOfMemoryError(LaunchError, MemoryError):
+    pass
+
+
+def _status(error: Exception) -> tuple[str, str]:
+    """IREE's code, if the error is one of its own, and the message."""
+    if found := _STATUS.search(str(error)):
+        return found[1], found[2].rstrip("; ") or found[1].lower().replace("_", " ")
+    return "", str(error).partition("\n")[0]
+
+
 def reason(error: Exception) -> str:
-    """What follows IREE's status code."""
-    parts = re.split(r"; |\n", str(error))
-    return parts[1] if len(parts) > 1 else parts[0]
+    return _status(error)[1]
 
 
-def _large_memory(size: int) -> mmap.mmap:
-    """In huge pages where the system has them, since weights are swept from end to end."""
-    memory = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with contextlib.suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
+def check_memory(error: Exception, what: str) -> None:
+    """Raises if the error means that memory ran out, whether in IREE, PyTorch or Python."""
+    code, message = _status(error)
+    is_pythons = isinstance(error, MemoryError) or getattr(error, "errno", 0) == errno.ENOMEM
+    is_allocation = code == "RESOURCE_EXHAUSTED" and "alloc" in message
+    is_others = code not in _REFUSALS and _NO_MEMORY.search(str(error))
+    if not isinstance(error, WaveError) and (is_pythons or is_allocation or is_others):
+        raise OutOfMemoryError(
+            f"{what} ran out of memory", "free some, or use smaller arguments or weights"
+        ) from None
+
+
+def call_error(error: Exception, what: str) -> WaveError:
+    """For one of `FAILURES` in a call."""
+    if isinstance(error, WaveError):
+        return error
+    check_memory(error, what)
+    code, message = _status(error)
+    if code in _REFUSALS:
+        return ArgumentError(f"{what} refused its arguments: {message}")
+    return LaunchError(
+        f"{what} failed while it ran: {message}",
+        "load it again; if it still fails, compile it on this machine, for this device",
+    )
 
 
 def open_module(source: bytes | memoryview | Path, what: str = "the VMFB") -> Any:
     """It holds one copy of the VMFB, none of whose code has run."""
-    damaged = f"{what} is truncated, damaged or not a VMFB", "export the model again"
-    if isinstance(source, Path) and source.is_file():
-        with source.open("rb") as file:
-            memory = _large_memory(os.fstat(file.fileno()).st_size)
-            file.readinto(memory)
-    else:
-        data = source.read_bytes() if isinstance(source, Path) else source
-        memory = _large_memory(len(data))
-        memory.write(data)
     try:
-        if not zipfile.is_zipfile(memory):  # type: ignore[arg-type]
-            raise ValueError("its end is missing")
+        memory = vmfb.read(source, what)
+    except (MemoryError, OSError) as error:
+        check_memory(error, f"loading {what}")
+        raise
+    try:
         return rt.VmModule.wrap_buffer(instance(), memory)
     except FAULTS as error:
-        raise LoadError(f"{damaged[0]}: {error}", damaged[1]) from None
+        raise vmfb.damaged(what, reason(error)) from None
 
 
 def hal_module(device: Device) -> Any:
@@ -220,8 +246,20 @@ def parameter_index() -> Any:
     return rt.ParameterIndex()
 
 
-def add_archive(index: Any, data: memoryview, form: str, writable: bool) -> None:
-    index.load_from_file_handle(rt.FileHandle.wrap_memory(data, writable=writable), form)
+def add_archive(index: Any, data: memoryview, writable: bool) -> None:
+    """Raises one of `FAULTS` for a damaged `.irpa` file."""
+    own, handle = parameter_index(), rt.FileHandle.wrap_memory(data, writable=writable)
+    own.load_from_file_handle(handle, "irpa")
+    for key, entry in own.items():
+        if entry.is_file and entry.file_storage[1] + entry.length > len(data):
+            raise ValueError(f"'{key}' is cut short")
+    index.load_from_file_handle(handle, "irpa")
+
+
+def add_entry(index: Any, entry: Any) -> None:
+    """A tensor of another index, whose memory it shares."""
+    handle, offset = entry.file_storage
+    index.add_from_file_handle(entry.key, handle, entry.length, offset, entry.metadata.decode())
 
 
 def entry_bytes(entry: Any) -> Tensor:
@@ -237,11 +275,10 @@ def entry_bytes(entry: Any) -> Tensor:
     return torch.frombuffer(memory, dtype=torch.uint8)
 
 
-def provider_of(scope: str, entries: Mapping[str, Any]) -> Any:
-    """Serves entries of other indices under new keys."""
+def provider_of(scope: str, weights: Mapping[str, memoryview]) -> Any:
     index = parameter_index()
-    for key, entry in entries.items():
-        index.add_buffer(key, bytes_of(entry_bytes(entry)))
+    for key, data in weights.items():
+        index.add_buffer(key, data)
     return index.create_provider(scope=scope)
 
 
@@ -264,10 +301,11 @@ class Context:
         try:
             self._context = rt.VmContext(instance(), modules)
         except FAULTS as error:
+            check_memory(error, "starting the module")
             if device.driver.startswith("local"):
                 raise
             raise LaunchError(
-                f"the {device.driver} device refuses the code: {str(error)[:300]}",
+                f"the {device.driver} device refuses the code: {reason(error)}",
                 "compile it on this machine, for this device",
             ) from None
 
@@ -278,10 +316,12 @@ class Context:
         dtypes: Sequence[torch.dtype | None] = (),
         updated: Mapping[int, Tensor] | None = None,
         is_pure: bool = False,
+        is_async: bool | None = None,
     ) -> list[Any]:
         """`dtypes` are the first results'. The arguments at the `updated` places are read back.
 
-        The results of a module that `is_pure`, which has no state, need not be copied.
+        The results of a module that `is_pure`, which has no state, need not be copied. Unless
+        `is_async` says, the function's name tells whether it takes fences.
         """
         given, found = rt.VmVariantList(len(inputs) + 2), rt.VmVariantList(len(dtypes))
         views = {i: self.device.take(x) for i, x in enumerate(inputs) if isinstance(x, Tensor)}
@@ -293,8 +333,9 @@ class Context:
             else:
                 given.push_int(int(x))
         function = self.module.lookup_function(name)
+        is_async = name.endswith("$async") if is_async is None else is_async
         with self._lock:
-            self.device.invoke(self._context, function, given, found, name.endswith("$async"))
+            self.device.invoke(self._context, function, given, found, is_async)
             # A result may be a view of a global, which the next call changes.
             results: list[Any] = []
             for i in range(len(found)):

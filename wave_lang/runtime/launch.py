@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from wave_lang._files import replacing, scratch_folder
-from wave_lang.errors import ArgumentError, LoadError, OptionError
+from wave_lang.errors import ArgumentError, LaunchError, LoadError, OptionError
 from wave_lang.launch import runtime
 from wave_lang.runtime.device import Device, get_device_from_torch
 from wave_lang.support.logging import runtime_logger
@@ -29,12 +29,17 @@ class _NotStarted(LoadError, ValueError):
 
 
 class Launchable:
-    """`loader` gives a device's entry point and `VmModule`. A call waits for its results."""
+    """`loader` gives a device's entry point and `VmModule`. A call waits for its results.
+
+    `is_async` says whether the entry point takes two fences after its arguments. By default it does
+    if its name ends in `$async`.
+    """
 
     def __init__(
-        self, loader: _Loader, parameter_providers: Sequence[Any] = (), is_async: bool = True
+        self, loader: _Loader, parameter_providers: Sequence[Any] = (), is_async: bool | None = None
     ) -> None:
         self._loader, self._providers = loader, list(parameter_providers)
+        self._is_async = is_async
         self._loaded: dict[object, tuple[str, runtime.Context]] = {}
         self._lock = threading.Lock()
 
@@ -121,11 +126,14 @@ class Launchable:
                     raise _NotStarted(
                         f"the module has no function {name}", f"choose one of {known}"
                     )
+                name = self._entry_point(name, module)
                 try:
                     self._loaded[key] = (
                         name,
                         runtime.Context(module, device._state._open(), self._providers),
                     )
+                except LaunchError:
+                    raise
                 except runtime.FAULTS as error:
                     cure = (
                         "" if self._providers else "if it has parameters, pass parameter_providers"
@@ -134,6 +142,16 @@ class Launchable:
                         f"the module cannot be started: {runtime.reason(error)}", cure
                     ) from None
             return self._loaded[key]
+
+    def _entry_point(self, name: str, module: Any) -> str:
+        """The form of the function that `is_async` asks for, where the compiler has made both."""
+        plain = name.removesuffix("$async")
+        if self._is_async is None or f"{plain}$async" not in module.function_names:
+            return name
+        wanted = f"{plain}$async" if self._is_async else plain
+        if wanted not in module.function_names:
+            raise OptionError(f"is_async is False, but {name} takes fences", "leave is_async out")
+        return wanted
 
     def __call__(
         self, *args: Any, device: torch.device | None = None, outputs: Sequence[Tensor] = ()
@@ -157,9 +175,12 @@ class Launchable:
         dtypes, changed = _facts(context.module, name)
         updated = {i: given[i] for i in (*changed, *range(len(args), len(given))) if i < len(given)}
         try:
-            found = context.call(name, given, dtypes, updated)
-        except runtime.FAULTS as error:
-            raise ArgumentError(f"{name} refused its arguments: {runtime.reason(error)}") from None
+            found = context.call(name, given, dtypes, updated, is_async=self._is_async)
+        except runtime.FAILURES as error:
+            failure = runtime.call_error(error, name)
+            if self._is_async is not None and not failure.cure:
+                failure.cure = "check them, and that is_async says whether it takes two fences"
+            raise failure from None
         results = [x.to(place) if isinstance(x, Tensor) else x for x in found]
         return results[0] if len(results) == 1 else results or None
 
