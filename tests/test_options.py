@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from helpers import M, N, adder, build, run, same
 
@@ -12,6 +13,7 @@ import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
 from wave_lang.kernel.wave import cache
 from wave_lang.kernel.wave.wave_sim import wave_sim
+from wave_lang.launch import host
 
 
 @tkw.wave()
@@ -36,6 +38,19 @@ def test_the_vmfb_runs_under_irees_own_tool(tmp_path):
     inputs = (f"--input={text}" for text in ("2xf32=1 2", "0.5", "2xf32=10 20"))
     command = [tool, f"--module={tmp_path}/k.vmfb", "--device=local-task", "--function=entry"]
     assert "2xf32=10.5 21" in subprocess.check_output([*command, *inputs], text=True)
+
+
+@pytest.mark.parametrize("cpu", ["x86-64-v2", "x86-64-v4"])
+def test_the_vmfb_starts_only_on_a_cpu_that_has_its_instructions(cpu, tmp_path):
+    build(adder([N]), subs={N: 64}, create_vmfb_file=tmp_path / "k.vmfb", target_cpu=cpu)
+    command = [Path(sys.executable).with_name("iree-run-module"), f"--module={tmp_path}/k.vmfb"]
+    command += ["--function=binary", *["--input=64xf32=1"] * 3]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if not host.missing_features(cpu):
+        assert "=2 2" in done.stdout
+    else:
+        assert done.returncode > 0
+        assert "this CPU lacks" in done.stderr or host.best_cpu() == "aarch64"
 
 
 def test_dumps(tmp_path):

@@ -13,6 +13,8 @@ from wave_lang.compiler.cache import is_set
 from wave_lang.compiler.gpu_binary import GpuBinary, Settings
 from wave_lang.compiler.options import FilePath, WaveCompileOptions
 from wave_lang.ir.kernel import Kernel
+from wave_lang.launch import host
+from wave_lang.targets.cpu.features import feature_guard
 from wave_lang.targets.cpu.machine import Machine
 from wave_lang.targets.dispatch import module_text
 from wave_lang.targets.executable import without_host
@@ -34,8 +36,9 @@ def write_requested_files(
         _save_all(options.dump_binaries, {f"{kernel.name}.so": image})
     if options.create_vmfb_file:
         quiet = replace(options, print_ir_before=(), print_ir_after=())
-        plain = replace(machine(), dots=())  # nothing would check for them as the file loads
+        plain = replace(machine(), dots=())  # the file is for any CPU of its kind
         module = module_text(lower(kernel, plain, quiet), options.func_name or kernel.name)
+        module = f"{feature_guard(plain.cpu, host.FEATURES[plain.cpu])}\n{module}"
         _save_vmfb(options.create_vmfb_file, module, machine().iree_flags, kernel.name)
 
 
