@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 from helpers import between_unmapped_pages, build, same
 
+from wave_lang.errors import CheckError
 from wave_lang.kernel.wave.scheduling.schedule import SchedulingType
 from wave_lang.language import calls
 from wave_lang.launch import host
@@ -61,12 +62,12 @@ def compare(target, problem, rng, **options):
         return [copy(x) if isinstance(x, torch.Tensor) else x for x in problem.arguments]
 
     def check(found):
-        compiled(*found)
+        assert failure_of(compiled, found) == failure
         for own, wanted in zip(found, expected, strict=True):
             same(*(x.float() if is_tiny(x) else x for x in (own, wanted)))
 
     expected, sizes = copies(torch.clone), (problem.sizes, problem.dynamic)
-    build(problem.kernel, "interpreter", *sizes)(*expected)
+    failure = failure_of(build(problem.kernel, "interpreter", *sizes), expected)
     compiled = build(problem.kernel, target, *sizes, **options)
     check(copies(between_unmapped_pages if target == "cpu" else torch.clone))
     if target == "cpu":
@@ -74,6 +75,14 @@ def compare(target, problem, rng, **options):
     if rng.random() < 0.3:
         check(copies(lambda x: scattered_copy(x, rng)))
     return compiled
+
+
+def failure_of(kernel, arguments):
+    """A kernel that divides by zero still runs to its end, so its outputs can be compared too."""
+    try:
+        kernel(*arguments)
+    except CheckError as error:
+        return str(error)
 
 
 def is_tiny(x):

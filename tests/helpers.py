@@ -29,6 +29,7 @@ TORCH = {
     tkl.i16: torch.int16,
     tkl.i32: torch.int32,
     tkl.i64: torch.int64,
+    tkl.u8: torch.uint8,
 }
 strays = pytest.mark.filterwarnings("ignore:.*outside its shape")
 """Marks a test that reaches outside a tensor on purpose."""

@@ -5,19 +5,21 @@ import json
 import subprocess
 import sys
 import zipfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
 from conftest import sometimes
 from helpers import Function, K, M, N, build, close, run, same
-from test_saved import card  # noqa: F401
+from test_saved import DATA, card  # noqa: F401
 
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
 from wave_lang import aot
-from wave_lang.errors import CheckError, DTypeError, WaveError
+from wave_lang.errors import ArgumentError, CheckError, DTypeError, LoadError, WaveError
 from wave_lang.kernel.wave.compile import WaveCompileOptions, load_kernel, wave_compile
+from wave_lang.launch import host
 
 Matrix = tkl.Memory[M, N, tkl.f32]
 TOOLS = Path(sys.executable).parent
@@ -145,6 +147,18 @@ def test_a_saved_kernel_checks(target, tmp_path):
     build(logarithm, target, dynamic=[M, N]).save(tmp_path / "log")
     assert json.loads(zipfile.ZipFile(tmp_path / "log").read("kernel.json"))["format"] == 3
     behaves(writing(load_kernel(tmp_path / "log")))
+
+
+def test_format_3_still_opens():
+    """The file is never made again. It writes x + y for i8 and u8, and checks that y is above 0."""
+    x, y = torch.tensor([-1, 5]).char(), torch.tensor([255, 1]).byte()
+    with pytest.raises(LoadError) if host.missing_features("x86-64-v2") else nullcontext():
+        kernel = load_kernel(DATA / "format-3.cpu.kernel")
+        assert run(kernel, x, y, shape=2).tolist() == [254, 6]
+        with pytest.raises(CheckError, match=r"mixed\.py:\d+: y is 0"):
+            run(kernel, x, y - 1, shape=2)
+        with pytest.raises(ArgumentError, match="uses its sign"):
+            run(kernel, y, y, shape=2)
 
 
 @pytest.mark.parametrize("is_saved", [False, True])

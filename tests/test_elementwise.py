@@ -65,7 +65,8 @@ BINARY = {
     "sub": (operator.sub, torch.sub),
     "mul": (operator.mul, torch.mul),
     "div": (operator.truediv, torch.div),
-    "rem": (tkw.remf, torch.fmod),
+    "remf": (tkw.remf, torch.fmod),
+    "rem": (operator.mod, torch.remainder),
     "maximum": (tkw.maximum, torch.maximum),
     "minimum": (tkw.minimum, torch.minimum),
     "atan2": (tkw.atan2, torch.atan2),
@@ -83,14 +84,14 @@ def test_binary_function_on_special_values(name, target):
     )
 
 
-def test_comparisons_are_all_false_on_nan(target):
+def test_nan_is_only_unequal(target):
     a, b = pairs([1.0, 2.0, math.nan], torch.float32)
     tests = [operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge]
 
     def flags(x, y):
         return sum(tkw.select(test(x, y), 1 << i, 0) for i, test in enumerate(tests))
 
-    expected = sum(test(a, b).int() << i for i, test in enumerate(tests)) * ~(a + b).isnan()
+    expected = sum(test(a, b).int() << i for i, test in enumerate(tests))
     same(apply(flags, target, a, b, result=torch.int32), expected)
 
 
@@ -125,9 +126,17 @@ def test_casts_round_to_nearest_even(dtype, target):
         (tkl.f64, [1e30, -1e30, 2.0**40], tkl.i64, [2**63 - 1, -(2**63), 2**40]),
         (tkl.i32, [257, -1, 128], tkl.i8, [1, -1, -128]),
         (tkl.i8, [-3, 3], tkl.i64, [-3, 3]),
-        (tkl.i32, [2, 3, -1], tkl.bool, [False, True, True]),
-        (tkl.f32, [2.0, 3.5], tkl.bool, [False, True]),
-        (tkl.bool, [True, False], tkl.i32, [-1, 0]),
+        (tkl.i32, [2, 256, 0, -1], tkl.bool, [True, True, False, True]),
+        (tkl.f32, [2.0, 0.5, -0.0, math.nan, 1e-40], tkl.bool, [1, 1, 0, 1, 1]),
+        (tkl.f64, [1e-300, 0.0], tkl.bool, [True, False]),
+        (tkl.bf16, [0.25, 0.0], tkl.bool, [True, False]),
+        (tkl.bool, [True, False], tkl.i32, [1, 0]),
+        (tkl.bool, [True, False], tkl.u8, [1, 0]),
+        (tkl.u8, [255, 128, 1], tkl.i32, [255, 128, 1]),
+        (tkl.u8, [255, 128], tkl.f16, [255, 128]),
+        (tkl.u8, [255, 127], tkl.i8, [-1, 127]),
+        (tkl.i16, [-1, 257], tkl.u8, [255, 1]),
+        (tkl.f32, [200.9, 256, -3, math.nan], tkl.u8, [200, 255, 0, 0]),
         (tkl.bool, [True, False], tkl.bf16, [1, 0]),
         (tkl.i64, [2**40, -7], tkl.f32, [2.0**40, -7]),
         (tkl.f64, [0.1], tkl.f32, [0.1]),
@@ -140,22 +149,74 @@ def test_cast(source, values, result, expected, target):
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int16, torch.int32, torch.int64])
-def test_integers_wrap_truncate_and_never_trap(dtype, target):
+def test_integers_wrap_and_divide_as_in_pytorch(dtype, target):
     info = torch.iinfo(dtype)
     a, b = pairs([info.min, -7, -2, -1, 0, 1, 2, 7, info.max], dtype)
 
     def wrapped(values):
         return torch.tensor([(x - info.min) % 2**info.bits + info.min for x in values], dtype=dtype)
 
-    exact = [sympy.Rational(x, y or 1) for x, y in zip(a.tolist(), b.tolist(), strict=True)]
-    quotient = wrapped(int(x) for x in exact)
-    same(apply(operator.truediv, target, a, b), quotient)
-    same(apply(operator.mod, target, a, b), a - quotient * torch.where(b == 0, 1, b))
+    top, bottom = a[b != 0], b[b != 0]
+    exact = list(map(sympy.Rational, top.tolist(), bottom.tolist()))
+    for divide, remainder, rounding in (
+        (operator.truediv, tkw.fmod, int),
+        (operator.floordiv, operator.mod, math.floor),
+    ):
+        quotient = wrapped(int(rounding(x)) for x in exact)
+        same(apply(divide, target, top, bottom), quotient)
+        same(apply(remainder, target, top, bottom), top - quotient * bottom)
 
     def formula(x, y, space):
         return space.maximum(x * y + abs(x), -y) ^ space.minimum(x - y, ~x & y | x)
 
     same(apply(lambda x, y: formula(x, y, tkw), target, a, b), formula(a, b, torch))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_floor_division_of_floats(dtype, target):
+    values = [0.0, -0.0, 0.1, -0.1, 1, -1, 2.5, -7, 1e10, math.inf, -math.inf, math.nan]
+    a, b = torch.cat([pairs(values, torch.float32), torch.randn(2, 500) * 5], dim=1).to(dtype)
+    actual, expected = apply(operator.floordiv, target, a, b), (a.float() // b.float()).to(dtype)
+    same(actual, expected)
+    same(actual.signbit() | actual.isnan(), expected.signbit() | expected.isnan())
+
+
+def test_a_predicate_of_apply_expr_is_0_or_1_even_when_inverted(target):
+    def formula(a):
+        is_large = ~tkw.broadcast(tkw.apply_expr(a, lambda x: x < 2), [N])
+        return tkw.select(is_large, 10, 0) + is_large + tkw.cast(a > 0, tkl.i32) * 100
+
+    same(apply(formula, target, torch.arange(4).int()), torch.tensor([0, 100, 111, 111]).int())
+
+
+@pytest.mark.parametrize("target", ["interpreter", "cpu", "gfx942", "vulkan"])
+def test_no_narrowing_of_a_constant_is_dropped(target):
+    narrow = [tkl.bf16, tkl.f16, tkl.f8e4m3fn, tkl.f8e5m2]
+    cases = [(x, tkl.f32, to) for x in (257.0, 2049.0, 0.1, 1e5, 1e-9) for to in narrow]
+    cases += [(2.0**24 + 1, tkl.f64, tkl.f32), (2049.0, tkl.f64, tkl.f16), (2.5, tkl.f32, tkl.i32)]
+    cases += [(2**24 + 1, tkl.i32, tkl.f32), (257, tkl.i32, tkl.bf16), (2049, tkl.i32, tkl.f16)]
+    cases += [(300, tkl.i32, tkl.i8), (-1, tkl.i32, tkl.u8), (2**40 + 5, tkl.i64, tkl.i32)]
+
+    @tkw.wave()
+    def kernel(argument: tkl.f32, out: tkl.Memory[N, tkl.f64]):
+        tiles = [tkw.cast(tkl.Register[N, source](x), to) for x, source, to in cases]
+        tiles += [
+            tkw.cast(argument, tkl.f16),
+            tkw.scalar(M, tkl.f16),
+            tkw.scalar(N + 2017, tkl.f16),
+        ]
+        tiles += [tkl.Register[N, tkl.f16](2048.0) + 1.0, tkw.scalar(256.0, tkl.bf16) + 1.0]
+        place = tkw.self_index(N, tkl.i32)
+        wide = (tkw.select(place == i, tkw.cast(x, tkl.f64), 0.0) for i, x in enumerate(tiles))
+        tkw.write(sum(wide), out)
+
+    expected = [
+        torch.tensor(x, dtype=TORCH[source]).to(dtypes.to_torch(to)).double().item()
+        for x, source, to in cases
+    ]
+    expected = torch.tensor([*expected, 2048, 2048, 2052, 2048, 256], dtype=torch.float64)
+    compiled = build(kernel, target, {M: 2049}, [N])
+    same(run(compiled, 2049.0, shape=len(expected), dtype=torch.float64), expected)
 
 
 def test_bool_tensors(target):

@@ -12,6 +12,7 @@ import pytest
 import torch
 from differential import Problem, on_cpu, simulated
 from helpers import B, K, M, N, strays
+from sampling import seeds
 
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
@@ -167,7 +168,7 @@ def problem(seed, rng):
 
 
 @strays
-@pytest.mark.parametrize("seed", range(int(os.environ.get("GENERATED_KERNELS", 60))))
+@pytest.mark.parametrize("seed", seeds(int(os.environ.get("GENERATED_KERNELS", 60))))
 @pytest.mark.sampled(3)
 def test_generated_kernel(seed):
     rng = random.Random(seed)
@@ -175,7 +176,7 @@ def test_generated_kernel(seed):
 
 
 @strays
-@pytest.mark.parametrize("seed", range(int(os.environ.get("GENERATED_KERNELS", 15))))
+@pytest.mark.parametrize("seed", seeds(int(os.environ.get("GENERATED_KERNELS", 15))))
 def test_generated_kernel_on_a_simulated_gpu(seed):
     rng = random.Random(seed)
     simulated(problem(seed, rng), rng)

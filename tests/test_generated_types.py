@@ -14,6 +14,7 @@ import sympy
 import torch
 from differential import Problem, on_cpu, on_vulkan, simulated
 from helpers import K1, TORCH, B, K, M, N, build, same, strays
+from sampling import seeds
 
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
@@ -22,6 +23,7 @@ DTYPES = TORCH | {tkl.f8e4m3fn: torch.float8_e4m3fn, tkl.f8e5m2: torch.float8_e5
 NUMBERS = [dtype for dtype in DTYPES if dtype != tkl.bool]
 ARITHMETIC = [operator.add, operator.sub, operator.mul, tkw.maximum, tkw.minimum]
 OF_INTEGERS = [operator.truediv, operator.floordiv, operator.mod, operator.and_, operator.or_]
+OF_INTEGERS += [tkw.fmod]
 COMPARISONS = [operator.lt, operator.le, operator.eq, operator.ne, operator.gt]
 
 
@@ -71,7 +73,7 @@ class Generator:
 
     def gather(self):
         memory, own, dtype = self.random.choice([m for m in self.memories if m[2] != tkl.bool])
-        index, dims = self.pick(self.random.choice([tkl.i8, tkl.i32, tkl.i64]))
+        index, dims = self.pick(self.random.choice([tkl.i8, tkl.u8, tkl.i32, tkl.i64]))
         if not dims:
             return self.read()
         tile = {dim: tkw.IndexMapping.iterator(n) for n, dim in enumerate(ordered(dims))}
@@ -235,7 +237,7 @@ def problem(seed, rng, finite=False):
 
 @strays
 @pytest.mark.parametrize("check", [on_cpu, simulated, on_vulkan])
-@pytest.mark.parametrize("seed", range(int(os.environ.get("GENERATED_KERNELS", 3))))
+@pytest.mark.parametrize("seed", seeds(int(os.environ.get("GENERATED_KERNELS", 3))))
 def test_generated_kernel_of_many_types(seed, check):
     rng = random.Random(seed)
     check(problem(seed, rng, finite=check is on_vulkan), rng)

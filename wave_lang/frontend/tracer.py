@@ -192,12 +192,22 @@ class Trace:
             op = shifted(op, axis, walk.offset).substitute(
                 {str(base(axis)): base(axis) + walk.offset}
             )
-        node = self.builder.add(op, *operands)
+        node = self.builder.add(op, *self._with_signed_indices(op, operands))
         is_logic = getattr(op, "function", None) in _LOGIC
         keeps_truth = is_logic or isinstance(op, ops.Broadcast | ops.Squeeze)
         if keeps_truth and self.predicates.issuperset(operands):
             self.predicates.add(node)
         return node
+
+    def _with_signed_indices(self, op: ops.Op, operands: tuple[Node, ...]) -> list[Node]:
+        """Index expressions take their operands as signed, so an unsigned one is widened."""
+        takes_indices = isinstance(op, ops.Index | ops.Let | ops.Access)
+        count = len(operands) - isinstance(op, ops.Store) if takes_indices else 0
+        indices = (
+            self.builder.add(ops.Cast(dtypes.i64), x) if dtypes.is_unsigned(type_of(x).dtype) else x
+            for x in operands[:count]
+        )
+        return [*indices, *operands[count:]]
 
     def _with_tile_variables(
         self, op: ops.Op, operands: tuple[Node, ...]
@@ -328,13 +338,16 @@ class Trace:
         operands = self.operands(values, f"an operand of {function}")
         if function in _LOGIC and any(type_of(x).dtype == dtypes.i1 for x in operands):
             operands = list(map(self.as_condition, operands))
+        if function == functions.NOT and operands[0] in self.predicates:
+            self.predicates.add(true := self.number(1, type_of(operands[0]).dtype))
+            return Tile(self.add(ops.Elementwise(functions.XOR), *operands, true))
         return Tile(self.add(ops.Elementwise(function), *operands))
 
     def floor_divide(self, *values: Any) -> Tile:
         operands = self.operands(values, "an operand of //")
         dtype = ops.Elementwise(functions.DIV).result(list(map(type_of, operands))).dtype
         if dtypes.is_float(dtype):
-            raise UnsupportedError(f"// is not defined for {dtype}", "use /, then round")
+            return Tile(self.add(ops.Elementwise(functions.FLOOR_DIV), *operands))
         return Tile(self.add(ops.Index(ops.operand(0) // ops.operand(1), dtype), *operands))
 
     def squeezed(self, node: Node, keep: Dims) -> Node:

@@ -18,6 +18,7 @@ class DataType:
     _kind: Kind
     _bits: int
     _torch: torch.dtype
+    _is_unsigned: bool = False
 
     def bitwidth(self) -> int:
         return self._bits
@@ -38,6 +39,7 @@ i8 = DataType("i8", "int", 8, torch.int8)
 i16 = DataType("i16", "int", 16, torch.int16)
 i32 = DataType("i32", "int", 32, torch.int32)
 i64 = DataType("i64", "int", 64, torch.int64)
+u8 = DataType("u8", "int", 8, torch.uint8, True)
 index = DataType("index", "int", 64, torch.int64)
 f16 = DataType("f16", "float", 16, torch.float16)
 bf16 = DataType("bf16", "float", 16, torch.bfloat16)
@@ -55,7 +57,7 @@ f4e2m1fn = DataType("f4e2m1fn", "float", 4, torch.float32)
 EIGHT_BIT = (f8e4m3fn, f8e4m3fnuz, f8e5m2, f8e5m2fnuz, f8e8m0fnu)
 SUB_BYTE = (i4, f6e2m3fn, f4e2m1fn)
 """Only tiles have these. No tensor does, and PyTorch holds their values in a wider type."""
-FROM_TORCH = {t._torch: t for t in (i1, i8, i16, i32, i64, f16, bf16, f32, f64, *EIGHT_BIT)}
+FROM_TORCH = {t._torch: t for t in (i1, i8, i16, i32, i64, u8, f16, bf16, f32, f64, *EIGHT_BIT)}
 
 
 def kind(dtype: DataType) -> Kind:
@@ -64,6 +66,10 @@ def kind(dtype: DataType) -> Kind:
 
 def is_float(dtype: DataType) -> bool:
     return dtype._kind == "float"
+
+
+def is_unsigned(dtype: DataType) -> bool:
+    return dtype._is_unsigned
 
 
 def to_torch(dtype: DataType) -> torch.dtype:
@@ -79,11 +85,16 @@ def limits(dtype: DataType) -> tuple[Number, Number]:
     """The lowest and the highest value."""
     if is_float(dtype):
         return -math.inf, math.inf
-    if dtype == i1:
-        return 0, 1
+    if dtype == i1 or is_unsigned(dtype):
+        return 0, (1 << dtype._bits) - 1
     return -(1 << dtype._bits - 1), (1 << dtype._bits - 1) - 1
 
 
 def integer_like(dtype: DataType) -> DataType | None:
-    """The integer type of the same width."""
+    """The signed integer type of the same width."""
     return next((t for t in (i4, i8, i16, i32, i64) if t._bits == dtype._bits), None)
+
+
+def signless(dtype: DataType) -> DataType:
+    """The type that holds its bits in MLIR, where the operation says whether there is a sign."""
+    return (integer_like(dtype) or dtype) if is_unsigned(dtype) else dtype

@@ -33,18 +33,42 @@ class Function:
         return self.name
 
 
+def _is_minus_one(x: Tensor) -> Tensor:
+    return (x == -1) & x.dtype.is_signed
+
+
+def _harmless(divisor: Tensor) -> Tensor:
+    """Dividing by 0 traps in hardware, as does the lowest integer over -1.
+
+    No operation traps: 0 counts as 1 here, and `check_divisors` makes the call raise.
+    """
+    return torch.where((divisor == 0) | _is_minus_one(divisor), 1, divisor)
+
+
+def _integer_quotient(a: Tensor, b: Tensor, rounding: str) -> Tensor:
+    return torch.where(_is_minus_one(b), -a, torch.div(a, _harmless(b), rounding_mode=rounding))
+
+
 def _divide(a: Tensor, b: Tensor) -> Tensor:
+    return a / b if a.is_floating_point() else _integer_quotient(a, b, "trunc")
+
+
+def floor_divide(a: Tensor, b: Tensor) -> Tensor:
     if a.is_floating_point():
-        return a / b
-    # The lowest integer over -1 traps in hardware; negation wraps.
-    quotient = torch.div(a, torch.where((b == 0) | (b == -1), 1, b), rounding_mode="trunc")
-    return torch.where(b == -1, -a, quotient)
+        return torch.div(a, b, rounding_mode="floor")
+    return _integer_quotient(a, b, "floor")
 
 
-def _remainder(a: Tensor, b: Tensor) -> Tensor:
+def _fmod(a: Tensor, b: Tensor) -> Tensor:
     if a.is_floating_point():
         return torch.fmod(a.double(), b.double())  # in f32, PyTorch's overflows on a large quotient
-    return torch.fmod(a, torch.where((b == 0) | (b == -1), 1, b))
+    return torch.fmod(a, _harmless(b))
+
+
+def remainder(a: Tensor, b: Tensor) -> Tensor:
+    if a.is_floating_point():
+        return torch.remainder(a.double(), b.double())
+    return torch.remainder(a, _harmless(b))
 
 
 def _round_away(x: Tensor) -> Tensor:
@@ -60,7 +84,10 @@ ADD = Function("add", _NUMBER, torch.add)
 SUB = Function("sub", _NUMBER, torch.sub)
 MUL = Function("mul", _NUMBER, torch.mul)
 DIV = Function("div", _NUMBER, _divide)
-REM = Function("rem", _NUMBER, _remainder)
+FMOD = Function("fmod", _NUMBER, _fmod)
+FLOOR_DIV = Function("floor_div", _FLOAT, floor_divide)
+"""Of integers, it is an index expression."""
+REM = Function("rem", _NUMBER, remainder)
 MAXIMUM = Function("maximum", _NUMBER, torch.maximum)
 MINIMUM = Function("minimum", _NUMBER, torch.minimum)
 ATAN2 = Function("atan2", _FLOAT, torch.atan2)
@@ -70,7 +97,7 @@ OR = Function("or", _BITS, torch.bitwise_or)
 XOR = Function("xor", _BITS, torch.bitwise_xor)
 SHIFT_RIGHT = Function("shift_right", ("int",), torch.bitwise_right_shift)
 EQ = Function("eq", _ANY, torch.eq, is_predicate=True)
-NE = Function("ne", _ANY, lambda a, b: (a < b) | (a > b), is_predicate=True)
+NE = Function("ne", _ANY, torch.ne, is_predicate=True)
 LT = Function("lt", _NUMBER, torch.lt, is_predicate=True)
 LE = Function("le", _NUMBER, torch.le, is_predicate=True)
 GT = Function("gt", _NUMBER, torch.gt, is_predicate=True)
@@ -118,12 +145,11 @@ def cast(x: Tensor, to: DataType) -> Tensor:
     """The reference meaning of a cast."""
     if dtypes.is_float(to):
         return encodings.nearest(x.to(dtypes.to_torch(dtypes.widened(to))), to)
-    if x.dtype == torch.bool:
-        return x if to == dtypes.i1 else -x.to(dtypes.to_torch(to))
+    if to == dtypes.i1:
+        return x != 0
     if x.is_floating_point():
-        whole = dtypes.i64 if to == dtypes.i1 else to
-        low, high = dtypes.limits(whole)
+        low, high = dtypes.limits(to)
         x = x.double().nan_to_num(0.0)
-        above = x >= -low
+        above = x >= float(high + 1)
         x = torch.where(above, int(high), x.clamp(min=low).masked_fill(above, 0).long())
-    return (x & 1).bool() if to == dtypes.i1 else encodings.nearest(x, to)
+    return encodings.nearest(x, to)

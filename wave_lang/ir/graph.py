@@ -82,6 +82,24 @@ def walk(graph: fx.Graph) -> Iterator[Node]:
     return (node for node, _ in walk_nested(graph))
 
 
+def sources_in(graph: fx.Graph) -> dict[Node, tuple[Node, ...]]:
+    """For every node, in program order, those that its value comes from."""
+    lets = {op.variable: n for n in walk(graph) if isinstance(op := op_of(n), ops.Let)}
+    sources: dict[Node, tuple[Node, ...]] = {}
+    for node, loops in walk_nested(graph):
+        op = op_of(node)
+        if isinstance(op, ops.Carried):
+            sources[node] = operands_of(loops[-1])[op.position], yielded_of(loops[-1])[op.position]
+        elif isinstance(op, ops.Result):
+            sources[node] = (carried_of(operands_of(node)[0])[op.position],)
+        else:
+            sources[node] = (
+                *operands_of(node),
+                *map(lets.__getitem__, sorted(op.variables & {*lets})),
+            )
+    return sources
+
+
 def axes_of(loops: Sequence[Node]) -> Dims:
     return tuple(op.axis for op in map(op_of, loops) if isinstance(op, ops.Iterate))
 

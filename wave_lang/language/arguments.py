@@ -28,6 +28,7 @@ _SIZE_FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 _DLPACK_CODES = {"int": 0, "float": 2, "bool": 6}
+_DLPACK_UNSIGNED, _EITHER_SIGN = 1, -1
 _DLPACK_FLOATS = {
     dtypes.bf16: 4,
     dtypes.f8e4m3fn: 10,
@@ -41,19 +42,37 @@ _DLPACK_FLOATS = {
 NativeParameter = tuple[int, int, int, bool]
 
 
-def native_parameter(parameter: Parameter, written: Collection[str]) -> NativeParameter:
+def _takes_either_sign(parameter: Parameter, signed: Collection[str]) -> bool:
+    """Packed data and masks often come as `uint8`."""
+    is_bytes = isinstance(parameter, Buffer) and parameter.dtype == dtypes.i8
+    return is_bytes and parameter.name not in signed
+
+
+def native_parameter(
+    parameter: Parameter, written: Collection[str], signed: Collection[str] = ()
+) -> NativeParameter:
     """What the native launcher checks an argument against."""
     dtype = parameter.dtype
     code = _DLPACK_FLOATS.get(dtype, _DLPACK_CODES[dtypes.kind(dtype)])
     rank = len(parameter.dims) if isinstance(parameter, Buffer) else -1
-    code = -1 if dtype == dtypes.i8 and rank >= 0 else code
+    if dtypes.is_unsigned(dtype):
+        code = _DLPACK_UNSIGNED
+    elif _takes_either_sign(parameter, signed):
+        code = _EITHER_SIGN
     return rank, code, max(dtype.bitwidth(), 8), parameter.name in written
 
 
 def bind(
-    kernel: str, parameters: Sequence[Parameter], args: Sequence[Any], kwargs: Mapping[str, Any]
+    kernel: str,
+    parameters: Sequence[Parameter],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    signed: Collection[str],
 ) -> dict[str, Any]:
-    """The arguments by name, in order. Their types, dtypes and ranks are right."""
+    """The arguments by name, in order. Their types, dtypes and ranks are right.
+
+    `signed` has the `i8` parameters whose sign matters.
+    """
     names = [p.name for p in parameters]
     usage = f"call {kernel}({', '.join(names)})"
     if len(args) > len(names):
@@ -69,17 +88,23 @@ def bind(
             raise ArgumentError(
                 f"{kernel} takes {len(names)} arguments, and argument '{name}' is missing", usage
             )
-    return {p.name: _checked(kernel, p, given[p.name]) for p in parameters}
+    return {p.name: _checked(kernel, p, given[p.name], signed) for p in parameters}
 
 
-def _checked(kernel: str, parameter: Parameter, value: Any) -> Any:
+def _checked(kernel: str, parameter: Parameter, value: Any, signed: Collection[str]) -> Any:
     what = f"argument '{parameter.name}' of {kernel}"
     if isinstance(parameter, Scalar):
         return _checked_scalar(what, parameter, value)
     if not isinstance(value, Tensor):
         raise ArgumentError(f"{what} is of type {type(value).__name__}", "pass a torch.Tensor")
     wanted = dtypes.to_torch(parameter.dtype)
-    if value.dtype != wanted and (value.dtype, wanted) != (torch.uint8, torch.int8):
+    if (value.dtype, wanted) == (torch.uint8, torch.int8):
+        if not _takes_either_sign(parameter, signed):
+            raise ArgumentError(
+                f"{what} has dtype torch.uint8, but is declared i8, and the kernel uses its sign",
+                "declare it tkl.u8 or, if the bytes are signed, pass tensor.view(torch.int8)",
+            )
+    elif value.dtype != wanted:
         raise ArgumentError(
             f"{what} has dtype {value.dtype}, but is declared {parameter.dtype}",
             f"convert it with .to({wanted})",

@@ -42,6 +42,7 @@ from wave_lang.launch import host
 from wave_lang.launch._native import Launcher
 from wave_lang.passes.bounds import FAULTS, raise_first_fault
 from wave_lang.passes.checks import lower_checks
+from wave_lang.passes.signs import signed_parameters
 from wave_lang.targets.cpu.machine import Machine, machine_for
 from wave_lang.targets.gpu.hardware import GPUS
 from wave_lang.targets.interpreter.grid import interpret
@@ -56,6 +57,8 @@ class KernelCallable(Launcher):
     _subs: Mapping[str, Any]
     _follows_tuning = True
     _fixes_sizes = False
+    _signed: frozenset[str]
+    """The `i8` parameters that refuse `uint8` tensors."""
 
     def __init__(self, name: str, options: WaveCompileOptions, gpu_calls: GpuCalls) -> None:
         super().__init__()
@@ -80,7 +83,9 @@ class KernelCallable(Launcher):
     def _start(self, signature: Kernel | Outline, variables: Watched = ()) -> None:
         at = self._definition.location if self._definition else None
         check_parameters(self._name, signature.parameters, at)
-        parameters = [checks.native_parameter(p, signature.written) for p in signature.parameters]
+        self._signed = signed = signed_parameters(signature.body, signature.parameters)
+        written = signature.written
+        parameters = [checks.native_parameter(p, written, signed) for p in signature.parameters]
         self._reset(parameters, self._result)
         self._cpu_checks = CpuChecks(parameters)
         self._assertions.clear()
@@ -114,7 +119,7 @@ class KernelCallable(Launcher):
         logs = kwargs.pop("debug_logs", None) if "debug_logs" not in map(_name, visible) else None
         if not isinstance(logs, dict | None):
             raise ArgumentError(f"debug_logs is {logs!r}", "pass a dict to be filled")
-        arguments = checks.bind(self._name, visible, args, kwargs)
+        arguments = checks.bind(self._name, visible, args, kwargs, self._signed)
         place = self._gpu_calls.place_for(signature, device := checks.device_of(arguments))
         written = signature.written & arguments.keys()
         checks.prepare_tensors(self._name, arguments, written, place.target, place.is_hosted)

@@ -56,6 +56,7 @@ tanh_approx = tanh
 
 atan2 = _binary(functions.ATAN2)
 eq = _binary(functions.EQ)
+fmod = _binary(functions.FMOD)
 ge = _binary(functions.GE)
 gt = _binary(functions.GT)
 le = _binary(functions.LE)
@@ -64,7 +65,7 @@ maximum = _binary(functions.MAXIMUM)
 minimum = _binary(functions.MINIMUM)
 ne = _binary(functions.NE)
 powf = _binary(functions.POW)
-remf = _binary(functions.REM)
+remf = fmod
 
 
 @taggable
@@ -88,7 +89,7 @@ def softsign(
 def cast(arg: Tile, dtype: DataType, *, tag: str | None = None) -> Tile:
     """Convert each element. Floats round to nearest even, or truncate when they become integers.
 
-    Integers sign-extend (true becomes -1) or keep their low bits, also when they become `i1`.
+    A narrower integer keeps the low bits. True becomes 1, and all but 0 becomes true.
     """
     trace = current()
     return Tile(trace.add(ops.Cast(trace.dtype(dtype)), trace.node(arg, "the operand of cast")))

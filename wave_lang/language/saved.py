@@ -35,11 +35,12 @@ from wave_lang.language.gpu_launch import (
 )
 from wave_lang.launch import host
 from wave_lang.launch._native import Launcher
+from wave_lang.passes.signs import signed_parameters
 from wave_lang.targets.cpu.dots import features_in
 from wave_lang.targets.gpu.hardware import GPUS
 
 FORMAT_VERSION = 3
-"""2 adds sm_90a's `maps`, and 3 `checks`. A file has the lowest format that can hold it."""
+"""2 adds `maps`, and 3 `checks`, `signed` and u8. A file has the lowest that can hold it."""
 _INDEX = "kernel.json"
 _NOT_STORED = ("image", "mlir", "isa", "schedule", "pictures", "conflicts", "assertions")
 
@@ -98,12 +99,16 @@ def save(
     for recipe, variant in zip(recipes, variants, strict=True):
         if own := variant.assertions if isinstance(variant, Binary) else assertions:
             version, recipe["checks"] = 3, list(map(_describe_check, own))
+    signed = sorted(signed_parameters(kernel.body, kernel.parameters))
+    if signed or any(dtypes.is_unsigned(p.dtype) for p in kernel.parameters):
+        version = 3
     description = {
         "format": version,
         "name": kernel.name,
         "target": target,
         "parameters": list(map(_describe, kernel.parameters)),
         "written": sorted(kernel.written),
+        **({"signed": signed} if signed else {}),
         "features": features_in("".join(x.mlir for x in variants)),
         "variants": recipes,
     }
@@ -129,6 +134,7 @@ class LoadedKernel:
             fields["target"],
             fields["written"],
         )
+        self._signed = frozenset(fields.get("signed", ()))
         self._parameters = list(map(_parameter, fields["parameters"]))
         variants = [
             {**x, "image": archive.read(f"{i}.image")} for i, x in enumerate(fields["variants"])
@@ -145,7 +151,7 @@ class LoadedKernel:
                 f"{what} is built for {self._target}, and this CPU lacks {', '.join(missing)}",
                 f'compile it again with target_cpu="{host.best_cpu()}"',
             )
-        native = [checks.native_parameter(p, self._written) for p in self._parameters]
+        native = [checks.native_parameter(p, self._written, self._signed) for p in self._parameters]
         self._launcher, self._cpu_checks = Launcher(), CpuChecks(native)
         self._launcher._reset(native, None)
         for variant, own in zip(variants, assertions, strict=True):
@@ -159,7 +165,7 @@ class LoadedKernel:
         self._gpu_checks.raise_earlier_failure()
         if not kwargs and (self._shortcuts.take(args) or self._gpu_checks.take_shortcut(args)):
             return
-        given = checks.bind(self._name, self._parameters, args, kwargs)
+        given = checks.bind(self._name, self._parameters, args, kwargs, self._signed)
         target = self._target if self._target in GPUS else "cpu"
         checks.prepare_tensors(
             self._name, given, self._written, target, target in ("cpu", "vulkan")

@@ -43,7 +43,7 @@ class Bench:
                 "tune a kernel of tiles, with no debug_log",
                 definition.location,
             )
-        given = checks.bind(definition.name, outline.parameters, args, {})
+        given = checks.bind(definition.name, outline.parameters, args, {}, plain._signed)
         if checks.device_of(given).type != "cpu":
             raise OptionError("only kernels for the CPU can be tuned", "pass CPU tensors")
         self.given = {k: x.detach() if isinstance(x, Tensor) else x for k, x in given.items()}

@@ -13,12 +13,14 @@ from wave_lang.ir import dtypes, index, ops
 from wave_lang.ir.graph import Rewriter, location_of, op_of, walk
 from wave_lang.ir.kernel import Kernel
 from wave_lang.ir.types import CHECKS, Assertion, Buffer
+from wave_lang.passes.divisors import check_divisors
 
 
 def lower_checks(kernel: Kernel) -> Kernel:
     """Every target needs this first. It is no pass of theirs, since it adds a parameter."""
     if kernel.assertions:
         return kernel
+    kernel = check_divisors(kernel)
     checks = {
         node: Assertion(op.problem, op.cure, location_of(node))
         for node in walk(kernel.body)

@@ -56,9 +56,9 @@ class _Simplifier(Rewriter):
 
 
 def _is_predicate(op: ops.Index) -> bool:
-    """Whether it is 0 or 1, which every cast keeps (but for one from i1, where true is -1)."""
+    """Whether it is 0 or 1, which the cast to its own dtype has kept."""
     low, high = op.expr.interval()
-    return low >= 0 and high <= 1 and op.dtype != dtypes.i1
+    return low >= 0 and high <= 1 and op.dtype != dtypes.f8e8m0fnu  # which has no 0
 
 
 def inline_single_steps(kernel: Kernel) -> Kernel:

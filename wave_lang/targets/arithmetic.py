@@ -22,14 +22,15 @@ Rule = Callable[..., Value]
 
 
 def register_type(dtype: DataType) -> str:
-    return {dtypes.index: "i64", dtypes.i4: "i8"}.get(dtype, dtypes.widened(dtype).name)
+    other = {dtypes.index: "i64", dtypes.i4: "i8"}
+    return other.get(dtype, dtypes.signless(dtypes.widened(dtype)).name)
 
 
 def memory_type(dtype: DataType) -> str:
     if dtype in FORMATS:
         return "i8"
     other = {dtypes.i1: "i8", dtypes.i4: "i8", dtypes.bf16: "i16", dtypes.index: "i64"}
-    return other.get(dtype, dtype.name)
+    return other.get(dtype, dtypes.signless(dtype).name)
 
 
 def from_memory(code: Code, x: Value, dtype: DataType) -> Value:
@@ -75,17 +76,20 @@ def cast(code: Code, x: Value, source: DataType, target: DataType) -> Value:
     element = register_type(target)
     if dtypes.is_float(target):
         if not dtypes.is_float(source):
-            name = "uitofp" if source == dtypes.i1 else "sitofp"
+            name = "uitofp" if source == dtypes.i1 or dtypes.is_unsigned(source) else "sitofp"
         else:
             name = "truncf" if source == dtypes.f64 else "extf"
         return rounded(code, code.convert(name, x, element), target)
-    if source == dtypes.i1 != target:
-        # An `extsi` would be folded into a later `sitofp`, and Vulkan has none from i1.
-        return code.select(x, code.constant(-1, element, x.lanes), 0)
+    if target == dtypes.i1:
+        return (
+            x if source == target else apply(code, f.NE, source, [x, code.constant(0, x.element)])
+        )
+    if source == dtypes.i1:
+        return code.select(x, code.constant(1, element, x.lanes), 0)
     if dtypes.is_float(source):
-        source = dtypes.i64 if target == dtypes.i1 else target
-        x = _saturated(code, x, source)
-    x = code.convert("extsi" if target.bitwidth() > source.bitwidth() else "trunci", x, element)
+        return _saturated(code, x, target)
+    extend = "extui" if dtypes.is_unsigned(source) else "extsi"
+    x = code.convert(extend if target.bitwidth() > source.bitwidth() else "trunci", x, element)
     return rounded(code, x, target)
 
 
@@ -97,9 +101,10 @@ def bitcast(code: Code, x: Value, source: DataType, target: DataType) -> Value:
 
 def _saturated(code: Code, x: Value, target: DataType) -> Value:
     low, high = dtypes.limits(target)
-    whole = code.convert("fptosi", x, register_type(target))
+    name = "fptoui" if dtypes.is_unsigned(target) else "fptosi"
+    whole = code.convert(name, x, register_type(target))
     whole = code.select(code.compare("ole", x, low), low, whole)
-    whole = code.select(code.compare("oge", x, -low), high, whole)
+    whole = code.select(code.compare("oge", x, high + 1), high, whole)
     return code.select(code.compare("uno", x, x), 0, whole)
 
 
@@ -131,9 +136,47 @@ def _round_away(code: Code, x: Value) -> Value:
     )
 
 
-def _remainder(code: Code, a: Value, b: Value) -> Value:
+def _truncated_remainder(code: Code, a: Value, b: Value) -> Value:
     traps = code.op("arith.ori", code.compare("eq", b, 0), code.compare("eq", b, -1))
     return code.op("arith.remsi", a, code.select(traps, 1, b))
+
+
+def _unsigned_division(name: str) -> Rule:
+    return lambda code, a, b: code.op(name, a, code.op("arith.maxui", b, 1))
+
+
+def _signs_differ(code: Code, rest: Value, divisor: Value) -> Value:
+    """Where the truncated remainder shows that truncating has rounded the quotient up."""
+    unequal, less = ("une", "olt") if rest.element.startswith("f") else ("ne", "slt")
+    differ = code.op("arith.xori", code.compare(less, rest, 0), code.compare(less, divisor, 0))
+    return code.op("arith.andi", differ, code.compare(unequal, rest, 0))
+
+
+def _remainder(code: Code, a: Value, b: Value, fmod: Rule) -> Value:
+    rest = fmod(code, a, b)
+    moved = code.op("arith.addf" if a.element.startswith("f") else "arith.addi", rest, b)
+    return code.select(_signs_differ(code, rest, b), moved, rest)
+
+
+def _floor_quotient(code: Code, a: Value, b: Value, fmod: Rule) -> Value:
+    """From the exact remainder, since `a / b` may round up to a whole number, as 1 / 0.1 does."""
+    rest, plain = fmod(code, a, b), code.op("arith.divf", a, b)
+    near = code.op("arith.divf", code.op("arith.subf", a, rest), b)
+    near = code.select(_signs_differ(code, rest, b), code.op("arith.subf", near, 1.0), near)
+    whole = code.op("math.floor", near)
+    is_low = code.compare("ogt", code.op("arith.subf", near, whole), 0.5)
+    whole = code.select(is_low, code.op("arith.addf", whole, 1.0), whole)
+    whole = code.select(code.compare("oeq", near, 0), code.op("math.copysign", 0.0, plain), whole)
+    return code.select(code.compare("oeq", b, 0), plain, whole)
+
+
+def float_divisions(fmod: Rule) -> dict[f.Function, Rule]:
+    """The rules that follow from a target's exact, truncated remainder."""
+    return {
+        f.FMOD: fmod,
+        f.REM: partial(_remainder, fmod=fmod),
+        f.FLOOR_DIV: partial(_floor_quotient, fmod=fmod),
+    }
 
 
 _FLOAT: dict[f.Function, Rule] = {
@@ -144,7 +187,7 @@ _FLOAT: dict[f.Function, Rule] = {
     f.MAXIMUM: partial(_float_extreme, predicate="ogt"),
     f.MINIMUM: partial(_float_extreme, predicate="olt"),
     f.EQ: _compare("oeq"),
-    f.NE: _compare("one"),
+    f.NE: _compare("une"),
     f.LT: _compare("olt"),
     f.LE: _compare("ole"),
     f.GT: _compare("ogt"),
@@ -158,7 +201,7 @@ _FLOAT: dict[f.Function, Rule] = {
     f.ROUNDEVEN: lambda code, x: code.intrinsic("roundeven", x),
 }
 _SINGLE: dict[f.Function, Rule] = _FLOAT | {
-    f.REM: _op("arith.remf"),
+    **float_divisions(_op("arith.remf")),
     f.POW: lambda code, a, b: code.intrinsic("pow", a, b),
     f.ATAN2: vector_math.atan2,
     f.EXP: vector_math.exp,
@@ -178,7 +221,8 @@ _INTEGER: dict[f.Function, Rule] = {
     f.SUB: _op("arith.subi"),
     f.MUL: _op("arith.muli"),
     f.DIV: lambda code, a, b: code.signed_quotient(a, b),
-    f.REM: _remainder,
+    f.FMOD: _truncated_remainder,
+    f.REM: partial(_remainder, fmod=_truncated_remainder),
     f.MAXIMUM: _op("arith.maxsi"),
     f.MINIMUM: _op("arith.minsi"),
     f.AND: _op("arith.andi"),
@@ -195,11 +239,24 @@ _INTEGER: dict[f.Function, Rule] = {
     f.NOT: lambda code, x: code.op("arith.xori", x, -1),
     f.ABS: lambda code, x: code.op("arith.maxsi", x, code.op("arith.subi", 0, x)),
 }
+_UNSIGNED: dict[f.Function, Rule] = _INTEGER | {
+    f.DIV: _unsigned_division("arith.divui"),
+    f.FMOD: _unsigned_division("arith.remui"),
+    f.REM: _unsigned_division("arith.remui"),
+    f.MAXIMUM: _op("arith.maxui"),
+    f.MINIMUM: _op("arith.minui"),
+    f.SHIFT_RIGHT: _op("arith.shrui"),
+    f.LT: _compare("ult"),
+    f.LE: _compare("ule"),
+    f.GT: _compare("ugt"),
+    f.GE: _compare("uge"),
+    f.ABS: lambda code, x: x,
+}
 
 
 def rules_for(dtype: DataType) -> dict[f.Function, Rule]:
     if not dtypes.is_float(dtype):
-        return _INTEGER
+        return _UNSIGNED if dtypes.is_unsigned(dtype) else _INTEGER
     return _FLOAT if dtype == dtypes.f64 else _SINGLE
 
 

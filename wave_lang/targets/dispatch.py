@@ -83,7 +83,7 @@ def _require_clear(code: HostCode, kernel: Kernel, flags: TensorValue) -> None:
 
 
 def element_of(buffer: Buffer) -> str:
-    return dtypes.FROM_TORCH[dtypes.to_torch(buffer.dtype)].name
+    return dtypes.signless(dtypes.FROM_TORCH[dtypes.to_torch(buffer.dtype)]).name
 
 
 def _define_sizes(

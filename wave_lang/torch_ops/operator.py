@@ -116,7 +116,7 @@ class KernelOperator:
 
     def bind(self, args: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         name = self.definition.name
-        arguments = checks.bind(name, self.inputs, args, {})
+        arguments = checks.bind(name, self.inputs, args, {}, self._kernel._signed)
         return arguments, checks.check_shapes(name, self.inputs, arguments)
 
     def empty(

@@ -20,6 +20,7 @@ from wave_lang.ir.dtypes import (
     i32,
     i64,
     index,
+    u8,
 )
 from wave_lang.ir.dtypes import i1 as bool
 
@@ -44,4 +45,5 @@ __all__ = [
     "i32",
     "i64",
     "index",
+    "u8",
 ]

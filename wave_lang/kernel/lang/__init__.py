@@ -35,6 +35,7 @@ from wave_lang.ir.dtypes import (
     i32,
     i64,
     index,
+    u8,
 )
 from wave_lang.ir.dtypes import i1 as bool
 from wave_lang.language.tiles import Register
@@ -76,4 +77,5 @@ __all__ = [
     "i64",
     "index",
     "sym",
+    "u8",
 ]

@@ -24,7 +24,7 @@ _LINE = 16  # elements of 32 bits in a cache line
 def scratch_dtype(dtype: DataType) -> DataType:
     """Tiles are kept in the form that arithmetic wants."""
     other = {dtypes.i1: dtypes.i32, dtypes.i4: dtypes.i8, dtypes.index: dtypes.i64}
-    return other.get(dtype, dtypes.widened(dtype))
+    return other.get(dtype, dtypes.signless(dtypes.widened(dtype)))
 
 
 @dataclass

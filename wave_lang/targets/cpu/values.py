@@ -200,7 +200,7 @@ class Values:
             if op.memory not in self.program.kernel.buffers:  # no other thread has it
                 old = code.load(memory, at, 0)
                 code.store(memory, at, combined(old))
-            elif dtypes.is_float(op.dtype):
+            elif dtypes.is_float(op.dtype) or dtypes.is_unsigned(op.dtype):
                 old = code.atomic_update(memory, at, combined)
             else:
                 old = code.atomic(_ATOMICS[op.function], memory, at, x)

@@ -110,7 +110,7 @@ def _combine(thread: Thread, node: Node, op: ops.Atomic, at: Value, x: Value) ->
             "use tkl.i32, or write the parts and sum them in a second kernel",
             location_of(node),
         )
-    if not dtypes.is_float(op.dtype):
+    if not dtypes.is_float(op.dtype) and (is_sum or not dtypes.is_unsigned(op.dtype)):
         return code.atomic("addi" if is_sum else "mins", memory, at, x)
     if is_sum and memory.element.startswith("f"):
         return code.atomic("addf", memory, at, x)

@@ -140,7 +140,8 @@ class _Selector(Rewriter):
     ) -> Instruction:
         """A narrow type that the target lacks is widened to one that holds all its values."""
         wider = dtypes.bf16 if dtype == dtypes.f8e8m0fnu else dtypes.f16
-        wider = wider if dtypes.is_float(dtype) else dtypes.i8
+        if not dtypes.is_float(dtype):
+            wider = dtypes.i8 if dtype == dtypes.i4 else dtype
         rows = min(self.dimensions[d].tile // self.kernel.wished_waves.get(d, 1) for d in own)
         side = 32 if "_32x32x" in wish and rows % 32 == 0 else 16
         depth = self.dimensions[op.dim].tile

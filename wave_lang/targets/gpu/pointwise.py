@@ -76,7 +76,7 @@ def _power(code: GpuCode, base: Value, exponent: Value) -> Value:
     return code.select(is_odd, code.op("math.copysign", power, base), power)
 
 
-def _remainder(code: GpuCode, a: Value, b: Value) -> Value:
+def _fmod(code: GpuCode, a: Value, b: Value) -> Value:
     """A GPU's own rounds the quotient. This takes 28 bits of it at a time, exactly, in f64."""
     rest, size = (code.convert("extf", code.op("math.absf", x), "f64") for x in (a, b))
     is_less = code.compare("olt", rest, size)
@@ -91,13 +91,16 @@ def _remainder(code: GpuCode, a: Value, b: Value) -> Value:
     return code.select(is_less, a, code.op("math.copysign", code.convert("truncf", rest, "f32"), a))
 
 
+_DIVISIONS = arithmetic.float_divisions(_fmod)
+
+
 def apply(code: GpuCode, function: f.Function, dtype: DataType, operands: Sequence[Value]) -> Value:
     """The result before it is rounded to a narrow float."""
     x, is_vulkan = operands[0], code.gpu.vendor == "vulkan"
     if function == f.POW:
         return _power(code, *operands)
-    if function == f.REM and x.element == "f32":
-        return _remainder(code, *operands)
+    if function in _DIVISIONS and x.element == "f32":
+        return _DIVISIONS[function](code, *operands)
     if function == f.ROUNDEVEN and is_vulkan:
         # From this size on, every value is whole.
         size, large = code.op("math.absf", x), 2.0 ** (23 if x.element == "f32" else 52)

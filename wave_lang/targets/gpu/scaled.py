@@ -42,6 +42,7 @@ def _bytes_of(values: Node, dim: str) -> Node | None:
     if not shifted or op_of(shifted) != ops.Elementwise(functions.SHIFT_RIGHT):
         return None
     words, shift = operands_of(shifted)
+    words = _source(words, ops.Bitcast) or words  # they may be read as u8
     return words if op_of(shift) == ops.Index(ops.coordinate(dim) % 2 * 4, dtypes.i8) else None
 
 

@@ -22,14 +22,9 @@ from wave_lang.ir.types import Dims
 from wave_lang.targets.interpreter.derivative import guarded, product
 from wave_lang.targets.interpreter.memory import Elements, Memory
 
-
-def _divisor(b: Tensor) -> Tensor:
-    return torch.where(b == 0, 1, b)
-
-
 _INDEX_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
-    "floordiv": lambda a, b: torch.div(a, _divisor(b), rounding_mode="floor"),
-    "mod": lambda a, b: torch.remainder(a, _divisor(b)),
+    "floordiv": functions.floor_divide,
+    "mod": functions.remainder,
     "min": torch.minimum,
     "max": torch.maximum,
     "lt": lambda a, b: (a < b).long(),

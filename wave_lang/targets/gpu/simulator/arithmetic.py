@@ -33,6 +33,10 @@ def _on_unsigned(function: Callable[..., Array]) -> Callable[..., Array]:
     return lambda a, b: function(_unsigned(a), _unsigned(b)).view(a.dtype)
 
 
+def _unsigned_test(test: Callable[..., Array]) -> Callable[..., Array]:
+    return lambda a, b: test(_unsigned(a), _unsigned(b))
+
+
 def _truncated(a: Array, b: Array) -> Array:
     return (a - np.fmod(a, b)) // b  # type: ignore[no-any-return]
 
@@ -63,6 +67,7 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "arith.negf": np.negative,
     "arith.divsi": _truncated,
     "arith.divui": _on_unsigned(np.floor_divide),
+    "arith.remui": _on_unsigned(np.remainder),
     "arith.maxui": _on_unsigned(np.maximum),
     "arith.minui": _on_unsigned(np.minimum),
     "arith.andi": np.bitwise_and,
@@ -82,7 +87,9 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
 }
 _ASSEMBLY = {"ex2.approx.ftz.f32": _exp2, "cvt.rn.bf16.f32": _to_bf16}
 # In the order of MLIR's enumerations.
+_INTEGER_TESTS: list[Callable[..., Array]]
 _INTEGER_TESTS = [np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal]
+_INTEGER_TESTS += map(_unsigned_test, _INTEGER_TESTS[2:])
 _FLOAT_TESTS = [np.equal, np.greater, np.greater_equal, np.less, np.less_equal]
 
 
@@ -118,7 +125,7 @@ def rule_for(op: Operation) -> Callable[..., Any] | None:
         return lambda: value
     if name == "arith.select":
         return where
-    if name == "arith.cmpi" and stated["predicate"] < len(_INTEGER_TESTS):
+    if name == "arith.cmpi":
         return _INTEGER_TESTS[int(stated["predicate"])]
     if name == "arith.cmpf":
         return lambda a, b: _compare_floats(stated["predicate"], a, b)
@@ -126,6 +133,8 @@ def rule_for(op: Operation) -> Callable[..., Any] | None:
         return lambda x: _unsigned(x).astype(dtype)
     if kind in ("extsi", "index_cast") and op.operand_types[0].element == "i1":
         return lambda x: -x.astype(dtype)
+    if kind == "fptoui":
+        return lambda x: x.astype(f"u{dtype.itemsize}").view(dtype)
     if kind == "trunci" and op.types[0].element == "i1":
         return lambda x: (x & 1).astype(bool)
     if kind in ("extsi", "index_cast", "trunci", "extf", "truncf", "sitofp", "fptosi"):
