@@ -9,6 +9,7 @@ from torch import fx
 
 from wave_lang._location import Location
 from wave_lang.errors import ConstraintError, KernelError, SignatureError
+from wave_lang.frontend.dependence import dependent_dims
 from wave_lang.ir import index, ops
 from wave_lang.ir.graph import location_of, op_of, type_of, walk, walk_nested
 from wave_lang.ir.index import Call, Expr
@@ -23,6 +24,7 @@ EXPRESSION_FACTORS = 100_000
 POWER = 1024
 TILE = 1 << 62  # to which an extent can be added in 64 bits
 ELEMENTS = 1 << 28
+UNCUT, GPU_UNCUT = 1 << 25, 1 << 20  # what a thread's scratch, and a workgroup's registers, hold
 PARAMETERS = 64  # IREE's limit on bindings, and the launcher's
 AXES = 500  # the launcher has room for their sizes and strides
 
@@ -89,12 +91,32 @@ def check_parameters(name: str, parameters: Sequence[Parameter], at: Location | 
 
 def check_sizes(kernel: Kernel) -> None:
     check_parameters(kernel.name, kernel.parameters, kernel.location)
+    check_uncut(kernel, UNCUT)
     for buffer in kernel.allocations:
         if (size := index.product(buffer.shape).offset) > ELEMENTS:
             raise ConstraintError(
                 f"the allocation has {size:,} elements, and the limit is {ELEMENTS:,}",
                 "make its distributed_shape smaller",
                 buffer.location,
+            )
+
+
+def check_uncut(kernel: Kernel, most: int) -> None:
+    """The usual cure for a large tile, a smaller one, would make this kernel wrong."""
+    for node in walk(kernel.body):
+        if not isinstance(op := op_of(node), ops.Store):
+            continue
+        whole = {d: dim.tile for d in op.dims if (dim := kernel.dimensions[d]).axis is None}
+        if math.prod(whole.values()) <= most:
+            continue
+        uncut = dependent_dims(kernel.body, whole)
+        if (size := math.prod(whole[dim] for dim in uncut)) > most:
+            raise ConstraintError(
+                f"{uncut[min(uncut)]} is written at one place along {' and '.join(sorted(uncut))} "
+                f"and read or written at another, so one tile must hold {size:,} elements, "
+                f"and the limit is {most:,}",
+                "write the result to another tensor",
+                location_of(node),
             )
 
 

@@ -12,7 +12,7 @@ from torch import fx
 
 from wave_lang._location import Location
 from wave_lang.errors import ConstraintError, MissingSymbolError, UnsupportedError
-from wave_lang.frontend import limits
+from wave_lang.frontend import dependence, limits
 from wave_lang.frontend.constraints import (
     Constraint,
     GridConstraint,
@@ -103,6 +103,8 @@ class Tiling:
         self._followers: dict[str, tuple[str, Callable[[Any], Any]]] = {}
         self.supplied: dict[str, int] = {}
         """The default tile of each dimension that gets a grid axis without asking for one."""
+        self._uncut: dict[str, str] = {}
+        """The dimensions that one tile holds because of a dependence, each with its memory."""
 
     def _sizing(self, dim: str) -> TilingConstraint | WaveConstraint | WorkgroupConstraint | None:
         """The constraint that sizes a program's tile."""
@@ -168,7 +170,8 @@ class Tiling:
                     location_of(node),
                 )
             size = 1 if dim in self.batch_dims else DEFAULT_TILE
-            self.loops[dim] = TilingConstraint(trace.symbolic_dims[dim][0], size)
+            if dim in self.batch_dims or not self._keep_in_one_step(dim, trace):
+                self.loops[dim] = TilingConstraint(trace.symbolic_dims[dim][0], size)
             for other, loops in nodes:
                 touches = isinstance(op_of(other), ops.Access) and dim in domain_of(other)
                 if touches and dim not in axes_of(loops):
@@ -188,18 +191,41 @@ class Tiling:
             if leader := self._leader(trace.symbolic_dims[dim][0]):
                 self._followers[dim] = leader
         if not is_whole and not trace.allocations:
-            self._supply_grid([node for node, _ in nodes])
+            self._supply_grid(trace)
 
-    def _supply_grid(self, nodes: Sequence[fx.Node]) -> None:
-        """A dimension can be shared out if every write has it and nothing folds it."""
+    def _keep_in_one_step(self, dim: str, trace: Trace) -> bool:
+        """Gives the loops over `dim` one step, if the size of their steps would change a result."""
+        loops = {
+            node: op
+            for node in walk(trace.builder.regions[0])
+            if isinstance(op := op_of(node), ops.Iterate) and op.axis == dim
+        }
+        if any(op.step != 1 for op in loops.values()):
+            return False
+        scaled = (d for d, (x, _) in trace.symbolic_dims.items() if dim_name(scale_of(x)[1]) == dim)
+        moving = {dim, *scaled}
+        for loop in loops.values():
+            if memory := dependence.reordered_by_steps(loop, moving):
+                self._uncut |= dict.fromkeys(moving, memory)
+                for node, op in loops.items():
+                    node.target = replace(op, count=index.minimum(op.count, 1))
+                return True
+        return False
+
+    def _supply_grid(self, trace: Trace) -> None:
+        """Shares out what every write has, if nothing folds it and no data passes along it."""
+        nodes = list(walk(graph := trace.builder.regions[0]))
         written = [domain_of(n) for n in nodes if isinstance(op_of(n), ops.Store)]
         folded = {op.dim for op in map(op_of, nodes) if isinstance(op, ops.Fold | ops.Take)}
-        folded |= {*self._followers, LANE}
+        folded |= {*self._followers, *self._uncut, LANE}
+        everywhere = (d for d in ops.union(*written) if all(d in dims for dims in written))
+        free = {d for d in everywhere if not self._sizing(d)} - folded - self.batch_dims
+        self._uncut |= dependence.dependent_dims(graph, free)
         inner = {dim for dims in written for dim in dims[-2:]}
         for dim in reversed(ops.union(*written)):
-            free = not self._sizing(dim) and dim not in folded and dim not in self.batch_dims
-            if free and all(dim in dims for dims in written):
-                self.supplied[dim] = DEFAULT_TILE if dim in inner else 1
+            if dim in free and dim not in self._uncut:
+                is_single = bool(self._uncut) and trace.extent(dim) == index.ONE
+                self.supplied[dim] = DEFAULT_TILE if dim in inner and not is_single else 1
             elif dim in self.batch_dims and not self._sizing(dim):
                 self.supplied[dim] = 1
 
@@ -349,6 +375,13 @@ class Tiling:
         for symbol in sorted(extent.variables.difference(dynamic)):
             raise MissingSymbolError(f"{symbol} has no value", f"give {symbol} in subs", at)
         most = extent.interval({symbol: (0, n) for symbol, n in largest.items()})[1]
+        if math.isinf(most) and name in self._uncut:
+            raise ConstraintError(
+                f"{name} is dynamic, but one tile must hold all of it, since {self._uncut[name]} "
+                f"is written at one place along {name} and read or written at another",
+                f"write the result to another tensor, or fix the size of {name}",
+                at,
+            )
         if math.isinf(most):
             raise ConstraintError(
                 f"{name} is dynamic, but no constraint tiles it, so one tile would hold all of it",

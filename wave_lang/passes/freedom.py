@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch.fx import Node
 
+from wave_lang.frontend.dependence import dependent_dims
 from wave_lang.ir import index, ops
 from wave_lang.ir.graph import (
     axes_of,
@@ -47,7 +48,7 @@ def passes_data_along(kernel: Kernel, dim: str) -> bool:
 
 
 def free_grid_dims(kernel: Kernel) -> list[str]:
-    """Those that the grid covers exactly, that nothing folds, and whose ids are not used."""
+    """Those that the grid covers exactly, that nothing folds or depends along, with unused ids."""
     nodes = list(walk(kernel.body))
     pinned = {op_of(node).folded_dim for node in nodes}.union(axes_of(nodes), exposed_dims(kernel))
     if kernel.allocations or kernel.waits:
@@ -63,13 +64,10 @@ def free_grid_dims(kernel: Kernel) -> list[str]:
         exprs = [*kernel.expressions(), *(d.start for d in others)]
         exprs += (d.extent for d in kernel.dimensions.values())
         used = str(workgroup_id(dim.axis)) in index.variables_in(exprs)
-        if (
-            not used
-            and not passes_data_along(kernel, name)
-            and all(d.axis != dim.axis for d in others)
-        ):
+        if not used and all(d.axis != dim.axis for d in others):
             free.append(name)
-    return free
+    dependent = dependent_dims(kernel.body, free)
+    return [name for name in free if name not in dependent]
 
 
 def free_loop_dims(kernel: Kernel) -> list[str]:

@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 
 from wave_lang.errors import ConstraintError
-from wave_lang.frontend.limits import check_for_gpu
+from wave_lang.frontend.limits import GPU_UNCUT, check_for_gpu, check_uncut
 from wave_lang.ir import index
 from wave_lang.ir.graph import result_dims, walk
 from wave_lang.ir.kernel import Kernel, workgroup_id
@@ -73,5 +73,6 @@ def fit_tiles(kernel: GpuKernel, halvings: int) -> GpuKernel:
 
 def for_gpu(kernel: Kernel, **decided: object) -> GpuKernel:
     check_for_gpu(kernel.body)
+    check_uncut(kernel, GPU_UNCUT)
     own = {name: getattr(kernel, name) for name in Kernel.__dataclass_fields__}
     return GpuKernel(**own, **decided)  # type: ignore[arg-type]

@@ -47,6 +47,8 @@ def simulate(
     """
     program, rules = _prepared(text)
     memories = [_memory(name, tensor, name in written) for name, tensor in tensors.items()]
+    for memory in memories:
+        memory.is_fenced = program.has_fences
     launch = Launch(program, memories, constants, grid[0], rules, [TensorMap(*x) for x in maps])
     workgroups = grid[0] * grid[1]
 

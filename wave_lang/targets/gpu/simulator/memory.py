@@ -35,6 +35,10 @@ class Access:
     stamps: Array
     """A column."""
 
+    @property
+    def workgroups(self) -> Array:
+        return self.stamps // THREADS // PHASES
+
     def of(self, chosen: Any) -> Access:
         return Access(self.op, self.cells[chosen], self.stamps[chosen])
 
@@ -57,6 +61,28 @@ class _History:
             self.stamps[access.cells[is_shared]] = stamps[is_shared]
 
 
+class _Workgroups:
+    """For each cell, the workgroup that has been there: none, one, or several."""
+
+    _NONE, _SEVERAL = -1, -2
+
+    def __init__(self, size: int) -> None:
+        self.ids, self.ops = np.full(size, self._NONE, "i4"), np.zeros(size, "i4")
+
+    def others(self, access: Access) -> Array:
+        before = self.ids[access.cells]
+        return (before != self._NONE) & (before != access.workgroups)  # type: ignore[no-any-return]
+
+    def one_other(self, access: Access) -> Array:
+        return self.others(access) & (self.ids[access.cells] != self._SEVERAL)  # type: ignore[no-any-return]
+
+    def record(self, access: Access, number: int) -> None:
+        is_shared = self.others(access)
+        self.ids[access.cells], self.ops[access.cells] = access.workgroups, number
+        is_shared |= self.others(access)
+        self.ids[access.cells[is_shared]] = self._SEVERAL
+
+
 class Memory:
     """A tensor, or the shared memory of a batch of workgroups. A cell is its smallest element."""
 
@@ -64,6 +90,10 @@ class Memory:
         self.name, self.cells, self.is_shared, self.may_change = name, cells, is_shared, may_change
         size = len(cells) * may_change
         self.reads, self.writes = _History(size), _History(size)
+        self.readers, self.writers = (_Workgroups(size * (not is_shared)) for _ in range(2))
+        self.is_changed = np.zeros(size * (not is_shared), bool)
+        self.is_fenced = False
+        """Whether the kernel has volatile accesses, by which workgroups may pass data."""
         self.awaited = np.zeros(size * is_shared, bool)
         self.ops: dict[Operation, int] = {}
         self.warned: set[Operation] = set()
@@ -89,6 +119,19 @@ class Memory:
             _BARRIER,
         )
 
+    def _check_workgroups(self, access: Access, where: Array, earlier: _Workgroups) -> None:
+        """Nothing orders two workgroups, so one must not read what another changes."""
+        if not self.is_fenced and where.any():
+            row, column = np.argwhere(where)[0]
+            op = list(self.ops)[earlier.ops[access.cells[row, column]]]
+            ours, theirs = ("changes", "reads") if earlier is self.readers else ("reads", "changes")
+            raise fault(
+                access.op,
+                f"a race: workgroup {access.workgroups[row, 0]} {ours} an element of {self.name} "
+                f"that another workgroup {theirs} at {op.location or op.name}",
+                "write the result to another tensor, or let one workgroup's tile hold both places",
+            )
+
     def _check_arrived(self, access: Access, verb: str) -> None:
         if self.is_shared and self.awaited[access.cells].any():
             raise fault(
@@ -111,6 +154,10 @@ class Memory:
                 raise fault(
                     access.op, "this reads uninitialised shared memory", "write all of it first"
                 )
+            if not is_atomic and not self.is_shared:
+                rivals = self.writers.one_other(access) & self.is_changed[access.cells]
+                self._check_workgroups(access, rivals, self.writers)
+                self.readers.record(access, self._number(access.op))
             if not is_atomic:
                 self.reads.record(access, self._number(access.op))
                 if self.unfenced and is_plain:
@@ -130,9 +177,12 @@ class Memory:
         before, earlier = self.cells[access.cells], self.writes.stamps[access.cells]
         rivals = self.writes.rivals(access)
         if not self.is_shared and not self.takes_turns:
-            rivals |= (earlier >= 0) & (
-                earlier // THREADS // PHASES != access.stamps // THREADS // PHASES
-            )
+            rivals |= (earlier >= 0) & (earlier // THREADS // PHASES != access.workgroups)
+        if not self.is_shared:
+            changes = before != values
+            self._check_workgroups(access, self.readers.others(access) & changes, self.readers)
+            self.writers.record(access, self._number(access.op))
+            self.is_changed[access.cells[changes]] = True
         self.cells[access.cells] = values
         rivals = (rivals & (before != values)) | (self.cells[access.cells] != values)
         if rivals.any() and not is_atomic:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,12 +41,23 @@ class Block:
     arguments: tuple[int, ...]
     operations: tuple[Operation, ...]
 
+    def walk(self) -> Iterator[Operation]:
+        for op in self.operations:
+            yield op
+            for region in op.regions:
+                yield from region.walk()
+
 
 @dataclass(frozen=True)
 class Program:
     body: Block
     threads: int
     lanes: int
+
+    @functools.cached_property
+    def has_fences(self) -> bool:
+        """Fences surround each volatile access."""
+        return any(op.name == "llvm.fence" for op in self.body.walk())
 
 
 @functools.cache
