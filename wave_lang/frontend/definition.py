@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from wave_lang.errors import MissingSymbolError, OptionError, SignatureError
-from wave_lang.frontend import checks
+from wave_lang.frontend import checks, truth
 from wave_lang.frontend.annotations import MemoryType, SymbolBind, definition_site, read_signature
 from wave_lang.frontend.constraints import Constraint
 from wave_lang.frontend.recompute import recompute_taken
@@ -63,7 +63,7 @@ class Definition:
             for s in dim.free_symbols
         ).union(self._bound_symbols)
         others = {k: v for k, v in sorted(subs.items()) if k not in symbols}
-        trace, _ = self._trace(others)
+        trace, _ = self._trace(others, tested=subs)
         parts: list[object] = [others, self.constraints]
         parts += [(p.name, p.dtype, getattr(p, "dims", ())) for p in trace.parameters.values()]
         for node in walk(trace.builder.regions[0]):
@@ -79,7 +79,8 @@ class Definition:
         """The checked and tiled graph. `largest` holds any known limits of dynamic sizes."""
         dynamic = {*dynamic, *self._bound_symbols}
         trace, tiling = self._trace({k: v for k, v in subs.items() if k not in dynamic})
-        dimensions, grid, body = tiling.apply(trace, dynamic, largest or {})
+        with truth.by_value(tiling.functions, trace.resolver, {}):
+            dimensions, grid, body = tiling.apply(trace, dynamic, largest or {})
         parameters = tuple(trace.parameters.values())
         kernel = Kernel(
             self.name,
@@ -118,7 +119,8 @@ class Definition:
         verify(kernel, after="tracing")
         return kernel
 
-    def _trace(self, subs: Subs) -> tuple[Trace, Tiling]:
+    def _trace(self, subs: Subs, tested: Subs | None = None) -> tuple[Trace, Tiling]:
+        """`tested` has values that only the function's own tests of symbols see."""
         resolver = Resolver(subs)
         tiling = Tiling(self.constraints, resolver, self.location)
         trace = Trace(resolver, tiling)
@@ -142,7 +144,8 @@ class Definition:
                 arguments.append(Tile(trace.add(ops.Argument(name, dtype))))
         token, resolver.thread = ACTIVE.set(trace), trace.threads.id_of
         try:
-            result = self.function(*arguments)
+            with truth.by_value([self.function], resolver, tested or {}):
+                result = self.function(*arguments)
         finally:
             ACTIVE.reset(token)
         resolver.set_symbols, resolver.thread = {}, None

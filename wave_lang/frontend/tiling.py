@@ -99,6 +99,9 @@ class Tiling:
                     f"give {alias.target} the constraints that tile it, and {name} none",
                     alias._location,
                 )
+        self.functions = [c.apply_fn for c in self.workgroups.values() if c.apply_fn]
+        """The author's, which `apply` calls."""
+        self.functions += (alias.source_to_target for alias in self._aliases.values())
         self._grid = next((c for c in constraints if isinstance(c, GridConstraint)), None)
         self._followers: dict[str, tuple[str, Callable[[Any], Any]]] = {}
         self.supplied: dict[str, int] = {}
