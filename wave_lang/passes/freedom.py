@@ -19,13 +19,14 @@ from wave_lang.ir.graph import (
     yielded_of,
 )
 from wave_lang.ir.kernel import Kernel, workgroup_id
+from wave_lang.ir.types import CHECKS
 
 
 def exposed_dims(kernel: Kernel) -> set[str]:
     """The dimensions along which a value past the declared extent can reach memory."""
     exposed = set()
     for op in map(op_of, walk(kernel.body)):
-        if isinstance(op, ops.Store):
+        if isinstance(op, ops.Store) and op.memory != CHECKS:
             exposed |= {d for d in op.dims if (d, kernel.dimensions[d].extent) not in op.bounds}
         elif isinstance(op, ops.Squeeze | ops.Take) or (
             isinstance(op, ops.Fold) and op.limit != kernel.dimensions[op.dim].extent
@@ -98,7 +99,7 @@ def _steps_can_merge(kernel: Kernel, loop: Node, op: ops.Iterate) -> bool:
             return False
         if op.counter in inner.variables:
             return False
-        if isinstance(inner, ops.Write):
+        if isinstance(inner, ops.Write) and inner.memory != CHECKS:
             if op.axis not in inner.dims or not inner.is_permutation or inner.memory in written:
                 return False
             written.append(inner.memory)

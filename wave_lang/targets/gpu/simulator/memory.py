@@ -37,7 +37,7 @@ class Access:
 
     @property
     def workgroups(self) -> Array:
-        return self.stamps // THREADS // PHASES
+        return np.asarray(self.stamps // THREADS // PHASES)
 
     def of(self, chosen: Any) -> Access:
         return Access(self.op, self.cells[chosen], self.stamps[chosen])
