@@ -111,7 +111,7 @@ bool read_tensor(const Parameter& parameter, PyObject* object, bool vetted, Tens
 bool nothing_changed(PyObject* self) {
   const nb::object watched = nb::steal(PyObject_GetAttr(self, torch.watched));
   if (!watched.is_valid()) throw nb::python_error();
-  return watch::holds(*torch.exchange, nb::borrow<nb::tuple>(watched));
+  return watch::holds(*torch.exchange, watched);
 }
 
 // A tracer would not see the launch.
@@ -305,10 +305,10 @@ NB_MODULE(_native, m) {
       .def("_add_variant", &Launcher::add)
       .def("_launch", &Launcher::launch);
   m.def(
-      "look",
+      "place",
       [](long kind, nb::handle holder, nb::handle key) {
-        return wave::watch::look(*wave::torch.exchange, kind, holder, key);
+        return wave::watch::place(*wave::torch.exchange, kind, holder, key);
       },
       nb::arg("kind"), nb::arg("holder"), nb::arg("key").none());
-  m.def("holds", [](nb::tuple watched) { return wave::watch::holds(*wave::torch.exchange, watched); });
+  m.def("holds", [](nb::tuple places) { return wave::watch::holds(*wave::torch.exchange, places); });
 }

@@ -76,11 +76,54 @@ inline nb::object look(const ExchangeApi& exchange, long kind, nb::handle holder
   return nb::borrow(Py_NotImplemented);
 }
 
-// Whether each (kind, holder, key, what `look` found) would be found again.
-inline bool holds(const ExchangeApi& exchange, nb::tuple watched) {
-  for (nb::handle entry : watched) {
-    PyObject** parts = &PyTuple_GET_ITEM(entry.ptr(), 0);
-    if (!is_same(look(exchange, PyLong_AsLong(parts[0]), parts[1], parts[2]).ptr(), parts[3]))
+// A place's kind, and where its value lay in a dict: the holder, or an object's own. Python keeps
+// it as bytes.
+struct Shortcut {
+  long kind;
+  Py_ssize_t position = -1;       // for `PyDict_Next`
+  unsigned int type_version = 0;  // of an object's class, which may come to hide its dict
+};
+
+// Borrowed, or null.
+inline PyObject* dict_of(long kind, PyObject* holder) {
+  if (kind == kItem) return PyDict_Check(holder) ? holder : nullptr;
+  PyObject** own = kind == kAttribute ? _PyObject_GetDictPtr(holder) : nullptr;
+  return own ? *own : nullptr;
+}
+
+// The tuple (shortcut, holder, key, what is there).
+inline nb::tuple place(const ExchangeApi& exchange, long kind, nb::handle holder, nb::handle key) {
+  const nb::object found = look(exchange, kind, holder, key);
+  Shortcut shortcut{kind, -1, kind == kAttribute ? Py_TYPE(holder.ptr())->tp_version_tag : 0};
+  PyObject* dict = kind == kItem || shortcut.type_version ? dict_of(kind, holder.ptr()) : nullptr;
+  PyObject *name, *value;
+  for (Py_ssize_t next = 0; dict && PyDict_Next(dict, &next, &name, &value);)
+    if (value == found.ptr() && is_same(name, key.ptr())) {
+      shortcut.position = next - 1;
+      key = name;
+      break;
+    }
+  return nb::make_tuple(nb::bytes(&shortcut, sizeof shortcut), holder, key, found);
+}
+
+inline bool lies_as_before(Shortcut shortcut, PyObject* holder, PyObject* key, PyObject* before) {
+  if (PyCell_Check(holder)) return PyCell_GET(holder) == before;
+  if (shortcut.position < 0) return false;
+  if (shortcut.type_version && shortcut.type_version != Py_TYPE(holder)->tp_version_tag)
+    return false;
+  PyObject *dict = dict_of(shortcut.kind, holder), *name, *value;
+  return dict && PyDict_Next(dict, &shortcut.position, &name, &value) && name == key &&
+         value == before;
+}
+
+// Whether each `place` has what it had.
+inline bool holds(const ExchangeApi& exchange, nb::handle places) {
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(places.ptr()); ++i) {
+    PyObject** parts = &PyTuple_GET_ITEM(PyTuple_GET_ITEM(places.ptr(), i), 0);
+    Shortcut shortcut;
+    std::memcpy(&shortcut, PyBytes_AS_STRING(parts[0]), sizeof shortcut);
+    if (!lies_as_before(shortcut, parts[1], parts[2], parts[3]) &&
+        !is_same(look(exchange, shortcut.kind, parts[1], parts[2]).ptr(), parts[3]))
       return false;
   }
   return true;

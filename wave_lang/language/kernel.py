@@ -27,7 +27,7 @@ from wave_lang.ir.types import Buffer, Parameter, size_source
 from wave_lang.language.arguments import symbol_arguments
 from wave_lang.language.calls import KernelCallable
 from wave_lang.language.gpu_calls import GpuCalls
-from wave_lang.language.watch import Watched, has_changed, watch
+from wave_lang.language.watch import Watched, has_changed, unchanged, watch
 
 _TUNABLE: weakref.WeakSet[WaveKernel] = weakref.WeakSet()
 
@@ -73,11 +73,18 @@ class WaveKernel(KernelCallable):
     def _signature(self) -> Outline:
         with Compiling.lock:
             if self._outline is None or has_changed(self._variables):
-                self._outline = self._definition.outline(self._subs)
-                variables = watch(self._definition.function)
-                self._start(self._outline, variables)
-                self._variables = variables
+                outline, variables = self._traced()
+                if has_changed(variables):
+                    # The function changes what it reads: once, as for a memo, or on every trace.
+                    outline, variables = self._traced()
+                    variables = unchanged(variables)
+                self._start(outline, variables)
+                self._outline, self._variables = outline, variables
             return self._outline
+
+    def _traced(self) -> tuple[Outline, Watched]:
+        variables = watch(self._definition.function)
+        return self._definition.outline(self._subs), variables
 
     def _graph(self, sizes: Mapping[str, int], target: str = "cpu") -> Kernel:
         outline = self._signature()
