@@ -8,11 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from wave_lang._files import replacing, scratch_folder
-from wave_lang.aot._kernels import expand_kernels, layers_of
+from wave_lang.aot._kernels import expand_kernels, layers_of, mark_kernels
 from wave_lang.aot._lowering import lower_operations, refusal
 from wave_lang.aot._signature import ATTRIBUTE, LAYERS, Signature
 from wave_lang.aot._target import Target, choose, executable_target
 from wave_lang.bindings import deployment
+from wave_lang.bindings.copies import insert_copies
 from wave_lang.bindings.module import Module, reflect
 from wave_lang.bindings.substitution import set_kernels_aside
 from wave_lang.compiler.iree_compile import compile_file
@@ -28,6 +29,8 @@ _PREPROCESS = "--iree-preprocessing-pass-pipeline"
 def lower(module: Module, target: Target, library_too: bool) -> None:
     """In place, to what stock IREE compiles."""
     expand_custom_ops(module)
+    mark_kernels(module, library_too and target.machine is not None)
+    insert_copies(module)
     expand_kernels(module, target.machine, library_too)
     lower_operations(module)
     module.remove_unused()

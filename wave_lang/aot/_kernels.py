@@ -17,7 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from wave_lang.aot._constants import Constants, packed_type
 from wave_lang.bindings.building import inside, nested
-from wave_lang.bindings.module import LAYER, Module, Use
+from wave_lang.bindings.module import LAYER, Module, Use, mark_overwrites
 from wave_lang.compiler import gpu_binary, tuning
 from wave_lang.compiler.options import WaveCompileOptions
 from wave_lang.compiler.pipeline import cpu_passes, run_passes
@@ -90,6 +90,16 @@ def trace_plain_bodies(program: ExportedProgram) -> list[tuple[str, GraphModule]
                 legalise(graph)
             bodies[key] = f"torch.{node.target}".removesuffix(".default"), graph
     return list(bodies.values())
+
+
+def mark_kernels(module: Module, library_too: bool) -> None:
+    """Says of each operator that will be a dispatch, or may write in place, what it overwrites."""
+    for call in module.uses(operator_named):
+        operator = operator_named(call.operator)
+        assert operator is not None
+        if operator.updated or operator.reference is None or library_too:
+            inputs = enumerate(operator.inputs)
+            mark_overwrites(call.op, [i for i, p in inputs if p.name in operator.updated])
 
 
 def expand_kernels(module: Module, machine: Machine | Gpu | None, library_too: bool) -> None:

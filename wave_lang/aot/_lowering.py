@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from wave_lang.bindings.module import Module, Operand, Use
+from wave_lang.bindings.module import Module, Operand, Use, mark_overwrites
 from wave_lang.errors import CompileError
 from wave_lang.lowering.emit.bridge import bridged_function
-from wave_lang.lowering.emit.operators import Given, Rule, rule_for
+from wave_lang.lowering.emit.operators import IN_PLACE, Given, Rule, rule_for
 from wave_lang.lowering.emit.tensors import TensorCode
 from wave_lang.lowering.legalise import REFUSED, UNKNOWN
 
@@ -30,6 +30,8 @@ def lower_operations(module: Module, only_ours: bool = False) -> None:
             texts.append(
                 bridged_function(functions[key], operands, results, partial(_body, rule, use))
             )
+        if rule in IN_PLACE:
+            mark_overwrites(use.op, [0])
         calls.append((use, functions[key]))
     module.merge("\n".join(texts))
     for use, function in calls:

@@ -28,6 +28,8 @@ MARK = "wave_lang.kernel"
 """On a function, the library operator whose work it does."""
 LAYER = "wave_lang.layer"
 """On an operation, the path of the model's module that it comes from."""
+OVERWRITES = "wave_lang.overwrites"
+"""On an operation that is one dispatch, the positions of the operands whose memory it changes."""
 # Within one block, IREE can move the store of a global past a call that loads it.
 _AFTER_A_BRANCH = """util.initializer {
   %true = arith.constant true
@@ -150,8 +152,9 @@ class Module:
         with inside(use.op):
             types, callee = [x.type for x in use.op.results], ir.FlatSymbolRefAttr.get(function)
             new = create("func.call", operands or use.operands, types, callee=callee)
-            if (layer := attribute(use.op, LAYER)) is not None:
-                new.attributes[LAYER] = layer
+            for name in (LAYER, OVERWRITES):
+                if (kept := attribute(use.op, name)) is not None:
+                    new.attributes[name] = kept
             replace(use.op, new.results)
 
     def call_at_load(self, functions: Sequence[Any]) -> None:
@@ -224,6 +227,10 @@ def replace(op: Any, results: Sequence[Any]) -> None:
     for old, new in zip(op.results, results, strict=True):
         old.replace_all_uses_with(new)
     op.erase()
+
+
+def mark_overwrites(op: Any, positions: Sequence[int]) -> None:
+    op.attributes[OVERWRITES] = ir.DenseI32ArrayAttr.get(list(positions), op.context)
 
 
 def reflect(function: Any, key: str, text: str) -> None:

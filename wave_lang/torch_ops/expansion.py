@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from wave_lang.bindings import building, conversion
 from wave_lang.bindings.building import ir
-from wave_lang.bindings.module import Module, Operand, Use, replace
+from wave_lang.bindings.module import OVERWRITES, Module, Operand, Use, mark_overwrites, replace
 from wave_lang.errors import CompileError
 from wave_lang.torch_ops.builders import KernelBuilder
 from wave_lang.torch_ops.custom import REGISTERED
@@ -71,6 +71,9 @@ def _expand(module: Module, use: Use) -> None:
             for x in (*selection.result_descs, *selection.inplace_tied_arg_descs)
             if x.ir_arity
         }
+        for own, old in zip(tied, bindings, strict=True):
+            if own and old is not None:
+                _mark_write(old, found[id(own)])
         wanted = [found.get(id(x)) for x in selection.result_descs]
         # PyTorch expects a new value for each argument that the signature says is changed.
         for argument, own, value in zip(op._schema.arguments, tied, use.op.operands, strict=True):
@@ -89,3 +92,13 @@ def _expand(module: Module, use: Use) -> None:
             for x, old in zip(wanted, use.op.results, strict=True)
         ]
     replace(use.op, results)
+
+
+def _mark_write(old: Any, new: Any) -> None:
+    """Where the write takes several operations, it counts as made by the operand's conversion."""
+    if new != old:
+        writer = new.owner.operation
+        is_direct = old in list(writer.operands)
+        writer, old = (writer, old) if is_direct else (old.owner.operation, old.owner.operands[0])
+        known = list(building.attribute(writer, OVERWRITES) or ())
+        mark_overwrites(writer, [*known, list(writer.operands).index(old)])

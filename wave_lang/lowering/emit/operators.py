@@ -340,6 +340,10 @@ def _require(code: TensorCode, result: None, condition: Any, message: str) -> No
     code.require(code.variable(code.to_index(truth)), message)
 
 
+IN_PLACE = (_scan, _put, _slice_scatter)
+"""The rules that overwrite their first operand."""
+
+
 def rule_for(
     operator: str, operands: Sequence[TorchType], results: Sequence[TorchType]
 ) -> Rule | None:

@@ -50,6 +50,23 @@ class TensorCode(HostCode):
         text = f"flow.tensor.clone {x.name} : {x.type}{self._sizes(x)}"
         return self.tensor(text, x.shape, x.element)
 
+    def opaque_copy(self, x: TensorValue, is_true: Value) -> TensorValue:
+        """A copy that is made for certain, if IREE cannot tell that the flag is true."""
+
+        def body(element: Value) -> Value:
+            kind = element.element
+            is_complex = kind.startswith("complex")
+            zero = (
+                self.fixed(
+                    f"complex.constant [0.0 : {kind[8:-1]}, 0.0 : {kind[8:-1]}] : {kind}", kind
+                )
+                if is_complex
+                else self.fixed(f"arith.constant {'0' if kind[0] == 'i' else '0.0'} : {kind}", kind)
+            )
+            return self.fixed(f"arith.select {is_true}, {element}, {zero} : {kind}", kind)
+
+        return self.map([x], x.shape, x.element, body)
+
     def position(self, loop: int) -> Value:
         return self.fixed(f"linalg.index {loop} : index", "index")
 
