@@ -86,11 +86,12 @@ def caller() -> Location | None:
     return replace(_exact(frame), stack=tuple(stack))
 
 
-def users_line(frames: Sequence[Location]) -> Location | None:
+def users_line(frames: Sequence[Location], or_any: bool = True) -> Location | None:
     """Of a model's frames, innermost first, the first that is neither PyTorch's nor ours."""
     libraries = _PACKAGE, os.path.dirname(sys.modules["torch"].__file__ or "") + os.sep
     own = (frame for frame in frames if not frame.file.startswith((*libraries, "<eval")))
-    return next(own, frames[0] if frames else None)
+    own = (frame for frame in own if frame.file != contextlib.__file__)
+    return next(own, frames[0] if frames and or_any else None)
 
 
 def line_in(stack_trace: str | None) -> Location | None:

@@ -42,7 +42,7 @@ def export(
     weight_dtype: torch.dtype | None = None,
 ) -> ExportOutput:
     """Capture a model with `torch.export`, and import it with its weights as they are now."""
-    from wave_lang.aot._program import capture
+    from wave_lang.aot._capture import capture
 
     if example_args:
         if args is not None:

@@ -1,12 +1,16 @@
-"""Checks of a function's dynamic sizes, inside its graph so that they hold under any runtime."""
+"""Checks of a function's arguments, inside its graph so that they hold under any runtime."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection
 from typing import Any
 
 import sympy
-from torch.fx import GraphModule, Node
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node, map_arg
+from torch.utils import _pytree as pytree
 
 from wave_lang.aot._signature import Signature
 from wave_lang.lowering import primitives
@@ -19,6 +23,36 @@ def assumptions(module: GraphModule) -> list[Any]:
     """What tracing has so far taken to be true of the sizes."""
     shapes = fake_mode_of(module).shape_env
     return [guard.expr for guard in shapes.guards] if shapes else []
+
+
+def require_merged_to_be_equal(given: ExportedProgram, program: ExportedProgram) -> None:
+    """Where one example was given for two arguments, `torch.export` has used only one of them."""
+    graph, names = program.graph, program.graph_signature.user_inputs
+    nodes = {node.name: node for node in graph.find_nodes(op="placeholder")}
+    examples = pytree.tree_leaves(given.example_inputs or ())
+    groups: dict[int, list[Node]] = {}
+    for name, example in zip(names, examples, strict=False):
+        if isinstance(example, Tensor):
+            groups.setdefault(id(example), []).append(nodes[str(name)])
+
+    def call(target: Any, *args: Any) -> Node:
+        node = graph.call_function(target, args)
+        node.meta["val"] = target(*map_arg(args, lambda x: x.meta["val"]))
+        return node
+
+    with graph.inserting_before(graph.output_node()), fake_mode_of(program.graph_module):
+        for group in groups.values():
+            used, unused = ([x for x in group if bool(x.users) == n] for n in (True, False))
+            for a, b in itertools.product(used[:1], unused):
+                is_nan = call(
+                    aten.logical_and.default, *(call(aten.ne.Tensor, x, x) for x in (a, b))
+                )
+                holds = call(aten.logical_or.default, call(aten.eq.Tensor, a, b), is_nan)
+                message = (
+                    f"arguments '{b.name}' and '{a.name}' must be equal, "
+                    "since torch.export was given one tensor for both"
+                )
+                call(aten._assert_async.msg, call(aten.all.default, holds), message)
 
 
 def add_guards(

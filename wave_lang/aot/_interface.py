@@ -12,6 +12,7 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from wave_lang.aot._signature import Leaf, Signature
+from wave_lang.aot._trees import stored_trees
 from wave_lang.errors import ExportError
 from wave_lang.lowering.sizes import SYMBOLIC, constant_of
 
@@ -56,26 +57,6 @@ def take_signature(
     if structure.num_leaves != len(results):  # a joint graph also gives the gradients
         structure = pytree.tree_structure(tuple(range(len(results))))
     return Signature(inputs, outputs, *stored_trees(call.in_spec, structure), parameters, ranges)
-
-
-def _with_tuples(tree: Any) -> Any:
-    """What `topk` and its like return has no name to be stored under."""
-    if tree.is_leaf():
-        return tree
-    is_named = tree.type.__module__ == torch.return_types.__name__
-    children = list(map(_with_tuples, tree.children()))
-    kind, context = (tuple, None) if is_named else (tree.type, tree.context)
-    return pytree.TreeSpec(kind, context, children)
-
-
-def stored_trees(inputs: Any, outputs: Any) -> tuple[str, str]:
-    try:
-        return pytree.treespec_dumps(inputs), pytree.treespec_dumps(_with_tuples(outputs))
-    except (NotImplementedError, TypeError) as error:
-        raise ExportError(
-            f"the structure of the model's arguments or results cannot be stored: {error}",
-            "use tuples, lists and dicts, or register the type with a serialized_type_name",
-        ) from None
 
 
 def _leaf(item: Any, what: str) -> Leaf:

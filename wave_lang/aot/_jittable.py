@@ -120,7 +120,7 @@ def capture_call(
     state: Sequence[Tensor],
 ) -> ExportedProgram:
     """Each `AbstractTensor` among the arguments is an input of the program."""
-    from wave_lang.aot._program import capture
+    from wave_lang.aot._capture import capture
 
     leaves, tree = pytree.tree_flatten((tuple(args), dict(kwargs)))
     examples, shapes = [], []

@@ -20,7 +20,6 @@ from wave_lang.aot._abstract import (
     abstractify,
 )
 from wave_lang.aot._builder import ModuleBuilder
-from wave_lang.aot._interface import stored_trees
 from wave_lang.aot._jittable import capture_call, jittable
 from wave_lang.aot._program import Program
 from wave_lang.aot._signature import Leaf, Signature
@@ -33,6 +32,7 @@ from wave_lang.aot._traced import (
     traced,
     type_of,
 )
+from wave_lang.aot._trees import by_fields, stored_trees
 from wave_lang.bindings import building, conversion
 from wave_lang.bindings.weights import Global
 from wave_lang.lowering.types import TorchType
@@ -198,7 +198,7 @@ def _private_program(program: Program, function: Any) -> Callable[..., Any]:
         # iree-turbine hands a program its positional arguments as one list.
         for attempt in (args, (list(args),)):
             try:
-                given = tree.flatten_up_to((attempt, kwargs))
+                given = tree.flatten_up_to(by_fields((attempt, kwargs)))
             except ValueError:
                 continue
             for x, leaf in zip(given, leaves, strict=True):

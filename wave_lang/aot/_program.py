@@ -1,51 +1,28 @@
-"""Captures a model, and prepares its program for import."""
+"""Prepares a captured program for import."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.export import ExportedProgram
-from torch.export._trace import _export
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 
 from wave_lang.aot import _guards, _interface, _kernels
+from wave_lang.aot._capture import capture as capture
 from wave_lang.aot._signature import Signature
+from wave_lang.aot._stored_guards import stored_guards
 from wave_lang.aot.decompositions import _table_and_kept
-from wave_lang.errors import ExportError, OptionError
+from wave_lang.errors import ExportError
 from wave_lang.lowering.legalise import legalise
 from wave_lang.lowering.types import shape_of
 from wave_lang.rewrites.model import rewrite_model
 
 _UPDATES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
-
-
-def capture(
-    module: torch.nn.Module,
-    args: Sequence[Any] | None,
-    kwargs: Mapping[str, Any] | None,
-    dynamic_shapes: Any,
-    strict: bool,
-) -> ExportedProgram:
-    if not isinstance(args, tuple | list | None):
-        raise OptionError(f"args is of type {type(args).__name__}", "pass a tuple: args=(x,)")
-    given = module, tuple(args or ()), dict(kwargs or {})
-    with torch.no_grad():
-        program = torch.export.export(*given, dynamic_shapes=dynamic_shapes, strict=strict)
-        if any(
-            is_functorch_wrapped_tensor(x)
-            for x in program.constants.values()
-            if isinstance(x, Tensor)
-        ):
-            # What `torch.func.grad` computes is seen only by a trace below autograd.
-            program = _export(*given, dynamic_shapes, strict=False, pre_dispatch=False)
-    return program
 
 
 @dataclass
@@ -78,7 +55,7 @@ def prepare(
 ) -> Program:
     """The given program is left as it was."""
     dynamic = _dynamic_sizes(given)
-    assumed = _guards.assumptions(given.graph_module)
+    assumed = _guards.assumptions(given.graph_module) or stored_guards(given)
     decompositions, kept = _table_and_kept(table)
     program = rewrite_model(given, decompositions, quantises)
     specs, graph = program.graph_signature, program.graph
@@ -100,6 +77,7 @@ def prepare(
 
     _kernels.bound_sizes(program)
     bodies = _kernels.trace_plain_bodies(program)
+    _guards.require_merged_to_be_equal(given, program)
     legalise(program.graph_module, kept)
     for place, size in dynamic.items():
         if size.node.expr.is_Integer:

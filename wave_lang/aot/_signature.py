@@ -17,13 +17,14 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from wave_lang.aot._trees import NAMED_TUPLE, by_fields
 from wave_lang.errors import ArgumentError, LoadError
 from wave_lang.launch.overlap import repeats_elements, share_elements
 
 LAYERS = "wave_lang.layers"
 """An optional reflection attribute: by each kernel's symbol, the layer of each of its uses."""
 ATTRIBUTE = "wave_lang.signature"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _SINCE = {"gpu": 2, "driver": 2, "weights": 3, "has_state": 3}
 _INTEGER_BITS = {"index": 63, "i64": 63, "i32": 31}
 
@@ -61,6 +62,7 @@ class Signature:
         is_plain = not any("scalar" in leaf or "is_updated" in leaf for leaf in leaves)
         is_simple = is_alone and is_plain and not self.weights and not self.has_state
         version = 3 if not is_simple else 2 if self.gpu else 1
+        version = 4 if NAMED_TUPLE in self.input_tree + self.output_tree else version
         fields = {key: x for key, x in asdict(self).items() if _SINCE.get(key, 1) <= version}
         return json.dumps({"format": version} | fields | {"format": version})
 
@@ -95,6 +97,7 @@ class Caller:
         positional, keywords = self._inputs.children()
         self._names = [*signature.parameters, *keywords.context]
         self._trees = [*positional.children(), *keywords.children()]
+        self._takes_named_tuples = NAMED_TUPLE in signature.input_tree
         self.dtypes = signature.result_dtypes
 
     def flatten(
@@ -111,6 +114,7 @@ class Caller:
             if name in given or name not in self._names:
                 raise ArgumentError(f"argument '{name}' is repeated, or was not exported", usage)
         given.update(kwargs)
+        given = by_fields(given) if self._takes_named_tuples else given
         leaves = []
         for name, tree in zip(self._names, self._trees, strict=True):
             if name not in given:

@@ -103,7 +103,10 @@ class Module:
 
     @staticmethod
     def new(name: str, context: Any = None) -> Module:
-        context = context or ir.Context()
+        if context is None:
+            context = ir.Context()
+            # Its threads would come from a pool of the process, which a forked child lacks.
+            context.enable_multithreading(False)
         operation = ir.Module.create(ir.Location.unknown(context)).operation
         operation.attributes["sym_name"] = ir.StringAttr.get(name, context)
         return Module(operation)

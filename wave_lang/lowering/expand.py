@@ -58,7 +58,11 @@ def _is_complex(x: Any) -> bool:
 
 
 def _is_foreign(func: Any) -> bool:
-    return func.namespace not in ("aten", "prims") and func not in decomposition_table
+    is_described = func in decomposition_table or func in (
+        primitives.strided,
+        primitives.strided_scatter,
+    )
+    return func.namespace not in ("aten", "prims") and not is_described
 
 
 def is_settled(func: Any, args: Sequence[Any], values: Sequence[Any]) -> bool:

@@ -18,6 +18,7 @@ from wave_lang._location import layer_of
 from wave_lang.lowering import primitives
 from wave_lang.lowering.expand import expand, is_known, is_settled
 from wave_lang.lowering.sizes import FROM_PYTHON, SYMBOLIC, Unsupported, constant_of
+from wave_lang.lowering.strides import STRIDED, resolve_strides
 from wave_lang.lowering.tracer import Region, Tracer, aten
 from wave_lang.lowering.types import shape_of
 from wave_lang.support.logging import aot_logger
@@ -44,8 +45,9 @@ def legalise(root: GraphModule, kept: Collection[Any] = ()) -> None:
     """In place. The `kept` operators are left to IREE."""
     for module in [x for x in root.modules() if isinstance(x, GraphModule)]:
         graph, mode, region = module.graph, fake_mode_of(module), Region(module)
-        for node in graph.find_nodes(op="call_function", target=aten.as_strided.default):
-            _reach_storage(node)
+        resolve_strides(graph)
+        for node in (x for x in graph.nodes if x.target in STRIDED):
+            node.meta[REFUSED] = "on a tensor with gaps"
         for node in graph.find_nodes(op="call_function", target=aten.masked_select.default):
             _drop_false_bound(node)
         with mode, enable_python_dispatcher(), torch.no_grad():
@@ -69,36 +71,6 @@ def _drop_unused(module: GraphModule) -> None:
         is_pure = node.meta.get("val") is not None and "auto_functional" not in str(node.target)
         if not node.users and node.op in ("call_function", "get_attr") and is_pure:
             module.graph.erase_node(node)
-
-
-def _reach_storage(node: Node) -> None:
-    """`as_strided` counts in the memory behind its operand, so it is given that tensor."""
-    base, size, stride, *rest = node.args
-    assert isinstance(base, Node)
-    offset = rest[0] if rest else node.kwargs.get("storage_offset")
-    offset = base.meta["val"].storage_offset() if offset is None else offset
-    while getattr(base.target, "is_view", False) or (
-        base.target is operator.getitem and getattr(base.all_input_nodes[0].target, "is_view", 0)
-    ):
-        base = base.all_input_nodes[0]
-    value = base.meta["val"]
-    if isinstance(
-        offset, torch.SymInt
-    ) or not torch._prims_common.is_non_overlapping_and_dense_or_false(value):
-        node.meta[REFUSED] = "on a tensor with gaps"
-        return
-    order = sorted(
-        range(value.ndim),
-        key=lambda axis: (
-            -torch.fx.experimental.symbolic_shapes.optimization_hint(value.stride(axis))
-        ),
-    )
-    with node.graph.inserting_before(node):
-        stored = node.graph.call_function(aten.permute.default, (base, order))
-    stored.meta["val"] = value.permute(order)
-    if isinstance(offset, int):
-        offset -= value.storage_offset()
-    node.args, node.kwargs = (stored, size, stride, offset), {}
 
 
 def _drop_false_bound(node: Node) -> None:

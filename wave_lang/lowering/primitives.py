@@ -1,4 +1,4 @@
-"""Basic operators of our own. They exist only in graphs, so they have shapes but no kernels."""
+"""Basic operators of our own. Most exist only in graphs, so they have shapes but no kernels."""
 
 from __future__ import annotations
 
@@ -50,6 +50,26 @@ def put(x: Tensor, places: Tensor, values: Tensor, how: str) -> Tensor:
     return x.new_empty(x.shape)
 
 
+@_primitive("(Tensor x, SymInt[] sizes, SymInt[] strides, SymInt offset) -> Tensor")
+def strided(x: Tensor, sizes: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
+    """`as_strided`, as if the tensor were contiguous and had memory of its own."""
+    return x.new_empty(sizes)
+
+
+@_primitive("(Tensor x, Tensor y, SymInt[] sizes, SymInt[] strides, SymInt offset) -> Tensor")
+def strided_scatter(x: Tensor, y: Tensor, *_: Any) -> Tensor:
+    """Likewise for `as_strided_scatter`."""
+    return x.new_empty(x.shape)
+
+
+def _dense(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+_LIBRARY.impl("strided", lambda x, *how: _dense(x).as_strided(*how), "CPU")
+_LIBRARY.impl("strided_scatter", lambda x, *how: _dense(x).as_strided_scatter(*how), "CPU")
+
+
 @_primitive("(Tensor x, Tensor count) -> Tensor")
 def leading(x: Tensor, count: Tensor) -> Tensor:
     """The first elements of a vector."""
@@ -71,6 +91,12 @@ def bitcast(x: Tensor, dtype: torch.dtype) -> Tensor:
 def scaled_erfc(x: Tensor) -> Tensor:
     """exp(x * x) * erfc(x), for f64 from 2 upwards."""
     return x.new_empty(x.shape)
+
+
+@_primitive("() -> Tensor")
+def next_seed() -> Tensor:
+    """An i64 that no other use, or other run of this one, gives."""
+    return torch.empty([], dtype=torch.int64)
 
 
 @_primitive("(Tensor x) -> Scalar")

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import sympy
@@ -31,7 +32,10 @@ _SYMPY = {
     "round": "RoundToInt",
     "trunc": "TruncToInt TruncToFloat",
     "copy": "ToFloat Identity",
-    "sqrt": "OpaqueUnaryFn_sqrt",
+    **{
+        x: f"OpaqueUnaryFn_{x}"
+        for x in ("sqrt", "log", "log2", "exp", "sin", "cos", "tanh", "atan")
+    },
     "where": "Where",
     "eq": "Equality",
     "ne": "Unequality",
@@ -39,8 +43,9 @@ _SYMPY = {
     "le": "LessThan",
     "gt": "StrictGreaterThan",
     "ge": "GreaterThan",
-    "bitwise_and": "And",
-    "bitwise_or": "Or",
+    "bitwise_and": "And BitwiseFn_bitwise_and",
+    "bitwise_or": "Or BitwiseFn_bitwise_or",
+    "bitwise_xor": "BitwiseFn_bitwise_xor",
 }
 _FROM_SYMPY = {kind: function for function, kinds in _SYMPY.items() for kind in kinds.split()}
 FROM_PYTHON: dict[Any, str] = {
@@ -69,6 +74,9 @@ FROM_PYTHON: dict[Any, str] = {
 }
 
 
+_PYTHON = {name: f for f, name in FROM_PYTHON.items() if name != "where"} | {"trunc": math.trunc}
+
+
 class Unsupported(Exception):
     """An operator cannot be lowered. The message, if there is one, says when."""
 
@@ -80,6 +88,36 @@ def constant_of(expr: Any) -> Any:
     if not expr.is_number:
         return None
     return int(expr) if expr.is_Integer else float(expr)
+
+
+def size_node(before: Node, size: Any, call: Callable[..., Node]) -> Any:
+    """A number, or a node that PyTorch can run and that needs as little as it can, or None.
+
+    `call` adds a node of a target and its arguments.
+    """
+    expr = size.node.expr if isinstance(size, SYMBOLIC) else sympy.sympify(size, strict=True)
+    if (number := constant_of(expr)) is not None:
+        return number
+
+    def among(nodes: Iterable[Node]) -> Node | None:
+        for node in itertools.takewhile(before.__gt__, nodes):
+            value = node.meta.get("val")
+            if isinstance(value, SYMBOLIC) and value.node.expr == expr and expr.is_Symbol:
+                return node
+            for axis, own in enumerate(getattr(value, "shape", ())):
+                if isinstance(own, torch.SymInt) and own.node.expr == expr:
+                    return call(torch.ops.aten.sym_size.int, node, axis)
+        return None
+
+    if found := among(before.graph.find_nodes(op="placeholder")):
+        return found
+    function = _PYTHON.get(_FROM_SYMPY.get(type(expr).__name__, ""))
+    parts = [size_node(before, x, call) for x in expr.args] if function else [None]
+    if None in parts:
+        return among(before.graph.nodes)
+    if len(parts) == 1:
+        return parts[0] if type(expr).__name__ == "Identity" else call(function, *parts)
+    return functools.reduce(functools.partial(call, function), parts)
 
 
 class Sizes:

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
-import operator
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._sympy.functions import FloorDiv
 
 from wave_lang.ir import dtypes
 from wave_lang.ir.dtypes import DataType
 from wave_lang.lowering.legalise import fake_mode_of
+from wave_lang.lowering.sizes import size_node
 from wave_lang.torch_ops.operator import KernelOperator
 
 aten = torch.ops.aten
@@ -34,7 +30,6 @@ RESHAPES = (
 """The operators that keep the elements, and their order."""
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 """What the library's kernels take."""
-_ARITHMETIC = {sympy.Add: operator.add, sympy.Mul: operator.mul, FloorDiv: operator.floordiv}
 
 
 def value(node: Any) -> Any:
@@ -154,22 +149,7 @@ class Editor:
 
     def size(self, size: Any) -> Any:
         """A number, or a node that needs as little as it can. None if it cannot be had here."""
-        expr = size.node.expr if isinstance(size, torch.SymInt) else size
-        if isinstance(expr, int | sympy.Integer):
-            return int(expr)
-        if found := self._size_among(self.graph.find_nodes(op="placeholder"), expr):
-            return found
-        parts = list(map(self.size, expr.args)) if type(expr) in _ARITHMETIC else [None]
-        if None in parts:
-            return self._size_among(self.graph.nodes, expr)
-        return functools.reduce(functools.partial(self.call, _ARITHMETIC[type(expr)]), parts)
-
-    def _size_among(self, nodes: Iterable[Node], expr: Any) -> Node | None:
-        for node in itertools.takewhile(self.old.__gt__, nodes):
-            for axis, own in enumerate(getattr(value(node), "shape", ())):
-                if isinstance(own, torch.SymInt) and own.node.expr == expr:
-                    return self.call(aten.sym_size.int, node, axis)
-        return None
+        return size_node(self.old, size, self.call)
 
     def reshape(self, node: Node, shape: Sequence[Any]) -> Node:
         """At most one dynamic size may be new to the graph."""

@@ -15,6 +15,7 @@ from torch.fx import Graph, Node, map_arg
 
 from wave_lang._tensors import identity_of
 from wave_lang.errors import ExportError
+from wave_lang.lowering.strides import resolve_strides
 from wave_lang.rewrites import attention, indexing, linear, regions, rows, windows
 from wave_lang.rewrites.editing import Editor, arguments, aten, source, value
 
@@ -70,10 +71,9 @@ def rewrite_graph(
     """In place. The graph leaves the `frozen` weights as they are, and changes the `state`."""
     for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
         graph.erase_node(node)
+    resolve_strides(graph, keeps_arguments=True)
     editor = Editor(graph, frozen, state, quantises)
-    # Kernels choose their own layouts, which `as_strided` would see.
-    sees_memory = any("as_strided" in str(node.target) for node in graph.nodes)
-    for stage in () if sees_memory else _STAGES:
+    for stage in _STAGES:
         for node in list(graph.nodes):
             if node.target in stage and not node._erased:
                 stage[node.target](editor, node)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from wave_lang.ir import index
-from wave_lang.lowering.emit import loops, scalars
+from wave_lang.lowering.emit import host, loops, scalars
 from wave_lang.lowering.emit.scalars import apply, convert, working
 from wave_lang.lowering.emit.tensors import TensorCode
 from wave_lang.lowering.types import Shape, TorchType, element_of
@@ -287,8 +287,11 @@ def _require_elements(code: TensorCode, x: TensorValue, places: Sequence[TensorV
 
 @_lowers("wave_lang.take")
 def _take(code: TensorCode, result: TorchType, x: Given, places: Any) -> TensorValue:
+    # IREE cannot gather from a slice with a step, which it would fuse in.
+    source = code.settled(x.value)
+
     def body(*at: Value) -> Value:
-        return code.element(x.value, list(map(code.to_index, at)))
+        return code.element(source, list(map(code.to_index, at)))
 
     _require_elements(code, x.value, [place.value for place in places])
     return code.map([place.value for place in places], result.shape or (), result.element, body)
@@ -314,7 +317,10 @@ def _leading(code: TensorCode, result: TorchType, x: Given, count: Given) -> Ten
 
 @_lowers("wave_lang.item")
 def _item(code: TensorCode, result: TorchType, x: Given) -> Value:
-    return convert(code, code.only_element(x.value), x.dtype, result.dtype)
+    # The host has no narrow floats.
+    wide = _function("copy", code, TorchType.tensor(x.value.shape, working(x.dtype)), x)
+    source, dtype = (wide, working(x.dtype)) if x.dtype.is_floating_point else (x.value, x.dtype)
+    return convert(code, code.only_element(source), dtype, result.dtype)
 
 
 @_lowers("wave_lang.compute")
@@ -324,13 +330,13 @@ def _compute(code: TensorCode, result: TorchType, name: str, *given: Any) -> Val
     floats = (
         x.dtype.is_floating_point if isinstance(x, Given) else isinstance(x, float) for x in given
     )
-    dtype = torch.float64 if any(floats) or name in ("div", "sqrt") else torch.int64
+    dtype = torch.float64 if any(floats) or name in host.ON_FLOATS else torch.int64
     values = [_operand(code, x, None, dtype) for x in given]
     if name == "where":
         y = code.select(apply(code, "ne", values[0], _constant(code, 0, dtype)), *values[1:])
     else:
-        y = apply(code, name, *values)
-    return convert(code, y, torch.bool if y.element == "i1" else dtype, result.dtype)
+        y = host.apply(code, name, *values)
+    return host.convert(code, y, torch.bool if y.element == "i1" else dtype, result.dtype)
 
 
 @_lowers("wave_lang.require", "aten._assert_scalar")

@@ -236,15 +236,24 @@ def _addresses(x: Tensor, sizes: Sequence[Any], strides: Sequence[Any], offset: 
     return sum(steps, number(offset, torch.int64)).clamp(0, x.numel() - 1)
 
 
-@rule(aten.as_strided, aten.as_strided_copy)
-def as_strided(x: Tensor, sizes: Any, strides: Any, storage_offset: Any = None) -> Any:
-    return primitives.take(merged(x, 0, x.ndim), [_addresses(x, sizes, strides, storage_offset)])
+@rule(primitives.strided)
+def strided(x: Tensor, sizes: Any, strides: Any, offset: Any) -> Any:
+    return primitives.take(merged(x, 0, x.ndim), [_addresses(x, sizes, strides, offset)])
 
 
-@rule(aten.as_strided_scatter)
-def as_strided_scatter(x: Tensor, y: Tensor, sizes: Any, strides: Any, offset: Any = None) -> Any:
+@rule(primitives.strided_scatter)
+def strided_scatter(x: Tensor, y: Tensor, sizes: Any, strides: Any, offset: Any) -> Any:
     places = [_addresses(x, sizes, strides, offset)]
     return put_at(merged(x, 0, x.ndim), places, y).reshape(x.shape)
+
+
+# PyTorch's decompositions use these, on tensors that are all dense here.
+rule(aten.as_strided, aten.as_strided_copy)(
+    lambda x, sizes, strides, storage_offset=None: strided(x, sizes, strides, storage_offset)
+)
+rule(aten.as_strided_scatter)(
+    lambda x, y, sizes, strides, offset=None: strided_scatter(x, y, sizes, strides, offset)
+)
 
 
 @rule(aten.resize)
