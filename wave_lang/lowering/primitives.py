@@ -32,6 +32,12 @@ def reduce(x: Tensor, dims: Sequence[int], how: str) -> Tensor:
     return x.new_empty([size for dim, size in enumerate(x.shape) if dim not in dims])
 
 
+@_primitive("(Tensor x, int[] dims) -> Tensor")
+def sum_in_double(x: Tensor, dims: Sequence[int]) -> Tensor:
+    """Of real floats, with no widened copy of them."""
+    return reduce(x, dims, "add").double()  # type: ignore[no-any-return]
+
+
 @_primitive("(Tensor x, str how) -> Tensor")
 def scan(x: Tensor, how: str) -> Tensor:
     """Along the rows of a matrix, of a dtype with 32 or 64 bits."""

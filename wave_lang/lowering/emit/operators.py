@@ -266,6 +266,11 @@ def _reduction(code: TensorCode, result: TorchType, x: Given, dims: Any, how: st
     return _reduce(how, code, result, x, dims)
 
 
+@_lowers("wave_lang.sum_in_double")
+def _sum_in_double(code: TensorCode, result: TorchType, x: Given, dims: Any) -> TensorValue:
+    return _reduce("add", code, result, x, dims)
+
+
 @_lowers("wave_lang.scan")
 def _scan(code: TensorCode, result: TorchType, x: Given, how: str) -> TensorValue:
     return loops.scan(code, x.value, _combination(how))
