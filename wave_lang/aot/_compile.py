@@ -18,6 +18,7 @@ from wave_lang.bindings.module import Module, reflect
 from wave_lang.bindings.substitution import set_kernels_aside
 from wave_lang.compiler.iree_compile import compile_file
 from wave_lang.errors import CompileError
+from wave_lang.lowering.emit.seeds import IS_RANDOM
 from wave_lang.targets.cpu.machine import Machine
 from wave_lang.targets.gpu.hardware import Gpu
 from wave_lang.torch_ops.expansion import expand_custom_ops
@@ -49,6 +50,8 @@ def _describe(module: Module, target: Target) -> None:
     )
     for function, text in functions:
         reflect(function, ATTRIBUTE, Signature(**json.loads(text) | facts).dumps(is_alone))
+        if deployment.is_random(module, function):
+            reflect(function, IS_RANDOM, "1")
         if layers := layers_of(function):
             reflect(function, LAYERS, json.dumps(layers))
 

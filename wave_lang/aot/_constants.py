@@ -12,6 +12,7 @@ from torch import Tensor
 from wave_lang.bindings import conversion, weights
 from wave_lang.bindings.building import (
     attribute,
+    barrier,
     body_of,
     call,
     create,
@@ -165,7 +166,7 @@ class Constants:
             with inside(block):
                 made = conversion.to_native(constant.build())
                 # The load then waits for it, so that the source is free afterwards.
-                target.store(create("util.optimization_barrier", [made], [made.type]).result)
+                target.store(barrier(made))
                 finish(function, [])
         self._makers.append(function)
         return target

@@ -8,6 +8,7 @@ from typing import Any
 
 from wave_lang.bindings.module import Module, Operand, Use, mark_overwrites
 from wave_lang.errors import CompileError
+from wave_lang.lowering.emit import seeds
 from wave_lang.lowering.emit.bridge import bridged_function
 from wave_lang.lowering.emit.operators import IN_PLACE, Given, Rule, rule_for
 from wave_lang.lowering.emit.tensors import TensorCode
@@ -33,7 +34,8 @@ def lower_operations(module: Module, only_ours: bool = False) -> None:
         if rule in IN_PLACE:
             mark_overwrites(use.op, [0])
         calls.append((use, functions[key]))
-    module.merge("\n".join(texts))
+    is_random = any(use.operator == "torch.wave_lang.next_seed" for use, _ in calls)
+    module.merge("\n".join([seeds.DECLARATIONS] * is_random + texts))
     for use, function in calls:
         module.redirect(use, function)
 

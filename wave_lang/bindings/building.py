@@ -50,6 +50,13 @@ def cast(tensor: Any, kind: Any) -> Any:
     return tensor if tensor.type == kind else create("tensor.cast", [tensor], [kind]).result
 
 
+def barrier(value: Any) -> Any:
+    """IREE knows nothing of its result but the shape, and the host waits for its operand."""
+    sizes = dynamic_sizes(value) if isinstance(value.type, ir.RankedTensorType) else []
+    found = create("util.optimization_barrier", [value], [value.type]).result
+    return create("flow.tensor.tie_shape", [found, *sizes], [value.type]).result if sizes else found
+
+
 def trace_tensors(key: str, tensors: Sequence[Any]) -> None:
     sizes = [size for tensor in tensors for size in dynamic_sizes(tensor)]
     create("flow.tensor.trace", [*tensors, *sizes], key=quoted(key), **segments(tensors, sizes))

@@ -13,6 +13,7 @@ from typing import Any
 from wave_lang.bindings import conversion
 from wave_lang.bindings.building import (
     attribute,
+    barrier,
     body_of,
     call,
     create,
@@ -138,7 +139,7 @@ class _Copier:
     def copy(self, function: Any, value: Any, before: Any) -> Any:
         # A barrier ends a batch of dispatches, so it comes before all of them.
         with inside(body_of(function).operations[0]):
-            is_true = _barrier(create("arith.constant", [], ["i1"], value="true").result)
+            is_true = barrier(create("arith.constant", [], ["i1"], value="true").result)
         with inside(before):
             native = _native(value)
             found = call(self._function(native.type), [native, is_true])[0]
@@ -152,11 +153,6 @@ def _native(value: Any) -> Any:
 
 def _typed_like(native: Any, value: Any) -> Any:
     return native if native.type == value.type else conversion.to_torch(native, value.type)
-
-
-def _barrier(value: Any) -> Any:
-    """IREE knows nothing of its result, and the host waits for its operand."""
-    return create("util.optimization_barrier", [value], [value.type]).result
 
 
 class _Plan:
@@ -222,7 +218,7 @@ class _Plan:
         value = store.operands[0]
         if not _is_tensor(value):
             with inside(store):
-                store.operands[0] = _barrier(value)
+                store.operands[0] = barrier(value)
             return
         source = _same_memory(value)[-1]
         op = _producer(source)
@@ -247,9 +243,9 @@ class _Plan:
         with inside(overwrites[0]):
             for op in work:
                 if op.name == STORE:
-                    _barrier(op.operands[0])
+                    barrier(op.operands[0])
             for (op, position), value in zip(places, copies, strict=True):
-                op.operands[position] = _typed_like(_barrier(_native(value)), value)
+                op.operands[position] = _typed_like(barrier(_native(value)), value)
         for op in work:
             if op.name == "torch.copy.to_vtensor":
                 _drop_sign(op)

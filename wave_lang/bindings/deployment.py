@@ -7,9 +7,11 @@ from collections.abc import Collection
 from typing import Any
 
 from wave_lang.bindings import conversion
-from wave_lang.bindings.building import attribute, body_of, create, inside, ir, nested
+from wave_lang.bindings.building import attribute, barrier, body_of, inside, ir, nested
+from wave_lang.bindings.inlining import global_of, reachable
 from wave_lang.bindings.module import Module, replace
 from wave_lang.bindings.weights import ALIASES
+from wave_lang.lowering.emit.seeds import SEED
 from wave_lang.targets.cpu.dots import features_in
 
 _NAMED = re.compile(
@@ -64,7 +66,14 @@ def external_parameters(module: Module) -> list[dict[str, Any]]:
 
 
 def has_state(module: Module) -> bool:
-    return any("is_mutable" in op.attributes for op in module.members("util.global"))
+    """The seed is none, since each call is given a new one."""
+    named = module.symbols("util.global").items()
+    return any("is_mutable" in op.attributes and name != SEED for name, op in named)
+
+
+def is_random(module: Module, function: Any) -> bool:
+    is_declared = SEED in module.symbols("util.global")
+    return is_declared and any(global_of(op) == SEED for op in reachable(module, function))
 
 
 def use_one_device(module: Module) -> None:
@@ -132,9 +141,7 @@ def wait_around_loops(module: Module) -> None:
     def awaited(value: Any) -> Any:
         if not str(value.type).startswith("!torch.vtensor"):
             return value
-        native = conversion.to_native(value)
-        barrier = create("util.optimization_barrier", [native], [native.type])
-        return conversion.to_torch(barrier.result, value.type)
+        return conversion.to_torch(barrier(conversion.to_native(value)), value.type)
 
     for op in list(nested(module.operation)):
         if op.name in ("torch.prim.Loop", "torch.prim.Loop.condition"):

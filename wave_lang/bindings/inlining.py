@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from wave_lang.bindings.building import body_of, ir, nested
@@ -18,6 +18,17 @@ def global_of(op: Any) -> str | None:
 def operations(function: Any) -> list[Any]:
     """Those of its first block."""
     return [op.operation for op in body_of(function).operations]
+
+
+def reachable(module: Module, function: Any) -> Iterator[Any]:
+    """The operations of the function, and of all that it calls."""
+    callees = module.symbols("func.func", "util.func")
+    pending = [function]
+    while pending:
+        for op in nested(pending.pop()):
+            yield op
+            if op.name in ("func.call", "util.call") and op.attributes["callee"].value in callees:
+                pending.append(callees.pop(op.attributes["callee"].value))
 
 
 def inline_calls(module: Module, function: Any, matters: Callable[[Any], bool]) -> None:
@@ -51,20 +62,8 @@ def _inline(call: Any, callee: Any) -> None:
 def forward_state(module: Module, function: Any, state: Collection[str]) -> set[str]:
     """Gives the globals that now have at most a load and then a store, and no other access."""
     own = operations(function)
-    callees = module.symbols("func.func", "util.func")
-    pending, seen = [function], {function}
-    elsewhere: set[str | None] = set()
     first_block = set(own)
-    while pending:
-        for op in nested(pending.pop()):
-            if op not in first_block:
-                elsewhere.add(global_of(op))
-            is_call = op.name in ("func.call", "util.call")
-            callee = callees.get(op.attributes["callee"].value) if is_call else None
-            if callee is not None and callee not in seen:
-                seen.add(callee)
-                pending.append(callee)
-    local = set(state) - elsewhere
+    local = set(state) - {global_of(x) for x in reachable(module, function) if x not in first_block}
     values: dict[str, Any] = {}
     stores: dict[str, Any] = {}
     for op in own:

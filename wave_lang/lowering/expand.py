@@ -42,7 +42,6 @@ BASIC = ELEMENTWISE | {
     aten.convolution.default,
     aten.mm.default,
     aten.permute.default,
-    aten.rand.default,
     aten.slice.Tensor,
     aten.squeeze.dim,
     aten.unsqueeze.default,

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from wave_lang.ir import index
-from wave_lang.lowering.emit import host, loops, scalars
+from wave_lang.lowering.emit import host, loops, scalars, seeds
 from wave_lang.lowering.emit.scalars import apply, convert, working
 from wave_lang.lowering.emit.tensors import TensorCode
 from wave_lang.lowering.types import Shape, TorchType, element_of
@@ -183,6 +183,11 @@ def _full(code: TensorCode, result: TorchType, sizes: Any, fill: Any, *_: Any) -
 @_lowers("wave_lang.iota")
 def _iota(code: TensorCode, result: TorchType, size: Any) -> TensorValue:
     return _made(code, result, [size], lambda: code.convert("index_cast", code.position(0), "i64"))
+
+
+@_lowers("wave_lang.next_seed")
+def _next_seed(code: TensorCode, result: TorchType) -> TensorValue:
+    return seeds.next_seed(code)
 
 
 @_lowers("aten.expand")

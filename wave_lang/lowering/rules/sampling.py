@@ -1,4 +1,4 @@
-"""Random numbers, from IREE's uniform ones. They do not follow PyTorch's seed."""
+"""Random numbers, each a hash of its draw's seed and its own position."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wave_lang.lowering.rules.common import aten, is_true, rule
+from wave_lang.lowering import primitives
+from wave_lang.lowering.rules.common import aten, iota, is_true, rule
 from wave_lang.lowering.tracer import require
 
 
@@ -19,16 +20,31 @@ def _like(func: Any) -> Any:
     return draw
 
 
+def _top_bits(x: Tensor, count: int) -> Tensor:
+    return (x >> (64 - count)) & ((1 << count) - 1)
+
+
+def _hashed(x: Tensor) -> Tensor:
+    """The output of SplitMix64 (Steele, Lea and Flood) at step `x`. Products wrap."""
+    x = x * (0x9E3779B97F4A7C15 - 2**64)
+    x = (x ^ _top_bits(x, 34)) * (0xBF58476D1CE4E5B9 - 2**64)
+    x = (x ^ _top_bits(x, 37)) * (0x94D049BB133111EB - 2**64)
+    return x ^ _top_bits(x, 33)
+
+
 @rule(aten.rand.default)
 def rand(sizes: Any, *, dtype: Any = None, **_: Any) -> Any:
-    """IREE draws only f32 and f64, and at least one of them along an axis."""
+    """With as many bits as the dtype holds below 1."""
     dtype = dtype or torch.get_default_dtype()
     if is_true(math.prod(sizes) == 0):
         return torch.zeros(sizes, dtype=dtype)
-    if sizes and dtype.itemsize >= 4:
-        return NotImplemented
-    found = torch.rand(sizes or [1], dtype=torch.promote_types(dtype, torch.float32))
-    return found.reshape(sizes).clamp(max=1 - torch.finfo(dtype).eps / 2).to(dtype)
+    if dtype.is_complex:
+        return torch.complex(*(torch.rand(sizes, dtype=dtype.to_real()) for _ in range(2)))
+    count = 1 - round(math.log2(torch.finfo(dtype).eps))
+    bits = _top_bits(_hashed(_hashed(primitives.next_seed()) + iota(math.prod(sizes))), count)
+    return (
+        (bits.to(torch.promote_types(dtype, torch.float32)) * 2.0**-count).to(dtype).reshape(sizes)
+    )
 
 
 @rule(aten.randn.default)
