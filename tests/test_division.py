@@ -206,9 +206,24 @@ def test_symbols_addresses_and_while_loops(target):
             call(compiled_kernel, x, *scalars, shape=5)
 
 
+@on_each
+def test_a_symbol_that_is_zero(target):
+    kernel, (a, b) = binary(lambda x, _: tkw.apply_expr(x, lambda p: p // S)), operands()
+    by_size = binary(lambda x, _: tkw.apply_expr(x, lambda p: p % (M - 5)))
+    for own in (kernel, by_size):
+        with raises():
+            call(build(own, target, {S: 0}, [M, N]), a, b)
+
+
 def test_a_divisor_that_cannot_be_zero_needs_no_flags():
     def formula(a, b):
-        return a // 3 + a % -5 + tkw.fmod(a, S) + a / tkw.maximum(b, 1) + a // (S * 2)
+        return (
+            a // 3
+            + a % -5
+            + tkw.fmod(a, S)
+            + a / tkw.maximum(b, 1)
+            + tkw.apply_expr(a, lambda p: p % N)
+        )
 
     def bindings(function):
         kernel = build(binary(function), subs={S: 7}, dynamic=[M, N], compile_to_mlir=True)

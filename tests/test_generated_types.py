@@ -12,7 +12,7 @@ import random
 import pytest
 import sympy
 import torch
-from differential import Problem, on_cpu, on_vulkan, simulated
+from differential import Problem, failure_of, on_cpu, on_vulkan, simulated
 from helpers import K1, TORCH, B, K, M, N, build, same, strays
 from sampling import seeds
 
@@ -22,8 +22,8 @@ import wave_lang.kernel.wave as tkw
 DTYPES = TORCH | {tkl.f8e4m3fn: torch.float8_e4m3fn, tkl.f8e5m2: torch.float8_e5m2}
 NUMBERS = [dtype for dtype in DTYPES if dtype != tkl.bool]
 ARITHMETIC = [operator.add, operator.sub, operator.mul, tkw.maximum, tkw.minimum]
-OF_INTEGERS = [operator.truediv, operator.floordiv, operator.mod, operator.and_, operator.or_]
-OF_INTEGERS += [tkw.fmod]
+DIVISIONS = [operator.truediv, operator.floordiv, operator.mod, tkw.fmod]
+OF_INTEGERS = [*DIVISIONS, operator.and_, operator.or_]
 COMPARISONS = [operator.lt, operator.le, operator.eq, operator.ne, operator.gt]
 
 
@@ -35,6 +35,14 @@ def tamed(tile, dtype):
     return tkw.maximum(tkw.minimum(tile, 16), -16) if is_float(dtype) else tile
 
 
+def zero_in_padding(tile, dims, dtype):
+    """And nowhere else."""
+    tile = tkw.select(tile == 0, 1, tile)
+    for dim in ordered(dims):
+        tile = tile * tkw.cast(tkw.self_index(dim, tkl.i32) < dim, dtype)
+    return tile
+
+
 def ordered(dims):
     return sorted(dims, key=str)
 
@@ -42,7 +50,8 @@ def ordered(dims):
 class Generator:
     """A value is a tile, its dimensions and its dtype."""
 
-    def __init__(self, seed, memories, count):
+    def __init__(self, seed, memories, count, divides_by_zero):
+        self.divides_by_zero = divides_by_zero
         self.random, self.memories, self.count = random.Random(seed), memories, count
         self.dims, self.pool = {B, M, N}, []
 
@@ -86,6 +95,8 @@ class Generator:
         a, dims, dtype = self.pick()
         b, more = self.pick(dtype)
         function = self.random.choice(ARITHMETIC + OF_INTEGERS * (not is_float(dtype)))
+        if function in DIVISIONS and not self.divides_by_zero:
+            b = zero_in_padding(b, more, dtype)
         if function is operator.mul and is_float(dtype):
             b = tkw.roundeven(b)
         return tamed(function(tamed(a, dtype), b), dtype), dims | more, dtype
@@ -189,7 +200,7 @@ class Generator:
         self.pool = [*outside, (tamed(result, dtype), dims, dtype)]
 
 
-def problem(seed, rng, finite=False):
+def problem(seed, rng, finite=False, divides_by_zero=True):
     shapes = [(M, K), (N, K), (B, M, N), (N,), (B, M), (B, M, N), (B, M, K)]
     shapes = [tuple(rng.sample(dims, len(dims))) if rng.random() < 0.3 else dims for dims in shapes]
     dtypes = [rng.choice(NUMBERS), *rng.choices(list(DTYPES), k=6), tkl.i32]
@@ -209,7 +220,7 @@ def problem(seed, rng, finite=False):
         a: t[0], b: t[1], c: t[2], d: t[3], e: t[4], out: t[5], steps: t[6], bins: t[7], n: tkl.i32
     ):
         memories = list(zip((a, b, c, d, e, out, steps), map(set, shapes), dtypes, strict=False))
-        generator = Generator(seed, memories[:5], n)
+        generator = Generator(seed, memories[:5], n, divides_by_zero)
         generator.grow(5)
         if has_loop:
             generator.loop(memories[6])
@@ -241,6 +252,13 @@ def problem(seed, rng, finite=False):
 def test_generated_kernel_of_many_types(seed, check):
     rng = random.Random(seed)
     check(problem(seed, rng, finite=check is on_vulkan), rng)
+
+
+@strays
+@pytest.mark.parametrize("seed", seeds(int(os.environ.get("GENERATED_KERNELS", 20))))
+def test_dividing_by_padding_never_raises(seed):
+    own = problem(seed, random.Random(seed), divides_by_zero=False)
+    assert not failure_of(build(own.kernel, "interpreter", own.sizes, own.dynamic), own.arguments)
 
 
 def test_a_transposed_write_under_a_condition_on_its_own_value():

@@ -227,7 +227,7 @@ def _call(function: str, *args: Expr) -> Expr:
 
 def _divide(top: Expr, bottom: Expr) -> tuple[Expr, Expr]:
     by = bottom.value
-    if by is None:
+    if by is None or (by == 0 and top.terms):  # which stays in sight of `check_divisors`
         if top == ZERO:
             return ZERO, ZERO
         return _call("floordiv", top, bottom), _call("mod", top, bottom)

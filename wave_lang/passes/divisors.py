@@ -39,6 +39,7 @@ Poison = dict[Line, Node]
 
 _PROBLEM = "integer division by zero"
 _CURE = "pass other data, or choose another value there, as in tkw.select(b != 0, a // b, 0)"
+_A, _B = ops.operand(0), ops.operand(1)
 _DIVIDING = (f.DIV, f.REM, f.FMOD)
 _ELEMENTWISE = ops.Elementwise | ops.Select | ops.Cast | ops.Bitcast | ops.Index | ops.Broadcast
 _MOVING = ops.Squeeze | ops.Take | ops.Let
@@ -58,19 +59,22 @@ def _calls(expr: Expr) -> Iterator[Call]:
             yield from _calls(arg)
 
 
-def _divisors(node: Node) -> list[Expr]:
+def _divisions(node: Node) -> list[tuple[Expr, ...]]:
+    """Each dividend and its divisor."""
     op = op_of(node)
     if isinstance(op, ops.Elementwise):
         divides = op.function in _DIVIDING and not dtypes.is_float(type_of(node).dtype)
-        return [ops.operand(1)] if divides else []
+        return [(_A, _B)] if divides else []
     calls = (call for expr in op.expressions() for call in _calls(expr))
-    return [call.args[1] for call in calls if call.function in ("floordiv", "mod")]
+    return [call.args for call in calls if call.function in ("floordiv", "mod")]
 
 
 def _doubtful_divisors(kernel: Kernel) -> dict[Node, set[Expr]]:
-    """Those that depend on tiles or on scalar arguments, and that are not plainly other than 0."""
+    """Those that may be 0, but for sizes that divide coordinates: those are 0 in empty tensors."""
     data = {p.name for p in kernel.parameters if isinstance(p, Scalar)}
-    known: dict[str, Interval] = {}
+    # Nothing runs if a dimension that the grid covers is empty.
+    covered = (d.extent for d in kernel.dimensions.values() if kernel.tiles_exactly(d))
+    known: dict[str, Interval] = {str(x): (1, math.inf) for x in covered if x.atom}
     ranges: dict[Node, Interval] = {}
     doubts: dict[Node, set[Expr]] = {}
     for node in walk(kernel.body):
@@ -80,14 +84,15 @@ def _doubtful_divisors(kernel: Kernel) -> dict[Node, set[Expr]]:
         if isinstance(op, ops.Let):
             data.add(op.variable)
             known[op.variable] = ranges[operands_of(node)[0]]
-        for divisor in _divisors(node):
+        for dividend, divisor in _divisions(node):
             low, high = divisor.interval(known | own)
-            if low <= 0 <= high and not divisor.variables.isdisjoint({*data, *own}):
+            is_of_tiles = isinstance(op, ops.Index) and not dividend.variables.isdisjoint(own)
+            is_by_data = not divisor.variables.isdisjoint({*data, *own})
+            if low <= 0 <= high and (is_of_tiles or is_by_data or divisor == index.ZERO):
                 doubts.setdefault(node, set()).add(divisor)
     return doubts
 
 
-_A, _B = ops.operand(0), ops.operand(1)
 _AS_INDEX = {
     f.ADD: _A + _B,
     f.SUB: _A - _B,
