@@ -4,6 +4,7 @@ import operator
 import pytest
 import sympy
 import torch
+from conftest import sometimes
 from helpers import TORCH, M, N, build, close, elementwise, run, same
 
 import wave_lang.kernel.lang as tkl
@@ -179,6 +180,18 @@ def test_floor_division_of_floats(dtype, target):
     actual, expected = apply(operator.floordiv, target, a, b), (a.float() // b.float()).to(dtype)
     same(actual, expected)
     same(actual.signbit() | actual.isnan(), expected.signbit() | expected.isnan())
+
+
+@pytest.mark.parametrize("target", ["cpu", sometimes("sm_80", 2), sometimes("vulkan", 2)])
+def test_remainders_of_f64_are_exact(target):
+    values = [0.1, -0.1, 1, -7, 2.5, 1e308, -3e-308, 5e-324, 7e-320, 2.0**53 - 1]
+    wide = torch.randn(2, 500).double() / 3 * 10 ** (torch.rand(2, 500).double() * 600 - 300)
+    a, b = torch.cat([pairs(values, torch.float64), wide, wide[:1] * torch.randn(2, 500)], dim=1)
+    for ours, exact in ((tkw.fmod, math.fmod), (operator.mod, operator.mod)):
+        assert apply(ours, target, a, b).tolist() == list(map(exact, a.tolist(), b.tolist()))
+    a, b = pairs([0.0, 0.1, 1, -7, math.inf, -math.inf, math.nan], torch.float64)
+    same(apply(operator.floordiv, target, a, b), a // b)
+    same(apply(operator.mod, target, a, b), a % b)
 
 
 def test_a_predicate_of_apply_expr_is_0_or_1_even_when_inverted(target):

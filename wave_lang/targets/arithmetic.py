@@ -14,7 +14,7 @@ from wave_lang.errors import UnsupportedError
 from wave_lang.ir import dtypes
 from wave_lang.ir import functions as f
 from wave_lang.ir.dtypes import DataType
-from wave_lang.targets import vector_math
+from wave_lang.targets import division, vector_math
 from wave_lang.targets.mlir import Code, Value
 from wave_lang.targets.small_floats import FORMATS
 
@@ -136,54 +136,12 @@ def _round_away(code: Code, x: Value) -> Value:
     )
 
 
-def _truncated_remainder(code: Code, a: Value, b: Value) -> Value:
-    traps = code.op("arith.ori", code.compare("eq", b, 0), code.compare("eq", b, -1))
-    return code.op("arith.remsi", a, code.select(traps, 1, b))
-
-
-def _unsigned_division(name: str) -> Rule:
-    return lambda code, a, b: code.op(name, a, code.op("arith.maxui", b, 1))
-
-
-def _signs_differ(code: Code, rest: Value, divisor: Value) -> Value:
-    """Where the truncated remainder shows that truncating has rounded the quotient up."""
-    unequal, less = ("une", "olt") if rest.element.startswith("f") else ("ne", "slt")
-    differ = code.op("arith.xori", code.compare(less, rest, 0), code.compare(less, divisor, 0))
-    return code.op("arith.andi", differ, code.compare(unequal, rest, 0))
-
-
-def _remainder(code: Code, a: Value, b: Value, fmod: Rule) -> Value:
-    rest = fmod(code, a, b)
-    moved = code.op("arith.addf" if a.element.startswith("f") else "arith.addi", rest, b)
-    return code.select(_signs_differ(code, rest, b), moved, rest)
-
-
-def _floor_quotient(code: Code, a: Value, b: Value, fmod: Rule) -> Value:
-    """From the exact remainder, since `a / b` may round up to a whole number, as 1 / 0.1 does."""
-    rest, plain = fmod(code, a, b), code.op("arith.divf", a, b)
-    near = code.op("arith.divf", code.op("arith.subf", a, rest), b)
-    near = code.select(_signs_differ(code, rest, b), code.op("arith.subf", near, 1.0), near)
-    whole = code.op("math.floor", near)
-    is_low = code.compare("ogt", code.op("arith.subf", near, whole), 0.5)
-    whole = code.select(is_low, code.op("arith.addf", whole, 1.0), whole)
-    whole = code.select(code.compare("oeq", near, 0), code.op("math.copysign", 0.0, plain), whole)
-    return code.select(code.compare("oeq", b, 0), plain, whole)
-
-
-def float_divisions(fmod: Rule) -> dict[f.Function, Rule]:
-    """The rules that follow from a target's exact, truncated remainder."""
-    return {
-        f.FMOD: fmod,
-        f.REM: partial(_remainder, fmod=fmod),
-        f.FLOOR_DIV: partial(_floor_quotient, fmod=fmod),
-    }
-
-
 _FLOAT: dict[f.Function, Rule] = {
     f.ADD: _op("arith.addf"),
     f.SUB: _op("arith.subf"),
     f.MUL: _op("arith.mulf"),
     f.DIV: _op("arith.divf"),
+    **division.float_rules(division.double_fmod),
     f.MAXIMUM: partial(_float_extreme, predicate="ogt"),
     f.MINIMUM: partial(_float_extreme, predicate="olt"),
     f.EQ: _compare("oeq"),
@@ -201,7 +159,7 @@ _FLOAT: dict[f.Function, Rule] = {
     f.ROUNDEVEN: lambda code, x: code.intrinsic("roundeven", x),
 }
 _SINGLE: dict[f.Function, Rule] = _FLOAT | {
-    **float_divisions(_op("arith.remf")),
+    **division.float_rules(_op("arith.remf")),
     f.POW: lambda code, a, b: code.intrinsic("pow", a, b),
     f.ATAN2: vector_math.atan2,
     f.EXP: vector_math.exp,
@@ -221,8 +179,8 @@ _INTEGER: dict[f.Function, Rule] = {
     f.SUB: _op("arith.subi"),
     f.MUL: _op("arith.muli"),
     f.DIV: lambda code, a, b: code.signed_quotient(a, b),
-    f.FMOD: _truncated_remainder,
-    f.REM: partial(_remainder, fmod=_truncated_remainder),
+    f.FMOD: division.signed_fmod,
+    f.REM: partial(division.remainder, fmod=division.signed_fmod),
     f.MAXIMUM: _op("arith.maxsi"),
     f.MINIMUM: _op("arith.minsi"),
     f.AND: _op("arith.andi"),
@@ -240,9 +198,9 @@ _INTEGER: dict[f.Function, Rule] = {
     f.ABS: lambda code, x: code.op("arith.maxsi", x, code.op("arith.subi", 0, x)),
 }
 _UNSIGNED: dict[f.Function, Rule] = _INTEGER | {
-    f.DIV: _unsigned_division("arith.divui"),
-    f.FMOD: _unsigned_division("arith.remui"),
-    f.REM: _unsigned_division("arith.remui"),
+    f.DIV: division.unsigned("arith.divui"),
+    f.FMOD: division.unsigned("arith.remui"),
+    f.REM: division.unsigned("arith.remui"),
     f.MAXIMUM: _op("arith.maxui"),
     f.MINIMUM: _op("arith.minui"),
     f.SHIFT_RIGHT: _op("arith.shrui"),

@@ -12,7 +12,7 @@ from wave_lang.ir import dtypes, ops
 from wave_lang.ir import functions as f
 from wave_lang.ir.dtypes import DataType
 from wave_lang.ir.graph import location_of, op_of, operands_of, type_of
-from wave_lang.targets import arithmetic, vector_math
+from wave_lang.targets import arithmetic, division, vector_math
 from wave_lang.targets.gpu import guards
 from wave_lang.targets.gpu.code import GpuCode
 from wave_lang.targets.gpu.layout import Point, layout_of
@@ -91,7 +91,7 @@ def _fmod(code: GpuCode, a: Value, b: Value) -> Value:
     return code.select(is_less, a, code.op("math.copysign", code.convert("truncf", rest, "f32"), a))
 
 
-_DIVISIONS = arithmetic.float_divisions(_fmod)
+_DIVISIONS = division.float_rules(_fmod)
 
 
 def apply(code: GpuCode, function: f.Function, dtype: DataType, operands: Sequence[Value]) -> Value:
