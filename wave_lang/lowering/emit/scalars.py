@@ -11,9 +11,10 @@ from functools import partial
 
 import torch
 
+from wave_lang.ir import dtypes
 from wave_lang.lowering.emit import doubles
 from wave_lang.lowering.types import element_of
-from wave_lang.targets import vector_math
+from wave_lang.targets import arithmetic, vector_math
 from wave_lang.targets.mlir import Code, Value
 
 Rule = Callable[..., Value]
@@ -24,6 +25,15 @@ def working(dtype: torch.dtype) -> torch.dtype:
     if dtype.is_floating_point:
         return torch.float64 if dtype == torch.float64 else torch.float32
     return torch.int64 if dtype in (torch.int64, torch.uint32) else torch.int32
+
+
+def _narrowed(code: Code, x: Value, target: torch.dtype) -> Value:
+    """IREE emulates bf16 and the 8-bit floats, and drops a `truncf` to them that it can fold."""
+    element, dtype = element_of(target), dtypes.FROM_TORCH.get(target)
+    if dtype is None or dtype in (dtypes.f16, dtypes.f32, dtypes.f64):
+        return code.convert("truncf", x, element)
+    bits = arithmetic.to_memory(code, arithmetic.rounded(code, x, dtype), dtype)
+    return code.convert("bitcast", bits, element)
 
 
 def convert(code: Code, x: Value, source: torch.dtype, target: torch.dtype) -> Value:
@@ -38,7 +48,7 @@ def convert(code: Code, x: Value, source: torch.dtype, target: torch.dtype) -> V
     if target.is_floating_point:
         name = "truncf" if source == torch.float64 else "extf"
         name = name if source.is_floating_point else "sitofp"
-        return code.convert("truncf", code.convert(name, x, element_of(working(target))), element)
+        return _narrowed(code, code.convert(name, x, element_of(working(target))), target)
     if source.is_floating_point:
         source = working(target)
         # Out of range, LLVM's result is poison, and x86's is the lowest integer.
