@@ -25,6 +25,7 @@ from wave_lang.ir.index import Expr
 from wave_lang.language import elementwise, tiles
 from wave_lang.language.elementwise import cast
 from wave_lang.language.memory import read
+from wave_lang.library import statistics
 from wave_lang.library.indexing import at, load
 
 _OPERATORS = (
@@ -52,7 +53,20 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
         lambda x, dtype: x.to(dtypes.to_torch(dtype)).float(),
     ),
 }
-_FOLDS = {"sum": (tiles.sum, torch.sum), "max": (tiles.max, torch.amax)}
+
+
+def _variance(x: Tensor, dim: int, keepdim: bool) -> Tensor:
+    centred = x - x.mean(dim, keepdim=True)
+    return (centred * centred).mean(dim, keepdim)
+
+
+FOLDS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
+    "sum": (tiles.sum, torch.sum),
+    "max": (tiles.max, torch.amax),
+    "mean": (statistics.mean, torch.mean),
+    "norm_mean": (lambda x, dim: statistics.moments(x, dim)[0], torch.mean),
+    "norm_variance": (lambda x, dim: statistics.moments(x, dim)[1], _variance),
+}
 
 
 def _operator(name: str, swap: bool = False) -> Callable[..., Term]:
@@ -151,8 +165,8 @@ class _Evaluator:
                 args = [self.known[y] if isinstance(y, Term) else y for y in x.args]
                 if x.name in _FUNCTIONS:
                     self.known[x] = _FUNCTIONS[x.name][self.side](*args)
-                elif x.name in _FOLDS:
-                    self.known[x] = self.fold(_FOLDS[x.name][self.side], *args)
+                elif x.name in FOLDS:
+                    self.known[x] = self.fold(FOLDS[x.name][self.side], *args)
                 else:
                     self.known[x] = getattr(self, x.name)(*args)
         return self.known[root]

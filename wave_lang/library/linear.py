@@ -16,6 +16,7 @@ from wave_lang.language.memory import read, write
 from wave_lang.language.tiles import mma
 from wave_lang.library.factory import make_operator
 from wave_lang.library.formula import (
+    FOLDS,
     Inputs,
     OnTensors,
     OnTiles,
@@ -36,18 +37,24 @@ class Linear:
     result: Term
     dtype: DataType
 
+    def _are_plain_factors(self, weight: Term) -> bool:
+        """Whether both are whole matrices of one dtype, which need not be widened."""
+        if self.x.name != "input":
+            return False
+        x, y = (self.inputs.tensors[factor.args[0]] for factor in (self.x, weight))
+        return x.dtype == y.dtype and set(x.axes) == {"M", "K"}
+
     def linear(self, out: Any, **given: Any) -> None:
         before = OnTiles(self.inputs, given, "M")
         for part in parts_of(self.x):
-            if part.name in ("sum", "max"):
+            if part.name in FOLDS:
                 before(part)
 
         def product(weight: Term) -> Tile:
             def step(total: Tile) -> Tile:
-                if self.x.name == weight.name == "input":
-                    factors = [read(given[f"x{x.args[0]}"]) for x in (self.x, weight)]
-                    if len({self.inputs.tensors[x.args[0]].dtype for x in (self.x, weight)}) == 1:
-                        return mma(factors[0], factors[1], total)
+                if self._are_plain_factors(weight):
+                    x, y = (read(given[f"x{x.args[0]}"]) for x in (self.x, weight))
+                    return mma(x, y, total)
                 values = OnTiles(self.inputs, given, "M")
                 values.known |= before.known
                 return mma(values.spread(values(self.x), "MK"), values(weight), total)

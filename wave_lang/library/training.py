@@ -16,6 +16,7 @@ from wave_lang.language.memory import read, write
 from wave_lang.library.factory import Declaration, make_operator
 from wave_lang.library.formula import PRODUCT, Input, Inputs, term
 from wave_lang.library.linear import Linear
+from wave_lang.library.statistics import moments
 from wave_lang.torch_ops.gradients import use_kernels
 from wave_lang.torch_ops.operator import KernelOperator
 from wave_lang.torch_ops.public import make_shardable
@@ -102,9 +103,11 @@ def norm_layer(
     def norm(
         x: Any, out: Any, mean: Any, factor: Any, weight: Any = None, bias: Any = None
     ) -> None:
-        middle = tiles.sum(wide(x), dim=N) / N if centres else tiles.register([M], f32, 0.0)
-        row = wide(x) - middle
-        scale = rsqrt(tiles.sum(row * row, dim=N) / N + eps)
+        if centres:
+            middle, squares = moments(wide(x), N)
+        else:
+            middle, squares = tiles.register([M], f32, 0.0), tiles.sum(wide(x) * wide(x), dim=N) / N
+        row, scale = wide(x) - middle, rsqrt(squares + eps)
         y = row * scale * wide(weight) if weight else row * scale
         write(y + wide(bias) if bias else y, out)
         write(middle, mean)

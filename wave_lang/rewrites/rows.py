@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from torch.fx import Node
 
-from wave_lang.library.formula import parts_of
+from wave_lang.library.formula import FOLDS, parts_of
 from wave_lang.library.rows import rows_operator
 from wave_lang.rewrites import regions
 from wave_lang.rewrites.editing import Editor, are_floats, dtype_of, same_sizes, value
@@ -29,7 +29,7 @@ def rewrite_rows(editor: Editor, node: Node) -> None:
         editor.start(last, node)
         with suppress(Unfit):
             root = walker.computed(last, walker.at("MN"))
-            if any(part.name in ("sum", "max") for part in parts_of(root)):
+            if any(part.name in FOLDS for part in parts_of(root)):
                 inputs, nodes, (result,) = walker.finish(editor, [root])
                 sizes = [math.prod(shape[:-count]), math.prod(shape[-count:])]
                 operator = rows_operator(inputs, result, dtype_of(last))

@@ -124,22 +124,32 @@ CHOICES: dict[Any, Callable[..., Any]] = {
 }
 
 
-def variance(fold: Fold, count: int, x: Term, correction: float = 0) -> Term:
-    centred = x - fold("sum", x) / count
-    return fold("sum", centred * centred) / max(count - correction, 0)
+def mean(fold: Fold, count: int, row: Term) -> Term:
+    """It may be subtracted from the row, and then every bit counts. One of squares is a scale."""
+    is_square = row.name == "mul" and row.args[0] is row.args[1]
+    return fold("sum", row) / count if is_square else fold("mean", row)
 
 
-def layer_norm(fold: Fold, count: int, x: Term, weight: Any, bias: Any, eps: float) -> Term:
-    y = (x - fold("sum", x) / count) * rsqrt(variance(fold, count, x) + eps)
+def variance(fold: Fold, count: int, row: Term, correction: float) -> Term:
+    """What the centred row adds up to is the mean's rounding, which is taken out again."""
+    centred = row - fold("mean", row)
+    excess = fold("sum", centred)
+    squares = fold("sum", centred * centred) - excess * (excess / count)
+    return apply("maximum", squares, 0.0) / max(count - correction, 0)
+
+
+def layer_norm(fold: Fold, x: Term, row: Term, weight: Any, bias: Any, eps: float) -> Term:
+    """`x` is one element of the row, here and below."""
+    y = (x - fold("norm_mean", row)) * rsqrt(fold("norm_variance", row) + eps)
     y = y if weight is None else y * weight
     return y if bias is None else y + bias
 
 
-def softmax(fold: Fold, x: Term) -> Term:
-    weights = exp(x - fold("max", x))
-    return weights * (1.0 / fold("sum", weights))
+def softmax(fold: Fold, x: Term, row: Term) -> Term:
+    row_max = fold("max", row)
+    return exp(x - row_max) * (1.0 / fold("sum", exp(row - row_max)))
 
 
-def log_softmax(fold: Fold, x: Term) -> Term:
-    lowered = x - fold("max", x)
-    return lowered - apply("log", fold("sum", exp(lowered)))
+def log_softmax(fold: Fold, x: Term, row: Term) -> Term:
+    row_max = fold("max", row)
+    return x - row_max - apply("log", fold("sum", exp(row - row_max)))

@@ -47,7 +47,10 @@ class Unfit(Exception):
 
 
 class Walker:
-    """`dims` has, for each of the kernel's dimensions, the sizes of the axes that it joins."""
+    """`dims` has, for each of the kernel's dimensions, the sizes of the axes that it joins.
+
+    If there is a `fold`, the kernel can take statistics along that dimension, of the rows `M`.
+    """
 
     def __init__(self, dims: Mapping[str, Sequence[Any]], fold: str = "") -> None:
         self.dims, self.fold = dims, fold
@@ -185,7 +188,8 @@ class Walker:
         outer, length = at[: len(shape) - count], index.product(shape[-count:])
         if not self.fold or length != self.extent(self.fold):
             raise Unfit
-        if index.variables_in(outer) & index.variables_in(self.at(self.fold)):
+        # A kernel has one statistic for each of its rows, however well other sizes agree.
+        if not index.variables_in(outer) <= index.variables_in(self.at("M")):
             raise Unfit
         along = reshaped(self.at(self.fold), self._axes[self.fold], shape[-count:], self.extents)
         row = self.operand(x, (*outer, *along))
@@ -196,19 +200,16 @@ class Walker:
         if node.target == aten.var.correction:
             correction = given["correction"]
             return terms.variance(fold, length.offset, row, 1 if correction is None else correction)
+        if node.target == aten.mean.dim:
+            return terms.mean(fold, length.offset, row)
         if node.target in regions.STATISTICS:
-            total = fold("max" if node.target == aten.amax.default else "sum", row)
-            return total / length.offset if node.target == aten.mean.dim else total
+            return fold("max" if node.target == aten.amax.default else "sum", row)
         own = self.operand(x, at)
-
-        def fold_row(name: str, of: Term) -> Term:
-            return fold(name, _replaced(of, {own: row}))
-
         if node.target != aten.layer_norm.default:
             is_plain = node.target == aten._softmax.default
-            return (terms.softmax if is_plain else terms.log_softmax)(fold_row, own)
+            return (terms.softmax if is_plain else terms.log_softmax)(fold, own, row)
         weight, bias = (given[k] and self.operand(given[k], at) for k in ("weight", "bias"))
-        return terms.layer_norm(fold_row, length.offset, own, weight, bias, given["eps"])
+        return terms.layer_norm(fold, own, row, weight, bias, given["eps"])
 
     def _dense_orders(self, flat: Expr, total: Expr) -> Iterator[tuple[str, ...]]:
         used = [x for x in self.dims if flat.variables & index.variables_in(self.at(x))]
