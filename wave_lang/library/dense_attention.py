@@ -9,7 +9,7 @@ from typing import Any
 import sympy
 import torch
 
-from wave_lang.errors import UnsupportedError
+from wave_lang.errors import OptionError, UnsupportedError
 from wave_lang.frontend.annotations import ExactLayout
 from wave_lang.frontend.constraints import TilingConstraint, WaveConstraint, WorkgroupConstraint
 from wave_lang.frontend.symbols import IndexExpr, get_workgroup_symbol
@@ -21,6 +21,7 @@ from wave_lang.language.kernel import WaveKernel
 from wave_lang.language.memory import read, write
 from wave_lang.language.tiles import self_index
 from wave_lang.library import flash
+from wave_lang.library.arguments import check_counts
 from wave_lang.library.factory import (
     Dims,
     any_length,
@@ -62,7 +63,12 @@ class DenseAttention:
     """Takes the scores, and those parameters by keyword."""
     waves: int = 4
 
+    def __post_init__(self) -> None:
+        check_counts(num_waves=self.waves)
+
     def kernel(self) -> WaveKernel:
+        if self.window == 0:
+            raise OptionError("sliding_window_size is 0", "give at least 1, or -1 for no window")
         if self.window > 0 and not self.is_causal:
             raise UnsupportedError("a sliding window needs causal attention", "pass is_causal=True")
         batch = [dim for dim in self.q[:-1] if dim != self.queries]
@@ -129,12 +135,21 @@ class DenseAttention:
         return TilingConstraint(self.keys, step, iters=last - first, start=first * step)
 
 
-def relative_bias(table: Any, queries: IndexExpr, keys: IndexExpr, reach: int) -> Tile:
+def relative_bias(
+    table: Any,
+    queries: IndexExpr,
+    keys: IndexExpr,
+    reach: int,
+    first_query: IndexExpr | None = None,
+) -> Tile:
     """T5's: `table[d]` for a key that is `d < reach` before its query, else `table[reach]`."""
     distance = self_index(queries, i32) - self_index(keys, i32)
+    if first_query is not None:
+        distance += first_query
     position = select((distance >= 0) & (distance < reach), distance, reach)
     return load(table, [queries, keys], {keys: position})
 
 
 def bias_table(keys: IndexExpr, reach: int) -> Any:
+    check_counts(0, max_rpe_context_length=reach)
     return any_length([keys], f32, ExactLayout([reach + 1]))

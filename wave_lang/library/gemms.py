@@ -27,6 +27,7 @@ from wave_lang.language.loops import iterate
 from wave_lang.language.memory import read, write
 from wave_lang.language.packed import bitcast, scaled_mma
 from wave_lang.language.tiles import broadcast, mma, register, scalar
+from wave_lang.library.arguments import check_counts
 from wave_lang.library.factory import (
     Subs,
     any_length,
@@ -87,8 +88,7 @@ class Gemm:
         for name, (sizes, count) in lengths.items():
             if not isinstance(sizes, Sequence) or len(sizes) != count:
                 raise OptionError(f"{name} is {sizes!r}", f"give {', '.join('MNK'[:count])}")
-        if self.splits is not None and self.splits < 1:
-            raise OptionError(f"num_splits is {self.splits}", "give at least 1")
+        check_counts(num_splits=self.splits, threads_per_wave=self.threads_per_wave)
 
     def subs(self, dynamic: Sequence[IndexExpr] = ()) -> Subs:
         sizes, tiles = (dict(zip((M, N, K), x, strict=True)) for x in (self.shape, self.tiles))
@@ -134,6 +134,7 @@ class Gemm:
 
     def persistent(self, workgroups: int, group: int = 1, workspace: bool = False) -> WaveKernel:
         """Each of a fixed number of workgroups takes whole tiles in turn."""
+        check_counts(group_size_m=group)
         tile, top, left = sym.TILE, sym.TOP, sym.LEFT
         count = sympy.ceiling(M / block(M)) * sympy.ceiling(N / block(N))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,13 +19,15 @@ from wave_lang.frontend.constraints import (
 )
 from wave_lang.frontend.symbols import IndexExpr, get_workgroup_symbol, sym
 from wave_lang.frontend.tracer import Tile
-from wave_lang.ir.dtypes import DataType, i8, i32
-from wave_lang.language.control import conditional, set_symbol
+from wave_lang.ir.dtypes import DataType, i8, i32, i64
+from wave_lang.language.control import set_symbol
 from wave_lang.language.elementwise import minimum
 from wave_lang.language.kernel import WaveKernel
+from wave_lang.language.loops import iterate
 from wave_lang.language.memory import read
-from wave_lang.language.tiles import self_index
+from wave_lang.language.tiles import scalar, self_index
 from wave_lang.library import flash
+from wave_lang.library.arguments import check_counts, check_shape, scale_or_default
 from wave_lang.library.dense_attention import bias_table, relative_bias
 from wave_lang.library.factory import (
     Subs,
@@ -40,6 +43,8 @@ from wave_lang.library.indexing import at, load, store
 from wave_lang.library.shapes import D_KV, D_Q, H_KV, N_KV, N_Q, AttentionShape, H
 
 S, FIRST, LONGEST = sym.S, sym.FIRST_TOKEN, sym.MAX_EXTEND_SEQ_LEN
+SKIPPED, LENGTH = sym.SKIPPED_QUERIES, sym.SEQUENCE_LENGTH
+"""How many of its sequence's queries come before the grid's first, and how many it has."""
 Shape = Sequence[int]
 
 
@@ -56,6 +61,13 @@ class RaggedAttention:
     size_dtype: DataType
     waves: int = 4
 
+    def __post_init__(self) -> None:
+        shape = self.shape
+        check_counts(num_waves=self.waves)
+        check_shape("q_shape", self.q_shape, [0, shape.num_query_heads, shape.head_size])
+        tokens = self.q_shape[0] if isinstance(self.q_shape[0], int) else 0
+        check_shape("o_shape", self.o_shape, [tokens, shape.num_query_heads, shape.head_size_kv])
+
     def subs(self, queries: int = 64) -> Subs:
         shape = self.shape
         sizes = {H: shape.num_query_heads, H_KV: shape.num_kv_heads}
@@ -71,6 +83,9 @@ class RaggedAttention:
     def _first_query(self) -> IndexExpr:
         return get_workgroup_symbol(0) * self._query_tile
 
+    def _query_tiles(self, longest: IndexExpr) -> IndexExpr:
+        return sympy.Max(sympy.ceiling(longest / self._query_tile), 1)
+
     def _tokens(self) -> dict[str, Any]:
         return {
             "q": any_length([N_Q, H, D_Q], self.dtype, self.q_shape),
@@ -78,6 +93,9 @@ class RaggedAttention:
         }
 
     def _keys_and_values(self, k: str, v: str, k_shape: Shape, v_shape: Shape) -> dict[str, Any]:
+        shape = self.shape
+        check_shape(f"{k}_shape", k_shape, [0, shape.num_kv_heads, shape.head_size])
+        check_shape(f"{v}_shape", v_shape, [0, shape.num_kv_heads, shape.head_size_kv])
         return {
             k: any_length([N_KV, H_KV, D_Q], self.dtype, k_shape, staged=True),
             v: any_length([N_KV, H_KV, D_KV], self.dtype, v_shape, staged=True),
@@ -87,9 +105,7 @@ class RaggedAttention:
         self, body: Callable[..., None], inputs: dict[str, Any], longest: Any, sequences: Any
     ) -> WaveKernel:
         constraints: list[Constraint] = [
-            WorkgroupConstraint(
-                N_Q, self._query_tile, 0, iters=sympy.ceiling(longest / self._query_tile)
-            ),
+            WorkgroupConstraint(N_Q, self._query_tile, 0, iters=self._query_tiles(longest)),
             WorkgroupConstraint(D_KV, block(D_KV), 1),
             WorkgroupConstraint(H, block(H), 2),
             WorkgroupConstraint(S, block(S), 3, iters=sequences),
@@ -106,18 +122,25 @@ class RaggedAttention:
         c: Any,
         first: Tile,
         length: Tile,
+        longest: IndexExpr,
         attend: Callable[[flash.Softmax, Tile], flash.Softmax],
     ) -> None:
-        """`attend(softmax, queries)` takes a tile of the sequence's queries through its keys."""
-        set_symbol(FIRST, first)
-        set_symbol(N_Q, length)
-        tokens = {N_Q: FIRST + at(N_Q)}
+        """`attend(softmax, queries)` takes a tile of the sequence's queries through its keys.
 
-        @conditional(length > self._first_query)
-        def has_queries() -> None:
+        The grid covers the `longest` sequence that was announced, and sweeps a longer one again.
+        """
+        set_symbol(FIRST, first)
+        set_symbol(LENGTH, length)
+        tokens = {N_Q: FIRST + SKIPPED + at(N_Q)}
+
+        @iterate(SKIPPED, [], start=0, condition=SKIPPED + self._first_query < LENGTH)
+        def sweep() -> None:
+            set_symbol(N_Q, scalar(LENGTH - SKIPPED, i64))
             queries = load(q, [H, N_Q, D_Q], tokens)
             softmax = attend(flash.Softmax.begin([H, N_Q], D_KV), queries)
             store(softmax.result(), c, [H, N_Q, D_KV], tokens)
+            covered = self._query_tiles(longest) * self._query_tile
+            set_symbol(SKIPPED, scalar(SKIPPED + covered, i64))
 
     def _through(
         self,
@@ -148,9 +171,8 @@ class RaggedAttention:
             q: Any, k: Any, v: Any, offsets: Any, sequence_lengths: Any, c: Any
         ) -> None:
             length = read(sequence_lengths)
-            self._sequence(
-                q, c, read(offsets), length, lambda s, x: self._through(s, x, (k, v), length)
-            )
+            attend = functools.partial(self._through, keys_and_values=(k, v), count=length)
+            self._sequence(q, c, read(offsets), length, sym.MAX_SEQ_LEN, attend)
 
         sizes = dict.fromkeys(["offsets", "sequence_lengths"], plain([S], self.size_dtype))
         return self._kernel(prefill_attention, sizes, sym.MAX_SEQ_LEN, S)
@@ -165,7 +187,7 @@ class RaggedAttention:
         reach: int | None = None,
     ) -> WaveKernel:
         """New tokens see their sequence's cached ones, and then each other."""
-        scale = scale or self.shape.head_size**-0.5
+        scale = scale_or_default(scale, self.shape.head_size)
 
         def span(pointers: Any) -> tuple[Tile, Tile]:
             first = read(pointers)
@@ -185,24 +207,26 @@ class RaggedAttention:
                 scores = flash.scaled_to_bits(products, scale, cap)
                 if not has_mask:
                     return scores
-                place = sym.FIRST_MASK + at(N_Q) * (sym.CACHED + N_Q) + earlier_keys + at(N_KV)
+                row = sym.FIRST_MASK + (SKIPPED + at(N_Q)) * (sym.CACHED + LENGTH)
+                place = row + earlier_keys + at(N_KV)
                 is_seen = load(more["custom_mask"], [N_Q, N_KV], {sym.MASK_LEN: place}) != 0
                 return flash.hidden_unless(is_seen, scores)
 
             def new_scores(products: Tile) -> Tile:
                 scores = any_scores(products, sym.CACHED)
                 if reach is not None:
-                    scores += relative_bias(more["rpe"], N_Q, N_KV, reach) * flash.LOG2E
-                is_past = self_index(N_KV, i32) <= self_index(N_Q, i32)
+                    scores += relative_bias(more["rpe"], N_Q, N_KV, reach, SKIPPED) * flash.LOG2E
+                is_past = self_index(N_KV, i32) <= self_index(N_Q, i32) + SKIPPED
                 return flash.hidden_unless(is_past, scores) if is_causal else scores
 
             def attend(softmax: flash.Softmax, queries: Tile) -> flash.Softmax:
                 caches = more["k_cache"], more["v_cache"]
                 softmax = self._through(softmax, queries, caches, cached, cached_token, any_scores)
-                seen = minimum(new, self._first_query + self._query_tile) if is_causal else new
+                end = SKIPPED + self._first_query + self._query_tile
+                seen = minimum(new, end) if is_causal else new
                 return self._through(softmax, queries, (k, v), seen, adjust=new_scores)
 
-            self._sequence(q, c, first, new, attend)
+            self._sequence(q, c, first, new, LONGEST, attend)
 
         inputs = {
             **self._keys_and_values("k_cache", "v_cache", *cache_shapes),

@@ -17,6 +17,7 @@ from wave_lang.library.training import linear_layer
 from wave_lang.torch_ops.operator import KernelOperator
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_SCALES = ("input_scale", "weight_scale")
 
 
 class _Linear(torch.nn.Module):
@@ -85,22 +86,42 @@ class WaveQuantLinear(_Linear):
         super().__init__(in_features, out_features, bias, device, dtype)
         for name in sorted({"weight_scale", "input_scale", "qdtype"} - quant_params.keys()):
             raise OptionError(f"quant_params has no {name!r}", "add it")
+        for name, value in quant_params.items():
+            _check_quant_param(name, value)
         self.qdtype = quant_params["qdtype"]
         if torch_dtype_to_wave(self.qdtype) not in EIGHT_BIT[:4]:
             raise OptionError(f"qdtype is {self.qdtype}", "use one such as torch.float8_e4m3fnuz")
-        self.input_scale, self.weight_scale = (
-            _scale(quant_params, name) for name in ("input_scale", "weight_scale")
-        )
-        self._scales = self.input_scale.item(), self.weight_scale.item()
+        self.input_scale, self.weight_scale = (quant_params[name] for name in _SCALES)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A scale is a constant of the kernel, so it is also kept as a number."""
+        if name in _SCALES:
+            value = _scale(name, value)
+            super().__setattr__(f"_{name}", value.item())
+        super().__setattr__(name, value)
 
     def _operator(self, dtype: DataType) -> KernelOperator:
+        scales = (getattr(self, f"_{name}") for name in _SCALES)
         return quantized_linear_operator(
-            dtype, torch_dtype_to_wave(self.qdtype), *self._scales, self.bias is not None
+            dtype, torch_dtype_to_wave(self.qdtype), *scales, self.bias is not None
         )
 
 
-def _scale(quant_params: Mapping[str, Any], name: str) -> Tensor:
-    scale = torch.as_tensor(quant_params[name]).detach().clone()
+def _check_quant_param(name: str, value: Any) -> None:
+    """Brevitas's other entries may only say what is so anyway."""
+    if name in (*_SCALES, "qdtype"):
+        return
+    is_single = name.endswith("_shape") and math.prod(value) == 1
+    is_symmetric = name.endswith(("_zp", "_zero_point")) and not torch.as_tensor(value).any()
+    if not is_single and not is_symmetric:
+        raise OptionError(
+            f"quant_params has {name!r}: {value!r}, which WaveQuantLinear cannot honour",
+            "quantise with one scale for each whole tensor and no zero point, and leave it out",
+        )
+
+
+def _scale(name: str, value: Any) -> Tensor:
+    scale = torch.as_tensor(value).detach().clone()
     if scale.numel() != 1 or not 0 < scale.item() < math.inf:
         raise OptionError(f"{name} is {scale}", "give one positive scale for the whole tensor")
     return scale

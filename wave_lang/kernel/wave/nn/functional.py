@@ -81,7 +81,7 @@ def wave_sdpa(
     """With a window, each query sees itself and that many earlier keys."""
     inputs = query, key, value
     trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
-    if trains and sliding_window_size <= 0 and all(getattr(x, "ndim", 0) > 1 for x in inputs):
+    if trains and sliding_window_size < 0 and all(getattr(x, "ndim", 0) > 1 for x in inputs):
         values = value.mT if is_v_transposed else value
         return scaled_dot_product_attention(
             query.float(), key.float(), values.float(), is_causal=is_causal

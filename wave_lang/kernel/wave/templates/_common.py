@@ -14,6 +14,7 @@ from wave_lang.frontend.symbols import sym
 from wave_lang.kernel.wave.utils.general_utils import get_default_scheduling_params
 from wave_lang.language.kernel import WaveKernel
 from wave_lang.library import flash
+from wave_lang.library.arguments import scale_or_default
 from wave_lang.library.dense_attention import DenseAttention
 from wave_lang.library.factory import Subs, settings
 from wave_lang.library.gemms import Gemm
@@ -37,6 +38,12 @@ def dense_template(
     form: DenseAttention, shape: AttentionShape, batch: Subs, dynamic: Sequence[Any], keys: int = 64
 ) -> Template:
     """`batch` sizes the dimensions that the shape does not. `keys` is their tile."""
+    if not form.shared_heads and shape.num_kv_heads not in (None, shape.num_query_heads):
+        raise OptionError(
+            f"num_kv_heads is {shape.num_kv_heads}, but this template has keys and values "
+            f"for each of its {shape.num_query_heads} query heads",
+            "make them equal, or use get_gqa_bshd_attention_kernel",
+        )
     (depth,) = set(form.c) - set(form.q)
     sizes = {form.queries: shape.query_seq_len, form.keys: shape.kv_seq_len}
     sizes |= {form.q[-1]: shape.head_size, depth: shape.head_size_kv, **batch}
@@ -69,7 +76,7 @@ def grouped_query(
         queries=N_Q,
         keys=N_KV,
         mma_type=mfma_variant,
-        bits_per_product=(scale or shape.head_size**-0.5) * flash.LOG2E,
+        bits_per_product=scale_or_default(scale, shape.head_size) * flash.LOG2E,
         is_causal=is_causal,
         shared_heads={H_KV: at(H) // group},
     )

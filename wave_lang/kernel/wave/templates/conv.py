@@ -6,6 +6,7 @@ from wave_lang.errors import OptionError
 from wave_lang.frontend.symbols import SHARED_ADDRESS_SPACE, IndexSymbol, sym
 from wave_lang.ir.dtypes import DataType
 from wave_lang.language.kernel import WaveKernel
+from wave_lang.library.arguments import check_counts
 from wave_lang.library.convolution import convolution_kernel
 from wave_lang.library.factory import Subs, settings
 
@@ -37,6 +38,8 @@ def get_igemm_conv2d(
             f"a {hf} by {wf} filter cannot cross a {h} by {w} image in steps of {stride}",
             "give a stride of at least 1, and a filter that fits",
         )
+    check_counts(block_m=block_m, block_n=block_n, block_k=block_k)
+    check_counts(ratio_m=ratio_m, ratio_n=ratio_n)
     sizes = {sym.N: n, sym.H: h, sym.W: w, sym.C: c, sym.HF: hf, sym.WF: wf, sym.NF: nf}
     tiles = {sym.M: block_m or 64, sym.N: block_n or 128, sym.K: block_k or 32}
     kernel = convolution_kernel(

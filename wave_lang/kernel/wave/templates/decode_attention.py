@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import sympy
+
 from wave_lang.ir.dtypes import f16, f32
 from wave_lang.kernel.wave.templates._common import (
     K1,
@@ -33,12 +35,12 @@ def get_decode_attention_kernels(
     """For the shape (B, M, N, K1, K2): both kernels, their `subs`, their dynamic symbols, and U.
 
     Call `phase_0(q, k, v, logits, logits_max)`, then `phase_1(logits, logits_max, output)`.
-    `q` comes scaled to bits, and `v` transposed.
+    `q` comes scaled to bits, and `v` transposed. With dynamic sizes, U may be any number above 0.
     """
     form = SplitAttention([B, M], K2, K1, N, mfma_variant)
 
     def phase_0(**tensors: Any) -> None:
-        form.choose_keys(0, K2, _SPLIT)
+        form.choose_keys(0, K2, sympy.Max(_SPLIT, sympy.ceiling(K2 / U)))
         form.split(**tensors)
 
     logits, logits_max = plain([U, B, N, M], f32), plain([U, B, M], f32)

@@ -15,6 +15,7 @@ from wave_lang.kernel.wave.templates._common import (
     Template,
     gemm_template,
 )
+from wave_lang.library.arguments import check_counts
 from wave_lang.library.gemms import Gemm
 
 __all__ = ["get_dist_gemm_kernel"]
@@ -29,6 +30,7 @@ def get_dist_gemm_kernel(
     device_n: int = 1,
 ) -> Template:
     """`kernel(a, b, c)` for the shape (M, N, K)."""
+    check_counts(device_m=device_m, device_n=device_n)
     devices = [DeviceConstraint(M, M / device_m, 0), DeviceConstraint(N, N / device_n, 1)]
     form = Gemm(shape, mfma_variant, dtype=torch_dtype_to_wave(dtype), more=devices)
     return gemm_template(form, dynamic_dims)

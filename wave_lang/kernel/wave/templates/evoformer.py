@@ -35,7 +35,10 @@ def get_evoformer_kernel(
     mfma_variant: Any,
     datatype: DataType,
 ) -> tuple[WaveKernel, Subs]:
-    """`kernel(q, k, v, mask, bias, c)`. Each pair is a size and its tile. Scores are in bits."""
+    """`kernel(q, k, v, mask, bias, c)`. Scores are in bits.
+
+    Each pair is a size and its tile. That of `head_dim` is a hint, as one tile holds it whole.
+    """
     BN, H = sym.BN, sym.H
     form = DenseAttention(
         q=[B, BN, M, H, K1],

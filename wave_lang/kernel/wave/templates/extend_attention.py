@@ -36,7 +36,8 @@ def get_extend_attention_kernel(
     use_custom_mask: bool = False,
 ) -> Template:
     """`kernel(q, k, v, k_cache, v_cache, qo_indptr, kv_indptr, kv_indices, [custom_mask,
-    mask_offsets,] longest, c)`, where `longest` is the most new tokens that a sequence has.
+    mask_offsets,] longest, c)`, where `longest`, the most new tokens that a sequence has, sizes the
+    grid. A longer sequence takes turns.
     """
     shapes, dtypes = (q_shape, k_shape, v_shape, o_shape), (input_dtype, output_dtype, size_dtype)
     form = ragged_form(shape, mfma_variant, shapes, dtypes, num_waves)

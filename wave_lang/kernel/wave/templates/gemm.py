@@ -15,6 +15,7 @@ from wave_lang.kernel.wave.templates._common import (
     gemm_template,
 )
 from wave_lang.language.kernel import WaveKernel
+from wave_lang.library.arguments import check_counts
 from wave_lang.library.factory import Subs
 from wave_lang.library.gemms import Gemm
 
@@ -43,7 +44,8 @@ def get_gemm_kernel(
     waves_per_block: Sequence[int] | None = None,
     n_service_waves: int = 0,
 ) -> Template:
-    """`kernel(a, b, c)` for the shape (M, N, K)."""
+    """`kernel(a, b, c)` for the shape (M, N, K). `n_service_waves` is a hint."""
+    check_counts(0, n_service_waves=n_service_waves)
     form = _gemm(shape, mfma_variant, threads_per_wave, block_shape, waves_per_block, dtype)
     return gemm_template(form, dynamic_dims)
 
@@ -125,6 +127,7 @@ def get_persistent_reordering_kernel(
     chunk_size: int = 2,
 ) -> tuple[WaveKernel, Subs]:
     """The same, finishing `group_size_m` rows of tiles at a time. The last two are hints."""
+    check_counts(num_ctas=num_ctas, num_xcds=num_xcds, chunk_size=chunk_size)
     form = _gemm(
         shape, mfma_variant, threads_per_wave, block_shape or _LARGE_TILES, waves_per_block
     )
@@ -139,6 +142,7 @@ def get_streamk_gemm_kernel(
     num_ctas: int | None = None,
 ) -> tuple[WaveKernel, Subs]:
     """`kernel(a, b, partial_buffer, lock_buffer, c)`. No tile is split, so both are left alone."""
+    check_counts(num_ctas=num_ctas)
     form = _gemm(shape, mfma_variant, threads_per_wave, block_shape or _LARGE_TILES, None)
     subs = form.subs() | {sym.NUM_CTAS_SK_TILES: 1}
     return form.persistent(num_ctas or _WORKGROUPS, workspace=True), subs
@@ -153,4 +157,5 @@ def get_hybrid_streamk_gemm_kernel(
     streamk_tiles: int | None = None,
 ) -> tuple[WaveKernel, Subs]:
     """The same. `streamk_tiles` is a hint."""
+    check_counts(0, streamk_tiles=streamk_tiles)
     return get_streamk_gemm_kernel(shape, mfma_variant, threads_per_wave, block_shape, num_ctas)

@@ -12,6 +12,7 @@ from wave_lang.kernel.wave.templates._common import (
 )
 from wave_lang.language.kernel import WaveKernel
 from wave_lang.library import flash
+from wave_lang.library.arguments import check_counts, check_shape, scale_or_default
 from wave_lang.library.factory import Subs, any_length, plain, settings, tensor
 from wave_lang.library.shapes import D_KV, D_Q, H_KV, H_Q, N_KV, AttentionShape
 from wave_lang.library.split_attention import (
@@ -34,7 +35,12 @@ def get_gqa_decode_attention_kernels(
     layer_scaling: float | None = None,
 ) -> tuple[WaveKernel, WaveKernel, Subs, Subs]:
     """Call `phase_0(q, k, v, logits, logits_max)`, then `phase_1(logits, logits_max, output)`."""
-    adjust = functools.partial(flash.scaled_to_bits, scale=layer_scaling or shape.head_size**-0.5)
+    check_counts(num_kv_splits=num_kv_splits)
+    rows = shape.num_seqs or 0, shape.kv_seq_len or 0, shape.num_kv_heads
+    check_shape("k_shape", k_shape, [*rows, shape.head_size], free=2)
+    check_shape("v_shape", v_shape, [*rows, shape.head_size_kv], free=2)
+    scale = scale_or_default(layer_scaling, shape.head_size)
+    adjust = functools.partial(flash.scaled_to_bits, scale=scale)
     form = SplitAttention(
         [B, H_KV, GROUP], N_KV, D_Q, D_KV, mfma_variant, adjust, {H_Q: grouped_heads(H_KV)}
     )

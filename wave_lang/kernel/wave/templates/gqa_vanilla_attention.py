@@ -33,15 +33,19 @@ def get_gqa_bshd_attention_kernel(
     v_scale: float = 1.0,
     use_fp8: bool = False,
 ) -> Template:
-    """`kernel(q, k, v, c)` on `[num_seqs, tokens, heads, depth]`. The three scales are for fp8."""
+    """`kernel(q, k, v, c)` on `[num_seqs, tokens, heads, depth]`.
+
+    Each input comes divided by its scale.
+    """
+    form = grouped_query(shape, mfma_variant, layer_scaling, is_causal)
     form = replace(
-        grouped_query(shape, mfma_variant, layer_scaling, is_causal),
+        form,
+        bits_per_product=form.bits_per_product * q_scale * k_scale,
+        value_scale=v_scale,
+        quantized=f8e4m3fnuz if use_fp8 else None,
         dtype=torch_dtype_to_wave(input_dtype),
         output_dtype=torch_dtype_to_wave(output_dtype),
         window=sliding_window_size,
     )
-    if use_fp8:
-        bits = form.bits_per_product * q_scale * k_scale
-        form = replace(form, bits_per_product=bits, quantized=f8e4m3fnuz, value_scale=v_scale)
     batch = {B: shape.num_seqs, H: shape.num_query_heads, H_KV: shape.num_kv_heads}
     return dense_template(form, shape, batch, [], keys=32 if use_fp8 else 64)

@@ -19,6 +19,7 @@ from wave_lang.kernel.wave.templates._common import (
 from wave_lang.language.kernel import WaveKernel
 from wave_lang.language.memory import read
 from wave_lang.library import flash
+from wave_lang.library.arguments import check_counts, scale_or_default
 from wave_lang.library.factory import Subs, any_length, plain, settings, tensor
 from wave_lang.library.indexing import at, load
 from wave_lang.library.split_attention import (
@@ -69,9 +70,9 @@ def get_paged_decode_attention_kernels(
     `kv_indices[request_indices[s] : request_indices[s + 1]]`.
     """
     S, BH, N_KV = sym.S, sym.BH, sym.N_KV
-    adjust = functools.partial(
-        flash.scaled_to_bits, scale=layer_scaling or shape.head_size**-0.5, cap=logit_cap
-    )
+    check_counts(num_kv_splits=num_kv_splits)
+    scale = scale_or_default(layer_scaling, shape.head_size)
+    adjust = functools.partial(flash.scaled_to_bits, scale=scale, cap=logit_cap)
     form = SplitAttention([S, BH, GROUP], K2, K1, N, mfma_variant, adjust, {B: grouped_heads(BH)})
 
     def phase_0(request_indices: Any, kv_indices: Any, **tensors: Any) -> None:

@@ -29,7 +29,7 @@ def get_prefill_attention_kernel(
 ) -> tuple[WaveKernel, Subs]:
     """`kernel(q, k, v, offsets, sequence_lengths, c)` on `[tokens, heads, depth]`.
 
-    `q` comes scaled to bits. No sequence may be longer than `shape.max_seq_len`.
+    `q` comes scaled to bits. `shape.max_seq_len` sizes the grid, and a longer sequence takes turns.
     """
     shapes, dtypes = (q_shape, k_shape, v_shape, o_shape), (input_dtype, output_dtype, size_dtype)
     form = ragged_form(shape, mfma_variant, shapes, dtypes)

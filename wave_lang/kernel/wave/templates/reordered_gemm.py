@@ -12,6 +12,7 @@ from wave_lang.kernel.wave.templates._common import (
     gemm_template,
 )
 from wave_lang.language.kernel import WaveKernel
+from wave_lang.library.arguments import check_counts
 from wave_lang.library.factory import Subs
 from wave_lang.library.gemms import Gemm, grouped_workgroups
 
@@ -31,6 +32,7 @@ def get_reordered_matmul(
     output_dtype: torch.dtype = torch.float32,
 ) -> tuple[WaveKernel, Subs]:
     """`kernel(a, b, c)` computes `c = a @ b.T`."""
+    check_counts(group_m_size=group_m_size)
     form = Gemm(
         (m_size, n_size, k_size),
         mfma_variant,

@@ -20,6 +20,7 @@ from wave_lang.kernel.wave.templates._common import (
 )
 from wave_lang.language.memory import read
 from wave_lang.library import flash
+from wave_lang.library.arguments import scale_or_default
 from wave_lang.library.dense_attention import DenseAttention
 from wave_lang.library.factory import plain
 from wave_lang.library.shapes import AttentionShape
@@ -42,7 +43,7 @@ def get_vanilla_attention_kernel(
     form = single_head(
         mfma_variant,
         v=[B, N, K2] if is_v_transposed else [B, K2, N],
-        bits_per_product=(scale or shape.head_size**-0.5) * flash.LOG2E,
+        bits_per_product=scale_or_default(scale, shape.head_size) * flash.LOG2E,
         is_causal=is_causal,
         window=sliding_window_size,
     )

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import logging
 import math
 import os
+import statistics
 import timeit
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,11 +17,13 @@ from typing import Any
 import torch
 
 from wave_lang._files import replacing
-from wave_lang.compiler.options import SchedulingType
+from wave_lang.compiler.options import SchedulingType, WaveCompileOptions
 from wave_lang.errors import OptionError
 from wave_lang.frontend.symbols import sym
 from wave_lang.kernel.wave.templates.vanilla_attention import get_vanilla_attention_kernel
+from wave_lang.language.compiled import wave_compile
 from wave_lang.language.tuner import Trial, tune
+from wave_lang.library.arguments import check_counts
 from wave_lang.library.shapes import AttentionShape
 
 __all__ = [
@@ -34,7 +38,7 @@ __all__ = [
 
 @dataclass
 class AttentionConfig:
-    """The tuner chooses its own numbers of runs, and the CPU has no schedule."""
+    """The numbers of runs are for timing the choice. The CPU takes the schedule as a hint."""
 
     batch_size: int
     num_heads: int
@@ -77,16 +81,32 @@ def measure_with_rpd(
     output_filename: str | None = None,
     config: AttentionConfig,
 ) -> TimingResult:
-    """By the clock, on CPU tensors. No trace is written."""
+    """By the clock, on CPU tensors. The file gets each run, in the JSON of Chrome's traces."""
     if num_iterations < 1 or any(getattr(x, "is_cuda", False) for x in args):
         raise OptionError(
             "there is nothing on the CPU to time", "pass CPU tensors, and 1 or more runs"
         )
     for _ in range(num_warmup):
         kernel_fn(*args)
-    seconds = timeit.timeit(lambda: kernel_fn(*args), number=num_iterations) / num_iterations
-    sizes = config.batch_size, config.num_heads, config.seq_len_q, config.seq_len_k, config.head_dim
-    return TimingResult(seconds * 1e3, calculate_throughput(*sizes, seconds))
+    times = timeit.repeat(lambda: kernel_fn(*args), number=1, repeat=num_iterations)
+    if output_filename is not None:
+        starts = itertools.accumulate(times, initial=0.0)
+        events = [
+            {"name": "kernel", "ph": "X", "pid": 0, "tid": 0, "ts": start * 1e6, "dur": own * 1e6}
+            for start, own in zip(starts, times, strict=False)
+        ]
+        _write(Path(output_filename), {"traceEvents": events})
+    seconds = statistics.fmean(times)
+    sizes = config.batch_size, config.num_heads, config.seq_len_q, config.seq_len_k
+    depths = config.head_dim, config.head_dim_kv
+    throughput = statistics.fmean(calculate_throughput(*sizes, x, seconds) for x in depths)
+    return TimingResult(seconds * 1e3, throughput, output_filename)
+
+
+def _write(path: Path, data: Any) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as draft:
+        draft.write_text(json.dumps(data, indent=2, default=str) + "\n")
 
 
 class TuningLogger:
@@ -96,11 +116,6 @@ class TuningLogger:
         self.logger, self.schedules_dir = logger, Path(schedules_dir)
         self.best_latency, self.best_iteration, self.current_iteration = math.inf, -1, 0
         self.history: list[dict[str, Any]] = []
-
-    def _write(self, path: Path, data: Any) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as draft:
-            draft.write_text(json.dumps(data, indent=2, default=str) + "\n")
 
     def log_iteration(
         self, iteration: int, schedule: Mapping[Any, Any], latency: float, is_improvement: bool
@@ -117,13 +132,13 @@ class TuningLogger:
         if is_improvement:
             self.best_latency, self.best_iteration = latency, iteration
         chosen = {str(key): value for key, value in schedule.items()}
-        self._write(
+        _write(
             self.schedules_dir / f"schedule_{iteration:04d}.json", {**record, "schedule": chosen}
         )
         self.logger.info("candidate %d takes %.2f us", iteration, latency * 1e6)
 
     def log_summary(self) -> None:
-        self._write(self.schedules_dir.parent / "tuning_history.json", self.history)
+        _write(self.schedules_dir.parent / "tuning_history.json", self.history)
         self.logger.info("the best of %d takes %.2f us", len(self.history), self.best_latency * 1e6)
 
 
@@ -131,14 +146,19 @@ def tune_attention(
     config: AttentionConfig, *, seconds: float = 60, logger: TuningLogger | None = None
 ) -> tuple[dict[str, Any], float]:
     """The choice, and its time in seconds. Later compiles of the template use it."""
+    check_counts(0, num_warmup=config.num_warmup)
+    check_counts(num_iterations=config.num_iterations)
     heads, queries, keys = config.batch_size * config.num_heads, config.seq_len_q, config.seq_len_k
     shape = AttentionShape(
         heads, heads, config.head_dim, config.head_dim_kv, query_seq_len=queries, kv_seq_len=keys
     )
-    kernel, subs, _ = get_vanilla_attention_kernel(shape, config.mfma_variant, config.dynamic_dims)
+    kernel, subs, dynamic = get_vanilla_attention_kernel(
+        shape, config.mfma_variant, config.dynamic_dims
+    )
     random = torch.Generator().manual_seed(config.random_seed or 0)
     sizes = (queries, config.head_dim), (keys, config.head_dim), (keys, config.head_dim_kv)
     inputs = [torch.randn(heads, *size, generator=random).half() for size in sizes]
+    inputs.append(torch.zeros(heads, queries, config.head_dim_kv))
 
     def log(trial: Trial) -> None:
         assert logger is not None
@@ -148,7 +168,6 @@ def tune_attention(
     result = tune(
         kernel,
         *inputs,
-        torch.zeros(heads, queries, config.head_dim_kv),
         subs=subs,
         space={sym.BLOCK_K2: [32, 64, 128, 256]},
         seconds=seconds,
@@ -156,4 +175,14 @@ def tune_attention(
     )
     if logger:
         logger.log_summary()
-    return dict(result.choice), result.seconds
+    options = WaveCompileOptions(
+        subs=subs, dynamic_symbols=dynamic, schedule=config.enable_scheduling, target="cpu"
+    )
+    timed = measure_with_rpd(
+        wave_compile(options, kernel),
+        *inputs,
+        num_warmup=config.num_warmup,
+        num_iterations=config.num_iterations,
+        config=config,
+    )
+    return dict(result.choice), timed.latency_ms / 1e3
