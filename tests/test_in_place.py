@@ -137,6 +137,18 @@ def test_a_users_tile_that_holds_both_places_is_not_made_smaller():
     same(x, CASES["two writes"][1](x))
 
 
+def test_a_later_step_overwrites_an_earlier_one(target):
+    @tkw.wave([tkw.TilingConstraint(K, 1)])
+    def smear(x: MATRIX):
+        @tkw.iterate(K, init_args=[])
+        def steps():
+            step = tkw.self_index(K, tkl.i32)
+            write(tkw.cast(step, tkl.f32), x, i, j + given * 100, step, dims=(M, H))
+
+    build(smear, target, {M: 2, N: 4700, H: 4500, K: 3})(x := torch.zeros(2, 4700))
+    same(x, (torch.arange(4700) // 100).clamp(max=2).float().expand_as(x))
+
+
 def test_an_axis_that_cannot_be_cut_cannot_be_dynamic():
     with pytest.raises(errors.ConstraintError, match="since x is written at one place along N"):
         build(kernel_of(rotate), dynamic=[M, N])

@@ -34,6 +34,8 @@ class _Place:
     writes: bool
     combiner: str | None
     """An atomic's function. Atomics that share one may come in any order."""
+    loops: tuple[str | None, ...]
+    """For a plain write, the axis of each loop around it, or None for a while loop."""
 
 
 def dependent_dims(graph: fx.Graph, dims: Collection[str]) -> dict[str, str]:
@@ -44,7 +46,8 @@ def dependent_dims(graph: fx.Graph, dims: Collection[str]) -> dict[str, str]:
         if len(places) > _MOST_PLACES:
             found |= dict.fromkeys(wanted, memory)
             continue
-        for first, second in _conflicts(places):
+        repeated = ((place, place) for place in places if wanted and _overwrites_itself(place))
+        for first, second in itertools.chain(_conflicts(places), repeated):
             if wanted and (same := _same_coordinates(first, second)) is not None:
                 found |= dict.fromkeys(wanted - same, memory)
                 wanted &= same
@@ -77,20 +80,26 @@ def _conflicts(places: Sequence[_Place]) -> Iterator[tuple[_Place, _Place]]:
             yield first, second
 
 
+def _overwrites_itself(place: _Place) -> bool:
+    """Whether one step of a loop may write where another has."""
+    same = _same_coordinates(place, place) if place.loops else None
+    return same is not None and not same.issuperset(place.loops)
+
+
 def _is_own_axis(dim: str, places: Sequence[_Place]) -> bool:
     axes = zip(*(place.index for place in places), strict=True)
     return any(set(axis) == {ops.coordinate(dim)} for axis in axes)
 
 
 def _places(graph: fx.Graph, loop: ops.Iterate | None = None) -> dict[str, list[_Place]]:
-    """In program order, for each memory that is stored to and has more than one access."""
+    """In program order, for each memory that is stored to, and is accessed more than once."""
     nodes = dict(walk_nested(graph))
     changed = {name for node in graph.nodes for name in op_of(node).writes if not is_hidden(name)}
     accesses: dict[str, list[tuple[fx.Node, ops.Access]]] = {}
     for node in nodes:
         if isinstance(op := op_of(node), ops.Access) and op.memory in changed:
             accesses.setdefault(op.memory, []).append((node, op))
-    accesses = {memory: own for memory, own in accesses.items() if len(own) > 1}
+    accesses = {memory: own for memory, own in accesses.items() if len(own) > 1 or nodes[own[0][0]]}
     if not accesses:
         return {}
     values = _Values(nodes, changed, loop)
@@ -106,6 +115,7 @@ class _Values:
         changed: set[str],
         loop: ops.Iterate | None,
     ) -> None:
+        self.around = nodes
         self.first: dict[fx.Node, fx.Node] = {}
         """The first node that has the same value."""
         self.numbers: dict[fx.Node, int] = {}
@@ -140,8 +150,10 @@ class _Values:
                 varying[name] = None if operand in self.stepping else type_of(operand).dims
         op = op.substitute(named)
         combiner = op.name if isinstance(op, ops.Atomic) and not op.volatile else None
+        around = map(op_of, self.around[node] if isinstance(op, ops.Write) else ())
+        loops = tuple(getattr(x, "axis", None) for x in around if isinstance(x, ops.Loop))
         return _Place(
-            op.index, op.bounds, op.dims, tuple(varying.items()), bool(op.writes), combiner
+            op.index, op.bounds, op.dims, tuple(varying.items()), bool(op.writes), combiner, loops
         )
 
 
