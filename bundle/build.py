@@ -28,7 +28,7 @@ sys.path.append(str(ROOT / "tests"))
 import hopper_cases  # noqa: E402
 from template_cases import CASES, OURS, Library  # noqa: E402
 
-TARGETS = ["gfx942", "gfx950", "gfx1201", "sm_80", "sm_90", "sm_90a"]
+TARGETS = ["gfx942", "gfx950", "gfx1201", "sm_80", "sm_86", "sm_90", "sm_90a"]
 MMA = MMAType.F32_16x16x16_F16
 # Tiles, waves and copies of each shared tile. The runner reports each, and then the best.
 GEMM_TILINGS = [

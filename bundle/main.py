@@ -103,15 +103,14 @@ def main():
     args = parser.parse_args()
     if (target := args.target or drivers.visible_target()) is None:
         sys.exit("PyTorch sees no GPU that there is a target for")
-    targets = [target]
-    if not args.target and "sm_90a" in drivers.targets_for(torch.cuda.current_device()):
-        targets.append("sm_90a")
+    fitting = [target] if args.target else drivers.targets_for(torch.cuda.current_device())
     with tempfile.TemporaryDirectory() as name, zipfile.ZipFile(Path(__file__).parent) as archive:
         archive.extractall(name, [x for x in archive.namelist() if x.startswith("data/")])
         folder = Path(name, "data")
-        if not (built := [x for x in targets if any(folder.glob(f"*.{x}"))]):
+        if not (built := [x for x in fitting if any(folder.glob(f"*.{x}"))]):
             sys.exit(f"the bundle has nothing for {target}; build it with --targets {target}")
-        failures = sum(run_target(folder, x, args.rounds) for x in built)
+        targets = [x for x in built if x in (built[0], "sm_90a")]
+        failures = sum(run_target(folder, x, args.rounds) for x in targets)
     sys.exit(bool(failures))
 
 

@@ -249,7 +249,11 @@ def test_a_launch_on_hopper_passes_tensor_maps(card, is_saved, tmp_path):
 
 @pytest.mark.parametrize(
     ("capability", "targets"),
-    [((8, 9), "sm_80"), ((9, 0), "sm_90 sm_80 sm_90a"), ((10, 0), "sm_90 sm_80")],
+    [
+        ((8, 0), "sm_80"),
+        ((9, 0), "sm_90 sm_80 sm_89 sm_86 sm_90a"),
+        ((10, 0), "sm_90 sm_80 sm_89 sm_86"),
+    ],
 )
 def test_hoppers_code_runs_only_there_and_is_never_the_default(capability, targets, monkeypatch):
     found = SimpleNamespace(major=capability[0], minor=capability[1])

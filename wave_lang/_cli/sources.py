@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.export import Dim, ExportedProgram
 
 from wave_lang.aot import _pt2
-from wave_lang.aot._program import capture
+from wave_lang.aot._capture import capture
 from wave_lang.aot.fx_programs import _entry
 from wave_lang.errors import ExportError, LoadError
 

@@ -116,12 +116,13 @@ def _add_file(index: Any, path: Path, access: Access, what: str) -> None:
             data = memoryview(mmap.mmap(file.fileno(), 0, access=mode))
         else:
             data = memoryview(bytearray(file.read()))
+    magic = bytes(data[:4])
     try:
-        if data[:4] == b"IRPA":
+        if magic == b"IRPA":
             _check_irpa(data, what)
             runtime.add_archive(index, data, access.writable)
             return
-        if data[:4] == b"GGUF":
+        if magic == b"GGUF":
             from wave_lang.aot import _gguf
 
             entries = list(_gguf.entries(path, data, what))

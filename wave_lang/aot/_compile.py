@@ -12,7 +12,7 @@ from wave_lang.aot._kernels import expand_kernels, layers_of, mark_kernels
 from wave_lang.aot._lowering import lower_operations, refusal
 from wave_lang.aot._signature import ATTRIBUTE, LAYERS, Signature
 from wave_lang.aot._target import Target, choose, executable_target
-from wave_lang.bindings import deployment
+from wave_lang.bindings import deployment, launch_limits
 from wave_lang.bindings.copies import insert_copies
 from wave_lang.bindings.module import Module, reflect
 from wave_lang.bindings.substitution import set_kernels_aside
@@ -93,18 +93,21 @@ def compile_module(module: Module, target: Target, output: Path) -> None:
         if "cpu" in target.facts and (only := executable_target(target.flags)):
             flags += set_kernels_aside(module, only, folder)
         try:
-            _run_iree(module, flags, Path(folder, "model.mlirbc"), output)
+            _run_iree(module, target, flags, Path(folder, "model.mlirbc"), output)
         except CompileError as error:
             if "was killed" in error.problem:
                 raise
             raise refusal(module, is_certain=False) or error from None
 
 
-def _run_iree(module: Module, flags: list[str], source: Path, output: Path) -> None:
+def _run_iree(module: Module, target: Target, flags: list[str], source: Path, output: Path) -> None:
+    is_limited = target.facts.get("driver") in launch_limits.DRIVERS
+    run = launch_limits.compile_for_driver if is_limited else compile_file
+
     def attempt() -> None:
         with source.open("wb") as file:
             module.write(file)
-        compile_file(output, source, flags, "the model")
+        run(output, source, flags, "the model")
 
     try:
         attempt()

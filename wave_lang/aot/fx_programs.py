@@ -141,7 +141,8 @@ class FxProgramsBuilder(FxPrograms):
         arg_device: Mapping[int, DeviceAffinity] | None = None,
     ) -> Any:
         """Capture `f(root_module, ...)`, and return its program. It also serves as a decorator."""
-        from wave_lang.aot._program import capture
+        from wave_lang.aot._capture import capture
+        from wave_lang.aot._failures import explained
         from wave_lang.rewrites.model import decomposed
 
         if f is None:
@@ -153,7 +154,8 @@ class FxProgramsBuilder(FxPrograms):
         if name in self.programs:
             raise OptionError(f"there is a program named '{name}' already", "pass another name=")
         program = capture(_entry(self.root_module, f), args, kwargs, dynamic_shapes, strict)
-        program = decomposed(program, current_aot_decompositions())
+        with explained("the model cannot be exported"):
+            program = decomposed(program, current_aot_decompositions())
         self.programs[name] = ExportTargetDef(program, arg_device=arg_device)
         return program
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import tempfile
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from wave_lang._files import scratch_folder
 from wave_lang._location import LocationCaptureLevel
 from wave_lang.compiler import cache, iree_compile
 from wave_lang.compiler.binary import mismatches
@@ -192,10 +193,35 @@ def compile_binary(
     return binary
 
 
+def _is_aligned(binary: GpuBinary) -> bool:
+    """Whether it takes only tensors that begin on a multiple of `VECTOR_BYTES`."""
+    known = index.variables_in(list(map(index.from_data, binary.zeros)))
+    return sum(name.endswith(".address") for name in known) == len(binary.tensors)
+
+
+def _unaligned_intermediates(text: str, flags: list[str], what: str) -> dict[str, bytes]:
+    """IREE tells LLVM that every pointer is aligned, and LLVM then joins accesses into wide ones.
+
+    So that claim is taken out midway. What is true of a tensor is still said at each access.
+    """
+    phase = "executable-targets"
+    translated = iree_compile.vmfb_of(text, [*flags, f"--compile-to={phase}"], what).decode()
+    with scratch_folder() as folder:
+        dump = [
+            f"--iree-hal-dump-executable-{x}-to={folder}" for x in ("intermediates", "binaries")
+        ]
+        rest = [*flags, *dump, f"--compile-from={phase}", "--compile-to=hal"]
+        iree_compile.vmfb_of(re.sub(r"llvm\.align = 16 : i32(, )?", "", translated), rest, what)
+        return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
 def intermediates_of(binary: GpuBinary) -> dict[str, bytes]:
     gpu = gpu_named(binary.target)
     text = gpu.in_module(without_host(binary.mlir))
-    files = iree_compile.intermediates_of(text, gpu.iree_flags, binary.symbol, "binaries")
+    if gpu.vendor == "vulkan" or _is_aligned(binary):
+        files = iree_compile.intermediates_of(text, gpu.iree_flags, binary.symbol, "binaries")
+    else:
+        files = _unaligned_intermediates(text, gpu.iree_flags, binary.symbol)
     for name in (name for name in files if binary.maps and name.endswith(".ptx")):
         files[name] = with_map_parameters(files[name].decode(), len(binary.maps)).encode()
     return files
@@ -209,7 +235,7 @@ def assembled(binary: GpuBinary) -> GpuBinary:
             files[x] for x in ((".rocmasm", ".hsaco") if gpu.vendor == "amd" else (".ptx",) * 2)
         )
         return replace(binary, isa=isa.decode(), image=image)
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         flags = [*gpu.iree_flags, f"--iree-hal-dump-executable-intermediates-to={folder}"]
         output, text = Path(folder, "kernel.vmfb"), gpu.in_module(_with_launcher(binary))
         iree_compile.compile_to(output, text.encode(), flags, binary.symbol)

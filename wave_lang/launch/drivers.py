@@ -16,7 +16,10 @@ import torch
 from wave_lang.errors import LaunchError
 
 _MOST_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+_NO_MEMORY = 2  # the status, of both drivers
 _AMD = ("gfx942", "gfx950", "gfx1201")
+_NVIDIA = {"sm_120": (12, 0), "sm_90": (9, 0), "sm_89": (8, 9), "sm_86": (8, 6), "sm_80": (8, 0)}
+_LITTLE_SHARED = ("sm_86", "sm_89", "sm_120")  # 99 KiB for a workgroup
 _UNSIGNED = {1: 0, 2: 1, 4: 2, 8: 4}  # CUtensorMapDataType, by size
 _SWIZZLES = {32: 1, 64: 2, 128: 3}  # CUtensorMapSwizzle
 _L2_128_BYTES = 2  # CUtensorMapL2promotion
@@ -29,9 +32,11 @@ def targets_for(index: int) -> tuple[str, ...]:
     found = torch.cuda.get_device_properties(index)
     if torch.version.hip:
         return tuple(name for name in _AMD if name == found.gcnArchName.partition(":")[0])
-    if (found.major, found.minor) == (9, 0):
-        return "sm_90", "sm_80", "sm_90a"
-    return ("sm_90", "sm_80")[found.major < 9 :] if found.major >= 8 else ()
+    capability = found.major, found.minor
+    targets = [name for name, least in _NVIDIA.items() if capability >= least]
+    has_little_shared = capability in ((8, 6), (8, 8), (8, 9)) or found.major >= 12
+    targets.sort(key=lambda name: (name in _LITTLE_SHARED) != has_little_shared)
+    return (*targets, "sm_90a") if capability == (9, 0) else tuple(targets)
 
 
 def visible_target() -> str | None:
@@ -92,14 +97,25 @@ class Function:
             self._call("ModuleLoadData", ctypes.byref(module), image + b"\0")
             self._call("ModuleGetFunction", ctypes.byref(self._handle), module, symbol.encode())
             if self._shared_bytes > 48 << 10:
-                self._call("FuncSetAttribute", self._handle, _MOST_DYNAMIC_SHARED, shared_bytes)
+                self._allow_shared(target)
+
+    def _allow_shared(self, target: str) -> None:
+        if self._library.cuFuncSetAttribute(self._handle, _MOST_DYNAMIC_SHARED, self._shared_bytes):
+            raise LaunchError(
+                f"{self._symbol} was compiled for {target}, and needs {self._shared_bytes:,} bytes "
+                "of shared memory, which this card does not allow",
+                "leave the target out, or name the card's own",
+            )
 
     def _call(self, name: str, *arguments: Any) -> None:
         name = ("hip" if self._is_amd else "cu") + name
         if status := getattr(self._library, name)(*arguments):
             raise LaunchError(
-                f"{name} failed for {self._symbol} with status {status}",
-                "check that the driver is recent, and that the tiles fit this card's shared memory",
+                f"{name} failed for {self._symbol} with status {status}"
+                + ": the GPU ran out of memory" * (status == _NO_MEMORY),
+                "free some of its memory"
+                if status == _NO_MEMORY
+                else "check that the driver is recent",
             )
 
     @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import errno
 import functools
@@ -21,6 +22,7 @@ from torch import Tensor
 
 from wave_lang.errors import ArgumentError, LaunchError, WaveError
 from wave_lang.launch import vmfb
+from wave_lang.launch.cuda_context import PrimaryContext
 
 CPU = "local-task"
 FAULTS = (ValueError, RuntimeError, IndexError)
@@ -28,7 +30,9 @@ FAULTS = (ValueError, RuntimeError, IndexError)
 FAILURES = (*FAULTS, MemoryError, OSError)
 """Those, and how Python says that it is out of memory."""
 # The bindings give a status only as text: its place in IREE's source, its code, and a message.
-_STATUS = re.compile(r"\b([A-Z][A-Z_]{3,})(?:; |$)(.*?)(?:; while |; \n|\n|$)")
+_STATUS = re.compile(
+    r"(?:^|: )([A-Z][A-Z_]{3,})(?=;|$)(?:; (?!while )(.*?))?(?:; while |;? ?\n|;? ?$)"
+)
 _REFUSALS = ("INVALID_ARGUMENT", "FAILED_PRECONDITION", "OUT_OF_RANGE")
 _NO_MEMORY = re.compile(r"can't allocate memory|out.of.(\w+.)?memory", re.IGNORECASE)
 _SPIN_MICROSECONDS = 300  # for which a worker stays awake between dispatches
@@ -73,17 +77,22 @@ def bytes_of(tensor: Tensor) -> np.ndarray[Any, Any]:
 
 
 class Device:
-    def __init__(self, hal: Any, driver: str) -> None:
+    def __init__(self, hal: Any, driver: str, number: int = 0) -> None:
         self.hal, self.driver, self._is_hosted = hal, driver, driver.startswith("local")
+        self.current = (
+            PrimaryContext(number).current if driver == "cuda" else contextlib.nullcontext
+        )
+        """Makes the device this thread's, for a block."""
 
     def take(self, tensor: Tensor) -> Any:
         """A buffer view with a copy of the tensor."""
-        buffer = self.hal.allocator.allocate_buffer_copy(
-            int(rt.MemoryType.DEVICE_LOCAL) | int(rt.MemoryType.HOST_VISIBLE) * self._is_hosted,
-            int(rt.BufferUsage.DEFAULT) | int(rt.BufferUsage.MAPPING) * self._is_hosted,
-            self.hal,
-            bytes_of(tensor) if tensor.numel() else np.zeros(1, np.uint8),
-        )
+        with self.current():
+            buffer = self.hal.allocator.allocate_buffer_copy(
+                int(rt.MemoryType.DEVICE_LOCAL) | int(rt.MemoryType.HOST_VISIBLE) * self._is_hosted,
+                int(rt.BufferUsage.DEFAULT) | int(rt.BufferUsage.MAPPING) * self._is_hosted,
+                self.hal,
+                bytes_of(tensor) if tensor.numel() else np.zeros(1, np.uint8),
+            )
         element = getattr(rt.HalElementType, _ELEMENT_TYPES[tensor.dtype])
         return rt.HalBufferView(buffer, list(tensor.shape), element)
 
@@ -92,7 +101,8 @@ class Device:
         result = torch.empty(view.shape, dtype=dtype or _DTYPES[int(view.element_type)])
         if result.numel():
             raw = bytes_of(result)
-            source = view if self._is_hosted else self._staged(view.get_buffer())
+            with self.current():
+                source = view if self._is_hosted else self._staged(view.get_buffer())
             raw[:] = source.map().asarray(raw.shape, raw.dtype)
         return result
 
@@ -120,15 +130,16 @@ class Device:
 
     def invoke(self, context: Any, function: Any, given: Any, found: Any, is_async: bool) -> None:
         """An asynchronous function takes two more arguments: fences to wait for and to signal."""
-        if not is_async:
+        with self.current():
+            if not is_async:
+                context.invoke(function, given, found)
+                return
+            timeline = self.hal.create_semaphore(0)
+            done = rt.HalFence.create_at(timeline, 1)
+            given.push_ref(rt.HalFence.create_at(timeline, 0))
+            given.push_ref(done)
             context.invoke(function, given, found)
-            return
-        timeline = self.hal.create_semaphore(0)
-        done = rt.HalFence.create_at(timeline, 1)
-        given.push_ref(rt.HalFence.create_at(timeline, 0))
-        given.push_ref(done)
-        context.invoke(function, given, found)
-        done.wait()
+            done.wait()
 
 
 def tool(name: str) -> Path:
@@ -166,14 +177,14 @@ def device_for(driver: str, scratch_bytes: int = 0, number: int = 0) -> Device:
         return device
     try:
         found = rt._binding.create_hal_driver(driver)
-        device = Device(found.create_device(found.query_available_devices()[number]), driver)
+        hal = found.create_device(found.query_available_devices()[number])
     except FAULTS as error:
         cure = "install the GPU's driver"
         raise LaunchError(
             f"there is no {driver} device: {reason(error)}",
             f"{cure}, or Debian's mesa-vulkan-drivers" if driver == "vulkan" else cure,
         ) from None
-    OPEN[os.getpid(), driver, number] = device
+    device = OPEN[os.getpid(), driver, number] = Device(hal, driver, number)
     return device
 
 
@@ -184,12 +195,19 @@ class OutOfMemoryError(LaunchError, MemoryError):
 def _status(error: Exception) -> tuple[str, str]:
     """IREE's code, if the error is one of its own, and the message."""
     if found := _STATUS.search(str(error)):
-        return found[1], found[2].rstrip("; ") or found[1].lower().replace("_", " ")
+        return found[1], found[2] or ""
     return "", str(error).partition("\n")[0]
 
 
 def reason(error: Exception) -> str:
-    return _status(error)[1]
+    code, message = _status(error)
+    return message or f"the driver reports {code.lower().replace('_', ' ')}"
+
+
+def _is_refusal(error: Exception) -> bool:
+    """A guard or a check of the arguments says what it found, in words that are not a driver's."""
+    code, message = _status(error)
+    return code in _REFUSALS and bool(message) and not re.match("(CUDA|HIP) ", message)
 
 
 def check_memory(error: Exception, what: str) -> None:
@@ -197,7 +215,7 @@ def check_memory(error: Exception, what: str) -> None:
     code, message = _status(error)
     is_pythons = isinstance(error, MemoryError) or getattr(error, "errno", 0) == errno.ENOMEM
     is_allocation = code == "RESOURCE_EXHAUSTED" and "alloc" in message
-    is_others = code not in _REFUSALS and _NO_MEMORY.search(str(error))
+    is_others = not _is_refusal(error) and _NO_MEMORY.search(str(error))
     if not isinstance(error, WaveError) and (is_pythons or is_allocation or is_others):
         raise OutOfMemoryError(
             f"{what} ran out of memory", "free some, or use smaller arguments or weights"
@@ -209,11 +227,10 @@ def call_error(error: Exception, what: str) -> WaveError:
     if isinstance(error, WaveError):
         return error
     check_memory(error, what)
-    code, message = _status(error)
-    if code in _REFUSALS:
-        return ArgumentError(f"{what} refused its arguments: {message}")
+    if _is_refusal(error):
+        return ArgumentError(f"{what} refused its arguments: {reason(error)}")
     return LaunchError(
-        f"{what} failed while it ran: {message}",
+        f"{what} failed while it ran: {reason(error)}",
         "load it again; if it still fails, compile it on this machine, for this device",
     )
 
@@ -295,11 +312,13 @@ class Context:
     def __init__(self, module: Any, device: Device, providers: Sequence[Any] = ()) -> None:
         self.module, self.device, self.process = module, device, os.getpid()
         self._lock = threading.Lock()
+        self._random = {name.removesuffix("$async") for name in reflections(module, vmfb.IS_RANDOM)}
         modules = [hal_module(device), module]
         if providers:
             modules.insert(1, rt.create_io_parameters_module(instance(), *providers))
         try:
-            self._context = rt.VmContext(instance(), modules)
+            with device.current():
+                self._context = rt.VmContext(instance(), modules)
         except FAULTS as error:
             check_memory(error, "starting the module")
             if device.driver.startswith("local"):
@@ -308,6 +327,13 @@ class Context:
                 f"the {device.driver} device refuses the code: {reason(error)}",
                 "compile it on this machine, for this device",
             ) from None
+
+    def _seed(self) -> None:
+        """From PyTorch's generator, so that `manual_seed` repeats a call."""
+        seed = rt.VmVariantList(1)
+        seed.push_int(int(torch.empty((), dtype=torch.int64, device="cpu").random_()))
+        function = self.module.lookup_function(vmfb.SET_SEED)
+        self.device.invoke(self._context, function, seed, rt.VmVariantList(0), is_async=False)
 
     def call(
         self,
@@ -335,7 +361,15 @@ class Context:
         function = self.module.lookup_function(name)
         is_async = name.endswith("$async") if is_async is None else is_async
         with self._lock:
-            self.device.invoke(self._context, function, given, found, is_async)
+            if name.removesuffix("$async") in self._random:
+                self._seed()
+            try:
+                self.device.invoke(self._context, function, given, found, is_async)
+            except FAULTS as error:
+                if not _is_refusal(error):  # a GPU's queue may never work again
+                    for key in [key for key, device in OPEN.items() if device is self.device]:
+                        OPEN.pop(key, None)
+                raise
             # A result may be a view of a global, which the next call changes.
             results: list[Any] = []
             for i in range(len(found)):

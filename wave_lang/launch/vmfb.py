@@ -12,6 +12,9 @@ from pathlib import Path
 
 from wave_lang.errors import LoadError
 
+IS_RANDOM = "wave_lang.is_random"
+"""A reflection attribute of a function that draws numbers, from the seed that `SET_SEED` takes."""
+SET_SEED = "__set_seed"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # its signature, and the sizes of the fields that follow
 _ALIGNMENT = 64
 

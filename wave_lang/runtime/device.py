@@ -43,15 +43,23 @@ class DeviceState:
     ) -> None:
         if not isinstance(driver, str):
             raise OptionError(f"the driver is {driver!r}", 'give its name, such as "local-task"')
+        for name, value in _.items():
+            if value is not None and not (name == "vm_instance" and value is get_vm_instance()):
+                raise OptionError(f"DeviceState cannot honour {name}", "leave it out")
         is_hosted = driver.startswith(("local", "vulkan"))
         self.driver_name, self.instance = driver, get_vm_instance()
         self.torch_device = torch_device or torch.device("cpu" if is_hosted else "cuda:0")
-        self._given = device and runtime.Device(device, driver)
+        self._given = device and runtime.Device(device, driver, self.torch_device.index or 0)
 
     @staticmethod
     def from_uri(uri: str) -> DeviceState:
         driver, _, number = uri.partition("://")
         is_gpu = driver in ("cuda", "hip") and number.isdecimal()
+        if not is_gpu and number not in ("", "0"):
+            raise OptionError(
+                f"the device {uri} cannot be chosen",
+                f'write "{driver}" for the first, or a number after cuda:// or hip://',
+            )
         return DeviceState(
             driver=driver, torch_device=torch.device("cuda", int(number)) if is_gpu else None
         )

@@ -58,6 +58,9 @@ def dispatch(
             code.variables.update(
                 zip(map(str, map(buffer.actual_size, range(len(sizes)))), sizes, strict=True)
             )
+    zeros = {name: tensors[name] for name in results if name in zeroed and name not in inputs}
+    copied = dict(list(zeros.items())[1:])
+    tensors |= {name: code.own_copy(x) for name, x in copied.items()}
 
     scalars = {p.word: inputs[p.name] for p in kernel.parameters if isinstance(p, Scalar)}
     constants: list[Value] = []
@@ -70,6 +73,10 @@ def dispatch(
     found = code.dispatch(
         executable.symbol, workgroups, constants, operands, [tensors[name] for name in results]
     )
+    found = [
+        code.without_last_row(x, copied[name]) if name in copied else x
+        for name, x in zip(results, found, strict=True)
+    ]
     if kernel.assertions:
         _require_clear(code, kernel, found.pop())
     return found

@@ -38,11 +38,32 @@ class HostCode(Code):
     def new_tensor(
         self, shape: tuple[int | None, ...], element: str, sizes: Sequence[Value], zeroed: bool
     ) -> TensorValue:
+        """Unlike two `flow.tensor.empty`, two allocations are never taken for one."""
         like = TensorValue("", shape, element)
-        how = f"splat {self.constant(0, element)}" if zeroed else "empty"
+        how = f"splat {self.constant(0, element)}" if zeroed else "alloca"
         return self.tensor(
             f"flow.tensor.{how} : {like.type}{self._sizes(like, sizes)}", shape, element
         )
+
+    def own_copy(self, x: TensorValue) -> TensorValue:
+        """IREE merges equal tensors, and gives a dispatch one buffer for all its uses of one.
+
+        It would also drop a plain copy. So this has a row more, which `without_last_row` cuts off.
+        """
+        sizes = [self.tensor_size(x, axis) for axis in range(len(x.shape))]
+        sizes[0] = self.op("arith.addi", sizes[0], self.index(1))
+        room = self.new_tensor((None, *x.shape[1:]), x.element, sizes, zeroed=False)
+        corner = listed([self.index(0)] * len(x.shape))
+        types = f"{x.type}{self._sizes(x)} -> {room.name} as {room.type}{self._sizes(room, sizes)}"
+        text = f"flow.tensor.update {x.name}, {room.name}[{corner}] : {types}"
+        return self.tensor(text, room.shape, x.element)
+
+    def without_last_row(self, x: TensorValue, like: TensorValue) -> TensorValue:
+        sizes = [self.tensor_size(like, axis) for axis in range(len(like.shape))]
+        corner = listed([self.index(0)] * len(sizes))
+        types = f"{x.type}{self._sizes(x)} -> {like.type}{self._sizes(like)}"
+        text = f"flow.tensor.slice {x.name}[{corner} for {listed(sizes)}] : {types}"
+        return self.tensor(text, like.shape, x.element)
 
     def reshape(
         self, x: TensorValue, shape: tuple[int | None, ...], sizes: Sequence[Value]

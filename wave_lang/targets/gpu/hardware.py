@@ -154,6 +154,9 @@ class Gpu:
     @property
     def _inline_target(self) -> tuple[str, str, str, str, str] | None:
         return {
+            "sm_86": ("cuda", "cuda", "cuda-nvptx-fb", "sm_86", "+ptx76"),
+            "sm_89": ("cuda", "cuda", "cuda-nvptx-fb", "sm_89", "+ptx78"),
+            "sm_120": ("cuda", "cuda", "cuda-nvptx-fb", "sm_120", "+ptx87"),
             "sm_90": ("cuda", "cuda", "cuda-nvptx-fb", "sm_90", "+ptx80"),
             "sm_90a": ("cuda", "cuda", "cuda-nvptx-fb", "sm_90a", "+ptx80"),
             "vulkan": (
@@ -177,7 +180,7 @@ class Gpu:
 
     @property
     def device_targets(self) -> str | None:
-        """The module's `hal.device.targets`, where no flag of IREE's names this GPU."""
+        """The module's `hal.device.targets`, where no flag of IREE's has this GPU's limits."""
         if self._inline_target is None:
             return None
         device, backend, form, arch, features = self._inline_target
@@ -228,6 +231,7 @@ _GPUS = (
     Gpu("sm_80", "nvidia", 32, 163 << 10, _AMPERE, (4, 8, 16)),
     _SM_90,
     replace(_SM_90, name="sm_90a", group_instructions=_WGMMA, copies_boxes=True),
+    *(replace(_SM_90, name=x, shared_bytes=99 << 10) for x in ("sm_86", "sm_89", "sm_120")),
     Gpu("vulkan", "vulkan", 32, 32 << 10, words=16),
 )
 GPUS = {gpu.name: gpu for gpu in _GPUS}
