@@ -207,4 +207,4 @@ class Function(torch.nn.Module):
 
 def compiled(model, *args, shapes=None):
     exported = aot.export(model.eval(), args=args, dynamic_shapes=shapes and (shapes,))
-    return aot.load(exported.compile(None).map_memory())
+    return aot.load(exported.compile(None, verify=False).map_memory())

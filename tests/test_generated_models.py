@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import Function, close
+from sampling import seeds
 from test_rewrites import WithPlainBodies, rewritten
 from torch import nn
 from torch.export import Dim
@@ -76,7 +77,7 @@ class Maker:
         return self.random.choice(choices)()
 
 
-@pytest.mark.parametrize("seed", range(COUNT))
+@pytest.mark.parametrize("seed", seeds(COUNT))
 @pytest.mark.sampled(3)
 def test_generated_model(seed):
     def forward(linear, convolution, depthwise, x, pool):
@@ -90,4 +91,8 @@ def test_generated_model(seed):
     args = torch.randn(1 if seed % 3 == 0 else 2, 4, 6, 6), torch.randn(200)
     program = rewritten(model, args, ({0: Dim.AUTO}, None) if seed % 3 == 1 else None)
     close(WithPlainBodies(program.module(check_guards=False)).run(*args), model(*args), 1e-3)
-    close(aot.load(aot.export(program).compile(None).map_memory())(*args), model(*args), 1e-3)
+    close(
+        aot.load(aot.export(program).compile(None, verify=False).map_memory())(*args),
+        model(*args),
+        1e-3,
+    )

@@ -14,9 +14,11 @@ from torch.export import ExportedProgram
 
 from wave_lang._tensors import identity_of
 from wave_lang.aot._abstract import Abstract, AbstractScalar, abstractify
+from wave_lang.aot._failures import explained
 from wave_lang.aot._program import Program, prepare
 from wave_lang.aot._signature import ATTRIBUTE, Signature
 from wave_lang.aot._traced import type_of
+from wave_lang.aot._verify import Evidence
 from wave_lang.aot.support.ir_utils import GlobalAttributes, ModuleBuilderOptions
 from wave_lang.aot.tensor_traits import (
     DeviceAffinity,
@@ -45,10 +47,12 @@ class ModuleBuilder:
         self._module, self._options = module, options
         self.module_op, self.context = module.operation, module.operation.context
         self._importer = Importer(module, self._constant)
+        self._evidence = Evidence(options.weight_dtype == torch.int8)
         self._plain_bodies: dict[tuple[object, ...], str] = {}
 
     def _prepare(self, program: ExportedProgram, table: Mapping[Any, Any] | None = None) -> Program:
-        return prepare(program, table, self._options.weight_dtype == torch.int8)
+        with explained("the model cannot be exported"):
+            return prepare(program, table, self._evidence.quantises)
 
     def _inside(self) -> Any:
         return inside(body_of(self.module_op))
@@ -66,22 +70,33 @@ class ModuleBuilder:
                 more["stream.affinity"] = building.promise(device.ordinal, device.queues)
             if how.uninitialized:
                 initial = f"#util.uninitialized : {kind}"
+                self._evidence.obstacle = "it has a global that is uninitialized"
             elif how.external:
                 mapped = how.name_mapper(key) if how.name_mapper else None
-                initial = weights.external(how.external_scope, mapped or key, kind)
+                initial = self._external(how.external_scope, mapped or key, kind, value)
             elif trait:
-                initial = weights.external(trait.external_scope, trait.external_name, kind)
+                initial = self._external(trait.external_scope, trait.external_name, kind, value)
                 more["aliases"] = _aliases(value, trait)
             elif is_tensor and not (how.mutable and _is_zero(value)):
                 initial = self._module.weights.attribute(_with_data(value, key), is_signed=False)
             else:
                 initial = _zero(abstractify(value))
+                self._module.weights.zeroed.update([identity_of(value)] if is_tensor else [])
+            if how.external or trait:
+                more[weights.DTYPE] = building.quoted(
+                    str(abstractify(value).dtype).removeprefix("torch.")
+                )
             found = weights.add_global(
                 self.module_op, name, kind, initial, bool(how.mutable), **more
             )
         if is_tensor:
             self._module.weights.globals[identity_of(value)] = value, found
         return found
+
+    def _external(self, scope: str | None, key: str, kind: str, value: Any) -> str:
+        scope = scope or "model"
+        self._evidence.externals.setdefault(scope, {})[key] = value
+        return weights.external(scope, key, kind)
 
     def _constant(self, tensor: Tensor) -> Any:
         if known := self._module.weights.global_of(tensor):

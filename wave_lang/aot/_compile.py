@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from wave_lang._files import replacing, scratch_folder
+from wave_lang.aot._failures import explained
 from wave_lang.aot._kernels import expand_kernels, layers_of, mark_kernels
 from wave_lang.aot._lowering import lower_operations, refusal
 from wave_lang.aot._signature import ATTRIBUTE, LAYERS, Signature
@@ -56,6 +57,7 @@ def _describe(module: Module, target: Target) -> None:
             reflect(function, LAYERS, json.dumps(layers))
 
 
+@explained("the model cannot be lowered", CompileError)
 def save_mlir(module: Module, path: str | os.PathLike[str]) -> None:
     module, target = module.clone(), choose()
     if isinstance(target.machine, Machine):  # the text is for any CPU
@@ -66,6 +68,7 @@ def save_mlir(module: Module, path: str | os.PathLike[str]) -> None:
         module.write(file, as_bytecode=Path(path).suffix == ".mlirbc")
 
 
+@explained("the model cannot be compiled", CompileError)
 def compile_module(module: Module, target: Target, output: Path) -> None:
     module = module.clone()
     lower(module, target, library_too=True)

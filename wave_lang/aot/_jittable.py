@@ -35,6 +35,10 @@ class jittable:
     ) -> None:
         if not callable(wrapped_f):
             raise TraceError(f"jittable got {wrapped_f!r}", "give a function or an nn.Module")
+        for name in (x for x in passes if x != "functorch_functionalize"):
+            raise TraceError(
+                f"jittable has no pass {name!r}", "leave passes out: a trace is always functional"
+            )
         table = current_aot_decompositions() if decomposition_table is None else decomposition_table
         self.wrapped_f, self.dynamic_shapes = wrapped_f, dynamic_shapes
         self.function_name = function_name or getattr(wrapped_f, "__name__", "forward")

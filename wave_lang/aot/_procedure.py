@@ -263,11 +263,14 @@ class Procedures:
         for name, member in members.items():
             program, is_public = prepared[member.target], are_public or not name.startswith("_")
             function = self.builder._add_program(program, name, is_public, member.arg_device)
-            if not is_public:
+            if is_public:
+                self.builder._evidence.add(name, member.target)
+            else:
                 self.callables[name] = _private_program(program, function)
 
     def add_function(self, name: str, member: Any) -> None:
         parameters = parameters_of(name, member.target)
+        self.builder._evidence.gaps.append(f"'{name}' is a traced function, with no examples")
         abstracts, tree = pytree.tree_flatten((tuple(parameters.values()), {}))
         with self.builder._inside():
             function, block = building.new_function(name, list(map(type_of, abstracts)), True)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from torch.export import ExportedProgram
 
 from wave_lang.aot._abstract import GlobalsDef
+from wave_lang.aot._failures import explained
 from wave_lang.aot._jittable import jittable as _jittable
 from wave_lang.aot._traced import TraceError
 from wave_lang.aot.support.ir_utils import ModuleBuilderOptions
@@ -126,8 +127,9 @@ class CompiledModule:
     ) -> CompiledModule:
         """With no class of its own, which would keep the weights until a collection of cycles."""
         found = CompiledModule.__new__(CompiledModule)
-        found.__info = _trace(_ClassInfo(name, dict(programs), options, True), None, None)
-        CompiledModule.run_import(found)
+        with explained("the model cannot be exported"):
+            found.__info = _trace(_ClassInfo(name, dict(programs), options, True), None, None)
+            CompiledModule.run_import(found)
         return found
 
     @staticmethod
@@ -173,7 +175,8 @@ class CompiledModule:
         from wave_lang.torch_ops.expansion import expand_custom_ops
 
         info, phase = CompiledModule.get_info(inst), ImportPhase.parse(import_to)
-        module = info.module_builder._module
+        module, evidence = info.module_builder._module, info.module_builder._evidence
+        is_unedited = not evidence.digest or evidence.digest == module.digest()
         if info.current_import_phase < ImportPhase.IMPORT <= phase:
             expand_custom_ops(module)
             _lowering.lower_operations(module, only_ours=True)
@@ -182,6 +185,8 @@ class CompiledModule:
             if error := _lowering.refusal(module, is_certain=True):
                 raise error
             module.run_passes("builtin.module(torch-to-iree)")
+        if is_unedited:
+            evidence.digest = module.digest()
         info.current_import_phase = max(info.current_import_phase, phase)
 
     @staticmethod

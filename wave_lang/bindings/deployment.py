@@ -10,31 +10,14 @@ from wave_lang.bindings import conversion
 from wave_lang.bindings.building import attribute, barrier, body_of, inside, ir, nested
 from wave_lang.bindings.inlining import global_of, reachable
 from wave_lang.bindings.module import Module, replace
-from wave_lang.bindings.weights import ALIASES
+from wave_lang.bindings.weights import ALIASES, DTYPE
 from wave_lang.lowering.emit.seeds import SEED
 from wave_lang.targets.cpu.dots import features_in
+from wave_lang.targets.cpu.features import feature_guard
 
 _NAMED = re.compile(
     r'#(?:flow|stream)\.parameter\.named<(?:("(?:[^"\\]|\\.)*")::)?("(?:[^"\\]|\\.)*")'
 )
-# The features that IREE's runtime can report, as Linux names them, and as it does.
-_RENAMED = {"pni": "sse3", "sse4_1": "sse4.1", "sse4_2": "sse4.2"}
-_RENAMED |= {"avx512_vnni": "avx512vnni", "avx512_bf16": "avx512bf16"}
-_REPORTED = _RENAMED | {
-    name: name
-    for name in [
-        "ssse3",
-        "avx",
-        "avx2",
-        "fma",
-        "f16c",
-        "avx512f",
-        "avx512cd",
-        "avx512vl",
-        "avx512dq",
-        "avx512bw",
-    ]
-}
 
 
 def parameter_key(module: Module, value: Any) -> list[str] | None:
@@ -60,6 +43,7 @@ def external_parameters(module: Module) -> list[dict[str, Any]]:
                     "names": [key, *(alias.value for alias in aliases)],
                     "shape": list(kind.shape) if is_tensor else [],
                     "element": str(kind.element_type if is_tensor else kind),
+                    **({"dtype": own[DTYPE].value} if DTYPE in own else {}),
                 }
             )
     return found
@@ -104,19 +88,8 @@ def drop_size_assumptions(module: Module) -> None:
 
 def require_features(module: Module, cpu: str, features: Collection[str]) -> None:
     """Loading the module then fails on a CPU that lacks one, under any runtime."""
-    query = '%known{0}, %has{0} = hal.device.query<%cpu : !hal.device> key("hal.cpu" :: "{1}")'
-    query += " : i1, i1 = true"
-    lines = ["%first = arith.constant 0 : index", "%cpu = hal.devices.get %first : !hal.device"]
-    # The runtime reports no feature at all until it has loaded some code.
-    lines += query.format("_any", "sse3"), "%yes = arith.constant true"
-    for n, name in enumerate(_REPORTED[x] for x in sorted(features) if x in _REPORTED):
-        lines += (
-            query.format(n, name),
-            f"%fine{n} = arith.select %has_any, %has{n}, %yes : i1",
-            f'cf.assert %fine{n}, "the module is built for {cpu}, and this CPU lacks {name}"',
-        )
     first = next(iter(body_of(module.operation).operations), None)
-    module.merge("\n".join(["util.initializer {", *lines, "util.return", "}"]))
+    module.merge(feature_guard(cpu, features))
     if first is not None:
         module.members("util.initializer")[-1].move_before(first)
 

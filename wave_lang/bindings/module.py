@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import io
 import itertools
 import re
@@ -218,6 +219,11 @@ class Module:
     def text(self, large_elements_limit: int | None = None) -> str:
         limit = large_elements_limit
         return str(self.operation.get_asm(large_elements_limit=limit, large_resource_limit=limit))
+
+    def digest(self) -> str:
+        """Of all but the contents of its resources, which cannot be edited."""
+        text = self.operation.get_asm(large_resource_limit=0, assume_verified=True)
+        return hashlib.sha256(text.encode()).hexdigest()
 
     def write(self, file: io.BufferedIOBase, as_bytecode: bool = True) -> None:
         if as_bytecode:

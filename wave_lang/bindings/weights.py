@@ -15,6 +15,8 @@ from wave_lang.lowering.types import TorchType, builtin_tensor
 
 ALIASES = "wave_lang.aliases"
 """On an external global, the other names that its tensor may be stored under."""
+DTYPE = "wave_lang.dtype"
+"""Likewise, its dtype, since the type of its elements has no sign."""
 
 
 def _copied(tensor: Tensor) -> Tensor:
@@ -45,6 +47,8 @@ class Weights:
         self.derived: dict[Hashable, Tensor] = {}
         """What compiles have made of the data, by how."""
         self.globals: dict[Hashable, tuple[Tensor, Global]] = {}
+        self.zeroed: set[Hashable] = set()
+        """The tensors whose globals start as zeros, and so have no data."""
         self._attributes: dict[tuple[Hashable, object], tuple[Tensor, Any]] = {}
 
     def is_frozen(self, tensor: Tensor) -> bool:
@@ -79,6 +83,19 @@ class Weights:
             self._attributes[key], self.data[found] = (tensor, found), data
         return self._attributes[key][1]
 
+    def as_exported(self, tensor: Tensor) -> Tensor:
+        """What the module holds of it, with its own strides. That of an external one is itself."""
+        key = identity_of(tensor)
+        if key in self.zeroed:
+            return torch.zeros_like(tensor.detach())
+        known = self._attributes.get((key, None)) or self._attributes.get((key, "signless"))
+        data = self.data[known[1]] if known else tensor.detach()
+        return (
+            data
+            if data.stride() == tensor.stride()
+            else torch.empty_like(tensor.detach()).copy_(data)
+        )
+
     def literal(self, tensor: Tensor, *how: Any) -> Any:
         attribute = self.attribute(tensor, *how)
         kind = TorchType.tensor(self.data[attribute].shape, tensor.dtype).text
@@ -88,8 +105,8 @@ class Weights:
         return self.globals.get(identity_of(tensor), (None, None))[1]
 
 
-def external(scope: str | None, key: str, kind: str) -> str:
-    return f"#flow.parameter.named<{quoted(scope or 'model')}::{quoted(key)}> : {kind}"
+def external(scope: str, key: str, kind: str) -> str:
+    return f"#flow.parameter.named<{quoted(scope)}::{quoted(key)}> : {kind}"
 
 
 def add_global(

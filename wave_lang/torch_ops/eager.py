@@ -12,7 +12,7 @@ from wave_lang.bindings.building import ir
 from wave_lang.bindings.module import Module
 from wave_lang.compiler import cache, iree_compile
 from wave_lang.compiler.devices import COMMON_FLAGS, driver_of, machine_of
-from wave_lang.errors import ArgumentError, CompileError
+from wave_lang.errors import CompileError
 from wave_lang.launch import runtime
 from wave_lang.targets.gpu.hardware import Gpu
 from wave_lang.torch_ops.builders import FreeFuncKernelBuilder
@@ -62,10 +62,8 @@ def run(selection: KernelSelection, device: torch.device) -> Any:
     ]
     try:
         found = COMPILED[key].call("main", inputs, [x.t.dtype for x in declared])
-    except runtime.FAULTS as error:
-        raise ArgumentError(
-            f"{selection.op.name} refused its arguments: {runtime.reason(error)}"
-        ) from None
+    except runtime.FAILURES as error:
+        raise runtime.call_error(error, selection.op.name) from None
     for x, y in zip(declared, found, strict=True):
         if x.t.shape != y.shape:
             raise CompileError(

@@ -23,6 +23,10 @@ def _compiler(graph: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Any
     """A graph is compiled when it is called, for the sizes that it then has."""
     models: dict[tuple[object, ...], Callable[..., Any]] = {}
 
+    def load(examples: Sequence[Any], target: str) -> Callable[..., Any]:
+        exported = aot.export(graph, args=examples)
+        return aot.load(exported.compile(None, target=target, verify=target == "cpu").map_memory())
+
     def run(*args: Any) -> Any:
         device = next((x.device for x in args if isinstance(x, Tensor)), torch.device("cpu"))
         given = pytree.tree_map_only(Tensor, lambda x: x.detach().cpu(), args)
@@ -31,17 +35,10 @@ def _compiler(graph: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Any
             *((x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else x for x in given),
         )
         if key not in models:
-            examples = pytree.tree_map_only(
-                Tensor, lambda x: x.new_empty_strided(x.shape, x.stride()), given
-            )
             target = getattr(machine_of(device), "name", "cpu")
             # In a thread of its own, as this one has the dispatcher set up for a compiled call.
             with ThreadPoolExecutor(1) as pool:
-                exported = pool.submit(
-                    copy_context().run, aot.export, graph, args=examples
-                ).result()
-            compiled = exported.compile(None, target=target)
-            models[key] = aot.load(compiled.map_memory())
+                models[key] = pool.submit(copy_context().run, load, given, target).result()
         return pytree.tree_map_only(Tensor, lambda x: x.to(device), models[key](*given))
 
     return make_boxed_func(run)
