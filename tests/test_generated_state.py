@@ -106,11 +106,8 @@ class Writer:
     def mutate(self):
         target, source, view = self.random.choice(self.targets), self.value(), self.view()
         # PyTorch gives no meaning to an operator whose operands overlap its target.
-        source, places, model = (
-            source.clone() if source is target else source,
-            self.places,
-            self.model,
-        )
+        source = source.clone() if source is target else source
+        places, model = self.places, self.model
         choices = [
             lambda: target.copy_(source),
             lambda: target.copy_(source),

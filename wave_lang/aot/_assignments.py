@@ -55,7 +55,7 @@ def kept_as_state(root: nn.Module) -> Iterator[Assignments]:
     found = Assignments()
     before: dict[Attribute, list[Tensor]] = {}
 
-    def finish(*_: Any) -> None:
+    def finish(_: nn.Module, args: Any, results: Any) -> Any:
         updates = []
         for attribute, new in _tensors(root).items():
             old, buffers = before.get(attribute, []), attribute.module._buffers
@@ -69,9 +69,12 @@ def kept_as_state(root: nn.Module) -> Iterator[Assignments]:
             elif attribute.name not in buffers:
                 is_tensor = isinstance(getattr(attribute.module, attribute.name), Tensor)
                 (found.plain if is_tensor else found.others).append(attribute)
+        if updates:  # A result may be one of the old tensors.
+            results = pytree.tree_map_only(Tensor, torch.clone, results)
         for attribute, target, value in updates:
             if attribute.module is root or attribute not in found.others:
                 setattr(attribute.module, attribute.name, target.copy_(value))
+        return results
 
     with (
         root.register_forward_pre_hook(lambda *_: before.update(_tensors(root)), prepend=True),
