@@ -1,5 +1,6 @@
 """Symbols, kernels and checks that several test files use."""
 
+import copy
 import ctypes
 import math
 import mmap
@@ -207,4 +208,30 @@ class Function(torch.nn.Module):
 
 def compiled(model, *args, shapes=None):
     exported = aot.export(model.eval(), args=args, dynamic_shapes=shapes and (shapes,))
-    return aot.load(exported.compile(None, verify=False).map_memory())
+    return unverified(exported)
+
+
+class Holder(torch.nn.Module):
+    """`function(self, *args)` is its forward. The tensors among the parts are its buffers."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            (self.register_buffer if torch.is_tensor(part) else self.add_module)(name, part)
+
+    def forward(self, *args):
+        return self.function(self, *args)
+
+
+def unverified(exported, **options):
+    return aot.load(exported.compile(None, verify=False).map_memory(), **options)
+
+
+@torch.no_grad()
+def check_calls(model, *calls, shapes=None, tolerance=1e-4):
+    """Exports with the first, and compares each call's results and arguments with eager's."""
+    loaded = compiled(copy.deepcopy(model), *copy.deepcopy(calls[0]), shapes=shapes)
+    for call in calls:
+        ours, theirs = copy.deepcopy(call), copy.deepcopy(call)
+        close((loaded(*ours), ours), (model(*theirs), theirs), tolerance)
