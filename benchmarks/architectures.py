@@ -45,100 +45,49 @@ WAVEFORM = {
     "num_conv_pos_embeddings": 16,
     "num_conv_pos_embedding_groups": 2,
 }
-ARCHITECTURES = {
-    "text": {
-        **dict.fromkeys(
-            [
-                "albert",
-                "bert",
-                "big_bird",
-                "biogpt",
-                "bloom",
-                "codegen",
-                "cohere",
-                "convbert",
-                "data2vec-text",
-                "deberta",
-                "deberta-v2",
-                "distilbert",
-                "electra",
-                "ernie",
-                "falcon",
-                "gemma",
-                "gemma2",
-                "gemma3_text",
-                "glm",
-                "gpt2",
-                "gpt_bigcode",
-                "gpt_neox",
-                "gptj",
-                "granite",
-                "layoutlm",
-                "llama",
-                "megatron-bert",
-                "mistral",
-                "mixtral",
-                "modernbert",
-                "mpnet",
-                "mpt",
-                "nystromformer",
-                "olmo",
-                "olmo2",
-                "opt",
-                "persimmon",
-                "phi",
-                "phi3",
-                "qwen2",
-                "qwen2_moe",
-                "qwen3",
-                "qwen3_moe",
-                "rembert",
-                "roberta",
-                "roformer",
-                "squeezebert",
-                "stablelm",
-                "starcoder2",
-                "xglm",
-                "xlm-roberta",
-            ],
-            {},
-        ),
-        "big_bird": {"attention_type": "original_full"},
-        "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 4},
-        "mamba": {"state_size": 4},
-        "mobilebert": {"embedding_size": 16, "intra_bottleneck_size": 16, "true_hidden_size": 16},
-    },
-    "text to text": dict.fromkeys(
-        ["bart", "blenderbot", "m2m_100", "marian", "mbart", "mt5", "pegasus", "t5"], {}
-    ),
-    "image": {
-        **dict.fromkeys(
-            ["beit", "deit", "dinov2", "clip_vision_model", "siglip_vision_model", "vit"], {}
-        ),
-        "convnext": STAGES | {"patch_size": 4},
-        "convnextv2": STAGES | {"patch_size": 4},
-        "detr": {
-            "num_queries": 5,
-            "backbone_config": transformers.ResNetConfig(
-                embedding_size=8, out_features=["stage4"], **STAGES
-            ),
-        },
-        "efficientnet": {"width_coefficient": 0.1, "depth_coefficient": 0.2, "hidden_dim": 128},
-        "mobilenet_v1": {"depth_multiplier": 0.25},
-        "mobilenet_v2": {"depth_multiplier": 0.25},
-        "mobilevit": {"hidden_sizes": [16, 16, 16], "neck_hidden_sizes": [8] * 7, "patch_size": 2},
-        "poolformer": STAGES,
-        "regnet": STAGES | {"groups_width": 8},
-        "resnet": STAGES,
-        "segformer": STAGES | {"num_attention_heads": [1, 2, 2, 4]},
-        "swin": SWIN,
-        "swinv2": SWIN,
-        "yolos": {"image_size": [PIXELS, PIXELS], "num_detection_tokens": 5},
-    },
-    "audio": dict.fromkeys(["hubert", "wav2vec2", "wavlm"], WAVEFORM),
-    "speech to text": {"whisper": {"num_mel_bins": 8, "max_source_positions": 20}},
+NAMES = {
+    "text": "albert bert big_bird biogpt bloom codegen cohere convbert data2vec-text deberta "
+    "deberta-v2 distilbert electra ernie falcon gemma gemma2 gemma3_text glm gpt2 gpt_bigcode "
+    "gpt_neo gpt_neox gptj granite layoutlm llama mamba megatron-bert mistral mixtral mobilebert "
+    "modernbert mpnet mpt nystromformer olmo olmo2 opt persimmon phi phi3 qwen2 qwen2_moe qwen3 "
+    "qwen3_moe rembert roberta roformer squeezebert stablelm starcoder2 xglm xlm-roberta",
+    "text to text": "bart blenderbot m2m_100 marian mbart mt5 pegasus t5",
+    "image": "beit clip_vision_model convnext convnextv2 deit detr dinov2 efficientnet "
+    "mobilenet_v1 mobilenet_v2 mobilevit poolformer regnet resnet segformer siglip_vision_model "
+    "swin swinv2 vit yolos",
+    "audio": "hubert wav2vec2 wavlm",
+    "speech to text": "whisper",
 }
-KINDS = {name: kind for kind, own in ARCHITECTURES.items() for name in own}
+KINDS = {name: kind for kind, names in NAMES.items() for name in names.split()}
+SETTINGS = {
+    "big_bird": {"attention_type": "original_full"},
+    "convnext": STAGES | {"patch_size": 4},
+    "convnextv2": STAGES | {"patch_size": 4},
+    "detr": {
+        "num_queries": 5,
+        "backbone_config": transformers.ResNetConfig(
+            embedding_size=8, out_features=["stage4"], **STAGES
+        ),
+    },
+    "efficientnet": {"width_coefficient": 0.1, "depth_coefficient": 0.2, "hidden_dim": 128},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 4},
+    "hubert": WAVEFORM,
+    "mamba": {"state_size": 4},
+    "mobilebert": {"embedding_size": 16, "intra_bottleneck_size": 16, "true_hidden_size": 16},
+    "mobilenet_v1": {"depth_multiplier": 0.25},
+    "mobilenet_v2": {"depth_multiplier": 0.25},
+    "mobilevit": {"hidden_sizes": [16, 16, 16], "neck_hidden_sizes": [8] * 7, "patch_size": 2},
+    "poolformer": STAGES,
+    "regnet": STAGES | {"groups_width": 8},
+    "resnet": STAGES,
+    "segformer": STAGES | {"num_attention_heads": [1, 2, 2, 4]},
+    "swin": SWIN,
+    "swinv2": SWIN,
+    "wav2vec2": WAVEFORM,
+    "wavlm": WAVEFORM,
+    "whisper": {"num_mel_bins": 8, "max_source_positions": 20},
+    "yolos": {"image_size": [PIXELS, PIXELS], "num_detection_tokens": 5},
+}
 
 
 def small_model(name):
@@ -150,7 +99,7 @@ def small_model(name):
         for key in keys.split()
         if key in usual and not isinstance(usual[key], list | tuple)
     }
-    model = transformers.AutoModel.from_config(kind(**settings | ARCHITECTURES[KINDS[name]][name]))
+    model = transformers.AutoModel.from_config(kind(**settings | SETTINGS.get(name, {})))
     # The usual first weights are so small, or so regular, that a mistake could hide behind them.
     for key, x in model.state_dict().items():
         if x.is_floating_point() and x.ndim > 1:
@@ -211,7 +160,7 @@ def table(results):
         "| Input | Result | Largest error | Architectures |",
         "|---|---|---|---|",
     ]
-    for kind in ARCHITECTURES:
+    for kind in NAMES:
         for status in ("wrong", "refused", "right"):
             if own := [x for x in results if (KINDS[x["name"]], x["status"]) == (kind, status)]:
                 error = "" if status == "refused" else f"{max(x['error'] for x in own):.0e}"
