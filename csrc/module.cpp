@@ -59,9 +59,19 @@ struct Variant {
   std::vector<size_t> words;   // the facts that the kernel is given
   Formula workgroups, cycles;
   bool together;  // its workgroups wait for each other
+  // With checks, it takes one more tensor: a flag for each, which `report` gets if any is set.
+  size_t checks;
+  nb::object report;
 
-  bool fits(const Arguments& arguments) const {
-    return dense == arguments.dense &&
+  // Leaves the size and the stride of the flags after the other facts.
+  bool fits(Arguments& arguments) const {
+    uint64_t given = arguments.dense;
+    if (checks) {
+      given |= uint64_t{1} << arguments.binding_count;
+      arguments.facts[arguments.fact_count] = checks;
+      arguments.facts[arguments.fact_count + 1] = 1;
+    }
+    return dense == given &&
            std::none_of(zeros.begin(), zeros.end(), [&](auto& f) { return f(arguments.facts); });
   }
 };
@@ -140,17 +150,21 @@ class Launcher {
 
   void add(nb::bytes image, uint64_t dense, const std::vector<Code>& zeros,
            const std::vector<Code>& derived, const std::vector<size_t>& words, Code workgroups,
-           Code cycles, bool together) {
-    std::vector<Formula> checks, steps;
-    size_t facts = fact_count_;
-    for (const Code& code : zeros) checks.emplace_back(code, facts);
+           Code cycles, bool together, size_t checks, nb::object report) {
+    if (checks && parameters_.size() == kMostParameters)
+      throw std::length_error("too many parameters");
+    std::vector<Formula> conditions, steps;
+    const size_t given = fact_count_ + (checks ? 2 : 0);
+    size_t facts = given;
+    for (const Code& code : zeros) conditions.emplace_back(code, facts);
     for (const Code& code : derived) steps.emplace_back(code, facts++);
     if (facts > kMostFacts || words.size() > kMostFacts ||
         std::any_of(words.begin(), words.end(), [&](size_t word) { return word >= facts; }))
       throw std::invalid_argument("malformed words");
     variants_.push_back(std::make_shared<Variant>(
-        Variant{std::make_unique<Library>(image.c_str(), image.size()), dense, checks, steps, words,
-                Formula(workgroups, facts), Formula(cycles, fact_count_), together}));
+        Variant{std::make_unique<Library>(image.c_str(), image.size()), dense, conditions, steps,
+                words, Formula(workgroups, facts), Formula(cycles, given), together, checks,
+                std::move(report)}));
   }
 
   // False, with nothing written, if no variant fits. `vetted` arguments have passed Python's
@@ -163,7 +177,14 @@ class Launcher {
     if (found == variants_.end()) return false;
     const std::shared_ptr<Variant> variant = *found;  // another thread may reset while it runs
     tell_autograd(objects.ptr());
+    std::vector<int32_t> flags(variant->checks);
+    if (variant->checks) {
+      arguments.fact_count += 2;
+      arguments.bindings[arguments.binding_count++] = flags.data();
+    }
     run(*variant, arguments);
+    if (std::any_of(flags.begin(), flags.end(), [](int32_t flag) { return flag; }))
+      variant->report(flags);
     return true;
   }
 

@@ -121,6 +121,12 @@ def test_conditionals_loops_and_symbols(target):
             call(*lengths)
 
 
+def test_a_check_stays_on_the_native_path(monkeypatch):
+    kernel = build(logarithm, dynamic=[M, N])
+    monkeypatch.setattr(kernel, "_call_slowly", None)
+    behaves(writing(kernel))
+
+
 def test_a_size_that_is_fixed_may_decide_a_check():
     @tkw.wave()
     def sums(x: Matrix, out: tkl.Memory[M, tkl.f32]):

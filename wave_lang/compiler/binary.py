@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from wave_lang._location import LocationCaptureLevel
@@ -17,7 +18,7 @@ from wave_lang.ir.index import Expr
 from wave_lang.ir.kernel import THREADS, Kernel
 from wave_lang.ir.printer import print_kernel
 from wave_lang.ir.types import Assertion, Buffer, Dense, Parameter, Scalar, Strided, size_source
-from wave_lang.passes.checks import lower_checks
+from wave_lang.passes.checks import lower_checks, raise_first_failure
 from wave_lang.targets.cpu.emit import emit
 from wave_lang.targets.cpu.machine import Machine
 from wave_lang.targets.executable import Executable, without_host
@@ -41,7 +42,8 @@ class Binary:
     def for_launcher(self) -> tuple[Any, ...]:
         """The arguments of its `_add_variant`."""
         recipe = self.zeros, self.derived, self.words, self.workgroups, self.cycles, self.together
-        return self.image, self.dense, *recipe
+        report = partial(raise_first_failure, self.assertions)
+        return self.image, self.dense, *recipe, len(self.assertions), report
 
 
 def lower(kernel: Kernel, machine: Machine, options: WaveCompileOptions) -> Executable:

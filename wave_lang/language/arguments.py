@@ -39,9 +39,6 @@ _DLPACK_FLOATS = {
 }
 
 
-NativeParameter = tuple[int, int, int, bool]
-
-
 def _takes_either_sign(parameter: Parameter, signed: Collection[str]) -> bool:
     """Packed data and masks often come as `uint8`."""
     is_bytes = isinstance(parameter, Buffer) and parameter.dtype == dtypes.i8
@@ -49,8 +46,8 @@ def _takes_either_sign(parameter: Parameter, signed: Collection[str]) -> bool:
 
 
 def native_parameter(
-    parameter: Parameter, written: Collection[str], signed: Collection[str] = ()
-) -> NativeParameter:
+    parameter: Parameter, written: Collection[str], signed: Collection[str]
+) -> tuple[int, int, int, bool]:
     """What the native launcher checks an argument against."""
     dtype = parameter.dtype
     code = _DLPACK_FLOATS.get(dtype, _DLPACK_CODES[dtypes.kind(dtype)])

@@ -35,7 +35,7 @@ from wave_lang.ir.types import Buffer, Parameter, is_hidden
 from wave_lang.language import arguments as checks
 from wave_lang.language import debug
 from wave_lang.language.benchmark import benchmark
-from wave_lang.language.checked import Assertions, CpuChecks, GpuChecks
+from wave_lang.language.checked import Assertions, GpuChecks
 from wave_lang.language.gpu_calls import GpuCalls, Place
 from wave_lang.language.watch import NEVER_CURRENT, Watched
 from wave_lang.launch import host
@@ -64,7 +64,7 @@ class KernelCallable(Launcher):
         super().__init__()
         self._name, self._options, self._gpu_calls = name, options, gpu_calls
         self._binaries: list[Binary] = []
-        self._cpu_checks, self._gpu_checks = CpuChecks(), GpuChecks(gpu_calls.shortcuts)
+        self._gpu_checks = GpuChecks(gpu_calls.shortcuts)
         self._assertions: dict[tuple[object, ...], Assertions] = {}
 
     def __deepcopy__(self, memo: object) -> KernelCallable:
@@ -87,7 +87,6 @@ class KernelCallable(Launcher):
         written = signature.written
         parameters = [checks.native_parameter(p, written, signed) for p in signature.parameters]
         self._reset(parameters, self._result)
-        self._cpu_checks = CpuChecks(parameters)
         self._assertions.clear()
         self._binaries.clear()
         self._gpu_calls.forget()
@@ -102,10 +101,7 @@ class KernelCallable(Launcher):
                 'use target_cpu="host" to run it here',
             )
         try:
-            if b.assertions:
-                self._cpu_checks.add(b)
-            else:
-                self._add_variant(*b.for_launcher)
+            self._add_variant(*b.for_launcher)
         except RuntimeError as error:
             raise CompileError(f"the binary of {self._name} cannot be loaded: {error}") from None
         self._binaries.append(b)
@@ -113,7 +109,7 @@ class KernelCallable(Launcher):
     def _call_slowly(self, /, *args: Any, **kwargs: Any) -> str | None:
         signature = self._signature()
         self._gpu_checks.raise_earlier_failure()
-        if not kwargs and self._watched is not NEVER_CURRENT and self._take_shortcut(args):
+        if not kwargs and self._watched is not NEVER_CURRENT and self._gpu_checks.take(args):
             return self._result
         visible = [p for p in signature.parameters if not is_hidden(p.name)]
         logs = kwargs.pop("debug_logs", None) if "debug_logs" not in map(_name, visible) else None
@@ -139,13 +135,6 @@ class KernelCallable(Launcher):
         if FAULTS in arguments:
             raise_first_fault(self._graph(sizes), arguments[FAULTS].tolist())
         return self._result
-
-    def _take_shortcut(self, args: Sequence[Any]) -> bool:
-        return (
-            self._cpu_checks.launch(args, False)
-            or self._gpu_calls.shortcuts.take(args)
-            or self._gpu_checks.take_shortcut(args)
-        )
 
     def _run(
         self,
@@ -177,11 +166,7 @@ class KernelCallable(Launcher):
     def _run_on_cpu(
         self, place: Place, sizes: Mapping[str, int], arguments: Mapping[str, Any]
     ) -> None:
-        args = tuple(arguments.values())
-
-        def launch() -> bool:
-            return self._launch(args, True) or self._cpu_checks.launch(args, True)
-
+        launch = partial(self._launch, tuple(arguments.values()), True)
         try:
             if not launch():
                 with Compiling.lock:

@@ -24,7 +24,7 @@ from wave_lang.ir import dtypes, index
 from wave_lang.ir.kernel import Kernel
 from wave_lang.ir.types import Assertion, Buffer, Parameter, Scalar, is_hidden
 from wave_lang.language import arguments as checks
-from wave_lang.language.checked import Assertions, CpuChecks, GpuChecks
+from wave_lang.language.checked import Assertions, GpuChecks
 from wave_lang.language.gpu_launch import (
     Launch,
     Shortcuts,
@@ -140,8 +140,7 @@ class LoadedKernel:
             {**x, "image": archive.read(f"{i}.image")} for i, x in enumerate(fields["variants"])
         ]
         assertions = [_assertions(x.pop("checks", ())) for x in variants]
-        self._shortcuts = Shortcuts()
-        self._gpu_checks = GpuChecks(self._shortcuts)
+        self._gpu_checks = GpuChecks(Shortcuts())
         if self._target in GPUS:
             self._assertions = assertions[0]
             self._variants = [Variant(self._name, GpuBinary(**x)) for x in variants]
@@ -152,18 +151,14 @@ class LoadedKernel:
                 f'compile it again with target_cpu="{host.best_cpu()}"',
             )
         native = [checks.native_parameter(p, self._written, self._signed) for p in self._parameters]
-        self._launcher, self._cpu_checks = Launcher(), CpuChecks(native)
+        self._launcher = Launcher()
         self._launcher._reset(native, None)
         for variant, own in zip(variants, assertions, strict=True):
-            binary = Binary("", **variant, assertions=own)
-            if own:
-                self._cpu_checks.add(binary)
-            else:
-                self._launcher._add_variant(*binary.for_launcher)
+            self._launcher._add_variant(*Binary("", **variant, assertions=own).for_launcher)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
         self._gpu_checks.raise_earlier_failure()
-        if not kwargs and (self._shortcuts.take(args) or self._gpu_checks.take_shortcut(args)):
+        if not kwargs and self._gpu_checks.take(args):
             return
         given = checks.bind(self._name, self._parameters, args, kwargs, self._signed)
         target = self._target if self._target in GPUS else "cpu"
@@ -174,9 +169,7 @@ class LoadedKernel:
         if target != "cpu":
             run = partial(self._run_on_gpu, sizes)
             self._gpu_checks.run(self._assertions, args, given, target == "vulkan", run)
-            return
-        values = tuple(given.values())
-        if not (self._launcher._launch(values, True) or self._cpu_checks.launch(values, True)):
+        elif not self._launcher._launch(tuple(given.values()), True):
             raise self._no_variant()
 
     def _run_on_gpu(self, sizes: Mapping[str, int], given: Mapping[str, Any]) -> Launch | None:

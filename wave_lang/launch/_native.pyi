@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 class Launcher:
@@ -16,6 +16,8 @@ class Launcher:
         workgroups: Sequence[int],
         cycles: Sequence[int],
         together: bool,
+        checks: int,
+        report: Callable[[list[int]], None],
     ) -> None: ...
     def _launch(self, arguments: tuple[Any, ...], vetted: bool) -> bool: ...
 

@@ -39,14 +39,11 @@ def lower_checks(kernel: Kernel) -> Kernel:
             write = ops.Write(CHECKS, dtypes.i32, op.dims, at, op.bounds, when=op.when)
             return self.add(write, *operands, self.add(ops.Constant("1", dtypes.i32)))
 
-    parameters = (*kernel.parameters, flags_parameter(len(numbers)))
+    flags = Buffer(CHECKS, (CHECKS,), (index.wrap(len(numbers)),), dtypes.i32)
+    parameters = (*kernel.parameters, flags)
     check_parameters(kernel.name, parameters, kernel.location)
     body = Lowerer().run(kernel.body)
     return replace(kernel, parameters=parameters, body=body, assertions=tuple(numbers))
-
-
-def flags_parameter(count: int) -> Buffer:
-    return Buffer(CHECKS, (CHECKS,), (index.wrap(count),), dtypes.i32)
 
 
 def raise_first_failure(assertions: Sequence[Assertion], flags: Iterable[int]) -> None:
