@@ -4,6 +4,7 @@ import collections
 import math
 import os
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -259,4 +260,19 @@ def test_a_failure_names_the_models_line_or_the_lack_of_memory(monkeypatch):
     exported = aot.export(nn.ReLU(), args=(torch.ones(2),))
     monkeypatch.setattr("wave_lang.aot._compile.lower", lambda *_, **__: {}["key"])
     with pytest.raises(CompileError, match=r"(?s)cannot be compiled.*KeyError.*Fix"):
+        exported.compile(None)
+
+
+@pytest.mark.parametrize(
+    ("said", "message"),
+    [
+        (f"{__file__}:1:1: error: no pattern", r"(?s)capture.py:1: IREE's.*\| .*no pattern.*Fix"),
+        ("LLVM ERROR: out of memory", r"(?s)ran out of memory.*Fix"),
+    ],
+)
+def test_what_iree_says_is_never_the_whole_message(said, message, monkeypatch):
+    exported = aot.export(nn.ReLU(), args=(torch.ones(2),))
+    failure = subprocess.CompletedProcess([], 1, b"", said.encode())
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: failure)
+    with pytest.raises(CompileError, match=message):
         exported.compile(None)

@@ -43,7 +43,12 @@ def run(options: argparse.Namespace) -> None:
         with step("Exporting"):
             exported = aot.export(model if is_file else sources.from_pretrained(model))
         with step("Compiling"):
-            exported.compile(drafts[0], target=options.target, target_cpu=options.target_cpu)
+            exported.compile(
+                drafts[0],
+                target=options.target,
+                target_cpu=options.target_cpu,
+                verify=not options.no_verify,
+            )
         if weights:
             with step("Writing the weights"):
                 archive = aot.ParameterArchiveBuilder()

@@ -40,6 +40,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     export.add_argument("--target", help="a GPU, such as gfx942 (default: cpu)")
     export.add_argument("--target-cpu", help="x86-64-v2, -v3, -v4 or aarch64 (default: this one)")
+    export.add_argument(
+        "--no-verify", action="store_true", help="do not compare the result with PyTorch's"
+    )
 
     inspect = commands.add_parser("inspect", help="describe a VMFB or a file of parameters")
     inspect.add_argument("file")

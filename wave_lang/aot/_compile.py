@@ -17,9 +17,9 @@ from wave_lang.bindings import deployment, launch_limits
 from wave_lang.bindings.copies import insert_copies
 from wave_lang.bindings.module import Module, reflect
 from wave_lang.bindings.substitution import set_kernels_aside
-from wave_lang.compiler.iree_compile import compile_file
+from wave_lang.compiler.iree_compile import Interrupted, compile_file
 from wave_lang.errors import CompileError
-from wave_lang.lowering.emit.seeds import IS_RANDOM
+from wave_lang.launch.vmfb import IS_RANDOM
 from wave_lang.targets.cpu.machine import Machine
 from wave_lang.targets.gpu.hardware import Gpu
 from wave_lang.torch_ops.expansion import expand_custom_ops
@@ -97,9 +97,9 @@ def compile_module(module: Module, target: Target, output: Path) -> None:
             flags += set_kernels_aside(module, only, folder)
         try:
             _run_iree(module, target, flags, Path(folder, "model.mlirbc"), output)
+        except Interrupted:
+            raise
         except CompileError as error:
-            if "was killed" in error.problem:
-                raise
             raise refusal(module, is_certain=False) or error from None
 
 

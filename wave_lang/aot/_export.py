@@ -212,7 +212,7 @@ class ExportOutput:
                     f"the compiled model disagrees with PyTorch on its examples: {found.problem}\n"
                     f"  {self._first_difference(found, target)}",
                     "mend that custom operator or decomposition, or else report this and write "
-                    "the line another way. compile(..., verify=False) skips the check",
+                    "the line another way. verify=False, or --no-verify, skips the check",
                 )
             for gap in self._evidence.gaps:
                 aot_logger.warning("a part of the compiled model is not verified: %s", gap)

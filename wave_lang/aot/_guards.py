@@ -36,7 +36,7 @@ def require_merged_to_be_equal(given: ExportedProgram, program: ExportedProgram)
             groups.setdefault(id(example), []).append(nodes[str(name)])
 
     def call(target: Any, *args: Any) -> Node:
-        node = graph.call_function(target, args)
+        node: Node = graph.call_function(target, args)
         node.meta["val"] = target(*map_arg(args, lambda x: x.meta["val"]))
         return node
 

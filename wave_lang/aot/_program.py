@@ -13,7 +13,6 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 
 from wave_lang.aot import _guards, _interface, _kernels
-from wave_lang.aot._capture import capture as capture
 from wave_lang.aot._signature import Signature
 from wave_lang.aot._stored_guards import stored_guards
 from wave_lang.aot.decompositions import _table_and_kept

@@ -16,8 +16,8 @@ from torch.utils import _pytree as pytree
 
 aten = torch.ops.aten
 _PRODUCTS = (aten.linear, aten.addmm, aten.mm, aten.matmul)
-_UNINITIALISED = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty)
-_UNINITIALISED += (aten.empty_permuted, aten.new_empty_strided)
+_UNINITIALISED = [aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted]
+_UNINITIALISED += [aten.new_empty, aten.new_empty_strided]
 _CHOOSE_AMONG_EQUALS = (aten.kthvalue, aten.median, aten.mode, aten.nanmedian)
 # Functions of f32 and f64 are right to a dozen last bits, and sums to as many.
 _ROUNDING = {torch.float32: 2e-6, torch.float64: 1e-13}

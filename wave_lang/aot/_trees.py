@@ -36,7 +36,7 @@ def _fields(kind: Any) -> list[str]:
 def _rebuilt(values: Iterable[Any], context: Sequence[str]) -> Any:
     """Of the original class if this process has it. Nothing is imported."""
     module, name, *fields = context
-    kind = getattr(sys.modules.get(module), name, None)
+    kind: Any = getattr(sys.modules.get(module), name, None)
     if not (isinstance(kind, type) and issubclass(kind, tuple) and _fields(kind) == fields):
         kind = _class_like(name, *fields)
     return (

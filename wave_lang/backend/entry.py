@@ -14,6 +14,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import optimization_hint
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
 from wave_lang.backend.composites import DECOMPOSITIONS, restore_composites
@@ -48,6 +49,7 @@ def _compile(module: GraphModule, examples: Sequence[Any]) -> Any:
         restore_composites(module.graph)
         rewrite_graph(module.graph)
         _join_reshapes(module.graph)
+        _restore_copies(module.graph, traced)
         _restore_strides(module.graph, traced)
     left: Counter[str] = Counter()
     for node in module.graph.nodes:
@@ -75,6 +77,28 @@ def _join_reshapes(graph: Graph) -> None:
         if not is_result and same_sizes(value(inner).shape, value(node).shape):
             node.replace_all_uses_with(inner)
     graph.eliminate_dead_code()
+
+
+def _restore_copies(graph: Graph, traced: Sequence[Any]) -> None:
+    """The rewrites look through copies, but a result shares memory only where PyTorch's does."""
+    output = graph.output_node()
+    results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
+    owners = {x: value(x) for x in graph.find_nodes(op="placeholder")}
+    for position, x in enumerate(traced):
+        if not isinstance(x, Tensor):
+            continue
+        owner = owners.setdefault(_base_of(results[position]), x)
+        if StorageWeakRef(owner.untyped_storage()) != StorageWeakRef(x.untyped_storage()):
+            with graph.inserting_before(output):
+                results[position] = graph.call_function(torch.clone, (results[position],))
+    output.args = (tuple(results),)
+
+
+def _base_of(node: Node) -> Node:
+    """The node whose memory it may be a view of."""
+    while is_view(node) or getattr(node.target, "is_view", False):
+        node = node.all_input_nodes[0]
+    return node
 
 
 def _restore_strides(graph: Graph, traced: Sequence[Any]) -> None:

@@ -5,13 +5,22 @@ from __future__ import annotations
 import functools
 import importlib.util
 import os
+import re
 import signal
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
 from wave_lang._files import scratch_folder
+from wave_lang._location import Location, users_line
 from wave_lang.errors import CompileError
+
+_NO_MEMORY = re.compile(r"LLVM ERROR: out of memory|std::bad_alloc|failed to map segment")
+_PLACE = re.compile(r"^(.+\.py):(\d+):\d+: (?:error|note): ", re.MULTILINE)
+
+
+class Interrupted(CompileError):
+    """The compiler was stopped by something other than its input."""
 
 
 @functools.cache
@@ -40,17 +49,33 @@ def compile_file(output: Path, source: Path, flags: Sequence[str], what: str) ->
     with scratch_folder() as folder:
         environment = {**os.environ, "TMPDIR": str(folder)}
         done = subprocess.run(list(map(str, command)), capture_output=True, env=environment)
-    if -done.returncode in (signal.SIGKILL, signal.SIGTERM):
-        raise CompileError(
-            f"IREE's compiler was killed by {signal.Signals(-done.returncode).name} "
+    if done.returncode:
+        raise _failure(done.returncode, done.stderr.decode(errors="replace"), what)
+
+
+def _failure(status: int, said: str, what: str) -> CompileError:
+    if -status in (signal.SIGKILL, signal.SIGTERM):
+        return Interrupted(
+            f"IREE's compiler was killed by {signal.Signals(-status).name} "
             f"while it compiled {what}",
             "try again; if the system did it, there was too little memory",
         )
-    if done.returncode:
-        lines = done.stderr.decode(errors="replace").splitlines()
-        lines = [line for line in lines if not line.startswith(("NOTE: ", "WARNING: "))]
-        report = "\n".join(line[:400] for line in lines[:12])
-        raise CompileError(f"IREE failed to compile {what}:\n{report}")
+    if _NO_MEMORY.search(said):
+        return Interrupted(
+            f"IREE's compiler ran out of memory while it compiled {what}",
+            "free some, or keep large weights out with aot.externalize_module_parameters(model)",
+        )
+    lines = [x for x in said.splitlines() if not x.startswith(("NOTE: ", "WARNING: "))]
+    report = "".join(f"\n  | {line[:400]}" for line in lines[:12])
+    problem = f"IREE's compiler {'crashed on' if status < 0 else 'could not compile'} {what}"
+    places = (Location(file, int(line)) for file, line in _PLACE.findall(said))
+    if at := users_line(list(places), or_any=False):
+        problem = f"{at}: {problem}\n    {at.source}"
+    return CompileError(
+        f"{problem}\n  It said:{report}" if report else problem,
+        "check any MLIR or flags that you gave it. Otherwise the fault is ours: report it, and "
+        f"write {'that line' if at else 'what the message names'} another way",
+    )
 
 
 def vmfb_of(text: str, flags: Sequence[str], what: str) -> bytes:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+from wave_lang.launch.vmfb import SET_SEED
 from wave_lang.lowering.emit.tensors import TensorCode
 from wave_lang.targets.mlir_host import TensorValue
 
-IS_RANDOM = "wave_lang.is_random"
-SET_SEED = "__set_seed"
 SEED = "__seed"
 DECLARATIONS = f"""util.global private mutable @{SEED} = 0 : i64
 util.func public @{SET_SEED}(%seed: i64) {{
