@@ -70,7 +70,7 @@ def on_card(model, args, is_dynamic=True):
     exported = aot.export(model, args=tuple(args), dynamic_shapes=shapes)
     with scratch_folder() as folder:
         exported.session.set_flags(f"--iree-hal-dump-executable-intermediates-to={folder}")
-        data = bytes(exported.compile(None, target="sm_89").map_memory())
+        data = bytes(exported.compile(None, target="sm_89", verify=False).map_memory())
         for path in Path(folder).glob("*.optimized.ll"):
             define_kernels(path)
     return data

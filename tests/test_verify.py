@@ -32,6 +32,11 @@ def test_a_wrong_model_is_not_written_and_its_first_wrong_layer_is_named(tmp_pat
     assert aot.load(path)(torch.ones(2, 8)).shape == (2, 3)
 
 
+def test_a_model_for_a_gpu_is_checked_if_the_machine_has_one():
+    with pytest.raises(CompileError, match=r"(?s)is off by.*aten.tanh"):
+        mistaken(nn.Tanh(), torch.randn(30)).compile(None, target="vulkan")
+
+
 def test_state_that_goes_wrong_is_seen_in_a_later_call():
     def forward(self, x):
         found = self.last + 0, torch.rand(3)

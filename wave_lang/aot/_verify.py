@@ -24,8 +24,9 @@ from wave_lang.aot._target import Target
 from wave_lang.aot._tolerance import Comparison
 from wave_lang.bindings import deployment
 from wave_lang.bindings.module import Module
-from wave_lang.errors import LoadError, WaveError
+from wave_lang.errors import LaunchError, LoadError, WaveError
 from wave_lang.launch import host
+from wave_lang.launch.runtime import OutOfMemoryError
 
 _ROUNDS_WITH_STATE = 3
 _NOISES = (1, 1, 2, 2, 4, 4)
@@ -88,9 +89,9 @@ def find_disagreement(
 ) -> Disagreement | None:
     """Raises `Unverifiable` if no call can be compared."""
     externals = [x for scope in evidence.externals.values() for x in scope.values()]
-    if "cpu" not in target.facts or target.has_own_devices:
-        raise Unverifiable("it is not for this machine's CPU")
-    if missing := sorted(set(target.facts["features"]) - host.features()):
+    if target.has_own_devices:
+        raise Unverifiable("it is for several devices")
+    if missing := sorted(set(target.facts.get("features", ())) - host.features()):
         raise Unverifiable(f"this CPU lacks {', '.join(missing)}")
     if evidence.obstacle or not evidence.entries:
         raise Unverifiable(evidence.obstacle or "; ".join(evidence.gaps) or "it has no functions")
@@ -105,12 +106,14 @@ def find_disagreement(
     def load() -> LoadedModel:
         try:
             return LoadedModel(path, "the compiled model", evidence.externals or None)
-        except LoadError as error:
+        except (LoadError, LaunchError) as error:
             raise Unverifiable(error.problem) from None
 
     rounds = _ROUNDS_WITH_STATE if deployment.has_state(module) else 1
+    # This machine's GPU may have limits that the target's has not.
+    machines_faults = OutOfMemoryError if "cpu" in target.facts else LaunchError
     with _isolated():
-        check = functools.partial(_compare, module, evidence.quantises, load)
+        check = functools.partial(_compare, module, evidence.quantises, load, machines_faults)
         found = check(evidence.entries * rounds, len(evidence.entries))
         # An example from `torch.empty` can hold anything, and then says nothing of the model.
         tamed = list(map(_tamed, evidence.entries)) if found else []
@@ -163,11 +166,12 @@ def _compare(
     module: Module,
     quantises: bool,
     load: Callable[[], LoadedModel],
+    machines_faults: type[LaunchError],
     calls: Sequence[Captured],
     least: int,
 ) -> Disagreement | None:
     """PyTorch must be able to make the `least` first calls. Later, a cache may be full."""
-    expected: list[list[Any]] = []
+    loaded, expected = load(), list[list[Any]]()
     try:
         for results in _run_reference(module, calls, None):
             expected.append(results)
@@ -175,7 +179,7 @@ def _compare(
         if len(expected) < least:
             said = f"{type(error).__name__}: {error}".partition("\n")[0]
             raise Unverifiable(f"PyTorch cannot run it on its examples ({said})") from None
-    calls, loaded = calls[: len(expected)], load()
+    calls = calls[: len(expected)]
 
     comparisons: list[list[tuple[str, Comparison]]] = []
     for number, (entry, wanted) in enumerate(zip(calls, expected, strict=True)):
@@ -184,9 +188,9 @@ def _compare(
         args, kwargs = entry.structure.unflatten(examples)
         try:
             results = pytree.tree_leaves(loaded.functions[entry.name](*args, **kwargs))
+        except machines_faults as error:
+            raise Unverifiable(error.problem) from None
         except WaveError as error:
-            if isinstance(error, MemoryError):
-                raise Unverifiable("there is too little memory to run it") from None
             return Disagreement(entry, None, f"{call} fails ({error.problem})")
         names = [f"result {i} of {call}" for i in range(len(results))]
         names += [f"argument {i} of {call}" for i in range(len(examples))]
