@@ -1,5 +1,8 @@
+import io
 import subprocess
 import sys
+import zipfile
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -160,13 +163,20 @@ def test_loading_needs_no_compiler_and_survives_threads_and_a_fork(block):
     assert output_of(python(script, block[2])).split() == ["True", "5"]
 
 
+def edited(data, old, new):
+    """A VMFB whose checksum still holds."""
+    module = zipfile.ZipFile(io.BytesIO(data)).read("module.fb")
+    sums = (zlib.crc32(x).to_bytes(4, "little") for x in (module, module.replace(old, new)))
+    return data.replace(old, new).replace(*sums)
+
+
 def test_files_that_cannot_be_loaded(block, tmp_path):
     data = block[2].read_bytes()
     for damaged in (data[: len(data) // 2], data[:-1], b"", b"not a module"):
         with pytest.raises(LoadError, match="truncated, damaged or not a VMFB"):
             aot.load(damaged)
     with pytest.raises(LoadError, match="has format 9"):
-        aot.load(data.replace(b'{"format": 1', b'{"format": 9'))
+        aot.load(edited(data, b'{"format": 1', b'{"format": 9'))
     with pytest.raises(FileNotFoundError):
         aot.load(tmp_path / "absent.vmfb")
 

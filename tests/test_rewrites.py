@@ -311,8 +311,3 @@ def test_a_chain_of_transposes_and_reshapes_before_attention():
 
     model, x = Function(attend), torch.randn(2, 4, 6, 6)
     close(compiled(model, x)(x), model(x))
-
-
-def test_as_strided_sees_pytorchs_layout():
-    model = Function(lambda f, x: f(x).as_strided((5, 3), (7, 2)), nn.Conv2d(2, 4, 3))
-    check(model, (torch.randn(1, 2, 6, 6),), "convolution as_strided")

@@ -152,4 +152,4 @@ def test_the_bundle_builds_and_runs(tmp_path):
 def test_a_truth_becomes_an_integer_and_then_a_float(whole):
     kernel = elementwise(lambda x: tkw.cast(tkw.cast(x > 0, whole), tkl.f32), tkl.f32, tkl.f32)
     out = run(build(kernel, "vulkan", {N: 2}), torch.tensor([3.0, -3.0]), shape=2)
-    assert out.tolist() == [-1, 0]
+    assert out.tolist() == [1, 0]

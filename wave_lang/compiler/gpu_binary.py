@@ -204,7 +204,7 @@ def _unaligned_intermediates(text: str, flags: list[str], what: str) -> dict[str
 
     So that claim is taken out midway. What is true of a tensor is still said at each access.
     """
-    phase = "executable-targets"
+    phase, flags = "executable-targets", [*flags, "--iree-input-demote-f64-to-f32=false"]
     translated = iree_compile.vmfb_of(text, [*flags, f"--compile-to={phase}"], what).decode()
     with scratch_folder() as folder:
         dump = [

@@ -34,7 +34,6 @@ from wave_lang.language.gpu_launch import (
     for_vulkan,
 )
 from wave_lang.launch import host
-from wave_lang.launch._native import Launcher
 from wave_lang.passes.signs import signed_parameters
 from wave_lang.targets.cpu.dots import features_in
 from wave_lang.targets.gpu.hardware import GPUS
@@ -145,6 +144,8 @@ class LoadedKernel:
             self._assertions = assertions[0]
             self._variants = [Variant(self._name, GpuBinary(**x)) for x in variants]
             return
+        from wave_lang.launch._native import Launcher  # which the GPUs' bundle lacks
+
         if missing := host.missing_features(self._target, fields.get("features", ())):
             raise LoadError(
                 f"{what} is built for {self._target}, and this CPU lacks {', '.join(missing)}",
