@@ -55,7 +55,8 @@ def test_the_guards_of_a_pt2_file_hold(tmp_path, strict):
             loaded(torch.ones(rows), y)
 
 
-def test_assignments_are_state_wherever_they_are_made():
+@pytest.mark.parametrize("strict", [False, True])
+def test_assignments_are_state_wherever_they_are_made(strict):
     def forward(self, x):
         found = x - self.last, self.inner.a, self.inner.plain + self.inner.b
         self.last = x
@@ -68,7 +69,7 @@ def test_assignments_are_state_wherever_they_are_made():
         forward, last=torch.zeros(4), inner=Holder(None, a=torch.ones(4), b=torch.zeros(4))
     )
     model.inner.plain = torch.zeros(4)
-    loaded = compiled(model, torch.randn(4))
+    loaded = unverified(aot.export(model, args=(torch.randn(4),), strict_export=strict))
     assert "plain" in vars(model.inner) and not model.last.any()
     for x in torch.randn(3, 4):
         close(loaded(x), model(x))
@@ -86,6 +87,19 @@ def test_state_that_grows_or_begins_as_none_is_refused():
     for model in (Holder(growing, inner=Holder(None, past=torch.ones(2))), Holder(lazy)):
         with pytest.raises(ExportError, match=r"keeps tensors in '(inner\.past|hidden)'"):
             aot.export(model, args=(torch.ones(2),))
+
+
+def test_a_count_in_python_is_refused_if_a_result_depends_on_it():
+    def forward(self, x):
+        self.calls += 1
+        return x * (self.calls if self.is_used else 2)
+
+    model, x = Holder(forward), torch.ones(2)
+    model.calls, model.is_used = 0, True
+    with pytest.raises(ExportError, match="keeps a Python number in 'calls'"):
+        aot.export(model, args=(x,))
+    model.is_used = False
+    assert compiled(model, x)(x).tolist() == [2, 2] and model.calls == 0
 
 
 def test_named_tuples_keep_their_names():

@@ -58,6 +58,11 @@ def test_long_reductions(dtype, is_dynamic):
         as_accurate(model(x), reductions, x)
 
 
+def test_a_histogram_counts_past_the_integers_of_f32():
+    x = torch.ones(17_000_000)
+    assert compiled(Function(lambda x: x.histc(2, 0, 2)), x)(x).tolist() == [0, len(x)]
+
+
 def test_a_sum_goes_on_past_the_integers_of_f32():
     x = torch.ones(20_000_000)
     same(compiled(Function(lambda x: x.mean()), x)(x), torch.tensor(1.0))

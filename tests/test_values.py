@@ -57,6 +57,34 @@ def test_buffers_that_are_copied_to_each_other():
     check_calls(model, *[(torch.randn(4),) for _ in range(4)])
 
 
+@pytest.mark.parametrize("captured", ["by us", "as an entry point", "by PyTorch"])
+def test_buffers_take_old_shared_narrowed_and_broadcast_values(captured):
+    def forward(self, x):
+        self.late.copy_(self.early)
+        self.early.add_(x)
+        if captured == "by PyTorch":  # whose own decomposition fails on the rest
+            return self.late * 1
+        self.twin.copy_(self.early)
+        self.narrow.copy_(x + 256)
+        self.rows.copy_(x)
+        return self.late + self.twin, self.narrow.float(), self.rows.sum(0)
+
+    buffers = {name: torch.zeros(4) for name in ("early", "late", "twin")}
+    model = Holder(forward, **buffers, narrow=torch.zeros(4).bfloat16(), rows=torch.zeros(3, 4))
+    args = (torch.ones(4),)
+    if captured == "by us":
+        exported = aot.export(model, args=args)
+    elif captured == "by PyTorch":
+        exported = aot.export(torch.export.export(model, args).run_decompositions({}))
+    else:
+        programs = aot.FxProgramsBuilder(model)
+        programs.export_program(lambda m, x: m(x), args=args, name="main")
+        exported = aot.export(programs)
+    loaded = aot.load(exported.compile(None).map_memory())
+    for x in torch.randn(3, 4):
+        close(loaded(x), model(x))
+
+
 def test_a_snapshot_of_a_cache():
     programs = aot.FxProgramsBuilder(Holder(None, cache=torch.arange(4.0), snapshot=torch.zeros(4)))
     row = torch.tensor([1]), torch.tensor([9.0])

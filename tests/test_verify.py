@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Function, Holder, same
+from helpers import Function, Holder, close, same
 from torch import nn
 
 from wave_lang import aot
@@ -79,6 +79,21 @@ def test_rounding_ties_and_chance_raise_no_alarm(dtype, caplog):
     model = Function(discrete, nn.Linear(300, 64)).to(dtype)
     aot.export(model, args=(torch.randn(50, 300, dtype=dtype),)).compile(None)
     assert "not verified" not in caplog.text
+
+
+def test_what_pytorchs_own_sum_loses_raises_no_alarm():
+    x, pool = torch.full((1, 1, 1080, 1920), 0.7), nn.AvgPool2d((1080, 1920))
+    assert abs(pool(x) - 0.7) > 1e-3
+    close(aot.load(aot.export(pool, args=(x,)).compile(None).map_memory())(x).item(), 0.7, 1e-6)
+
+
+def test_plain_examples_that_leave_a_result_open_raise_no_alarm():
+    def function(x, places):
+        rows = torch.zeros(4, 3).index_copy_(0, places, x)
+        return rows, torch.fft.rfft(places[:48] + 1.0).angle()
+
+    args = torch.randn(5000, 3), torch.zeros(5000, dtype=torch.int64)
+    assert aot.export(Function(function), args=args).compile(None).map_memory()
 
 
 def test_quantisation_and_uninitialised_examples_raise_no_alarm(caplog):

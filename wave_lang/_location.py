@@ -89,7 +89,9 @@ def caller() -> Location | None:
 def users_line(frames: Sequence[Location], or_any: bool = True) -> Location | None:
     """Of a model's frames, innermost first, the first that is neither PyTorch's nor ours."""
     libraries = _PACKAGE, os.path.dirname(sys.modules["torch"].__file__ or "") + os.sep
-    own = (frame for frame in frames if not frame.file.startswith((*libraries, "<eval")))
+    own = (
+        frame for frame in frames if not frame.file.startswith((*libraries, "<eval", "<string>"))
+    )
     own = (frame for frame in own if frame.file != contextlib.__file__)
     return next(own, frames[0] if frames and or_any else None)
 

@@ -5,7 +5,7 @@ PyTorch keeps only those of the outermost module's buffers, in an order that bre
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,17 +32,28 @@ class Assignments:
     plain: list[Attribute] = field(default_factory=list)
     """Tensors that would be kept if they were buffers."""
     others: list[Attribute] = field(default_factory=list)
+    numbers: dict[Attribute, float] = field(default_factory=dict)
+    """With their new values."""
 
 
-def _tensors(root: nn.Module) -> dict[Attribute, list[Tensor]]:
+def _attributes(root: nn.Module) -> dict[Attribute, Any]:
     return {
-        Attribute(f"{path}.{name}".lstrip("."), module, name): [
-            x for x in pytree.tree_leaves(value) if isinstance(x, Tensor)
-        ]
+        Attribute(f"{path}.{name}".lstrip("."), module, name): value
         for path, module in root.named_modules()
         for name, value in (vars(module) | module._buffers).items()
         if name not in _MODULES_OWN
     }
+
+
+def _tensors(root: nn.Module) -> dict[Attribute, list[Tensor]]:
+    return {
+        attribute: [x for x in pytree.tree_leaves(value) if isinstance(x, Tensor)]
+        for attribute, value in _attributes(root).items()
+    }
+
+
+def _numbers(root: nn.Module) -> dict[Attribute, float]:
+    return {key: x for key, x in _attributes(root).items() if type(x) in (bool, int, float)}
 
 
 def _is_alike(old: Tensor, new: Tensor) -> bool:
@@ -54,8 +65,10 @@ def kept_as_state(root: nn.Module) -> Iterator[Assignments]:
     """While it lasts, a call ends by copying what it assigned to buffers into the old tensors."""
     found = Assignments()
     before: dict[Attribute, list[Tensor]] = {}
+    numbers = _numbers(root)
 
     def finish(_: nn.Module, args: Any, results: Any) -> Any:
+        found.numbers = {key: x for key, x in _numbers(root).items() if numbers.get(key, x) != x}
         updates = []
         for attribute, new in _tensors(root).items():
             old, buffers = before.get(attribute, []), attribute.module._buffers
@@ -93,6 +106,18 @@ def as_buffers(attributes: Collection[Attribute]) -> Iterator[None]:
     finally:
         for x, value in values.items():
             delattr(x.module, x.name)
+            setattr(x.module, x.name, value)
+
+
+@contextmanager
+def set_to(values: Mapping[Attribute, Any]) -> Iterator[None]:
+    old = {x: getattr(x.module, x.name) for x in values}
+    try:
+        for x, value in values.items():
+            setattr(x.module, x.name, value)
+        yield
+    finally:
+        for x, value in old.items():
             setattr(x.module, x.name, value)
 
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +17,8 @@ from torch.utils import _pytree as pytree
 from wave_lang.aot import _assignments
 from wave_lang.aot._failures import explained
 from wave_lang.errors import ExportError, OptionError
+
+_SIDE_EFFECTS = "While compiling, we found certain side effects"
 
 
 def capture(
@@ -36,40 +37,67 @@ def capture(
         examples = _apart(module, examples)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")
-            program, lost = _traced(module, examples, dynamic_shapes, strict)
-            read = {id(x) for x in program.constants.values()}
-            if state := [x for x in lost.plain if id(getattr(x.module, x.name)) in read]:
-                with _assignments.as_buffers(state):
-                    program, _ = _traced(module, examples, dynamic_shapes, strict)
-            if lost.others:
-                with _assignments.as_buffers(state), _assignments.kept_as_state(module):
-                    is_lost = _assignments.remembers_arguments(module, *examples)
-                if is_lost:
-                    names = ", ".join(f"'{x.path}'" for x in lost.others)
-                    raise ExportError(
-                        f"the model keeps tensors in {names} for its next call, "
-                        "but state must have one shape and dtype from the start",
-                        "register a buffer of the largest size, and write into it",
-                    )
+            if strict and (program := _strictly(module, examples, dynamic_shapes)):
+                return program
+            return _with_state(module, examples, dynamic_shapes)
+
+
+def _strictly(module: torch.nn.Module, examples: Any, shapes: Any) -> ExportedProgram | None:
+    """None for a model that passes, but has side effects, which a strict trace drops."""
+    with warnings.catch_warnings(record=True) as said:
+        warnings.filterwarnings("always", _SIDE_EFFECTS)
+        program = _exported(module, examples, shapes, strict=True)
+    others = [x for x in said if not str(x.message).startswith(_SIDE_EFFECTS)]
+    for x in others:
+        warnings.warn_explicit(x.message, x.category, x.filename, x.lineno)
+    return program if others == said else None
+
+
+def _with_state(module: torch.nn.Module, examples: Any, shapes: Any) -> ExportedProgram:
+    """What the model assigns to its attributes for its next call becomes state, or is refused."""
+
+    def traced() -> tuple[ExportedProgram, _assignments.Assignments]:
+        with _assignments.kept_as_state(module) as lost:
+            return _exported(module, examples, shapes, strict=False), lost
+
+    program, lost = traced()
+    read = {id(x) for x in program.constants.values()}
+    state = [x for x in lost.plain if id(getattr(x.module, x.name)) in read]
+    with _assignments.as_buffers(state):
+        if state:
+            program, _ = traced()
+        if lost.numbers:
+            with _assignments.set_to(lost.numbers):
+                second, again = traced()
+            if again.numbers and second.graph_module.code != program.graph_module.code:
+                raise ExportError(
+                    f"the model keeps a Python number in {_listed(again.numbers)} for its next "
+                    "call, but an export would fix its value",
+                    "keep it in a buffer, as in self.register_buffer(name, torch.tensor(0))",
+                )
+        if lost.others:
+            with _assignments.kept_as_state(module):
+                is_lost = _assignments.remembers_arguments(module, *examples)
+            if is_lost:
+                raise ExportError(
+                    f"the model keeps tensors in {_listed(lost.others)} for its next call, "
+                    "but state must have one shape and dtype from the start",
+                    "register a buffer of the largest size, and write into it",
+                )
     return program
 
 
-def _traced(
-    module: torch.nn.Module, examples: Any, dynamic_shapes: Any, strict: bool
-) -> tuple[ExportedProgram, _assignments.Assignments]:
-    # A strict capture would trace the hooks too, and sees assignments for itself.
-    hooks = (
-        nullcontext(_assignments.Assignments()) if strict else _assignments.kept_as_state(module)
-    )
-    with hooks as lost:
-        program = torch.export.export(
-            module, *examples, dynamic_shapes=dynamic_shapes, strict=strict
-        )
-        constants = (x for x in program.constants.values() if isinstance(x, Tensor))
-        if any(map(is_functorch_wrapped_tensor, constants)):
-            # What `torch.func.grad` computes is seen only by a trace below autograd.
-            program = _export(module, *examples, dynamic_shapes, strict=False, pre_dispatch=False)
-    return program, lost
+def _listed(attributes: Iterable[_assignments.Attribute]) -> str:
+    return ", ".join(f"'{x.path}'" for x in attributes)
+
+
+def _exported(module: torch.nn.Module, examples: Any, shapes: Any, strict: bool) -> ExportedProgram:
+    program = torch.export.export(module, *examples, dynamic_shapes=shapes, strict=strict)
+    constants = (x for x in program.constants.values() if isinstance(x, Tensor))
+    if any(map(is_functorch_wrapped_tensor, constants)):
+        # What `torch.func.grad` computes is seen only by a trace below autograd.
+        return _export(module, *examples, shapes, strict=False, pre_dispatch=False)
+    return program
 
 
 def _apart(module: torch.nn.Module, examples: Any) -> Any:

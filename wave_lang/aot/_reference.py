@@ -19,13 +19,23 @@ _PRODUCTS = (aten.linear, aten.addmm, aten.mm, aten.matmul)
 _UNINITIALISED = [aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted]
 _UNINITIALISED += [aten.new_empty, aten.new_empty_strided]
 _CHOOSE_AMONG_EQUALS = (aten.kthvalue, aten.median, aten.mode, aten.nanmedian)
+_GATHERS: dict[str, Callable[..., Tensor | None]] = {
+    "index_copy.default": lambda x, axis, index, _: x.index_select(axis, index),
+    "index_put.default": lambda x, at, _, adds=False: None if adds else aten.index(x, at),
+    "put.default": lambda x, index, _, adds=False: None if adds else x.take(index),
+    "scatter.src": lambda x, axis, index, _: x.gather(axis, index),
+}
+"""For each scatter, in place or not, what reads the elements that it overwrites."""
 # Functions of f32 and f64 are right to a dozen last bits, and sums to as many.
 _ROUNDING = {torch.float32: 2e-6, torch.float64: 1e-13}
 
 
 @dataclass(frozen=True)
 class Noise:
-    """Stands for the rounding of each operator. A negative `scale` gives the opposite errors."""
+    """Stands for the rounding of each operator. A negative `scale` gives the opposite errors.
+
+    With a `scale` of 0, each operator computes in f64, which shows what PyTorch's own sums lose.
+    """
 
     seed: int
     scale: float
@@ -116,6 +126,10 @@ class Reference:
     def marks(self) -> int:
         return len(self._unspecified)
 
+    @property
+    def is_exact(self) -> bool:
+        return self._noise is not None and not self._noise.scale
+
     def _errors(self, like: Tensor) -> Tensor:
         assert self._noise is not None
         dtype = (
@@ -126,7 +140,7 @@ class Reference:
 
     def rounded(self, x: Any) -> Any:
         """Whole numbers, such as masks and positions, are taken to be exact."""
-        if self._noise is None or not isinstance(x, Tensor):
+        if self._noise is None or self.is_exact or not isinstance(x, Tensor):
             return x
         if not (x.is_floating_point() or x.is_complex()):
             return x
@@ -135,7 +149,9 @@ class Reference:
         if not x.is_complex() and torch.equal(wide, wide.round()):
             return x
         size = _ROUNDING.get(x.dtype.to_real()) or torch.finfo(x.dtype).eps
-        moved = (wide * errors.mul_(size).add_(1)).to(x.dtype)
+        # A Fourier transform spreads its errors over all of its elements.
+        scale = wide.abs() + wide.abs().mean() if x.is_complex() else wide
+        moved = (wide + errors.mul_(size) * scale).to(x.dtype)
         return torch.where(moved.to(errors.dtype).isfinite(), moved, x)
 
     def operands(self, target: Any, args: Sequence[Any]) -> list[Any]:
@@ -170,6 +186,8 @@ class _Run(Interpreter):
         state, marks = torch.get_rng_state() if may_draw else None, reference.marks
         function: Any = _stable_topk if n.target == aten.topk.default else n.target
         found = function(*reference.operands(n.target, args), **kwargs)
+        if reference.is_exact and _is_pure(n.target) and not may_draw:
+            found = _in_f64(function, args, kwargs, found)
         if packet in _UNINITIALISED:
             found.zero_()
         if packet in _CHOOSE_AMONG_EQUALS and isinstance(found, tuple):
@@ -185,6 +203,7 @@ class _Run(Interpreter):
                 or reference.is_unspecified(given)
                 or not self.unspecified_numbers.isdisjoint(n.all_input_nodes)
                 or _overflows(given, found)
+                or _writes_twice(n.target, args)
             )
             views = set(map(_memory, given))
             found = pytree.tree_map_only(
@@ -194,6 +213,34 @@ class _Run(Interpreter):
             reference.mark(found)
             self.unspecified_numbers.add(n)
         return found
+
+
+def _is_pure(target: Any) -> bool:
+    is_pytorchs = getattr(target, "namespace", None) == "aten"
+    return is_pytorchs and not any(x.alias_info for x in target._schema.arguments)
+
+
+def _writes_twice(target: Any, args: Sequence[Any]) -> bool:
+    """Whether a scatter has two values for one element, of which either may stay."""
+    gather = _GATHERS.get(getattr(target, "__name__", "").replace("_.", "."))
+    if gather is None:
+        return False
+    places = gather(torch.arange(args[0].numel()).view(args[0].shape), *args[1:])
+    return places is not None and bool(places.unique().numel() < places.numel())
+
+
+def _in_f64(function: Any, args: Any, kwargs: Any, usual: Any) -> Any:
+    """The `usual` results again, rounded only once, if the operator takes f64."""
+
+    def widened(x: Tensor) -> Tensor:
+        return x.double() if x.is_floating_point() else x
+
+    args, kwargs = pytree.tree_map_only(Tensor, widened, (args, kwargs))
+    try:
+        found = function(*args, **kwargs)
+    except RuntimeError:
+        return usual
+    return pytree.tree_map(lambda x, y: y.to(x.dtype) if isinstance(x, Tensor) else x, usual, found)
 
 
 def _overflows(given: Sequence[Tensor], found: Any) -> bool:

@@ -29,8 +29,8 @@ from wave_lang.launch import host
 from wave_lang.launch.runtime import OutOfMemoryError
 
 _ROUNDS_WITH_STATE = 3
-_NOISES = (1, 1, 2, 2, 4, 4)
-"""The scale of each pair of runs with opposite errors, so that a near tie falls both ways."""
+_NOISES = [(0, 0), *((i, sign * x) for i, x in enumerate((1, 1, 2, 2, 4, 4)) for sign in (1, -1))]
+"""Seeds and scales. They come in pairs with opposite errors, so that a near tie falls both ways."""
 
 
 class Unverifiable(Exception):
@@ -205,7 +205,7 @@ def _compare(
                     return Disagreement(entry, position, f"{name} {problem}")
         return None
 
-    noises = (Noise(i, sign * x, quantises) for i, x in enumerate(_NOISES) for sign in (1, -1))
+    noises = (Noise(seed, scale, quantises) for seed, scale in _NOISES)
     while (found := first()) and (noise := next(noises, None)):
         try:
             runs = list(_run_reference(module, calls, noise))

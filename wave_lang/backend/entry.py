@@ -22,7 +22,7 @@ from wave_lang.backend.training import use_library_layers
 from wave_lang.errors import CompileError, KernelError, OptionError
 from wave_lang.rewrites.editing import RESHAPES, aten, is_fixed, same_sizes, value
 from wave_lang.rewrites.model import rewrite_graph
-from wave_lang.rewrites.positions import is_view
+from wave_lang.rewrites.positions import base_of, is_view
 from wave_lang.torch_ops.operator import KernelOperator, operator_named
 
 logger = logging.getLogger("wave_lang.backend")
@@ -87,18 +87,11 @@ def _restore_copies(graph: Graph, traced: Sequence[Any]) -> None:
     for position, x in enumerate(traced):
         if not isinstance(x, Tensor):
             continue
-        owner = owners.setdefault(_base_of(results[position]), x)
+        owner = owners.setdefault(base_of(results[position]), x)
         if StorageWeakRef(owner.untyped_storage()) != StorageWeakRef(x.untyped_storage()):
             with graph.inserting_before(output):
                 results[position] = graph.call_function(torch.clone, (results[position],))
     output.args = (tuple(results),)
-
-
-def _base_of(node: Node) -> Node:
-    """The node whose memory it may be a view of."""
-    while is_view(node) or getattr(node.target, "is_view", False):
-        node = node.all_input_nodes[0]
-    return node
 
 
 def _restore_strides(graph: Graph, traced: Sequence[Any]) -> None:

@@ -16,7 +16,7 @@ from torch.fx import Graph, Node, map_arg
 from wave_lang._tensors import identity_of
 from wave_lang.errors import ExportError
 from wave_lang.lowering.strides import resolve_strides
-from wave_lang.rewrites import attention, indexing, linear, regions, rows, windows
+from wave_lang.rewrites import attention, indexing, linear, regions, rows, updates, windows
 from wave_lang.rewrites.editing import Editor, arguments, aten, source, value
 
 # In order. Each leaves the graph as it was if its conditions do not hold.
@@ -109,11 +109,15 @@ def _weights(program: ExportedProgram) -> tuple[set[Node], set[Node]]:
 def decomposed(program: ExportedProgram, table: Mapping[Any, Any]) -> ExportedProgram:
     """Functional, and with the operators that the rewrites look for left whole."""
     # The first form of a changed argument is the one that the importer knows.
-    with warnings.catch_warnings(), config.patch(enable_auto_functionalized_v2_for_export=False):
+    with (
+        warnings.catch_warnings(),
+        config.patch(enable_auto_functionalized_v2_for_export=False),
+        updates.keeping_needed_copies(),
+    ):
         # PyTorch warns of its own use of this class.
         warnings.filterwarnings("ignore", message=".*LeafSpec", category=FutureWarning)
         try:
-            found: ExportedProgram = program.run_decompositions(
+            found: ExportedProgram = updates.with_old_values_copied(program).run_decompositions(
                 {op: x for op, x in table.items() if op not in _WHOLE}
             )
         except AssertionError as error:

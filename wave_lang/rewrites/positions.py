@@ -92,6 +92,13 @@ def is_view(node: Node) -> bool:
     return is_piece or node.target in (*_VIEWS, *_SPLITS)
 
 
+def base_of(node: Node) -> Node:
+    """The node whose memory it may be a view of."""
+    while is_view(node) or getattr(node.target, "is_view", False):
+        node = node.all_input_nodes[0]
+    return node
+
+
 def behind(node: Node, at: Position, extents: Mapping[str, Expr]) -> tuple[Node, Position] | None:
     """The operand of a view, and the position in it. None if that depends on a dynamic size."""
     view = node.all_input_nodes[0] if node.target is operator.getitem else node

@@ -287,7 +287,8 @@ def histc(x: Tensor, bins: int = 100, low: Any = 0, high: Any = 0) -> Tensor:
         low, high = x.amin(), x.amax()
         low, high = low - (low == high).int(), high + (low == high).int()
     places = ((x - low) * bins / (high - low)).long().clamp(0, bins - 1)
-    return put_at(x.new_zeros(bins), [places], (x >= low) & (x <= high), "add")
+    counts = torch.zeros(bins, dtype=torch.int64)
+    return put_at(counts, [places], (x >= low) & (x <= high), "add").to(x.dtype)
 
 
 @rule(aten._embedding_bag, aten._embedding_bag_forward_only)
