@@ -102,7 +102,8 @@ def attempt(op, samples):
     try:
         loaded = aot.load(aot.export(program).compile(None).map_memory())
     except (CompileError, ExportError) as error:
-        return "crash" if "IREE failed" in error.problem else "refused", error.problem
+        signs = {"IREE's compiler": "crash", "disagrees with PyTorch": "wrong"}
+        return next((x for s, x in signs.items() if s in error.problem), "refused"), error.problem
     except Exception as error:
         return "crash", repr(error)
     try:
