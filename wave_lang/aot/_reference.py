@@ -19,13 +19,7 @@ _PRODUCTS = (aten.linear, aten.addmm, aten.mm, aten.matmul)
 _UNINITIALISED = [aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted]
 _UNINITIALISED += [aten.new_empty, aten.new_empty_strided]
 _CHOOSE_AMONG_EQUALS = (aten.kthvalue, aten.median, aten.mode, aten.nanmedian)
-_GATHERS: dict[str, Callable[..., Tensor | None]] = {
-    "index_copy.default": lambda x, axis, index, _: x.index_select(axis, index),
-    "index_put.default": lambda x, at, _, adds=False: None if adds else aten.index(x, at),
-    "put.default": lambda x, index, _, adds=False: None if adds else x.take(index),
-    "scatter.src": lambda x, axis, index, _: x.gather(axis, index),
-}
-"""For each scatter, in place or not, what reads the elements that it overwrites."""
+_SCATTERS = ("index_copy.default", "index_put.default", "put.default", "scatter.src")
 # Functions of f32 and f64 are right to a dozen last bits, and sums to as many.
 _ROUNDING = {torch.float32: 2e-6, torch.float64: 1e-13}
 
@@ -222,11 +216,22 @@ def _is_pure(target: Any) -> bool:
 
 def _writes_twice(target: Any, args: Sequence[Any]) -> bool:
     """Whether a scatter has two values for one element, of which either may stay."""
-    gather = _GATHERS.get(getattr(target, "__name__", "").replace("_.", "."))
-    if gather is None:
+    name = getattr(target, "__name__", "").replace("_.", ".")
+    if name not in _SCATTERS:
         return False
-    places = gather(torch.arange(args[0].numel()).view(args[0].shape), *args[1:])
-    return places is not None and bool(places.unique().numel() < places.numel())
+    places = torch.arange(args[0].numel()).view(args[0].shape)
+    match name, args[1:]:
+        case "index_copy.default", (axis, index, _):
+            places = places.index_select(axis, index)
+        case "scatter.src", (axis, index, _):
+            places = places.gather(axis, index)
+        case "index_put.default", (indices, _) | (indices, _, False):
+            places = aten.index(places, indices)
+        case "put.default", (index, _) | (index, _, False):
+            places = places.take(index)
+        case _:  # It accumulates.
+            return False
+    return bool(places.unique().numel() < places.numel())
 
 
 def _in_f64(function: Any, args: Any, kwargs: Any, usual: Any) -> Any:
