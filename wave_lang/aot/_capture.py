@@ -96,7 +96,7 @@ def _exported(module: torch.nn.Module, examples: Any, shapes: Any, strict: bool)
     constants = (x for x in program.constants.values() if isinstance(x, Tensor))
     if any(map(is_functorch_wrapped_tensor, constants)):
         # What `torch.func.grad` computes is seen only by a trace below autograd.
-        return _export(module, *examples, shapes, strict=False, pre_dispatch=False)
+        program = _export(module, *examples, shapes, strict=False, pre_dispatch=False)
     return program
 
 
