@@ -25,6 +25,6 @@ class CMakeBuild(build_ext):
 
 
 setup(
-    ext_modules=[Extension("wave_lang.launch._native", sources=[])],
+    ext_modules=[Extension("wave_lang._runtime._native", sources=[])],
     cmdclass={"build_ext": CMakeBuild},
 )

@@ -12,11 +12,11 @@ from timing import main, race, report
 
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
-from wave_lang.compiler.tuning import Choice
+from wave_lang._jit.trials import Bench
+from wave_lang._jit.tuning import Choice
 from wave_lang.kernel.wave.nn import functional as wave
 from wave_lang.kernel.wave.templates.attention_common import AttentionShape
 from wave_lang.kernel.wave.templates.vanilla_attention import get_vanilla_attention_kernel
-from wave_lang.language.trials import Bench
 
 
 def attention():

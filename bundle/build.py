@@ -15,13 +15,13 @@ from pathlib import Path
 import torch
 
 import wave_lang.kernel.lang as tkl
+from wave_lang._library.gemms import Gemm, grouped_workgroups
 from wave_lang.errors import ConstraintError
 from wave_lang.kernel.wave import MMAType
 from wave_lang.kernel.wave.compile import WaveCompileOptions, wave_compile
 from wave_lang.kernel.wave.scheduling.schedule import SchedulingType
 from wave_lang.kernel.wave.templates.attention_common import AttentionShape
 from wave_lang.kernel.wave.templates.vanilla_attention import get_bhsd_attention_kernel
-from wave_lang.library.gemms import Gemm, grouped_workgroups
 
 ROOT = Path(__file__).parents[1]
 sys.path.append(str(ROOT / "tests"))

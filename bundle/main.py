@@ -14,9 +14,9 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
+from wave_lang._jit.saved import load_kernel
+from wave_lang._runtime import drivers
 from wave_lang.errors import WaveError
-from wave_lang.language.saved import load_kernel
-from wave_lang.launch import drivers
 
 
 def finish(device):

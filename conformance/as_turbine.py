@@ -18,8 +18,8 @@ from pathlib import Path
 
 import iree
 
+from wave_lang._turbine.custom_ops import eager
 from wave_lang.runtime.op_reg import impl_helper
-from wave_lang.torch_ops import eager
 
 THEIRS, OURS = "iree.turbine", "wave_lang"
 SAMPLES = ("_jinja_test_ops", "_str_format_test_ops", "conv_fwd", "insert_slice")

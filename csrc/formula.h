@@ -1,4 +1,4 @@
-// Index expressions in postfix form, as `wave_lang/compiler/formula.py` writes them.
+// Index expressions in postfix form, as `wave_lang/_jit/postfix.py` writes them.
 #pragma once
 
 #include <algorithm>

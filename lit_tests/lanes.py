@@ -17,7 +17,7 @@ from support import (
     tkw,
 )
 
-from wave_lang.launch import host
+from wave_lang._runtime import host
 
 Q, KEYS, VALUES, OUT = ATTENTION
 

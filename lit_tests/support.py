@@ -2,8 +2,8 @@
 
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
+from wave_lang._runtime import host
 from wave_lang.kernel.wave.compile import WaveCompileOptions, wave_compile
-from wave_lang.launch import host
 
 host.l2_bytes = lambda: 512 << 10
 

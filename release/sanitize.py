@@ -13,7 +13,8 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-TESTS = [f"tests/test_{x}.py" for x in ("calls", "index", "limits", "memory", "saved", "while")]
+TESTS = ["_jit/test_calls", "_jit/test_saved", "_ir/test_index"]
+TESTS += [f"_language/test_{x}" for x in ("limits", "memory", "while")]
 FLAGS = "-g -fsanitize=address,undefined -fno-sanitize-recover=all"
 
 
@@ -30,7 +31,7 @@ def main() -> int:
         subprocess.run([*install, Path(name, "built"), copy], env=flags, check=True)
         (launcher,) = Path(name, "built").rglob("_native*.so")
         assert b"__asan_report" in launcher.read_bytes()
-        shutil.copy(launcher, copy / "wave_lang/launch")
+        shutil.copy(launcher, copy / "wave_lang/_runtime")
         environment = {
             **os.environ,
             "PYTHONPATH": str(copy),
@@ -40,7 +41,8 @@ def main() -> int:
             "ASAN_OPTIONS": "detect_leaks=0:alloc_dealloc_mismatch=0:malloc_context_size=0",
         }
         command = [sys.executable, "-m", "pytest", "--quiet", "--capture=sys"]
-        return subprocess.call([*command, *(sys.argv[1:] or TESTS)], cwd=copy, env=environment)
+        tests = sys.argv[1:] or [f"tests/{x}.py" for x in TESTS]
+        return subprocess.call([*command, *tests], cwd=copy, env=environment)
 
 
 if __name__ == "__main__":

@@ -11,9 +11,9 @@ import pytest
 import torch
 from sampling import SEED
 
-from wave_lang.language import calls
-from wave_lang.launch import host, runtime
-from wave_lang.targets.cpu.machine import machine_for
+from wave_lang._codegen.cpu.machine import machine_for
+from wave_lang._jit import calls
+from wave_lang._runtime import host, vm
 
 # With PyTorch loaded, collecting at the usual rate takes a tenth of the time.
 gc.set_threshold(50_000, 20)
@@ -66,7 +66,7 @@ def seed():
 def close_gpus():
     """An open lavapipe device would take two cores from every later test."""
     yield
-    if runtime.OPEN:
+    if vm.OPEN:
         gc.collect()
 
 

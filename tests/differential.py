@@ -7,11 +7,11 @@ from unittest import mock
 import torch
 from helpers import between_unmapped_pages, build, same
 
+from wave_lang._codegen.cpu.machine import Machine
+from wave_lang._jit import calls
+from wave_lang._runtime import host
 from wave_lang.errors import CheckError
 from wave_lang.kernel.wave.scheduling.schedule import SchedulingType
-from wave_lang.language import calls
-from wave_lang.launch import host
-from wave_lang.targets.cpu.machine import Machine
 
 
 @dataclass

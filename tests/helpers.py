@@ -19,6 +19,8 @@ from wave_lang import aot
 from wave_lang.kernel.lang.global_symbols import GLOBAL_ADDRESS_SPACE, SHARED_ADDRESS_SPACE
 from wave_lang.kernel.wave.compile import WaveCompileOptions, wave_compile
 
+ROOT = Path(__file__).parents[1]
+DATA = ROOT / "tests" / "data"
 B, M, N, K, K1, K2 = (getattr(tkl.sym, name) for name in ["B", "M", "N", "K", "K1", "K2"])
 TORCH = {
     tkl.f16: torch.float16,
@@ -76,7 +78,8 @@ def between_unmapped_pages(values, at_end=True):
 
 def python(source, *args, **env):
     """Starts a script in a new process, which can import this module."""
-    env = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), **env}
+    folders = [ROOT / "tests", Path(aot.__file__).parents[2], *env.pop("PYTHONPATH", ())]
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, folders)), **env}
     command = [sys.executable, "-c", textwrap.dedent(source), *map(str, args)]
     pipe = subprocess.PIPE
     return subprocess.Popen(command, env=env, stdout=pipe, stderr=pipe, text=True)

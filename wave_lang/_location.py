@@ -16,7 +16,7 @@ from types import FrameType
 from typing import Any
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
-_LIBRARY = os.path.join(_PACKAGE, "library") + os.sep
+_LIBRARY = os.path.join(_PACKAGE, "_library") + os.sep
 
 
 class LocationCaptureLevel(Enum):

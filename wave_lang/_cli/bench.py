@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from wave_lang import aot
 from wave_lang._cli import profile
 from wave_lang._cli.inspect import dynamic_sizes
 from wave_lang._cli.progress import step
-from wave_lang.aot._load import open_vmfb
-from wave_lang.aot._signature import LAYERS, Leaf, Signature, dtype_of
+from wave_lang._pytorch import pytree
+from wave_lang._runtime import vm
+from wave_lang._runtime.model import open_vmfb
+from wave_lang._runtime.signature import LAYERS, Leaf, Signature, dtype_of
 from wave_lang.errors import OptionError
-from wave_lang.launch import runtime
 
 
 def _symbols(signature: Signature, wished: dict[str, int]) -> dict[str, int]:
@@ -86,5 +86,5 @@ def run(options: argparse.Namespace) -> None:
             events = profile.record(
                 options.file, name, signature, given, options.parameters, options.runs
             )
-        layers = json.loads(runtime.reflections(module, LAYERS).get(name, "{}"))
+        layers = json.loads(vm.reflections(module, LAYERS).get(name, "{}"))
         profile.show(profile.milliseconds(events, layers, options.runs))

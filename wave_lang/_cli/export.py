@@ -11,9 +11,9 @@ from typing import Any
 from wave_lang import aot
 from wave_lang._cli import sources
 from wave_lang._cli.progress import step
+from wave_lang._export.compile import target as _target
 from wave_lang._files import is_stream, replacing
-from wave_lang.aot import _target
-from wave_lang.aot.params import _externalize
+from wave_lang._runtime.parameters.archive import _externalize
 from wave_lang.errors import OptionError
 
 

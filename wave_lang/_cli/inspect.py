@@ -7,11 +7,11 @@ import math
 from pathlib import Path
 
 from wave_lang import aot
-from wave_lang.aot._archives import TensorType, type_in
-from wave_lang.aot._checkpoints import SUFFIXES
-from wave_lang.aot._load import open_vmfb
-from wave_lang.aot._signature import Leaf, Signature
-from wave_lang.launch import host
+from wave_lang._runtime import host
+from wave_lang._runtime.model import open_vmfb
+from wave_lang._runtime.parameters.checkpoints import SUFFIXES
+from wave_lang._runtime.parameters.formats import TensorType, type_in
+from wave_lang._runtime.signature import Leaf, Signature
 
 
 def dynamic_sizes(signature: Signature) -> dict[str, list[str]]:

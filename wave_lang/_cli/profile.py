@@ -14,20 +14,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from wave_lang._export.types import SIGNED
 from wave_lang._files import scratch_folder
+from wave_lang._runtime import vm
+from wave_lang._runtime.parameters.binding import snapshot_of
+from wave_lang._runtime.signature import Signature
 from wave_lang.aot import ParameterArchiveBuilder
-from wave_lang.aot._parameters import snapshot_of
-from wave_lang.aot._signature import Signature
 from wave_lang.errors import LaunchError, OptionError
-from wave_lang.launch import runtime
-from wave_lang.lowering.types import SIGNED
 
 Event = Mapping[str, Any]
 _WAITING = "(the runtime)", "between dispatches"
 
 
 def _run(tool: str, *arguments: str) -> str:
-    done = subprocess.run([runtime.tool(tool), *arguments], capture_output=True, text=True)
+    done = subprocess.run([vm.tool(tool), *arguments], capture_output=True, text=True)
     if done.returncode:
         raise LaunchError(f"{tool} failed: {done.stderr[:600]}", "leave --profile out")
     return done.stdout
@@ -36,7 +36,7 @@ def _run(tool: str, *arguments: str) -> str:
 def _input(x: Any, path: Path) -> str:
     if not isinstance(x, Tensor):
         return f"--input={int(x) if isinstance(x, bool) else x}"
-    path.write_bytes(runtime.bytes_of(x).tobytes())
+    path.write_bytes(vm.bytes_of(x).tobytes())
     return f"--input={'x'.join([*map(str, x.shape), SIGNED[x.dtype]])}=@{path}"
 
 
@@ -60,16 +60,16 @@ def record(
     runs: int,
 ) -> list[Event]:
     """The dispatches of that many calls, in the order in which they began."""
-    if facts.driver != runtime.CPU:
+    if facts.driver != vm.CPU:
         raise OptionError(f"{file} is not for a CPU, so it has no profile", "leave --profile out")
-    flags = runtime.worker_flags(torch.get_num_threads(), facts.scratch_bytes)
+    flags = vm.worker_flags(torch.get_num_threads(), facts.scratch_bytes)
     with scratch_folder() as folder:
         output = str(Path(folder, "profile"))
         _run(
             "iree-benchmark-module",
             f"--module={file}",
             f"--function={name}",
-            f"--device={runtime.CPU}",
+            f"--device={vm.CPU}",
             f"--benchmark_min_time={runs}x",
             "--device_profiling_mode=host-execution,executable-metadata",
             f"--device_profiling_output={output}",

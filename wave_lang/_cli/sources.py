@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 from torch.export import Dim, ExportedProgram
 
-from wave_lang.aot import _pt2
-from wave_lang.aot._capture import capture
-from wave_lang.aot.fx_programs import _entry
+from wave_lang._export.capture import pt2
+from wave_lang._export.capture.trace import capture
+from wave_lang._turbine.fx_programs import _entry
 from wave_lang.errors import ExportError, LoadError
 
 
 def from_pt2(path: Path) -> ExportedProgram:
     with path.open("rb") as file:
         try:
-            return _pt2.load(file)
+            return pt2.load(file)
         except Exception as error:
             raise LoadError(
                 f"{path} cannot be read as a .pt2 file of tensors: {str(error)[:300]}",

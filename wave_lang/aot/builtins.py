@@ -1,6 +1,6 @@
 """What the body of a `CompiledModule` is written with."""
 
-from wave_lang.aot._abstract import (
+from wave_lang._turbine.abstract import (
     AbstractBool,
     AbstractF32,
     AbstractF64,
@@ -14,8 +14,8 @@ from wave_lang.aot._abstract import (
     export_global_tree,
     export_parameters,
 )
-from wave_lang.aot._intrinsics import IREE
-from wave_lang.aot._jittable import jittable
+from wave_lang._turbine.intrinsics import IREE
+from wave_lang._turbine.jittable import jittable
 
 __all__ = [
     "IREE",

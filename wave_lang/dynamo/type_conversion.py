@@ -1,5 +1,5 @@
 """Between the types of the torch dialect and the builtin ones."""
 
-from wave_lang.bindings.conversion import NativeTypeConverter
+from wave_lang._export.mlir.conversion import NativeTypeConverter
 
 __all__ = ["NativeTypeConverter"]

@@ -1,5 +1,5 @@
 """Moving the contents of one module into another."""
 
-from wave_lang.bindings.merger import Merger
+from wave_lang._turbine.merger import Merger
 
 __all__ = ["Merger"]

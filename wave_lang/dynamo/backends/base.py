@@ -1,47 +1,5 @@
 """The backend `iree_turbine`: each forward and backward graph is exported and run whole."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
-from typing import Any
-
-import torch
-from functorch.compile import make_boxed_func
-from torch import Tensor
-from torch._dynamo.backends.common import aot_autograd
-from torch.utils import _pytree as pytree
-
-from wave_lang import aot
-from wave_lang.compiler.devices import machine_of
+from wave_lang._turbine.dynamo_backend import backend
 
 __all__ = ["backend"]
-
-
-def _compiler(graph: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
-    """A graph is compiled when it is called, for the sizes that it then has."""
-    models: dict[tuple[object, ...], Callable[..., Any]] = {}
-
-    def load(examples: Sequence[Any], target: str) -> Callable[..., Any]:
-        exported = aot.export(graph, args=examples)
-        return aot.load(exported.compile(None, target=target, verify=target == "cpu").map_memory())
-
-    def run(*args: Any) -> Any:
-        device = next((x.device for x in args if isinstance(x, Tensor)), torch.device("cpu"))
-        given = pytree.tree_map_only(Tensor, lambda x: x.detach().cpu(), args)
-        key = (
-            device,
-            *((x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else x for x in given),
-        )
-        if key not in models:
-            target = getattr(machine_of(device), "name", "cpu")
-            # In a thread of its own, as this one has the dispatcher set up for a compiled call.
-            with ThreadPoolExecutor(1) as pool:
-                models[key] = pool.submit(copy_context().run, load, given, target).result()
-        return pytree.tree_map_only(Tensor, lambda x: x.to(device), models[key](*given))
-
-    return make_boxed_func(run)
-
-
-backend = aot_autograd(fw_compiler=_compiler)

@@ -1,6 +1,6 @@
 """The dtypes."""
 
-from wave_lang.ir.dtypes import (
+from wave_lang._ir.dtypes import (
     DataType,
     bf16,
     f4e2m1fn,
@@ -22,7 +22,7 @@ from wave_lang.ir.dtypes import (
     index,
     u8,
 )
-from wave_lang.ir.dtypes import i1 as bool
+from wave_lang._ir.dtypes import i1 as bool
 
 __all__ = [
     "DataType",

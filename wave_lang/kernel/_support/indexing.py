@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any
 
+from wave_lang._language.symbols import IndexExpr, IndexSymbol, Resolver, index_symbol, sym
 from wave_lang.errors import KernelError
-from wave_lang.frontend.symbols import IndexExpr, IndexSymbol, Resolver, index_symbol, sym
 
 __all__ = ["IndexExpr", "IndexSymbol", "IndexingContext", "index_symbol", "sym"]
 

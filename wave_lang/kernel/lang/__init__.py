@@ -1,21 +1,6 @@
 """`tkl`: symbols and types."""
 
-from wave_lang.frontend.annotations import (
-    AddressSpace,
-    Grid,
-    Index,
-    InputBuffer,
-    KernelBuffer,
-    Memory,
-    MemoryLayout,
-    OutputBuffer,
-    SymbolBind,
-    TemporaryBuffer,
-)
-from wave_lang.frontend.mapping import IndexMapping
-from wave_lang.frontend.symbols import IndexExpr, IndexSymbol, sym
-from wave_lang.frontend.tracer import Tile as Vector
-from wave_lang.ir.dtypes import (
+from wave_lang._ir.dtypes import (
     DataType,
     bf16,
     f4e2m1fn,
@@ -37,8 +22,23 @@ from wave_lang.ir.dtypes import (
     index,
     u8,
 )
-from wave_lang.ir.dtypes import i1 as bool
-from wave_lang.language.tiles import Register
+from wave_lang._ir.dtypes import i1 as bool
+from wave_lang._language.annotations import (
+    AddressSpace,
+    Grid,
+    Index,
+    InputBuffer,
+    KernelBuffer,
+    Memory,
+    MemoryLayout,
+    OutputBuffer,
+    SymbolBind,
+    TemporaryBuffer,
+)
+from wave_lang._language.mapping import IndexMapping
+from wave_lang._language.ops.tiles import Register
+from wave_lang._language.symbols import IndexExpr, IndexSymbol, sym
+from wave_lang._language.tracer import Tile as Vector
 
 __all__ = [
     "AddressSpace",

@@ -2,7 +2,7 @@
 
 import sympy
 
-from wave_lang.frontend.symbols import (
+from wave_lang._language.symbols import (
     DEVICE_IDS,
     GET_ITER_ARG,
     GLOBAL_ADDRESS_SPACE,

@@ -1,5 +1,5 @@
 """How a tensor may be used."""
 
-from wave_lang.frontend.annotations import AddressSpace, KernelBufferUsage
+from wave_lang._language.annotations import AddressSpace, KernelBufferUsage
 
 __all__ = ["AddressSpace", "KernelBufferUsage"]

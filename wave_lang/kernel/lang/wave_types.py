@@ -1,7 +1,7 @@
 """The types in a kernel's annotations and mappings."""
 
-from wave_lang.frontend.annotations import AddressSpace, Memory
-from wave_lang.frontend.mapping import IndexMapping
-from wave_lang.language.tiles import Register
+from wave_lang._language.annotations import AddressSpace, Memory
+from wave_lang._language.mapping import IndexMapping
+from wave_lang._language.ops.tiles import Register
 
 __all__ = ["AddressSpace", "IndexMapping", "Memory", "Register"]

@@ -1,6 +1,9 @@
 """`tkw`: the decorator, the operations and the constraints."""
 
-from wave_lang.frontend.constraints import (
+from wave_lang._ir.dtypes import i1
+from wave_lang._jit.kernel import wave
+from wave_lang._jit.tuner import tune
+from wave_lang._language.constraints import (
     Assumption,
     Constraint,
     DeviceConstraint,
@@ -16,12 +19,11 @@ from wave_lang.frontend.constraints import (
     WaveConstraint,
     WorkgroupConstraint,
 )
-from wave_lang.frontend.mapping import IndexMapping
-from wave_lang.ir.dtypes import i1
-from wave_lang.language.atomics import atomic_add, atomic_min, scatter_add
-from wave_lang.language.control import check, conditional, set_symbol
-from wave_lang.language.debug import debug_log
-from wave_lang.language.elementwise import (
+from wave_lang._language.mapping import IndexMapping
+from wave_lang._language.ops.atomics import atomic_add, atomic_min, scatter_add
+from wave_lang._language.ops.control import check, conditional, set_symbol
+from wave_lang._language.ops.debug import debug_log
+from wave_lang._language.ops.elementwise import (
     abs,
     atan2,
     cast,
@@ -56,7 +58,7 @@ from wave_lang.language.elementwise import (
     tanh,
     tanh_approx,
 )
-from wave_lang.language.hardware import (
+from wave_lang._language.ops.hardware import (
     ShuffleMode,
     extract,
     extract_slice,
@@ -71,11 +73,10 @@ from wave_lang.language.hardware import (
     tensor_counter_wait,
     workgroup_barrier,
 )
-from wave_lang.language.kernel import wave
-from wave_lang.language.loops import iterate
-from wave_lang.language.memory import MemoryAccessFlags, allocate, read, write
-from wave_lang.language.packed import bitcast, scaled_mma
-from wave_lang.language.schedules import (
+from wave_lang._language.ops.loops import iterate
+from wave_lang._language.ops.memory import MemoryAccessFlags, allocate, read, write
+from wave_lang._language.ops.packed import bitcast, scaled_mma
+from wave_lang._language.ops.schedules import (
     MMA,
     Read,
     SchedulingBarrier,
@@ -98,7 +99,7 @@ from wave_lang.language.schedules import (
     stagger,
     unroll,
 )
-from wave_lang.language.tiles import (
+from wave_lang._language.ops.tiles import (
     Register,
     apply_expr,
     broadcast,
@@ -113,9 +114,8 @@ from wave_lang.language.tiles import (
     self_index,
     sum,
 )
-from wave_lang.language.topk import topk
-from wave_lang.language.tuner import tune
-from wave_lang.torch_ops.public import torch_op
+from wave_lang._language.ops.topk import topk
+from wave_lang._torch.torch_op import torch_op
 
 __all__ = [
     "MMA",

@@ -1,5 +1,5 @@
 """Promises about dynamic sizes."""
 
-from wave_lang.frontend.constraints import Assumption
+from wave_lang._language.constraints import Assumption
 
 __all__ = ["Assumption"]

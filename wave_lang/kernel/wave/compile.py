@@ -1,7 +1,7 @@
 """Compiling a kernel ahead of its first call, and loading one that was saved."""
 
-from wave_lang.compiler.options import WaveCompileOptions
-from wave_lang.language.compiled import wave_compile
-from wave_lang.language.saved import load_kernel
+from wave_lang._jit.compiled import wave_compile
+from wave_lang._jit.options import WaveCompileOptions
+from wave_lang._jit.saved import load_kernel
 
 __all__ = ["WaveCompileOptions", "load_kernel", "wave_compile"]

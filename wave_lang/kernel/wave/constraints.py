@@ -1,6 +1,6 @@
 """The constraints."""
 
-from wave_lang.frontend.constraints import (
+from wave_lang._language.constraints import (
     Assumption,
     Constraint,
     DeviceConstraint,

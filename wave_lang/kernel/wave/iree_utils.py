@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wave_lang.compiler.iree_compile import vmfb_of
-from wave_lang.compiler.options import WaveCompileOptions
+from wave_lang._codegen.cpu.machine import machine_for
+from wave_lang._jit.benchmark import benchmark
+from wave_lang._jit.iree_compile import vmfb_of
+from wave_lang._jit.options import WaveCompileOptions
 from wave_lang.errors import ArgumentError, OptionError
-from wave_lang.language.benchmark import benchmark
-from wave_lang.targets.cpu.machine import machine_for
 
 __all__ = ["generate_iree_ref"]
 
 
 @functools.lru_cache(16)
 def _compiled_product(batch: int, m: int, n: int, k: int, element: str) -> Any:
-    from wave_lang.launch.runtime import CPU, Context, device_for, open_module
+    from wave_lang._runtime.vm import CPU, Context, device_for, open_module
 
     a, b, c = (f"tensor<{batch}x{x}x{y}x{element}>" for x, y in ((m, k), (k, n), (m, n)))
     text = f"""func.func @product(%a: {a}, %b: {b}, %zeros: {c}) -> {c} {{

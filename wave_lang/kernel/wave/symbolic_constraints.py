@@ -1,5 +1,5 @@
 """A dimension that is shared out like another."""
 
-from wave_lang.frontend.constraints import SymbolicAlias
+from wave_lang._language.constraints import SymbolicAlias
 
 __all__ = ["SymbolicAlias"]

@@ -1,5 +1,5 @@
 """Manual schedules."""
 
-from wave_lang.language.schedules import wave_schedule
+from wave_lang._language.ops.schedules import wave_schedule
 
 __all__ = ["wave_schedule"]

@@ -1,8 +1,8 @@
 """Operators that are written in MLIR."""
 
-from wave_lang.torch_ops.builders import FreeFuncKernelBuilder, KernelBuilder
-from wave_lang.torch_ops.custom import CustomOp, def_library
-from wave_lang.torch_ops.selection import (
+from wave_lang._turbine.custom_ops.builders import FreeFuncKernelBuilder, KernelBuilder
+from wave_lang._turbine.custom_ops.custom import CustomOp, def_library
+from wave_lang._turbine.custom_ops.selection import (
     ArgDescriptor,
     AttrArg,
     EmptyOptionalTensorArg,

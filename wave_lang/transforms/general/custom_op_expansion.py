@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from wave_lang.bindings.module import Module
-from wave_lang.torch_ops.expansion import expand_custom_ops
+from wave_lang._export.mlir.module import Module
+from wave_lang._turbine.custom_ops.expansion import expand_custom_ops
 
 __all__ = ["ExpandCustomOpsPass"]
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from wave_lang._ir.dtypes import EIGHT_BIT, DataType
+from wave_lang._language.annotations import torch_dtype_to_wave
+from wave_lang._library.linear import quantized_linear_operator
+from wave_lang._library.training import linear_layer
+from wave_lang._torch.operator import KernelOperator
 from wave_lang.errors import ArgumentError, OptionError
-from wave_lang.frontend.annotations import torch_dtype_to_wave
-from wave_lang.ir.dtypes import EIGHT_BIT, DataType
-from wave_lang.library.linear import quantized_linear_operator
-from wave_lang.library.training import linear_layer
-from wave_lang.torch_ops.operator import KernelOperator
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _SCALES = ("input_scale", "weight_scale")

@@ -10,27 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wave_lang.errors import ArgumentError
-from wave_lang.frontend.annotations import torch_dtype_to_wave
-from wave_lang.frontend.constraints import MMAType
-from wave_lang.kernel.wave.templates._common import (
-    K2,
-    B,
-    M,
-    N,
-    dense_template,
-    single_head,
-)
-from wave_lang.library import flash
-from wave_lang.library.layers import (
+from wave_lang._language.annotations import torch_dtype_to_wave
+from wave_lang._language.constraints import MMAType
+from wave_lang._library import flash
+from wave_lang._library.layers import (
     layer_norm,
     linear,
     rms_norm,
     scaled_dot_product_attention,
     softmax,
 )
-from wave_lang.library.shapes import AttentionShape
-from wave_lang.torch_ops.public import torch_op
+from wave_lang._library.shapes import AttentionShape
+from wave_lang._torch.torch_op import torch_op
+from wave_lang.errors import ArgumentError
+from wave_lang.kernel.wave.templates._common import K2, B, M, N, dense_template, single_head
 
 __all__ = [
     "layer_norm",

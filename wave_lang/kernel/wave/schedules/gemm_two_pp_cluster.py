@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from wave_lang.compiler.options import WaveCompileOptions
-from wave_lang.frontend.constraints import MMAType
-from wave_lang.frontend.symbols import GLOBAL_ADDRESS_SPACE
-from wave_lang.kernel.wave.templates._common import (
-    gemm_options,
-)
-from wave_lang.language import schedules
-from wave_lang.language.kernel import WaveKernel
-from wave_lang.library.gemms import Gemm
+from wave_lang._jit.kernel import WaveKernel
+from wave_lang._jit.options import WaveCompileOptions
+from wave_lang._language.constraints import MMAType
+from wave_lang._language.ops import schedules
+from wave_lang._language.symbols import GLOBAL_ADDRESS_SPACE
+from wave_lang._library.gemms import Gemm
+from wave_lang.kernel.wave.templates._common import gemm_options
 
 __all__ = ["get_tagged_gemm", "get_two_pp_cluster_schedule"]
 

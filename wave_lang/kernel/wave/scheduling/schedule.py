@@ -1,5 +1,5 @@
 """The values of `WaveCompileOptions.schedule`."""
 
-from wave_lang.compiler.options import SchedulingType
+from wave_lang._jit.options import SchedulingType
 
 __all__ = ["SchedulingType"]

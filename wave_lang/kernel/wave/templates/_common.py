@@ -7,20 +7,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from wave_lang.compiler.options import SchedulingType, WaveCompileOptions
+from wave_lang._jit.kernel import WaveKernel
+from wave_lang._jit.options import SchedulingType, WaveCompileOptions
+from wave_lang._language.annotations import torch_dtype_to_wave
+from wave_lang._language.symbols import sym
+from wave_lang._library import flash
+from wave_lang._library.arguments import scale_or_default
+from wave_lang._library.dense_attention import DenseAttention
+from wave_lang._library.factory import Subs, settings
+from wave_lang._library.gemms import Gemm
+from wave_lang._library.indexing import at
+from wave_lang._library.ragged_attention import RaggedAttention
+from wave_lang._library.shapes import D_KV, D_Q, H_KV, N_KV, N_Q, AttentionShape, H
 from wave_lang.errors import OptionError
-from wave_lang.frontend.annotations import torch_dtype_to_wave
-from wave_lang.frontend.symbols import sym
 from wave_lang.kernel.wave.utils.general_utils import get_default_scheduling_params
-from wave_lang.language.kernel import WaveKernel
-from wave_lang.library import flash
-from wave_lang.library.arguments import scale_or_default
-from wave_lang.library.dense_attention import DenseAttention
-from wave_lang.library.factory import Subs, settings
-from wave_lang.library.gemms import Gemm
-from wave_lang.library.indexing import at
-from wave_lang.library.ragged_attention import RaggedAttention
-from wave_lang.library.shapes import D_KV, D_Q, H_KV, N_KV, N_Q, AttentionShape, H
 
 Template = tuple[WaveKernel, Subs, list[Any]]
 """A kernel, its `subs` and its `dynamic_symbols`."""

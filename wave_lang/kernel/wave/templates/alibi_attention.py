@@ -4,8 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from wave_lang.frontend.tracer import Tile
-from wave_lang.ir.dtypes import f32, i32
+from wave_lang._ir.dtypes import f32, i32
+from wave_lang._language.ops.elementwise import cast, minimum
+from wave_lang._language.ops.memory import read
+from wave_lang._language.ops.tiles import self_index
+from wave_lang._language.tracer import Tile
+from wave_lang._library.factory import plain
+from wave_lang._library.shapes import AttentionShape
 from wave_lang.kernel.wave.templates._common import (
     K2,
     B,
@@ -15,11 +20,6 @@ from wave_lang.kernel.wave.templates._common import (
     dense_template,
     single_head,
 )
-from wave_lang.language.elementwise import cast, minimum
-from wave_lang.language.memory import read
-from wave_lang.language.tiles import self_index
-from wave_lang.library.factory import plain
-from wave_lang.library.shapes import AttentionShape
 
 __all__ = ["get_alibi_attention_kernel"]
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from wave_lang.library.factory import block
-from wave_lang.library.shapes import D_KV, D_Q, H_KV, H_Q, N_KV, N_Q, AttentionShape, H
+from wave_lang._library.factory import block
+from wave_lang._library.shapes import D_KV, D_Q, H_KV, H_Q, N_KV, N_Q, AttentionShape, H
 
 __all__ = [
     "BLOCK_D_KV",

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from wave_lang._ir.dtypes import DataType
+from wave_lang._jit.kernel import WaveKernel
+from wave_lang._language.symbols import SHARED_ADDRESS_SPACE, IndexSymbol, sym
+from wave_lang._library.arguments import check_counts
+from wave_lang._library.convolution import convolution_kernel
+from wave_lang._library.factory import Subs, settings
 from wave_lang.errors import OptionError
-from wave_lang.frontend.symbols import SHARED_ADDRESS_SPACE, IndexSymbol, sym
-from wave_lang.ir.dtypes import DataType
-from wave_lang.language.kernel import WaveKernel
-from wave_lang.library.arguments import check_counts
-from wave_lang.library.convolution import convolution_kernel
-from wave_lang.library.factory import Subs, settings
 
 __all__ = ["get_igemm_conv2d"]
 

@@ -8,21 +8,11 @@ from typing import Any
 
 import sympy
 
-from wave_lang.ir.dtypes import f16, f32
-from wave_lang.kernel.wave.templates._common import (
-    K1,
-    K2,
-    B,
-    M,
-    N,
-)
-from wave_lang.language.kernel import WaveKernel
-from wave_lang.library.factory import Subs, plain, settings
-from wave_lang.library.split_attention import (
-    SplitAttention,
-    U,
-    merging_kernel,
-)
+from wave_lang._ir.dtypes import f16, f32
+from wave_lang._jit.kernel import WaveKernel
+from wave_lang._library.factory import Subs, plain, settings
+from wave_lang._library.split_attention import SplitAttention, U, merging_kernel
+from wave_lang.kernel.wave.templates._common import K1, K2, B, M, N
 
 __all__ = ["get_decode_attention_kernels"]
 

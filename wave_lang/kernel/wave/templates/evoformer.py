@@ -4,20 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from wave_lang.frontend.symbols import sym
-from wave_lang.ir.dtypes import DataType, f32
-from wave_lang.kernel.wave.templates._common import (
-    K1,
-    K2,
-    B,
-    M,
-    N,
-)
-from wave_lang.language.elementwise import cast
-from wave_lang.language.kernel import WaveKernel
-from wave_lang.language.memory import read
-from wave_lang.library.dense_attention import DenseAttention
-from wave_lang.library.factory import Subs, plain, settings
+from wave_lang._ir.dtypes import DataType, f32
+from wave_lang._jit.kernel import WaveKernel
+from wave_lang._language.ops.elementwise import cast
+from wave_lang._language.ops.memory import read
+from wave_lang._language.symbols import sym
+from wave_lang._library.dense_attention import DenseAttention
+from wave_lang._library.factory import Subs, plain, settings
+from wave_lang.kernel.wave.templates._common import K1, K2, B, M, N
 
 __all__ = ["get_evoformer_kernel"]
 

@@ -7,12 +7,9 @@ from typing import Any
 
 import torch
 
-from wave_lang.frontend.symbols import sym
-from wave_lang.kernel.wave.templates._common import (
-    Template,
-    ragged_form,
-)
-from wave_lang.library.shapes import N_KV, N_Q, AttentionShape
+from wave_lang._language.symbols import sym
+from wave_lang._library.shapes import N_KV, N_Q, AttentionShape
+from wave_lang.kernel.wave.templates._common import Template, ragged_form
 
 __all__ = ["get_extend_attention_kernel"]
 

@@ -6,22 +6,20 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from wave_lang.ir.dtypes import f16, f32
-from wave_lang.kernel.wave.templates._common import (
-    B,
-)
-from wave_lang.language.kernel import WaveKernel
-from wave_lang.library import flash
-from wave_lang.library.arguments import check_counts, check_shape, scale_or_default
-from wave_lang.library.factory import Subs, any_length, plain, settings, tensor
-from wave_lang.library.shapes import D_KV, D_Q, H_KV, H_Q, N_KV, AttentionShape
-from wave_lang.library.split_attention import (
+from wave_lang._ir.dtypes import f16, f32
+from wave_lang._jit.kernel import WaveKernel
+from wave_lang._library import flash
+from wave_lang._library.arguments import check_counts, check_shape, scale_or_default
+from wave_lang._library.factory import Subs, any_length, plain, settings, tensor
+from wave_lang._library.shapes import D_KV, D_Q, H_KV, H_Q, N_KV, AttentionShape
+from wave_lang._library.split_attention import (
     GROUP,
     SplitAttention,
     U,
     grouped_heads,
     merging_kernel,
 )
+from wave_lang.kernel.wave.templates._common import B
 
 __all__ = ["get_gqa_decode_attention_kernels"]
 

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from wave_lang.ir.dtypes import DataType, f32
-from wave_lang.kernel.wave.templates._common import (
-    M,
-    N,
-)
-from wave_lang.language.elementwise import cast, exp
-from wave_lang.language.kernel import WaveKernel
-from wave_lang.language.memory import read, write
-from wave_lang.library.factory import Subs, make_kernel, plain, settings
-from wave_lang.library.gemms import Gemm
+from wave_lang._ir.dtypes import DataType, f32
+from wave_lang._jit.kernel import WaveKernel
+from wave_lang._language.ops.elementwise import cast, exp
+from wave_lang._language.ops.memory import read, write
+from wave_lang._library.factory import Subs, make_kernel, plain, settings
+from wave_lang._library.gemms import Gemm
+from wave_lang.kernel.wave.templates._common import M, N
 
 __all__ = ["get_gemm_kernel", "get_silu_and_mul_kernel"]
 

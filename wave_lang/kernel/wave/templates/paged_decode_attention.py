@@ -7,28 +7,23 @@ from typing import Any, NamedTuple
 
 import torch
 
-from wave_lang.frontend.annotations import torch_dtype_to_wave
-from wave_lang.frontend.symbols import sym
-from wave_lang.ir.dtypes import f32, i32
-from wave_lang.kernel.wave.templates._common import (
-    K1,
-    K2,
-    B,
-    N,
-)
-from wave_lang.language.kernel import WaveKernel
-from wave_lang.language.memory import read
-from wave_lang.library import flash
-from wave_lang.library.arguments import check_counts, scale_or_default
-from wave_lang.library.factory import Subs, any_length, plain, settings, tensor
-from wave_lang.library.indexing import at, load
-from wave_lang.library.split_attention import (
+from wave_lang._ir.dtypes import f32, i32
+from wave_lang._jit.kernel import WaveKernel
+from wave_lang._language.annotations import torch_dtype_to_wave
+from wave_lang._language.ops.memory import read
+from wave_lang._language.symbols import sym
+from wave_lang._library import flash
+from wave_lang._library.arguments import check_counts, scale_or_default
+from wave_lang._library.factory import Subs, any_length, plain, settings, tensor
+from wave_lang._library.indexing import at, load
+from wave_lang._library.split_attention import (
     GROUP,
     SplitAttention,
     U,
     grouped_heads,
     merging_kernel,
 )
+from wave_lang.kernel.wave.templates._common import K1, K2, B, N
 
 __all__ = [
     "get_paged_decode_attention_kernels",

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from wave_lang.frontend.symbols import sym
+from wave_lang._jit.kernel import WaveKernel
+from wave_lang._language.symbols import sym
+from wave_lang._library.factory import Subs, settings
+from wave_lang._library.shapes import N_KV, N_Q, AttentionShape
 from wave_lang.kernel.wave.templates._common import ragged_form
-from wave_lang.language.kernel import WaveKernel
-from wave_lang.library.factory import Subs, settings
-from wave_lang.library.shapes import N_KV, N_Q, AttentionShape
 
 __all__ = ["get_prefill_attention_kernel"]
 

@@ -6,17 +6,12 @@ from typing import Any
 
 import torch
 
-from wave_lang.frontend.annotations import torch_dtype_to_wave
-from wave_lang.frontend.symbols import sym
-from wave_lang.kernel.wave.templates._common import (
-    B,
-    N,
-    Template,
-    dense_template,
-)
-from wave_lang.library import flash
-from wave_lang.library.dense_attention import DenseAttention
-from wave_lang.library.shapes import AttentionShape
+from wave_lang._language.annotations import torch_dtype_to_wave
+from wave_lang._language.symbols import sym
+from wave_lang._library import flash
+from wave_lang._library.dense_attention import DenseAttention
+from wave_lang._library.shapes import AttentionShape
+from wave_lang.kernel.wave.templates._common import B, N, Template, dense_template
 
 __all__ = ["get_brevitas_pertensor_fp8_attention_kernel"]
 

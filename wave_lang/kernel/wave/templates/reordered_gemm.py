@@ -6,15 +6,13 @@ from typing import Any
 
 import torch
 
-from wave_lang.frontend.annotations import torch_dtype_to_wave
-from wave_lang.frontend.symbols import sym
-from wave_lang.kernel.wave.templates._common import (
-    gemm_template,
-)
-from wave_lang.language.kernel import WaveKernel
-from wave_lang.library.arguments import check_counts
-from wave_lang.library.factory import Subs
-from wave_lang.library.gemms import Gemm, grouped_workgroups
+from wave_lang._jit.kernel import WaveKernel
+from wave_lang._language.annotations import torch_dtype_to_wave
+from wave_lang._language.symbols import sym
+from wave_lang._library.arguments import check_counts
+from wave_lang._library.factory import Subs
+from wave_lang._library.gemms import Gemm, grouped_workgroups
+from wave_lang.kernel.wave.templates._common import gemm_template
 
 __all__ = ["get_reordered_matmul"]
 

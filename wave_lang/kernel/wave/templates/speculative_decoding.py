@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from wave_lang.frontend.symbols import sym
-from wave_lang.kernel.wave.templates._common import (
-    Template,
-)
-from wave_lang.library.factory import settings
-from wave_lang.library.sampling import sampling_kernel
+from wave_lang._language.symbols import sym
+from wave_lang._library.factory import settings
+from wave_lang._library.sampling import sampling_kernel
+from wave_lang.kernel.wave.templates._common import Template
 
 __all__ = ["get_speculative_sampling_kernel"]
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from wave_lang._library.dense_attention import bias_table, relative_bias
+from wave_lang._library.shapes import AttentionShape
 from wave_lang.kernel.wave.templates._common import (
     K2,
     B,
@@ -13,8 +15,6 @@ from wave_lang.kernel.wave.templates._common import (
     dense_template,
     single_head,
 )
-from wave_lang.library.dense_attention import bias_table, relative_bias
-from wave_lang.library.shapes import AttentionShape
 
 __all__ = ["get_t5_rpe_attention_kernel"]
 

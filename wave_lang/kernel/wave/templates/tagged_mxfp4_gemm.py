@@ -9,15 +9,13 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from wave_lang.compiler.options import WaveCompileOptions
-from wave_lang.frontend.constraints import ScaledMMAType
-from wave_lang.frontend.symbols import SHARED_ADDRESS_SPACE, sym
-from wave_lang.ir.dtypes import DataType, bf16, f32
-from wave_lang.kernel.wave.templates._common import (
-    gemm_options,
-)
-from wave_lang.language.kernel import WaveKernel
-from wave_lang.library.gemms import Gemm
+from wave_lang._ir.dtypes import DataType, bf16, f32
+from wave_lang._jit.kernel import WaveKernel
+from wave_lang._jit.options import WaveCompileOptions
+from wave_lang._language.constraints import ScaledMMAType
+from wave_lang._language.symbols import SHARED_ADDRESS_SPACE, sym
+from wave_lang._library.gemms import Gemm
+from wave_lang.kernel.wave.templates._common import gemm_options
 
 __all__ = [
     "get_tagged_mxfp4_gemm",

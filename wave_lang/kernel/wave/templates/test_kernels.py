@@ -5,27 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from wave_lang.compiler.options import WaveCompileOptions
-from wave_lang.frontend.constraints import MMAType
-from wave_lang.ir.dtypes import f16
+from wave_lang._ir.dtypes import f16
+from wave_lang._jit.kernel import WaveKernel
+from wave_lang._jit.options import WaveCompileOptions
+from wave_lang._language.constraints import MMAType
+from wave_lang._language.ops import schedules
+from wave_lang._language.ops.memory import read, write
+from wave_lang._library.factory import Subs, make_kernel, plain, settings, shared_out
+from wave_lang._library.gemms import Gemm
 from wave_lang.kernel.wave.schedules.gemm_two_pp_cluster import prefetch_schedule
-from wave_lang.kernel.wave.templates._common import (
-    M,
-    N,
-    gemm_options,
-)
+from wave_lang.kernel.wave.templates._common import M, N, gemm_options
 from wave_lang.kernel.wave.utils.general_utils import get_default_scheduling_params
-from wave_lang.language import schedules
-from wave_lang.language.kernel import WaveKernel
-from wave_lang.language.memory import read, write
-from wave_lang.library.factory import (
-    Subs,
-    make_kernel,
-    plain,
-    settings,
-    shared_out,
-)
-from wave_lang.library.gemms import Gemm
 
 __all__ = [
     "get_broadcast_scaled_add",

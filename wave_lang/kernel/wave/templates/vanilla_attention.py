@@ -5,9 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from wave_lang.frontend.symbols import sym
-from wave_lang.frontend.tracer import Tile
-from wave_lang.ir.dtypes import i8
+from wave_lang._ir.dtypes import i8
+from wave_lang._language.ops.memory import read
+from wave_lang._language.symbols import sym
+from wave_lang._language.tracer import Tile
+from wave_lang._library import flash
+from wave_lang._library.arguments import scale_or_default
+from wave_lang._library.dense_attention import DenseAttention
+from wave_lang._library.factory import plain
+from wave_lang._library.shapes import AttentionShape
 from wave_lang.kernel.wave.templates._common import (
     K1,
     K2,
@@ -18,12 +24,6 @@ from wave_lang.kernel.wave.templates._common import (
     dense_template,
     single_head,
 )
-from wave_lang.language.memory import read
-from wave_lang.library import flash
-from wave_lang.library.arguments import scale_or_default
-from wave_lang.library.dense_attention import DenseAttention
-from wave_lang.library.factory import plain
-from wave_lang.library.shapes import AttentionShape
 
 __all__ = ["get_bhsd_attention_kernel", "get_bshd_attention_kernel", "get_vanilla_attention_kernel"]
 

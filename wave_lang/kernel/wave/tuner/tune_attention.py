@@ -17,14 +17,14 @@ from typing import Any
 import torch
 
 from wave_lang._files import replacing
-from wave_lang.compiler.options import SchedulingType, WaveCompileOptions
+from wave_lang._jit.compiled import wave_compile
+from wave_lang._jit.options import SchedulingType, WaveCompileOptions
+from wave_lang._jit.tuner import Trial, tune
+from wave_lang._language.symbols import sym
+from wave_lang._library.arguments import check_counts
+from wave_lang._library.shapes import AttentionShape
 from wave_lang.errors import OptionError
-from wave_lang.frontend.symbols import sym
 from wave_lang.kernel.wave.templates.vanilla_attention import get_vanilla_attention_kernel
-from wave_lang.language.compiled import wave_compile
-from wave_lang.language.tuner import Trial, tune
-from wave_lang.library.arguments import check_counts
-from wave_lang.library.shapes import AttentionShape
 
 __all__ = [
     "AttentionConfig",

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from wave_lang.frontend.annotations import torch_dtype_to_wave
+from wave_lang._language.annotations import torch_dtype_to_wave
 from wave_lang.kernel.lang import global_symbols
 
 __all__ = [

@@ -2,8 +2,8 @@
 
 import re
 
+from wave_lang._language.constraints import GenericDot, MMAType, ScaledMMAType
 from wave_lang.errors import ConstraintError
-from wave_lang.frontend.constraints import GenericDot, MMAType, ScaledMMAType
 
 __all__ = ["get_mfma_load_elems_per_thread", "get_mfma_store_elems_per_thread"]
 

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from wave_lang.ir import encodings
-from wave_lang.ir.dtypes import f4e2m1fn, i4
-from wave_lang.library.gemms import SCALE_GROUP_SIZE
+from wave_lang._ir import encodings
+from wave_lang._ir.dtypes import f4e2m1fn, i4
+from wave_lang._library.gemms import SCALE_GROUP_SIZE
 
 __all__ = [
     "SCALE_GROUP_SIZE",

@@ -1,7 +1,7 @@
 """Choosing where a kernel runs."""
 
-from wave_lang.compiler.cache import is_set
-from wave_lang.compiler.options import WaveCompileOptions, target_of
+from wave_lang._jit.cache import is_set
+from wave_lang._jit.options import WaveCompileOptions, target_of
 
 __all__ = [
     "check_individual_kernels",

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from wave_lang._runtime import drivers
 from wave_lang.kernel.wave.utils.run_utils import get_default_arch
-from wave_lang.launch import drivers
 
 __all__ = [
     "device_arange",

@@ -1,0 +1,151 @@
+"""Products of i8 and bf16 by dot instructions. Where the host lacks one, plain code stands in."""
+
+import itertools
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from helpers import K1, TORCH, B, K, M, N, build, gemm, gemm_tiling, run, same
+
+import wave_lang.kernel.lang as tkl
+import wave_lang.kernel.wave as tkw
+from wave_lang import aot
+from wave_lang._codegen.cpu import dot_instructions
+from wave_lang._codegen.cpu.machine import machine_for
+from wave_lang._jit import calls
+from wave_lang._runtime import host
+from wave_lang.errors import LoadError
+from wave_lang.kernel.wave.compile import load_kernel
+
+EVERY = frozenset(["avx512_vnni", "avx512_bf16", "avx_vnni", "sse4a"])
+TOTAL = {tkl.i8: tkl.i32, tkl.bf16: tkl.f32}
+
+
+def stand_in(code, dot, total, first, second):
+    for shift in range(0, 32, dot.factor.bitwidth()):
+        a, b = (code.op("arith.shli", x, shift) for x in (first, second))
+        if dot.is_biased:
+            product = code.op(
+                "arith.muli", code.op("arith.shrui", a, 24), code.op("arith.shrsi", b, 24)
+            )
+            total = code.op("arith.addi", total, product)
+        else:
+            a, b = (
+                code.convert("bitcast", code.op("arith.andi", x, -0x10000), "f32") for x in (a, b)
+            )
+            total = code.op("arith.addf", total, code.op("arith.mulf", a, b))
+    return total
+
+
+@pytest.fixture(
+    params=[("x86-64-v4", tkl.i8), ("x86-64-v4", tkl.bf16), ("x86-64-v3", tkl.i8)], ids=str
+)
+def dtype(request, monkeypatch):
+    cpu, dtype = request.param
+    machine = replace(machine_for(cpu), dots=dot_instructions.dots_of(cpu, EVERY))
+    if host.missing_features(cpu, [machine.dot_for(dtype).feature]):
+        machine = replace(machine, cpu=host.best_cpu())
+        monkeypatch.setattr(dot_instructions, "accumulate", stand_in)
+    monkeypatch.setattr(calls, "machine_for", lambda name: machine)
+    return dtype
+
+
+def numbers(dtype, *shape):
+    most = 128 if dtype == tkl.i8 else 16
+    return torch.randint(-most, most, shape).to(TORCH[dtype])
+
+
+def check(kernel, a, b, expected, dtype):
+    total = TORCH[TOTAL[dtype]]
+    same(run(kernel, a, b, shape=expected.shape, dtype=total), expected.to(total))
+
+
+def test_every_ragged_end(dtype):
+    kernel = build(gemm(dtype, TOTAL[dtype]), "cpu", dynamic=[M, N, K])
+    assert "packwords" in kernel.asm
+    for m, n, k in [(1, 1, 1), (17, 33, 0), (9, 530, 2601), *((7, k + 1, k) for k in range(70))]:
+        a, b = numbers(dtype, m, k), numbers(dtype, n, k)
+        check(kernel, a, b, a.double() @ b.double().T, dtype)
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize(
+    ("left", "right"), list(itertools.product([(M, K), (K, M)], [(N, K), (K, N)]))
+)
+def test_factors_in_any_order(left, right, dtype):
+    @tkw.wave(gemm_tiling())
+    def kernel(
+        a: tkl.Memory[left, dtype], b: tkl.Memory[right, dtype], c: tkl.Memory[M, N, TOTAL[dtype]]
+    ):
+        @tkw.iterate(K, init_args=[tkl.Register[M, N, TOTAL[dtype]](3)])
+        def total(acc):
+            return tkw.mma(tkw.read(a), tkw.read(b), acc)
+
+        tkw.write(total, c)
+
+    a, b = numbers(dtype, 37, 1101), numbers(dtype, 83, 1101)
+    expected = a.double() @ b.double().T + 3
+    a, b = (x if dims[1] == K else x.T.contiguous() for x, dims in ((a, left), (b, right)))
+    check(build(kernel, "cpu", dynamic=[M, N, K]), a, b, expected, dtype)
+
+
+@pytest.mark.sampled(4)
+def test_computed_factors_whose_padding_is_not_zero(dtype):
+    total = TOTAL[dtype]
+    tiling = [*gemm_tiling(), tkw.WorkgroupConstraint(B, 1, 2)]
+
+    @tkw.wave(tiling)
+    def chain(
+        a: tkl.Memory[B, M, K1, dtype],
+        b: tkl.Memory[B, K, K1, dtype],
+        c: tkl.Memory[B, M, N, total],
+    ):
+        @tkw.iterate(K, init_args=[tkl.Register[B, M, N, total](0)])
+        def result(acc):
+            scores = tkw.mma(tkw.read(a) + 1, tkw.read(b) + 1, tkl.Register[B, M, K, total](0))
+            first = tkw.cast(tkw.maximum(tkw.minimum(scores, 9), -9), dtype)
+            second = tkw.cast(tkw.self_index(N, tkl.i32) + tkw.self_index(K, tkl.i32), dtype)
+            return tkw.mma(first, second, acc)
+
+        tkw.write(result, c)
+
+    sizes = {B: 2, M: 21, N: 19, K: 71, K1: 13}
+    a, b = numbers(dtype, 2, 21, 13), numbers(dtype, 2, 71, 13)
+    expected = run(build(chain, "interpreter", sizes), a, b, shape=(2, 21, 19), dtype=TORCH[total])
+    kernel = build(chain, "cpu", sizes)
+    assert kernel.asm.count("packwords") == 4
+    check(kernel, a, b, expected, dtype)
+
+
+def test_an_infinity_stays_in_its_own_row():
+    a, b = torch.ones(5, 7, dtype=torch.bfloat16), torch.ones(20, 7, dtype=torch.bfloat16)
+    a[2, 0] = b[3, 0] = math.inf
+    check(gemm(tkl.bf16), a, b, a.double() @ b.double().T, tkl.bf16)
+
+
+def test_files_ask_for_just_the_features_that_they_use(tmp_path, monkeypatch):
+    source, (a, b) = gemm(tkl.i8, tkl.i32), numbers(tkl.i8, 2, 24, 40)
+    op, expected = tkw.torch_op(source), a.double() @ b.double().T
+
+    class Model(torch.nn.Module):
+        def forward(self, a, b):
+            return op(a, b)
+
+    kernel = build(source, "cpu", {M: 24, N: 24, K: 40})
+    kernel.save(tmp_path / "kernel")
+    check(load_kernel(tmp_path / "kernel"), a, b, expected, tkl.i8)
+    exported = aot.export(Model(), args=(a, b))
+    exported.compile(tmp_path / "host.vmfb")
+    exported.compile(tmp_path / "plain.vmfb", target_cpu=host.best_cpu())
+    same(aot.load(tmp_path / "host.vmfb")(a, b), expected.int())
+
+    used, fewer = dot_instructions.features_in(kernel.asm), host.features() - EVERY
+    monkeypatch.setattr(host, "features", lambda: fewer)
+    same(aot.load(tmp_path / "plain.vmfb")(a, b), expected.int())
+    for feature in used:
+        with pytest.raises(LoadError, match=f"lacks {feature}"):
+            load_kernel(tmp_path / "kernel")
+    if "avx512_vnni" in used:
+        with pytest.raises(LoadError, match="lacks avx512_vnni"):
+            aot.load(tmp_path / "host.vmfb")

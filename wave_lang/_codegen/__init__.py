@@ -1,0 +1,1 @@
+"""From a tile graph to the code of each target."""

@@ -1,0 +1,1 @@
+"""The CPU target: tile graphs become explicit vector loops."""

@@ -1,0 +1,241 @@
+"""Touches one vector's worth of addresses with as few instructions as their pattern allows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial, reduce
+
+from wave_lang._codegen.cpu.layout import runs_along
+from wave_lang._codegen.mlir.code import Code, MemRef, Value
+from wave_lang._ir import index
+from wave_lang._ir.index import Expr
+
+LANE = "$lane"
+_MOST_WINDOWS = 4
+
+
+def lanes_below(code: Code, count: Expr, lanes: int) -> Value:
+    clamped = index.maximum(index.minimum(count, lanes), 0)
+    limit = code.convert("index_cast", code.index(clamped), "i32")
+    return code.compare("slt", code.lane_numbers("i32", lanes), limit)
+
+
+@dataclass(frozen=True)
+class _Window:
+    """From the lane `first` on, a lane's address is `start` plus its own of the `offsets`."""
+
+    start: Expr
+    offsets: tuple[int, ...]
+    first: Expr = index.ZERO
+
+
+@dataclass
+class Target:
+    """Addresses in one memory, and the conditions under which each is touched."""
+
+    code: Code
+    memory: MemRef
+    address: Expr
+    lanes: int
+    local: dict[str, Value] = field(default_factory=dict)
+    positive: list[Expr] = field(default_factory=list)
+    """A lane takes part if all of these are above 0."""
+    active: Expr | None = None
+    """Later lanes are of no interest: they may load anything, but must not store or fault."""
+    size: Expr | None = None
+    """If it is known, every address below this can be loaded."""
+
+    def _at(self, expr: Expr, lane: Expr | int) -> Expr:
+        return expr.substitute({LANE: lane})
+
+    def _has_vectors(self, expr: Expr) -> bool:
+        return any(self.local[name].lanes for name in expr.variables & self.local.keys() - {LANE})
+
+    def _slope(self, expr: Expr) -> int | None:
+        slope = None if self._has_vectors(expr) else expr.slope(LANE)
+        return None if slope is None else slope.value
+
+    def _is_positive(self, expr: Expr) -> Value:
+        return self.code.compare("sgt", self.code.index(expr, self.local), 0)
+
+    def _all(self, conditions: Sequence[Value]) -> Value | None:
+        ordered = sorted(conditions, key=lambda condition: (condition.lanes, condition.depth))
+        return reduce(partial(self.code.op, "arith.andi"), ordered) if ordered else None
+
+    @cached_property
+    def _doubts(self) -> list[Expr]:
+        return [expr for expr in self.positive if expr.interval()[0] <= 0]
+
+    def _is_uniform(self) -> bool:
+        """Whether all lanes take part or none."""
+        return self.active is None and all(self._slope(expr) == 0 for expr in self._doubts)
+
+    def _mask(self) -> Value | None:
+        def condition(expr: Expr) -> Value:
+            if self._slope(expr) != -1:
+                return self._is_positive(expr)
+            first = self.code.index(self._at(expr, 0), self.local)
+            return lanes_below(self.code, self.code.variable(first, signed=True), self.lanes)
+
+        edge = [] if self.active is None else [self.active - index.var(LANE)]
+        return self._all([condition(expr) for expr in (*self._doubts, *edge)])
+
+    def _everywhere(self, exprs: Sequence[Expr]) -> Value | None:
+        """Whether each is above 0 in every lane. A straight line is lowest at one end."""
+        conditions = []
+        for expr in exprs:
+            slope = self._slope(expr)
+            if slope is not None:
+                expr = self._at(expr, self.lanes - 1 if slope < 0 else 0)
+            holds = self._is_positive(expr)
+            conditions.append(self.code.all_lanes(holds) if holds.lanes else holds)
+        return self._all(conditions)
+
+    def _windows(self) -> list[_Window]:
+        """A few stretches of memory that hold all the addresses, and lie between the two ends."""
+        address, last = self.address, self.lanes - 1
+        if self._has_vectors(address):
+            return []
+        start, slope = self._at(address, 0), self._slope(address)
+        if slope in (0, 1):
+            return [_Window(start, tuple(slope * lane for lane in range(self.lanes)))]
+        steps = [self._at(address, lane) - start for lane in range(self.lanes)]
+        if not any(step.terms for step in steps):
+            offsets = tuple(step.offset for step in steps)
+            is_compact = list(offsets) == sorted(offsets) and offsets[-1] <= 2 * last
+            return [_Window(start, offsets)] if is_compact else []
+        runs = runs_along(address, LANE)
+        if runs is None or runs.slope > 2 or last > (_MOST_WINDOWS - 1) * runs.length:
+            return []
+        offsets = tuple(runs.slope * lane for lane in range(self.lanes))
+        windows = []
+        for run in range(-(-last // runs.length) + 1):
+            lane = min(run * runs.length, last)
+            first = run * runs.length - self._at(runs.position, 0) % runs.length
+            windows.append(_Window(self._at(address, lane) - offsets[lane], offsets, first))
+        return windows
+
+    def _load_window(self, window: _Window, floor: int | None) -> Value:
+        code, span = self.code, window.offsets[-1] + 1
+
+        def part(offset: int, lanes: int) -> Value:
+            return code.load(
+                self.memory, code.index(window.start + offset, self.local), lanes, floor
+            )
+
+        if span == 1 or window.offsets == tuple(range(self.lanes)):
+            return part(0, span * (span > 1))
+        # Two halves that overlap, so that nothing past the last address is touched.
+        width = min(span, self.lanes)
+        picks = [at if at < width else at + 2 * width - span for at in window.offsets]
+        return code.shuffle(part(0, width), part(span - width, width), picks)
+
+    def _load_windows(self, windows: Sequence[_Window], floor: int | None = None) -> Value:
+        code, x = self.code, self._load_window(windows[0], floor)
+        for window in windows[1:]:
+            first = code.convert("index_cast", code.index(window.first, self.local), "i32")
+            is_earlier = code.compare("slt", code.lane_numbers("i32", self.lanes), first)
+            x = code.select(is_earlier, x, self._load_window(window, floor))
+        return x
+
+    def _addresses(self) -> Value:
+        """The first, if they are consecutive, or else a vector of them all."""
+        if self._slope(self.address) == 1:
+            return self.code.index(self._at(self.address, 0), self.local)
+        return self.code.splat(self.code.index(self.address, self.local), self.lanes)
+
+    def load(self, floor: int | None = None) -> Value:
+        code, memory, windows = self.code, self.memory, self._windows()
+        true = code.constant(1, "i1", self.lanes)
+        exprs = list(self._doubts)
+        if self.active is not None:
+            last = self.lanes - 1
+            size = self.size if windows else None
+            exprs.append(
+                self.active - last if size is None else size - self._at(self.address, last)
+            )
+        if windows and not exprs:
+            return self._load_windows(windows, floor)
+        is_uniform = self._is_uniform()
+        is_scalar = is_uniform and self._slope(self.address) == 0
+
+        def whole() -> Value:
+            if not windows:
+                return code.masked_load(memory, self._addresses(), true)
+            return code.splat(self._load_windows(windows), 0 if is_scalar else self.lanes)
+
+        def partly() -> Value:
+            if is_uniform:
+                return code.constant(0, memory.element, 0 if is_scalar else self.lanes)
+            return code.masked_load(
+                memory, self._addresses(), code.splat(self._mask() or true, self.lanes)
+            )
+
+        # Most CPUs can mask consecutive elements of 32 or 64 bits, and nothing else cheaply.
+        can_mask = self._slope(self.address) == 1 and memory.element[1:] in ("32", "64")
+        if can_mask and self.active is not None:
+            return partly()
+        is_whole = self._everywhere(exprs)
+        return (
+            code.branch(is_whole, lambda: [whole()], lambda: [partly()])[0] if is_whole else whole()
+        )
+
+    def store(self, x: Value) -> None:
+        code, memory, slope = self.code, self.memory, self._slope(self.address)
+        first, exprs = self._at(self.address, 0), list(self._doubts)
+        if slope == 0 and not x.lanes and (mask := self._mask()) and mask.lanes:
+            # Every lane would store one value at one place, as a check does.
+            at = code.index(first, self.local)
+            code.branch(code.any_lane(mask), lambda: code.store(memory, at, x))
+            return
+        if slope == 0 and self._is_uniform():
+            x = code.first_lane(x) if x.lanes else x
+        else:
+            x = code.splat(x, self.lanes)
+
+        def whole() -> None:
+            code.store(memory, code.index(first, self.local), x)
+
+        def partly() -> None:
+            mask = code.splat(self._mask() or code.constant(1, "i1"), self.lanes)
+            code.masked_store(memory, self._addresses(), mask, x)
+
+        if x.lanes and slope != 1:
+            runs = None if self._has_vectors(self.address) else runs_along(self.address, LANE)
+            if runs is None or runs.slope != 1:
+                return partly()
+            exprs.append(self.lanes + first - self._at(self.address, self.lanes - 1))
+        if self.active is not None:
+            if self.active.interval()[1] < self.lanes:
+                return partly()
+            exprs.append(self.active - self.lanes + 1)
+        if (is_whole := self._everywhere([e for e in exprs if e.interval()[0] <= 0])) is None:
+            return whole()
+        code.branch(is_whole, whole, partly if x.lanes else lambda: None)
+
+    def update(self, x: Value, change: Callable[[MemRef, Value, Value], Value]) -> Value:
+        """`change(memory, address, element)` for each lane in turn. Returns what it returns."""
+        code, mask = self.code, self._mask()
+        addresses = code.index(self.address, self.local)
+
+        def one(at: Value, element: Value, touched: Value | None) -> Value:
+            if touched is None:
+                return change(self.memory, at, element)
+            zero = code.constant(0, x.element)
+            return code.branch(touched, lambda: [change(self.memory, at, element)], lambda: [zero])[
+                0
+            ]
+
+        if not x.lanes:
+            return one(addresses, x, mask)
+
+        def lane(i: Expr, found: Sequence[Value]) -> list[Value]:
+            old = one(code.lane(addresses, i), code.lane(x, i), mask and code.lane(mask, i))
+            return [code.with_lane(found[0], i, old)]
+
+        return code.loop(index.wrap(x.lanes), lane, [code.constant(0, x.element, x.lanes)])[0]
+
+    def prefetch(self, ahead: Expr | int, level: int = 2) -> None:
+        at = self.code.index(self._at(self.address, 0) + ahead, self.local)
+        self.code.prefetch(self.memory, at, level)

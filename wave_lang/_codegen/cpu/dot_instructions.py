@@ -1,0 +1,58 @@
+"""Instructions that add several narrow products, from one 32-bit word of each factor, to a lane.
+
+They are written as assembly, so a kernel needs their CPU feature only if it has one of them.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from wave_lang._codegen.mlir.code import Code, Value, listed
+from wave_lang._ir import dtypes
+from wave_lang._ir.dtypes import DataType
+
+SIGN_BITS = -0x7F7F7F80
+"""Of a word's four bytes. Flipping them adds 128 to each, and makes it unsigned."""
+
+
+@dataclass(frozen=True)
+class Dot:
+    mnemonic: str
+    feature: str
+    """As Linux names it."""
+    factor: DataType
+    total: DataType
+
+    @property
+    def is_biased(self) -> bool:
+        """Whether it takes its first factor as unsigned."""
+        return self.factor == dtypes.i8
+
+
+def dots_of(cpu: str, features: frozenset[str]) -> tuple[Dot, ...]:
+    known = {
+        "x86-64-v4": [
+            Dot("vpdpbusd", "avx512_vnni", dtypes.i8, dtypes.i32),
+            Dot("vdpbf16ps", "avx512_bf16", dtypes.bf16, dtypes.f32),
+        ],
+        "x86-64-v3": [Dot("{vex} vpdpbusd", "avx_vnni", dtypes.i8, dtypes.i32)],
+    }
+    # Only on AMD's cores is the bf16 instruction known to beat two multiply-adds.
+    usable = features if "sse4a" in features else features - {"avx512_bf16"}
+    return tuple(dot for dot in known.get(cpu, ()) if dot.feature in usable)
+
+
+def accumulate(code: Code, dot: Dot, total: Value, first: Value, second: Value) -> Value:
+    operands = [total, code.splat(first, total.lanes), code.splat(second, total.lanes)]
+    kind = "v" if total.lanes == 16 else "x"
+    text = (
+        f'llvm.inline_asm "{dot.mnemonic} $3, $2, $0 # needs {dot.feature}", '
+        f'"={kind},0,{kind},{kind}" {listed(operands)} '
+        f": ({', '.join(x.type for x in operands)}) -> {total.type}"
+    )
+    return code.pure(text, total.element, total.lanes, *operands)
+
+
+def features_in(mlir: str) -> list[str]:
+    return sorted(set(re.findall(r'\$0 # needs (\w+)"', mlir)))

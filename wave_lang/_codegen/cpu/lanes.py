@@ -1,0 +1,122 @@
+"""Chooses the dimension that runs along the vector lanes, for the whole graph at once.
+
+The choice is an order of dimensions: each tile takes the first that it has. So a tile and the
+tiles computed from it agree, and only memory and mma operands can need transposing.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import replace
+
+from torch.fx import Node
+
+from wave_lang._codegen.cpu.layout import Pattern, consecutive_dim, pattern
+from wave_lang._codegen.cpu.machine import Machine
+from wave_lang._codegen.passes import tiling_legality
+from wave_lang._ir import ops
+from wave_lang._ir.graph import axes_of, domain_of, op_of, operands_of, result_dims, walk_nested
+from wave_lang._ir.kernel import Kernel
+from wave_lang._ir.types import Dims
+
+_DYNAMIC_EXTENT = 1024  # a guess, used only to weigh one order against another
+_FREE_TILE, _FREE_ROW = 256, 2048
+# Rough cycles, where a vector operation takes one.
+_PACK_PER_VECTOR, _TRANSPOSE_PER_VECTOR, _GATHER_PER_ELEMENT, _ACROSS_LANES = 1.0, 2.0, 1.5, 10.0
+
+
+def first_of(order: Dims, dims: Dims) -> str | None:
+    return next((dim for dim in order if dim in dims), None)
+
+
+def lane_of(kernel: Kernel, node: Node) -> str | None:
+    """The lane of the loop that computes the node."""
+    op = op_of(node)
+    if isinstance(op, ops.Pack) and op.lane in kernel.lanes and op.lane in domain_of(node):
+        return op.lane
+    return first_of(kernel.lanes, result_dims(node))
+
+
+def resizable_dims(kernel: Kernel) -> list[str]:
+    """The free dimensions, less the batch dimensions of a kernel that multiplies matrices."""
+    multiplies = any(isinstance(op_of(node), ops.Mma) for node, _ in walk_nested(kernel.body))
+    grid = tiling_legality.free_grid_dims(kernel)
+    grid = [d for d in grid if not multiplies or kernel.dimensions[d].tile > 1]
+    return grid + tiling_legality.free_loop_dims(kernel)
+
+
+def choose_lanes(kernel: Kernel, machine: Machine) -> Kernel:
+    model = _CostModel(kernel, machine)
+    order = tuple(dim for dim, reach in model.reach.items() if reach > 1)
+    while order:
+        moves = [(dim, *(d for d in order if d != dim)) for dim in order]
+        best = min(moves, key=model.cost)
+        if best == order:
+            break
+        order = best
+    return replace(kernel, lanes=tuple(sorted(order, key=lambda dim: dim != machine.lane)))
+
+
+class _CostModel:
+    def __init__(self, kernel: Kernel, machine: Machine) -> None:
+        self.kernel, self.width = kernel, machine.lanes
+        resizable = resizable_dims(kernel)
+        extents = {
+            name: _DYNAMIC_EXTENT if dim.extent.value is None else max(dim.extent.value, 1)
+            for name, dim in kernel.dimensions.items()
+        }
+        self.reach = {
+            name: min(extents[name], _FREE_TILE if name in resizable else dim.tile)
+            for name, dim in kernel.dimensions.items()
+        }
+        """How large each tile can become."""
+        self.lengths = self.reach | {name: min(extents[name], _FREE_ROW) for name in resizable}
+        """The same, if it has the lanes."""
+        grid = {name for name, dim in kernel.dimensions.items() if dim.axis is not None}
+        self.elements: dict[Node, float] = {}
+        for node, loops in walk_nested(kernel.body):
+            domain = set(domain_of(node))
+            repeats = (extents[d] / self.reach[d] for d in grid.union(axes_of(loops)) - domain)
+            self.elements[node] = math.prod(extents[d] for d in domain) * math.prod(repeats)
+        self.feeds: dict[Node, Node] = {}
+        """The mma that a node is computed only to be a factor of."""
+        for node in reversed(self.elements):
+            op = op_of(node)
+            if len(node.users) == 1 and not op.is_structural and not op.folded_dim:
+                (user,) = node.users
+                if isinstance(op_of(user), ops.Mma) and node in operands_of(user)[:2]:
+                    self.feeds[node] = user
+                elif user in self.feeds:
+                    self.feeds[node] = self.feeds[user]
+        self._per_element = functools.cache(self._cycles)
+
+    def cost(self, order: Dims) -> float:
+        kernel = replace(self.kernel, lanes=order)
+        total = 0.0
+        for node, elements in self.elements.items():
+            lane = lane_of(kernel, self.feeds.get(node, node))
+            total += elements * self._per_element(node, lane if lane in domain_of(node) else None)
+        return total
+
+    def _cycles(self, node: Node, lane: str | None) -> float:
+        op = op_of(node)
+        if op.is_structural:
+            return 0.0
+        is_factor = isinstance(op, ops.Read) and node in self.feeds
+        if is_factor and self.kernel.memories[op.memory].constant:  # type: ignore[attr-defined]
+            # In the lanes, it is packed ahead of time, and one copy serves every kernel.
+            return _GATHER_PER_ELEMENT if lane is None else 0.0
+        if lane is None:
+            return 0.0 if node in self.feeds else 1.0
+        per_vector = math.ceil(self.reach[lane] / self.width) / self.reach[lane]
+        if isinstance(op, ops.Reduce) and op.dim == lane:
+            return per_vector + _ACROSS_LANES / self.lengths[lane]
+        if isinstance(op, ops.Access) and pattern(self.kernel, node, lane) != Pattern.DIRECT:
+            across = consecutive_dim(self.kernel, node)
+            if across is None or min(self.reach[across], self.reach[lane]) < self.width:
+                return _GATHER_PER_ELEMENT
+            return per_vector * (1 + _TRANSPOSE_PER_VECTOR)
+        if is_factor:
+            return per_vector * (1 + _PACK_PER_VECTOR)
+        return per_vector / 2 if isinstance(op, ops.Mma) else per_vector

@@ -1,0 +1,200 @@
+"""The loop nest of a stage: plain or transposing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from torch.fx import Node
+
+from wave_lang._codegen.cpu import access
+from wave_lang._codegen.cpu.access import Point
+from wave_lang._codegen.cpu.fusion import Stage
+from wave_lang._codegen.cpu.layout import runs_along, strided_address
+from wave_lang._codegen.cpu.prefetch import fetch_ahead
+from wave_lang._codegen.cpu.program import Program
+from wave_lang._codegen.cpu.values import Values
+from wave_lang._codegen.mlir.code import Value
+from wave_lang._ir import index, ops
+from wave_lang._ir.graph import op_of, operands_of
+from wave_lang._ir.index import Expr
+
+Sweep = Callable[[list[Point], Sequence[Value]], Sequence[Value] | None]
+
+_SHARING_ROWS = 8
+_BLOCKS_AHEAD, _WRITES_AHEAD = 256, 2048  # bytes to prefetch by
+
+
+class Nest:
+    """Loops stop at the edge of the data, so only the last vector of a row is masked."""
+
+    def __init__(self, program: Program, stage: Stage) -> None:
+        self.program, self.stage, self.code = program, stage, program.code
+        self.width = program.machine.lanes
+        self.limits = {dim: program.plan.limit(stage, dim) for dim in stage.dims}
+        self._floor = self.code.depth
+
+    def emit(self) -> None:
+        def vectors(points: list[Point], _: object) -> None:
+            if len(points) > 1:
+                writes = [x for x in self.stage.nodes if isinstance(op_of(x), ops.Write)]
+                fetch_ahead(self.program, writes, points, _WRITES_AHEAD, level=1)
+            self.values().run(self.stage, points)
+
+        def row(point: Point) -> None:
+            self.sweep(point, [2], vectors)
+
+        rows = max(set(self.stage.dims) - {self.stage.lane}, key=self._length, default=None)
+        if rows is None or not self._divides_along_lane():
+            return self.outer_loops([], row)
+
+        def together(point: Point, first: Expr) -> None:
+            def column(points: list[Point], _: object) -> None:
+                block = [points[0].moved(rows, first + i) for i in range(_SHARING_ROWS)]
+                self.values().run(self.stage, block)
+
+            self.sweep(point, [1], column)
+
+        def plane(point: Point) -> None:
+            count = self.count(rows)
+            done = count // _SHARING_ROWS * _SHARING_ROWS
+            self.code.loop(count // _SHARING_ROWS, lambda i, _: together(point, i * _SHARING_ROWS))
+            self.code.loop(count - done, lambda i, _: row(point.moved(rows, done + i)))
+
+        self.outer_loops([rows], plane)
+
+    def _length(self, dim: str) -> tuple[int, str]:
+        return self.program.most(dim), dim
+
+    def _divides_along_lane(self) -> bool:
+        """Whether each vector's addresses take divisions, which several rows had better share."""
+        kernel, stage = self.program.kernel, self.stage
+        roots = [x for node in stage.nodes for x in operands_of(node)]
+        sources = [
+            x for x in self.program.plan.sources(roots) if x not in self.program.plan.anchors
+        ]
+        addresses = (
+            strided_address(kernel.memories[op.memory], op.index)
+            for op in map(op_of, (*sources, *stage.nodes))
+            if isinstance(op, ops.Read)
+        )
+        lane = str(ops.coordinate(stage.lane or ""))
+        runs = filter(None, (runs_along(address, lane) for address in addresses))
+        return any(run.length.bit_count() > 1 for run in runs)
+
+    def values(self) -> Values:
+        return Values(self.program, self.limits, self._floor)
+
+    def pinned_values(self) -> Values:
+        """For loads that should stay where they are."""
+        return Values(self.program, self.limits, None)
+
+    def count(self, dim: str) -> Expr:
+        return self.program.count(dim, self.limits[dim])
+
+    def outer_loops(self, inner: Sequence[str | None], body: Callable[[Point], None]) -> None:
+        """Loops over every dimension but the lane and `inner`."""
+        lanes = self.program.kernel.lanes
+        dims = [dim for dim in self.stage.dims if dim != self.stage.lane and dim not in inner]
+        dims.sort(key=lambda dim: lanes.index(dim) if dim in lanes else len(lanes))
+
+        def enter(point: Point, rest: list[str]) -> None:
+            if not rest:
+                return body(point)
+            dim = rest[-1]
+            self.code.loop(self.count(dim), lambda i, _: enter(point.moved(dim, i), rest[:-1]))
+
+        enter(Point(), dims)
+
+    def sweep(
+        self,
+        point: Point,
+        groups: Sequence[int],
+        body: Sweep,
+        carried: Sequence[Value] = (),
+        may_end_short: bool = False,
+    ) -> Sequence[Value]:
+        """Covers the lane with groups of vectors, largest first, and then with single ones.
+
+        Only those are masked, unless a group `may_end_short`.
+        """
+        lane, width = self.stage.lane, self.width
+        if lane is None:
+            return body([point], carried) or ()
+        count, done = self.count(lane), index.ZERO
+        point, is_ragged = replace(point, lane=lane), count % width != index.ZERO
+        may_end_short &= is_ragged
+        left = index.ceildiv(count, width) if may_end_short else count // width
+        for size in groups:
+            first = done
+
+            def group(
+                i: Expr, carried: Sequence[Value], first: Expr = first, size: int = size
+            ) -> Sequence[Value] | None:
+                points = [point.moved(lane, first + (i * size + j) * width) for j in range(size)]
+                if may_end_short:
+                    points[-1] = replace(points[-1], active=count - points[-1].at[lane])
+                return body(points, carried)
+
+            carried = self.code.loop(left // size, group, carried)
+            done, left = done + left // size * size * width, left % size
+
+        def edge(i: Expr, carried: Sequence[Value]) -> Sequence[Value] | None:
+            start = done + i * width
+            active = count - start if is_ragged else None
+            return body([replace(point.moved(lane, start), active=active)], carried)
+
+        return self.code.loop(index.ceildiv(count - done, width), edge, carried)
+
+
+class TransposingNest(Nest):
+    """Whole square blocks are transposed in registers. The edges are gathered."""
+
+    def emit(self) -> None:
+        across = self.stage.across
+        assert across is not None
+        count = self.count(across)
+
+        def strip(points: list[Point], _: object) -> None:
+            (point,) = points
+            blocks = count // self.width if point.active is None else index.ZERO
+            done = blocks * self.width
+            self.code.loop(blocks, lambda i, _: self._block(point, across, i * self.width))
+            self.code.loop(
+                count - done,
+                lambda i, _: self.values().run(self.stage, [point.moved(across, done + i)]),
+            )
+
+        def plane(point: Point) -> None:
+            self.sweep(point, [1], strip)
+
+        self.outer_loops([across], plane)
+
+    def _block(self, point: Point, across: str, start: Expr) -> None:
+        stage, plan, values = self.stage, self.program.plan, self.values()
+        assert stage.lane is not None
+        rows = [point.moved(across, start + i) for i in range(self.width)]
+        corner = replace(rows[0], lane=across)
+        columns = [corner.moved(stage.lane, point.at[stage.lane] + i) for i in range(self.width)]
+
+        def is_transposed(node: Node, stored: bool) -> bool:
+            return plan.across(node, stage.lane, stored) == across
+
+        def turn(node: Node, vectors: list[Value]) -> None:
+            for row, value in zip(rows, access.transpose(self.code, vectors), strict=True):
+                values.set(node, row, value)
+
+        for node in plan.sources(stage.roots):
+            if node not in stage.nodes and is_transposed(node, node in plan.anchors):
+                fetch_ahead(self.program, [node], columns, _BLOCKS_AHEAD, level=2)
+                turn(node, [values.get(node, column) for column in columns])
+        accesses = [node for node in stage.nodes if is_transposed(node, stored=False)]
+        writes = [node for node in accesses if isinstance(op_of(node), ops.Write)]
+        for node in accesses:
+            if node not in writes:
+                turn(node, [values.compute(node, column) for column in columns])
+        values.run(stage, rows, skip=writes)
+        for node in writes:
+            results = [values.get(operands_of(node)[-1], row) for row in rows]
+            for column, value in zip(columns, access.transpose(self.code, results), strict=True):
+                values.write(node, column, value)

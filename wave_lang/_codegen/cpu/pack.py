@@ -1,0 +1,149 @@
+"""Lays out the factors of each mma for its innermost loop.
+
+The factor that has the lane is packed into panels. The other is broadcast from where it lies,
+unless it first has to be computed, widened or transposed. For a dot instruction, both are
+packed into words.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+from torch.fx import Node
+
+from wave_lang._codegen.cpu.lanes import lane_of, resizable_dims
+from wave_lang._codegen.cpu.layout import Pattern, consecutive_dim, pattern
+from wave_lang._codegen.cpu.machine import Machine
+from wave_lang._ir import dtypes, index, ops
+from wave_lang._ir.graph import Rewriter, op_of, operands_of, type_of, walk
+from wave_lang._ir.kernel import Kernel
+from wave_lang._ir.types import Panels
+
+WORKERS = index.var("$workers")
+"""The number of threads, in a kernel that has packed constants."""
+
+
+def pack_operands(kernel: Kernel, machine: Machine) -> Kernel:
+    packer = _Packer(kernel, machine)
+    body = packer.run(kernel.body)
+    parameters = tuple(packer.buffers.get(p.name, p) for p in kernel.parameters)
+    return replace(kernel, body=body, parameters=parameters)
+
+
+class _Packer(Rewriter):
+    def __init__(self, kernel: Kernel, machine: Machine) -> None:
+        super().__init__()
+        self.kernel, self.machine = kernel, machine
+        self.buffers = dict(kernel.memories)
+        self.resizable = resizable_dims(kernel)
+
+    def visit(self, node: Node, operands: list[Node]) -> Node:
+        op = op_of(node)
+        if isinstance(op, ops.Mma):
+            pack_for = self._words_for if self._suits_dots(node, op) else self._pack_for
+            for position, factor in enumerate(operands_of(node)[:2]):
+                if pack := pack_for(node, op, factor):
+                    operands[position] = self.add(pack, operands[position])
+        if isinstance(op, ops.Yield):
+            # Carried values are updated in place, so two that trade places need a copy.
+            for position, value in enumerate(operands):
+                source = op_of(value)
+                if isinstance(source, ops.Carried) and source.position != position:
+                    operands[position] = self.add(ops.Pack(None), value)
+        return self.copy(node, op, operands)
+
+    def _suits_dots(self, mma: Node, op: ops.Mma) -> bool:
+        """Both factors are then copied, so each must serve many products."""
+        kernel, lane, factors = self.kernel, lane_of(self.kernel, mma), operands_of(mma)[:2]
+        kinds = type_of(factors[0]).dtype, dtypes.widened(type_of(mma).dtype)
+        in_lanes = [x for x in factors if lane in type_of(x).dims]
+        if len(in_lanes) != 1 or kinds not in ((x.factor, x.total) for x in self.machine.dots):
+            return False
+        read = read_behind(in_lanes[0])
+        if read and isinstance(own := op_of(read), ops.Read) and self.buffers[own.memory].constant:
+            return False  # it costs nothing to pack as it is
+        rows = [d for d in op.dims if d in kernel.lanes and d not in type_of(in_lanes[0]).dims]
+        return (
+            bool(rows)
+            and op.dim in kernel.lanes
+            and all(op.dim in type_of(x).dims for x in factors)
+        )
+
+    def _words_for(self, mma: Node, op: ops.Mma, factor: Node) -> ops.Pack | None:
+        lane, tile, read = lane_of(self.kernel, mma), type_of(factor), read_behind(factor)
+        words = partial(ops.PackWords, dim=op.dim, limit=op.limit, dtype=tile.dtype)
+        if lane in tile.dims:
+            return words(lane, panels=True)
+        along = consecutive_dim(self.kernel, read) if read else lane_of(self.kernel, factor)
+        is_batch = all(along in type_of(x).dims for x in operands_of(mma)[:2])
+        return words(along if along in self.kernel.lanes and not is_batch else op.dim)
+
+    def _pack_for(self, mma: Node, op: ops.Mma, factor: Node) -> ops.Pack | None:
+        lane, read = lane_of(self.kernel, mma), read_behind(factor)
+        plain = read is not None and self._is_plain(read)
+        if lane not in type_of(factor).dims:
+            dtype = type_of(factor).dtype
+            along = consecutive_dim(self.kernel, read) if read is not None else None
+            if read is not None and along != op.dim and op.dim in self.resizable:
+                return ops.Pack(op.dim)  # each of many steps would touch another cache line
+            if plain and read is factor and dtype == dtypes.widened(dtype):
+                return None
+            return ops.Pack(along)
+        assert lane is not None
+        if read is not None and plain:
+            if len(read.users) == len(factor.users) == 1 and self._store_in_panels(read, lane):
+                return None
+            others = (d for d in op.dims if d not in type_of(factor).dims)
+            reused = any(dim in self.kernel.lanes for dim in others)
+            if not reused and pattern(self.kernel, read, lane) == Pattern.DIRECT:
+                return None
+        return ops.Pack(lane, panels=True)
+
+    def _is_plain(self, read: Node) -> bool:
+        """Whether it can be repeated at any time, and needs no check within the extents."""
+        op = op_of(read)
+        assert isinstance(op, ops.Read)
+        extents = tuple(self.kernel.dimensions[dim].extent for dim in op.dims)
+        shape = self.buffers[op.memory].shape
+        return (
+            op.is_permutation
+            and op.when == index.ONE
+            and op.memory not in self.kernel.changed
+            and op.bounds == tuple(zip(op.dims, extents, strict=True))
+            and all(shape[op.index.index(ops.coordinate(d))] == e for d, e in op.bounds)
+        )
+
+    def _store_in_panels(self, read: Node, lane: str) -> bool:
+        """Ask for a constant to be packed ahead of time, if no other access would mind."""
+        op = op_of(read)
+        assert isinstance(op, ops.Read)
+        buffer = self.buffers[op.memory]
+        readers = [
+            n for n in walk(self.kernel.body) if getattr(n.target, "memory", "") == op.memory
+        ]
+        aligned = lane in self.resizable and self.kernel.dimensions[lane].axis is not None
+        static = all(size.value for size in buffer.shape)
+        by_name = op.index == tuple(map(ops.coordinate, buffer.dims))
+        if not (buffer.constant and readers == [read] and aligned and static and by_name):
+            return False
+        layout = Panels(buffer.dims.index(lane), self.machine.panel)
+        self.buffers[op.memory] = replace(buffer, layout=layout)
+        return True
+
+
+def packed_constants(kernel: Kernel, mma: Node) -> list[ops.Read]:
+    """The reads by which the mma takes a factor that was packed ahead of time."""
+    reads = (op_of(read) for read in map(read_behind, operands_of(mma)[:2]) if read)
+    return [
+        op
+        for op in reads
+        if isinstance(op, ops.Read) and isinstance(kernel.memories[op.memory].layout, Panels)
+    ]
+
+
+def read_behind(node: Node) -> Node | None:
+    """The read that the node is, or is a cast or a copy of."""
+    while isinstance(op_of(node), ops.Cast | ops.Squeeze | ops.Pack):
+        (node,) = operands_of(node)
+    return node if isinstance(op_of(node), ops.Read) else None

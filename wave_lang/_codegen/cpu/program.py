@@ -1,0 +1,77 @@
+"""What the code of one workgroup has in hand: its memory, and where its tiles lie."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from torch.fx import Node
+
+from wave_lang._codegen.cpu.fusion import Schedule, stages_in
+from wave_lang._codegen.cpu.machine import Machine
+from wave_lang._codegen.cpu.scratch import Scratch
+from wave_lang._codegen.mlir.arithmetic import register_type
+from wave_lang._codegen.mlir.code import Code, MemRef, Value
+from wave_lang._ir import index, ops
+from wave_lang._ir.index import Expr
+
+
+class Program:
+    def __init__(
+        self,
+        code: Code,
+        plan: Schedule,
+        scratch: Scratch,
+        machine: Machine,
+        bindings: Mapping[str, MemRef],
+        scalars: Mapping[str, Value],
+    ) -> None:
+        self.code, self.plan, self.kernel, self.machine = code, plan, plan.kernel, machine
+        self.bindings, self.scalars = bindings, scalars
+        self.places = scratch.places
+        self.loaded = {node for stage in stages_in(plan.steps) for node in stage.uses}
+        self.arenas = {t: code.scratch(register_type(t), n) for t, n in scratch.sizes.items()}
+        dimensions = self.kernel.dimensions.values()
+        self.origins = {dim.name: code.abbreviate(dim.origin) for dim in dimensions}
+        self.steps: dict[Node, tuple[Expr, Expr]] = {}
+        """The current step and the number of steps of each open loop."""
+        self.open_axes: dict[str, Expr] = {}
+        """The axis of each open loop, and the limit past which its carried values stay."""
+        self._spans = {dim.name: code.abbreviate(dim.span) for dim in dimensions}
+        self._inside = {dim.name: self.kernel.tiles_exactly(dim) for dim in dimensions}
+        """Whether a tile is sure to begin before its dimension's extent."""
+
+    def most(self, dim: str) -> int:
+        """How many elements a tile is likely to have."""
+        tiled = self.kernel.dimensions[dim]
+        return min(tiled.tile, tiled.extent.value or tiled.tile)
+
+    def count(self, dim: str, limit: Expr | None) -> Expr:
+        """How many of the current tile's coordinates are below `limit`."""
+        span = self._spans[dim]
+        if limit is None:
+            return span
+        divides = span.value and limit % span == index.ZERO
+        if divides and self._inside[dim] and limit == self.kernel.dimensions[dim].extent:
+            return span
+        # A common factor stays in sight, to spare the code for ragged ends.
+        left = limit - self.origins[dim]
+        unit = math.gcd(span.content, left.content) or 1
+        count = index.maximum(index.minimum(span // unit, left // unit), 0)
+        return self.code.abbreviate(count) * unit
+
+    @contextmanager
+    def step(self, loop: Node, op: ops.Iterate, step: Expr) -> Iterator[None]:
+        """Moves the tile of the loop's axis for the length of one step."""
+        axis = op.axis
+        before = self.origins[axis], self._inside[axis]
+        offset = op.start + step * self._spans[axis] * op.step
+        self.origins[axis] = self.code.abbreviate(before[0] + offset)
+        self._inside[axis] = self.kernel.steps_exactly(op)
+        self.steps[loop] = step, op.count
+        self.code.variables[op.counter] = self.code.index(step)
+        self.open_axes[axis] = op.limit
+        yield
+        del self.open_axes[axis]
+        self.origins[axis], self._inside[axis] = before

@@ -1,0 +1,220 @@
+"""Computes nodes at one point of a stage, loading anchors and recomputing the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import singledispatchmethod
+
+from torch.fx import Node
+
+from wave_lang._codegen.cpu import access
+from wave_lang._codegen.cpu.access import Point
+from wave_lang._codegen.cpu.fusion import Stage
+from wave_lang._codegen.cpu.program import Program
+from wave_lang._codegen.mlir import arithmetic
+from wave_lang._codegen.mlir.code import MemRef, Value
+from wave_lang._ir import dtypes, functions, ops
+from wave_lang._ir.graph import location_of, op_of, operands_of, type_of
+from wave_lang._ir.index import Expr
+from wave_lang.errors import UnsupportedError
+
+_INTERLEAVED = 4
+_ATOMICS = {functions.ADD: "addi", functions.MINIMUM: "mins"}
+
+
+class Values:
+    """Remembers what it has computed, so it must not outlive the scope that it is made in."""
+
+    def __init__(
+        self, program: Program, limits: Mapping[str, Expr | None], floor: int | None
+    ) -> None:
+        self.program, self.code = program, program.code
+        self.limits, self.floor = limits, floor
+        self._known: dict[tuple[object, ...], Value] = {}
+
+    def _key(self, node: Node, point: Point) -> tuple[object, ...]:
+        dims = type_of(node).dims
+        return node, point.lane if point.lane in dims else None, *map(point.at.get, dims)
+
+    def set(self, node: Node, point: Point, value: Value) -> None:
+        self._known[self._key(node, point)] = value
+
+    def get(self, node: Node, point: Point) -> Value:
+        key = self._key(node, point)
+        if key not in self._known:
+            if node in self.program.plan.anchors:
+                self._known[key] = access.load_tile(self.program, node, point, self.floor)
+            else:
+                self._known[key] = self._located(node, point)
+        return self._known[key]
+
+    def compute(self, anchor: Node, point: Point) -> Value:
+        key = self._key(anchor, point)
+        if key not in self._known:
+            self._known[key] = self._located(anchor, point)
+        return self._known[key]
+
+    def _located(self, node: Node, point: Point) -> Value:
+        with self.code.at(location_of(node)):
+            return self._rule(op_of(node), node, point)
+
+    def _operands(self, node: Node, point: Point) -> list[Value]:
+        return [self.get(operand, point) for operand in operands_of(node)]
+
+    def write(self, node: Node, point: Point, value: Value) -> None:
+        op = op_of(node)
+        assert isinstance(op, ops.Write)
+        dynamic = [self.get(operand, point) for operand in operands_of(node)[:-1]]
+        with self.code.at(location_of(node)):
+            target = access.tensor_target(self.program, op, point, dynamic, self.limits)
+            target.store(arithmetic.to_memory(self.code, value, op.dtype))
+
+    def run(self, stage: Stage, points: Sequence[Point], skip: Sequence[Node] = ()) -> None:
+        """The stage's elementwise work. Carried values change last, when nothing needs them."""
+        for first in range(0, len(points), _INTERLEAVED):
+            group = points[first : first + _INTERLEAVED]
+            for node in stage.nodes:
+                if node not in skip:
+                    self._interleave(node, group)
+                    for point in group:
+                        self._run_node(node, point)
+            for point in group:
+                updates = [(slot, self.get(value, point)) for slot, value in stage.updates]
+                for slot, value in updates:
+                    access.update_tile(self.program, slot, point, value, self.limits)
+
+    def _run_node(self, node: Node, point: Point) -> None:
+        op = op_of(node)
+        if isinstance(op, ops.Write):
+            self.write(node, point, self.get(operands_of(node)[-1], point))
+        elif isinstance(op, ops.Reduce):
+            self.get(operands_of(node)[0], point)  # before an update can overwrite it
+        else:
+            value = self.compute(node, point)
+            if node in self.program.places:
+                access.store_tile(self.program, node, point, value)
+
+    def _interleave(self, root: Node, points: Sequence[Point]) -> None:
+        """Computes each long function that the root needs on all the points' vectors joined.
+
+        Its instructions then alternate between them, so that one's latency hides in the others.
+        """
+        if len(points) not in (2, 4) or isinstance(op_of(root), ops.Mma):
+            return
+        for node in self._needed_for(root):
+            op, dtype = op_of(node), type_of(node).dtype
+            if not isinstance(op, ops.Elementwise) or not arithmetic.is_long(op.function, dtype):
+                continue
+            keys = {self._key(node, point) for point in points}
+            if (
+                len(keys - self._known.keys()) < len(points)
+                or points[0].lane not in type_of(node).dims
+            ):
+                continue
+            lanes = self.program.machine.lanes
+            with self.code.at(location_of(node)):
+                columns = zip(*(self._operands(node, point) for point in points), strict=True)
+                joined = [self.code.join([self.code.splat(x, lanes) for x in c]) for c in columns]
+                wide = arithmetic.apply(self.code, op.function, dtype, joined)
+                for i, point in enumerate(points):
+                    part = self.code.shuffle(wide, wide, range(i * lanes, (i + 1) * lanes))
+                    self.set(node, point, arithmetic.rounded(self.code, part, dtype))
+
+    def _needed_for(self, root: Node) -> list[Node]:
+        """The nodes that are computed where the root is, operands first."""
+        found: dict[Node, None] = {}
+
+        def visit(node: Node) -> None:
+            for x in operands_of(node):
+                if x not in found and x not in self.program.plan.anchors:
+                    visit(x)
+            found[node] = None
+
+        visit(root)
+        return [node for node in found if node.meta["type"]]
+
+    @singledispatchmethod
+    def _rule(self, op: ops.Op, node: Node, point: Point) -> Value:
+        raise UnsupportedError(
+            f"the cpu target has no rule for {op.name}",
+            'use target="interpreter"',
+            location_of(node),
+        )
+
+    @_rule.register
+    def _constant(self, op: ops.Constant, node: Node, point: Point) -> Value:
+        return self.code.constant(op.value, arithmetic.register_type(op.dtype))
+
+    @_rule.register
+    def _argument(self, op: ops.Argument, node: Node, point: Point) -> Value:
+        return self.program.scalars[op.parameter]
+
+    @_rule.register
+    def _index(self, op: ops.Index, node: Node, point: Point) -> Value:
+        operands = self._operands(node, point)
+        dims = ops.coordinates_in(op.expr)
+        coordinates, local = access.index_variables(self.program, point, dims, operands)
+        expr = op.expr.substitute(coordinates)
+        if op.dtype == dtypes.i32 and (narrow := access.consecutive(self.code, expr, local)):
+            return narrow
+        wide = self.code.convert("index_cast", self.code.index(expr, local), "i64")
+        return arithmetic.cast(self.code, wide, dtypes.i64, op.dtype)
+
+    @_rule.register
+    def _elementwise(self, op: ops.Elementwise, node: Node, point: Point) -> Value:
+        dtype = type_of(operands_of(node)[0]).dtype
+        arithmetic.require_rule(op.function, dtype, location_of(node))
+        result = arithmetic.apply(self.code, op.function, dtype, self._operands(node, point))
+        return arithmetic.rounded(self.code, result, type_of(node).dtype)
+
+    @_rule.register
+    def _select(self, op: ops.Select, node: Node, point: Point) -> Value:
+        return self.code.select(*self._operands(node, point))
+
+    @_rule.register
+    def _cast(self, op: ops.Cast, node: Node, point: Point) -> Value:
+        (source,) = operands_of(node)
+        return arithmetic.cast(self.code, self.get(source, point), type_of(source).dtype, op.dtype)
+
+    @_rule.register
+    def _same(self, op: ops.Broadcast | ops.Squeeze | ops.Pack, node: Node, point: Point) -> Value:
+        return self.get(operands_of(node)[0], point)
+
+    @_rule.register
+    def _read(self, op: ops.Read, node: Node, point: Point) -> Value:
+        target = access.tensor_target(
+            self.program, op, point, self._operands(node, point), self.limits
+        )
+        return arithmetic.from_memory(self.code, target.load(), op.dtype)
+
+    @_rule.register
+    def _atomic(self, op: ops.Atomic, node: Node, point: Point) -> Value:
+        code, (*dynamic, value) = self.code, self._operands(node, point)
+
+        def change(memory: MemRef, at: Value, x: Value) -> Value:
+            def combined(old: Value) -> Value:
+                old = arithmetic.from_memory(code, old, op.dtype)
+                new = arithmetic.apply(code, op.function, op.dtype, [old, x])
+                return arithmetic.to_memory(code, arithmetic.rounded(code, new, op.dtype), op.dtype)
+
+            if op.memory not in self.program.kernel.buffers:  # no other thread has it
+                old = code.load(memory, at, 0)
+                code.store(memory, at, combined(old))
+            elif dtypes.is_float(op.dtype) or dtypes.is_unsigned(op.dtype):
+                old = code.atomic_update(memory, at, combined)
+            else:
+                old = code.atomic(_ATOMICS[op.function], memory, at, x)
+            return arithmetic.from_memory(code, old, op.dtype)
+
+        target = access.tensor_target(self.program, op, point, dynamic, self.limits)
+        return target.update(code.splat(value, target.lanes if point.lane else 0), change)
+
+    @_rule.register
+    def _take(self, op: ops.Take, node: Node, point: Point) -> Value:
+        return access.take(self.program, node, op, point)
+
+    @_rule.register
+    def _bitcast(self, op: ops.Bitcast, node: Node, point: Point) -> Value:
+        (source,) = operands_of(node)
+        x = self.get(source, point)
+        return arithmetic.bitcast(self.code, x, type_of(source).dtype, op.dtype)

@@ -1,0 +1,163 @@
+"""The code of `wgmma`, TMA and mbarriers, which is inline PTX.
+
+A product is one block of assembly from its fence to its wait, so that LLVM cannot touch its
+registers meanwhile. Thread 0 starts each copy under a predicate, so no wave diverges.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Sequence
+from functools import cached_property
+
+from torch.fx import Node
+
+from wave_lang._codegen.gpu import guards
+from wave_lang._codegen.gpu.hardware import GROUP_ROWS, byte_size
+from wave_lang._codegen.gpu.kernel import MBARRIERS
+from wave_lang._codegen.gpu.layout import Layout, Point, group, layout_of
+from wave_lang._codegen.gpu.ops import BoxCopy, BoxWait, GroupMultiply
+from wave_lang._codegen.gpu.thread import Registers, Thread
+from wave_lang._codegen.gpu.tma import MOST_EXTENT, maps_of
+from wave_lang._codegen.mlir.code import Value
+from wave_lang._ir import index
+from wave_lang._ir.graph import operands_of
+from wave_lang._ir.index import Expr
+
+_SWIZZLES = {128: 1, 64: 2, 32: 3}
+"""As a descriptor numbers them, by the bytes in a panel's row."""
+
+
+def with_map_parameters(ptx: str, count: int) -> str:
+    """IREE passes only pointers and words, so the tensor maps are declared after those."""
+    more = "".join(f",\n\t.param .align 64 .b8 tensor_map_{i}[128]" for i in range(count))
+    return re.sub(r"(\.entry \w+\([^)]*?)(\s*\))", rf"\1{more}\2", ptx, count=1)
+
+
+class Hopper:
+    def __init__(self, thread: Thread, base: Expr) -> None:
+        """`base` is the address in shared memory from which the kernel's places count."""
+        self.thread, self.code, self.kernel, self.base = thread, thread.code, thread.kernel, base
+        self.maps = maps_of(self.kernel)
+        self.parities = {name: self.code.constant(0, "i32") for name in self.maps}
+        """For each tile, a bit for each copy of it: the parity of the phase that ends next."""
+
+    def _word(self, x: Expr | int) -> Value:
+        return self.code.convert("index_cast", self.code.index(x), "i32")
+
+    @cached_property
+    def _is_first(self) -> Value:
+        return self.code.compare("eq", self.code.thread, 0)
+
+    def _address(self, name: str, slot: Expr) -> Expr:
+        tile = self.kernel.shared[name]
+        start = self.base + self.kernel.places[name].offset
+        return start + slot % tile.copies * (tile.bytes // tile.copies)
+
+    def _mbarrier(self, name: str, slot: Expr) -> Value:
+        tiles = self.kernel.shared
+        before = sum(tiles[x].copies for x in itertools.takewhile(name.__ne__, self.maps))
+        start = self.base + self.kernel.places[MBARRIERS].offset
+        return self._word(start + (slot % tiles[name].copies + before) * 8)
+
+    def fence(self) -> None:
+        self.code.assembly(["fence.proxy.async.shared::cta"])
+
+    def begin(self) -> None:
+        """A phase ends when thread 0 has arrived, and the bytes that it announced have too."""
+        for name in self.maps:
+            for slot in range(self.kernel.shared[name].copies):
+                inputs = self._is_first, self._mbarrier(name, index.wrap(slot))
+                self.code.assembly(["@$0 mbarrier.init.shared::cta.b64 [$1], 1"], inputs)
+        self.fence()
+        self.code.barrier(tensors=False)
+
+    def copy(self, node: Node, op: BoxCopy) -> None:
+        thread, code, tile = self.thread, self.code, self.kernel.shared[op.tile]
+        own, mbarrier = self.maps[op.tile], self._mbarrier(op.tile, op.slot)
+        expect = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], {tile.bytes // tile.copies}"
+        code.assembly([f"@$0 {expect}"], [self._is_first, mbarrier])
+        number = list(self.maps).index(op.tile)
+        text = f'"cvta.param.u64 $0, tensor_map_{number};", "=l" : () -> i64'
+        pointer = code.pure(f"llvm.inline_asm {text}", "i64", 0)
+        corner = ", ".join(f"${4 + i}" for i in range(len(own.axes)))
+        line = (
+            f"@$0 cp.async.bulk.tensor.{len(own.axes)}d.shared::cluster.global"
+            f".mbarrier::complete_tx::bytes [$1], [$2, {{{corner}}}], [$3]"
+        )
+        steps = [*[1] * (len(tile.dims) - 2), max(own.box[1:]), tile.panel]
+        for offsets in itertools.product(*map(range, itertools.repeat(0), tile.sizes, steps)):
+            point = dict(zip(tile.dims, offsets, strict=True))
+            values = thread.variables(Layout(()), point, operands_of(node))
+            at = [self._coordinate(op.index[axis].substitute(values)) for axis in own.axes]
+            if mask := thread.mask(guards.split(op.when), values):
+                at[-1] = code.select(mask, at[-1], MOST_EXTENT)  # where all is zeros
+            to = self._address(op.tile, op.slot) + tile.offset(offsets) * byte_size(tile.dtype)
+            code.assembly([line], [self._is_first, self._word(to), pointer, mbarrier, *at])
+
+    def _coordinate(self, at: Expr) -> Value:
+        return self._word(index.minimum(index.maximum(at, -MOST_EXTENT), MOST_EXTENT))
+
+    def wait(self, op: BoxWait) -> None:
+        code, bits = self.code, self.parities[op.tile]
+        slot = self._word(op.slot % self.kernel.shared[op.tile].copies)
+        parity = code.op("arith.andi", code.op("arith.shrui", bits, slot), 1)
+        test = "again: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1"
+        inputs = self._mbarrier(op.tile, op.slot), parity
+        code.assembly([".reg .pred done", test, "@!done bra again"], inputs)
+        self.parities[op.tile] = code.op("arith.xori", bits, code.op("arith.shli", 1, slot))
+
+    def _descriptor(self, name: str, slot: Expr, groups: Layout, point: Point, k: str) -> Value:
+        """Of the matrix that begins at this point, plus the group's own part of each coordinate."""
+        code, tile, size = self.code, self.kernel.shared[name], 2
+        parts = [self.thread.part(groups, dim) for dim in tile.dims]
+        address = code.index(self._address(name, slot) + tile.offset(parts) * size)
+        start = code.op("arith.andi", code.op("arith.shrui", address, 4), 0x3FFF)
+        # From one panel to the next, which 16 along k never need, and from 8 rows to the next 8.
+        leading = 1 if tile.dims[-1] == k else tile.panel_elements * size // 16
+        stride = 8 * tile.panel * size // 16
+        fields = _SWIZZLES[tile.panel * size] << 62 | stride << 32 | leading << 16
+        fields += tile.offset([point[dim] for dim in tile.dims]) * size // 16
+        signed = fields - (fields >> 63 << 64)
+        return code.op("arith.addi", code.convert("index_cast", start, "i64"), signed)
+
+    def multiplied(self, node: Node, op: GroupMultiply) -> Registers:
+        (m, n, _), layout, found = op.axes, layout_of(node), Registers(op.dims)
+        for corner in self.thread.points(node):
+            if corner[m] % GROUP_ROWS == 0 and corner[n] % op.width == 0:
+                starts = ({**corner, n: corner[n] + i} for i in range(0, op.width, 8))
+                points = [x for start in starts for x in group(start, [(n, 1), (m, 8)])]
+                groups = Layout((*[None] * 7, *layout.bits[7:]))
+                found.fill(points, self._block(node, op, groups, points))
+        return found
+
+    def _block(
+        self, node: Node, op: GroupMultiply, groups: Layout, points: Sequence[Point]
+    ) -> list[Value]:
+        """The instructions along k for one block of the result."""
+        code, registers, (m, _, k) = self.code, self.thread.registers, op.axes
+        *held, acc = operands_of(node)
+        first, inputs = [registers[acc][point] for point in points], list[Value]()
+        is_zero = set(first) == {code.constant(0, "f32")}
+
+        def operand(x: Value) -> str:
+            inputs.append(x)
+            return f"${len(first) + len(inputs) - 1}"
+
+        def factor(name: str, slot: Expr, point: Point) -> str:
+            if name:
+                return operand(self._descriptor(name, slot, groups, point, k))
+            own = code.pack([registers[held[0]][x] for x in group(point, [(k, 1), (m, 8), (k, 8)])])
+            return f"{{{', '.join(map(operand, code.unpack(code.reinterpret(own, 'i32'))))}}}"
+
+        dtype, totals = op.instruction.dtype, ", ".join(f"${i}" for i in range(len(first)))
+        name = f"wgmma.mma_async.sync.aligned.m64n{op.width}k16.f32.{dtype}.{dtype} {{{totals}}}"
+        transposed = [str(int(self.kernel.shared[x].dims[-1] != k)) for x in op.tiles if x]
+        lines = ["wgmma.fence.sync.aligned"]
+        for depth in range(0, self.kernel.dimensions[k].tile, 16):
+            factors = map(factor, op.tiles, op.slots, [{**points[0], k: depth}] * 2)
+            adds = str(int(depth > 0 or not is_zero))
+            lines.append(", ".join([name, *factors, adds, "1", "1", *transposed]))
+        lines += "wgmma.commit_group.sync.aligned", "wgmma.wait_group.sync.aligned 0"
+        return code.assembly(lines, inputs, len(first), () if is_zero else first)

@@ -1,0 +1,1 @@
+"""Runs a tile graph with PyTorch operations, which defines its meaning."""

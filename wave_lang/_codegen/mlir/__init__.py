@@ -1,0 +1,1 @@
+"""Writes MLIR as text, for every target that compiles."""

@@ -1,0 +1,1 @@
+"""Passes and analyses that serve every target."""

@@ -1,0 +1,109 @@
+"""Computes a tile again at the coordinates that a `Take` asks for, where that is possible.
+
+That reaches any coordinate, not only those in the program's tile, and keeps no tile in memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+
+from torch import fx
+from torch.fx import Node
+
+from wave_lang._ir import index, ops
+from wave_lang._ir.graph import (
+    Rewriter,
+    axes_of,
+    op_of,
+    operands_of,
+    type_of,
+    walk,
+    walk_nested,
+    without_dead_code,
+)
+from wave_lang._ir.index import Call, Expr
+
+_POINTWISE = ops.Elementwise | ops.Select | ops.Cast | ops.Bitcast | ops.Index | ops.Broadcast
+_DEEPEST = 100
+
+
+def recompute_taken(graph: fx.Graph) -> fx.Graph:
+    if not any(isinstance(op_of(node), ops.Take) for node in walk(graph)):
+        return graph
+    return without_dead_code(_Recomputer(graph).run(graph))
+
+
+class _Recomputer(Rewriter):
+    def __init__(self, graph: fx.Graph) -> None:
+        super().__init__()
+        self.changed = {name for node in graph.nodes for name in op_of(node).writes}
+        self.loops = dict(walk_nested(graph))
+
+    def visit(self, node: Node, operands: list[Node]) -> Node:
+        op = op_of(node)
+        if isinstance(op, ops.Take):
+            axes = set(axes_of(self.loops[node]))
+
+            def has_moved(x: Node) -> bool:
+                return x.graph is not self.regions[-1] and not axes.isdisjoint(type_of(x).dims)
+
+            chain = chain_along(op.dim, operands[:1], self.changed, has_moved)
+            if chain is not None:
+                moved: dict[Node, Node] = {}
+                for old in chain:
+                    sources = (moved.get(x, x) for x in operands_of(old))
+                    moved[old] = self.add(moved_to(op_of(old), op.dim, op.at), *sources)
+                value = moved.get(operands[0], operands[0])
+                return self.add(ops.Broadcast(type_of(node).dims), value)
+        return self.copy(node, op, operands)
+
+
+def is_pointwise(node: Node) -> bool:
+    return isinstance(op_of(node), _POINTWISE)
+
+
+def chain_along(
+    dim: str,
+    lasts: Sequence[Node],
+    changed: Collection[str],
+    is_out_of_reach: Callable[[Node], bool] = lambda node: False,
+) -> list[Node] | None:
+    """The nodes along `dim` that make `lasts`, operands first, if all can be computed again."""
+    chain: dict[Node, None] = {}
+
+    def reach(node: Node, depth: int) -> bool:
+        op = op_of(node)
+        if dim not in type_of(node).dims or node in chain:
+            return True
+        is_stable = is_pointwise(node) or (isinstance(op, ops.Read) and op.memory not in changed)
+        if depth > _DEEPEST or not is_stable or is_out_of_reach(node):
+            return False
+        is_possible = all(reach(x, depth + 1) for x in operands_of(node))
+        chain[node] = None
+        return is_possible
+
+    return list(chain) if all(reach(last, 0) for last in lasts) else None
+
+
+def moved_to(op: ops.Op, dim: str, at: Expr) -> ops.Op:
+    op = op.substitute({str(ops.coordinate(dim)): at})
+    if not isinstance(op, ops.Read | ops.Broadcast):
+        return op
+    dims = (*(d for d in op.dims if d != dim), *ops.coordinates_in(at))
+    op = replace(op, dims=tuple(dict.fromkeys(dims)))
+    if isinstance(op, ops.Read):
+        for limit in [limit for d, limit in op.bounds if d == dim]:
+            op = _below(replace(op, bounds=tuple(b for b in op.bounds if b[0] != dim)), at, limit)
+    return op
+
+
+def _below(read: ops.Read, at: Expr, limit: Expr) -> ops.Read:
+    """As a bound if it can be one, since loops stop at those."""
+    top, group = at, index.ONE
+    if isinstance(at.atom, Call) and at.atom.function == "floordiv":
+        top, group = at.atom.args
+    for dim in read.dims:
+        if top == ops.coordinate(dim) and (group.value or 0) > 0:
+            return replace(read, bounds=(*read.bounds, (dim, limit * group)))
+    return replace(read, when=read.when * index.less(at, limit))

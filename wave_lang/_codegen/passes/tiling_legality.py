@@ -1,0 +1,138 @@
+"""Which tile sizes can change without changing what a kernel computes, rounding aside."""
+
+from __future__ import annotations
+
+from torch.fx import Node
+
+from wave_lang._codegen.passes.dependence import dependent_dims
+from wave_lang._ir import index, ops
+from wave_lang._ir.graph import (
+    axes_of,
+    body_of,
+    carried_of,
+    domain_of,
+    op_of,
+    operands_of,
+    type_of,
+    walk,
+    walk_nested,
+    yielded_of,
+)
+from wave_lang._ir.kernel import Kernel, workgroup_id
+from wave_lang._ir.types import CHECKS
+
+
+def exposed_dims(kernel: Kernel) -> set[str]:
+    """The dimensions along which a value past the declared extent can reach memory."""
+    exposed = set()
+    for op in map(op_of, walk(kernel.body)):
+        if isinstance(op, ops.Store) and op.memory != CHECKS:
+            exposed |= {d for d in op.dims if (d, kernel.dimensions[d].extent) not in op.bounds}
+        elif isinstance(op, ops.Squeeze | ops.Take) or (
+            isinstance(op, ops.Fold) and op.limit != kernel.dimensions[op.dim].extent
+        ):
+            exposed.add(op.dim)
+        elif isinstance(op, ops.Iterate) and op.limit != kernel.dimensions[op.axis].extent:
+            exposed.add(op.axis)
+    return exposed
+
+
+def passes_data_along(kernel: Kernel, dim: str) -> bool:
+    """Whether an element may read from memory what another along the dimension has stored."""
+    accesses = [op for op in map(op_of, walk(kernel.body)) if isinstance(op, ops.Access)]
+    for name in kernel.changed:
+        first, *others = same = [op for op in accesses if op.memory == name]
+        is_own = ops.coordinate(dim) in first.index and all(x.index == first.index for x in others)
+        if others and any(op.reads for op in same) and not is_own:
+            return True
+    return False
+
+
+def free_grid_dims(kernel: Kernel) -> list[str]:
+    """Those that the grid covers exactly, that nothing folds or depends along, with unused ids."""
+    nodes = list(walk(kernel.body))
+    pinned = {op_of(node).folded_dim for node in nodes}.union(axes_of(nodes), exposed_dims(kernel))
+    if kernel.allocations or kernel.waits:
+        return []
+    # Programs that differ only along a dimension that an atomic lacks each apply it.
+    for op in map(op_of, nodes):
+        pinned |= kernel.dimensions.keys() - op.dims if isinstance(op, ops.Atomic) else set()
+    free = []
+    for name, dim in kernel.dimensions.items():
+        if dim.axis is None or name in pinned or not kernel.tiles_exactly(dim):
+            continue
+        others = [d for d in kernel.dimensions.values() if d is not dim]
+        exprs = [*kernel.expressions(), *(d.start for d in others)]
+        exprs += (d.extent for d in kernel.dimensions.values())
+        used = str(workgroup_id(dim.axis)) in index.variables_in(exprs)
+        if not used and all(d.axis != dim.axis for d in others):
+            free.append(name)
+    dependent = dependent_dims(kernel.body, free)
+    return [name for name in free if name not in dependent]
+
+
+def free_loop_dims(kernel: Kernel) -> list[str]:
+    """Those whose every loop covers them exactly and only accumulates along them."""
+    candidates = dict.fromkeys(axes_of(list(walk(kernel.body))))
+    pinned = exposed_dims(kernel)
+    for node, loops in walk_nested(kernel.body):
+        op = op_of(node)
+        pinned.update(set(domain_of(node)) - set(axes_of(loops)))
+        if isinstance(op, ops.Iterate) and not _steps_can_merge(kernel, node, op):
+            pinned.add(op.axis)
+    return [dim for dim in candidates if dim not in pinned]
+
+
+def _steps_can_merge(kernel: Kernel, loop: Node, op: ops.Iterate) -> bool:
+    if not kernel.steps_exactly(op) or op.reads & op.writes:
+        return False
+    accumulating: set[Node] = set()
+    for slot, last in zip(carried_of(loop), yielded_of(loop), strict=True):
+        folds = _accumulation(slot, last, op.axis)
+        if folds is None or op.axis in type_of(slot).dims:
+            return False
+        accumulating |= folds
+    written = []
+    for node in walk(body_of(loop)):
+        inner = op_of(node)
+        if inner.folded_dim == op.axis and node not in accumulating:
+            return False
+        if op.counter in inner.variables:
+            return False
+        if isinstance(inner, ops.Write) and inner.memory != CHECKS:
+            if op.axis not in inner.dims or not inner.is_permutation or inner.memory in written:
+                return False
+            written.append(inner.memory)
+    return True
+
+
+def _only_user(node: Node) -> Node | None:
+    uses = [user for user in node.users for operand in operands_of(user) if operand is node]
+    return uses[0] if len(uses) == 1 else None
+
+
+def _accumulation(slot: Node, last: Node, axis: str) -> set[Node] | None:
+    """The folds along `axis` that lead from `slot` to `last`, if nothing sees a partial result."""
+    folds: set[Node] = set()
+    combiners: set[str] = set()
+    value = slot
+    while (user := _only_user(value)) is not None and user.graph is slot.graph:
+        op = op_of(user)
+        if value is last:
+            return folds if isinstance(op, ops.Yield) and len(combiners) <= 1 else None
+        if isinstance(op, ops.Mma) and op.dim == axis and operands_of(user)[2] is value:
+            folds.add(user)
+            combiners.add("add")
+        elif isinstance(op, ops.Elementwise) and len(operands_of(user)) == 2:
+            (part,) = (x for x in operands_of(user) if x is not value)
+            fold = op_of(part)
+            if not isinstance(fold, ops.Reduce) or _only_user(part) is not user:
+                return None
+            if (fold.dim, fold.reduction.combine) != (axis, op.function):
+                return None
+            folds.add(part)
+            combiners.add(op.name)
+        else:
+            return None
+        value = user
+    return None

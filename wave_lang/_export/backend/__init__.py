@@ -1,0 +1,1 @@
+"""The backend `wave` of `torch.compile`."""

@@ -1,0 +1,41 @@
+"""From the graphs that AOTAutograd gives to the forms that the rewrites look for."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from wave_lang._export.fuse.editing import arguments, aten, tensor_of
+from wave_lang._export.fuse.regions import is_first_result
+
+_USUAL = torch.export.default_decompositions()
+DECOMPOSITIONS = {
+    op: _USUAL[op] for op in (aten.t.default, aten.transpose.int, aten._unsafe_view.default)
+}
+
+
+def _composite(node: Node) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | None:
+    if node.target == aten.native_layer_norm.default:
+        return aten.layer_norm.default, node.args, dict(node.kwargs)
+    if node.target == aten._scaled_dot_product_flash_attention_for_cpu.default:
+        given = arguments(node)
+        names = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+        more = {"scale": given["scale"], "enable_gqa": True}
+        return aten.scaled_dot_product_attention.default, tuple(given[x] for x in names), more
+    return None
+
+
+def restore_composites(graph: Graph) -> None:
+    """Where only the first result is used. The others are for a backward pass."""
+    graph.eliminate_dead_code()
+    for node in list(graph.nodes):
+        composite, results = _composite(node), list(node.users)
+        if composite and len(results) == 1 and is_first_result(results[0]):
+            with graph.inserting_before(node):
+                new = graph.call_function(*composite)
+            new.meta = {**node.meta, "val": tensor_of(node)}
+            results[0].replace_all_uses_with(new)
+            graph.erase_node(results[0])
+            graph.erase_node(node)

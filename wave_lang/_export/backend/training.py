@@ -1,0 +1,82 @@
+"""Before autograd sees a graph, puts in the library's layers, which have backward kernels.
+
+Products are left: both of their directions are products, which the rewrites take later.
+"""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import GraphModule, map_arg
+
+from wave_lang._export.fuse.editing import is_fixed
+from wave_lang._library import layers
+
+_LONGEST_ROW = 1 << 16
+_DEEPEST = 256
+
+
+def _attends(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, dropout_p: Any, scale: Any, **_: Any
+) -> bool:
+    depths = query.shape[-1], value.shape[-1]
+    is_plain = (
+        not dropout_p
+        and isinstance(scale, float | int | None)
+        and query.dtype == key.dtype == value.dtype
+    )
+    is_shallow = is_fixed(*depths) and max(depths) <= _DEEPEST
+    return is_plain and is_shallow and not getattr(attn_mask, "requires_grad", False)
+
+
+def _normalises(input: Tensor, normalized_shape: Any, eps: Any, **_: Any) -> bool:
+    is_plain = isinstance(normalized_shape, list | tuple) and isinstance(eps, float | None)
+    row = input.shape[-len(normalized_shape) :] if is_plain else ()
+    return is_plain and is_fixed(*row) and torch.Size(row).numel() <= _LONGEST_ROW
+
+
+def _softens(input: Tensor, dim: Any) -> bool:
+    is_last = input.ndim > 0 and dim in (-1, input.ndim - 1)
+    return is_last and is_fixed(input.shape[-1]) and input.shape[-1] <= _LONGEST_ROW
+
+
+_LAYERS: dict[Any, Any] = {
+    F.scaled_dot_product_attention: (layers.scaled_dot_product_attention, _attends),
+    **dict.fromkeys([F.layer_norm, torch.layer_norm], (layers.layer_norm, _normalises)),
+    **dict.fromkeys([F.rms_norm, torch.rms_norm], (layers.rms_norm, _normalises)),
+    **dict.fromkeys([F.softmax, torch.softmax, "softmax"], (layers.softmax, _softens)),
+}
+
+
+def use_library_layers(module: GraphModule) -> None:
+    for node in module.graph.nodes:
+        if not node.op.startswith("call") or node.target not in _LAYERS:
+            continue
+        layer, fits = _LAYERS[node.target]
+        kwargs = {
+            k: x for k, x in node.kwargs.items() if k != "_stacklevel" and (k, x) != ("dtype", None)
+        }
+        args, named = map_arg((node.args, kwargs), lambda x: x.meta.get("example_value"))
+        try:
+            given = inspect.signature(layer).bind(*args, **named)
+        except TypeError:
+            continue
+        if layer is layers.softmax and "dim" not in given.arguments:
+            continue
+        given.apply_defaults()
+        first, result = given.args[0], node.meta.get("example_value")
+        is_plain = (
+            isinstance(result, Tensor) and result.requires_grad and result.device.type == "cpu"
+        )
+        if (
+            is_plain
+            and result.dtype == first.dtype
+            and first.dtype in layers.FLOATS
+            and fits(**given.arguments)
+        ):
+            node.op, node.target, node.kwargs = "call_function", layer, kwargs
+    module.recompile()

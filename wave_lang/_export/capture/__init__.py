@@ -1,0 +1,1 @@
+"""From a model, or a `.pt2` file, to a graph of PyTorch's operators."""

@@ -1,0 +1,1 @@
+"""Brings PyTorch's operators down to a few primitives."""

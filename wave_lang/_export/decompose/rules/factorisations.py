@@ -1,0 +1,209 @@
+"""Factorisations of matrices, in f64. Each is a loop with a step for each column."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wave_lang._export.decompose.rules.common import (
+    aten,
+    in_double,
+    iota,
+    is_true,
+    number,
+    pick,
+    rule,
+    take_along,
+)
+from wave_lang._export.decompose.sizes import Unsupported
+from wave_lang._export.decompose.tracer import repeat, steps
+
+
+def rows_of(x: Tensor) -> Tensor:
+    return iota(x.shape[-2], -2, x.ndim)
+
+
+def columns_of(x: Tensor) -> Tensor:
+    return iota(x.shape[-1], -1, x.ndim)
+
+
+def row(x: Tensor, k: Tensor) -> Tensor:
+    return pick(x, -2, k[None])
+
+
+def column(x: Tensor, k: Tensor) -> Tensor:
+    return pick(x, -1, k[None])
+
+
+def diagonal(x: Tensor) -> Tensor:
+    return x.diagonal(0, -2, -1)
+
+
+def shorter(x: Tensor) -> Any:
+    return torch.sym_min(*x.shape[-2:])
+
+
+def identity(like: Tensor, rows: Any, columns: Any) -> Tensor:
+    ones = (iota(rows, 0, 2) == iota(columns)).to(like.dtype)
+    return ones.expand([*like.shape[:-2], rows, columns])
+
+
+def first_fault(is_bad: Tensor) -> Tensor:
+    """LAPACK's `info`: the first place along the last axis, counted from 1, or else 0."""
+    if is_true(is_bad.shape[-1] == 0):
+        return torch.zeros(is_bad.shape[:-1], dtype=torch.int32)
+    return torch.where(is_bad.any(-1), is_bad.int().argmax(-1) + 1, 0).int()
+
+
+@rule(aten.linalg_cholesky_ex.default)
+@in_double
+def cholesky(x: Tensor, *, upper: bool = False, check_errors: bool = False) -> Any:
+    def step(k: Tensor, a: Tensor) -> list[Tensor]:
+        own = torch.where(rows_of(a) >= k, column(a, k) * torch.rsqrt(row(column(a, k), k)), 0)
+        rest = torch.where(columns_of(a) > k, a - own * own.mT, a)
+        return [torch.where(columns_of(a) == k, own, rest)]
+
+    (lower,) = steps(x.shape[-1], step, x.mT if upper else x)
+    info = first_fault(~(diagonal(lower) > 0))
+    if check_errors:
+        aten._linalg_check_errors(info, "linalg.cholesky_ex", is_matrix=x.ndim == 2)
+    return lower.mT if upper else lower, info
+
+
+def swapped(x: Tensor, k: Tensor, other: Tensor) -> Tensor:
+    """Row `k`, and for each matrix its `other` row."""
+    own = rows_of(x)
+    return take_along(x, -2, torch.where(own == k, other, torch.where(own == other, k, own)))
+
+
+@rule(aten.linalg_lu_factor_ex.default)
+@in_double
+def lu_factor(x: Tensor, *, pivot: bool = True, check_errors: bool = False) -> Any:
+    def step(k: Tensor, a: Tensor, pivots: Tensor) -> list[Tensor]:
+        best = torch.where(rows_of(a) >= k, column(a, k).abs(), -1).argmax(-2, keepdim=True)
+        best = best if pivot else k.expand(best.shape)
+        a = swapped(a, k, best)
+        lead = row(column(a, k), k)
+        factors = column(a, k) / torch.where(lead == 0, 1, lead)
+        rest = torch.where(columns_of(a) > k, a - factors * row(a, k), a)
+        a = torch.where(rows_of(a) > k, torch.where(columns_of(a) == k, factors, rest), a)
+        return [a, torch.where(iota(shorter(a)) == k, best[..., 0] + 1, pivots)]
+
+    pivots = torch.zeros([*x.shape[:-2], shorter(x)], dtype=torch.int32)
+    if not is_true(x.numel() == 0):
+        x, pivots = steps(shorter(x), step, x, pivots)
+    info = first_fault(diagonal(x) == 0)
+    if check_errors:
+        aten._linalg_check_errors(info, "linalg.lu_factor_ex", is_matrix=x.ndim == 2)
+    return x, pivots, info
+
+
+@rule(aten.geqrf.default)
+@in_double
+def reflectors(x: Tensor) -> Any:
+    """Householder's, with LAPACK's signs."""
+
+    def step(k: Tensor, a: Tensor, scales: Tensor) -> list[Tensor]:
+        lead, below = row(column(a, k), k), torch.where(rows_of(a) > k, column(a, k), 0)
+        rest = (below * below).sum(-2, keepdim=True)
+        length = torch.where(rest == 0, lead, -torch.copysign(torch.sqrt(lead * lead + rest), lead))
+        scale = torch.where(rest == 0, 0, (length - lead) / length)
+        v = torch.where(rows_of(a) == k, 1, below / torch.where(rest == 0, 1, lead - length))
+        own = torch.where(rows_of(a) > k, v, torch.where(rows_of(a) == k, length, a))
+        a = torch.where(columns_of(a) > k, a - scale * v * (v * a).sum(-2, keepdim=True), a)
+        scales = torch.where(iota(shorter(a)) == k, scale[..., 0], scales)
+        return [torch.where(columns_of(a) == k, own, a), scales]
+
+    scales = x.new_zeros([*x.shape[:-2], shorter(x)])
+    return (x, scales) if is_true(x.numel() == 0) else tuple(steps(shorter(x), step, x, scales))
+
+
+def reflected(packed: Tensor, scales: Tensor, y: Tensor, transposed: bool = False) -> Tensor:
+    """Q, or its transpose, times `y`."""
+
+    def step(i: Tensor, y: Tensor) -> list[Tensor]:
+        k = i if transposed else (scales.shape[-1] - 1) - i
+        v = torch.where(rows_of(packed) > k, column(packed, k), rows_of(packed) == k)
+        return [y - column(scales[..., None, :], k) * v * (v * y).sum(-2, keepdim=True)]
+
+    return y if is_true(y.numel() == 0) else steps(scales.shape[-1], step, y)[0]
+
+
+@rule(aten.linalg_householder_product)
+@in_double
+def householder_product(packed: Tensor, scales: Tensor) -> Tensor:
+    return reflected(packed, scales, identity(packed, *packed.shape[-2:]))
+
+
+@rule(aten.ormqr)
+@in_double
+def ormqr(
+    packed: Tensor, scales: Tensor, y: Tensor, left: Any = True, transpose: Any = False
+) -> Any:
+    if left:
+        return reflected(packed, scales, y, transpose)
+    return reflected(packed, scales, y.mT, not transpose).mT
+
+
+@rule(aten.linalg_qr.default)
+@in_double
+def qr(x: Tensor, mode: str = "reduced") -> tuple[Tensor, Tensor]:
+    packed, scales = reflectors(x)
+    count = x.shape[-2] if mode == "complete" else shorter(x)
+    q = reflected(packed, scales, identity(x, x.shape[-2], count))
+    return x.new_zeros([0]) if mode == "r" else q, packed[..., :count, :].triu()
+
+
+def orthogonal_columns(x: Tensor, carried: int = 0) -> Tensor:
+    """`x @ V`, for the V of its singular value decomposition, by one-sided Jacobi rotations.
+
+    The last `carried` rows are rotated along. Each step turns the pairs whose numbers have one sum.
+    """
+    size, height = x.shape[-1], x.shape[-2] - carried
+    own = columns_of(x)
+
+    def turn(count: Tensor, quiet: Tensor, a: Tensor) -> list[Tensor]:
+        other = (count - own) % size
+        b = take_along(a, -1, other)
+        aa, bb, ab = (
+            (p * q)[..., :height, :].sum(-2, keepdim=True) for p, q in ((a, a), (b, b), (a, b))
+        )
+        floor = 1e-30 * aa.amax(-1, keepdim=True)
+        turns = (other != own) & (ab * ab > 1e-30 * aa * bb) & (torch.minimum(aa, bb) > floor)
+        ratio = torch.where(own < other, bb - aa, aa - bb) / (2 * ab)
+        tangent = torch.copysign(1 / (ratio.abs() + torch.sqrt(1 + ratio * ratio)), ratio)
+        tangent = torch.where(turns, torch.where(own < other, -tangent, tangent), 0)
+        quiet = torch.where(turns.any(), 0, quiet + 1)
+        a = (a + tangent * b) * torch.rsqrt(1 + tangent * tangent)
+        return [(quiet < size) & (count < 60 * size), count + 1, quiet, a]
+
+    zero = number(0, torch.int64)
+    return x if is_true(x.numel() == 0) else repeat(turn, zero == 0, zero, zero, x)[-1]
+
+
+_VECTORS = Unsupported("with its vectors, whose signs would not be LAPACK's")
+
+
+@rule(aten._linalg_svd.default)
+@in_double
+def singular_values(x: Tensor, full: Any = False, compute_uv: bool = True, **_: Any) -> Any:
+    tall = x if x.shape[-2] >= x.shape[-1] else x.mT
+    values = torch.linalg.vector_norm(orthogonal_columns(tall), 2, -2)
+    return _VECTORS, values.sort(-1, descending=True)[0], _VECTORS
+
+
+def symmetric(x: Tensor, upper: bool = False) -> Tensor:
+    x = x.mT if upper else x
+    return torch.where(rows_of(x) >= columns_of(x), x, x.mT)
+
+
+@rule(aten._linalg_eigh.default)
+@in_double
+def eigenvalues(x: Tensor, triangle: str = "L", compute_v: bool = True) -> Any:
+    """Shifted until none is negative, they are the singular values."""
+    x = symmetric(x, triangle.upper() == "U")
+    shift = torch.linalg.vector_norm(x, 2, (-2, -1), keepdim=True)
+    values = singular_values(x + shift * identity(x, *x.shape[-2:]), False, False)[1]
+    return values.flip(-1) - shift[..., 0], _VECTORS

@@ -1,0 +1,237 @@
+"""Elementwise operators and conversions."""
+
+from __future__ import annotations
+
+import math
+import operator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wave_lang._export.decompose import primitives
+from wave_lang._export.decompose.rules.common import (
+    aten,
+    in_double,
+    in_single,
+    is_true,
+    number,
+    rule,
+)
+from wave_lang._export.decompose.sizes import Unsupported
+from wave_lang._export.decompose.tracer import producer_of, require
+
+
+@rule(aten._to_copy)
+def to_copy(x: Tensor, *, dtype: Any = None, **more: Any) -> Any:
+    if dtype in (None, x.dtype):
+        return x
+    return (
+        aten._to_copy(x, dtype=dtype)
+        if any(v is not None for v in more.values())
+        else NotImplemented
+    )
+
+
+@rule(aten.clone, aten.alias, aten.detach, aten.lift_fresh, aten.lift_fresh_copy, aten.contiguous)
+@rule(aten.alias_copy, aten.resolve_conj, aten.resolve_neg, aten._conj, aten._conj_physical)
+def same(x: Tensor, **_: Any) -> Tensor:
+    return x
+
+
+@rule(aten.copy.default)
+def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    return number(source, target.dtype).expand(target.shape)
+
+
+@rule(aten.view.dtype)
+def view_as_dtype(x: Tensor, dtype: torch.dtype) -> Any:
+    if dtype.itemsize != x.itemsize or torch.bool in (dtype, x.dtype):
+        raise Unsupported("to a dtype of another width")
+    return x if dtype == x.dtype else primitives.bitcast(x, dtype)
+
+
+@rule(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar)
+def where(condition: Tensor, a: Any, b: Any) -> Any:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return NotImplemented
+    dtype = torch.result_type(a, b)
+    return torch.where(condition, number(a, dtype), number(b, dtype))
+
+
+@rule(aten.masked_fill)
+def masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
+    return torch.where(mask, number(value, x.dtype), x)
+
+
+def _logical(function: Any, a: Tensor, b: Tensor) -> Any:
+    return function(a.bool(), b.bool())
+
+
+rule(aten.logical_and)(partial(_logical, torch.bitwise_and))
+rule(aten.logical_or)(partial(_logical, torch.bitwise_or))
+rule(aten.logical_xor)(partial(_logical, torch.bitwise_xor))
+rule(aten.logical_not)(lambda x: x == 0)
+rule(aten.bitwise_not)(lambda x: x == 0 if x.dtype == torch.bool else x ^ -1)
+rule(aten.__lshift__)(torch.bitwise_left_shift)
+rule(aten.__rshift__)(torch.bitwise_right_shift)
+rule(aten.isnan)(lambda x: x != x)
+rule(aten.isinf)(lambda x: x.abs() == math.inf if x.is_floating_point() else x != x)
+rule(aten.sign, aten.sgn)(
+    lambda x: x if x.dtype == torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+)
+rule(aten.signbit)(
+    lambda x: (torch.copysign(number(1, x.dtype), x) if x.is_floating_point() else x) < 0
+)
+rule(aten.angle)(in_single(lambda x: torch.where(x != x, x, (x < 0) * number(math.pi, x.dtype))))
+rule(aten.relu)(lambda x: torch.maximum(x, number(0, x.dtype)))
+rule(aten.rsub)(lambda a, b, alpha=1: torch.sub(number(b, torch.result_type(a, b)), a, alpha=alpha))
+rule(aten.fmax)(lambda a, b: torch.where((a >= b) | (b != b), a, b))
+rule(aten.fmin)(lambda a, b: torch.where((a <= b) | (b != b), a, b))
+rule(aten.sigmoid)(in_single(lambda x: torch.reciprocal(1 + torch.exp(-x))))
+rule(aten.tan)(in_single(lambda x: torch.sin(x) / torch.cos(x)))
+rule(aten.atan)(in_single(lambda x: torch.atan2(x, number(1, x.dtype))))
+rule(aten.asin)(in_single(lambda x: torch.atan2(x, torch.sqrt((1 - x) * (1 + x)))))
+rule(aten.acos)(in_single(lambda x: torch.atan2(torch.sqrt((1 - x) * (1 + x)), x)))
+rule(aten.atanh)(in_single(lambda x: (torch.log1p(x) - torch.log1p(-x)) / 2))
+rule(aten.ldexp)(in_single(lambda x, n: x * torch.exp2(n)))
+
+
+@rule(aten.clamp)
+def clamp(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
+    for bound, function in ((low, torch.maximum), (high, torch.minimum)):
+        if bound is not None:
+            x = function(x, number(bound, torch.result_type(x, bound)))
+    return x
+
+
+rule(aten.clamp_min)(lambda x, low: clamp(x, low))
+rule(aten.clamp_max)(lambda x, high: clamp(x, None, high))
+
+
+@rule(aten.div.Tensor_mode, aten.div.Scalar_mode, aten.floor_divide, aten.remainder, aten.fmod)
+def checked_division(a: Any, b: Any, *, rounding_mode: str | None = "floor") -> Any:
+    floats = (
+        x.is_floating_point() if isinstance(x, Tensor) else isinstance(x, float | torch.SymFloat)
+        for x in (a, b)
+    )
+    divisor = b
+    if isinstance(b, Tensor) and (made := producer_of(b))[0] == aten.full.default:
+        divisor = made[1][1]
+    is_safe = not isinstance(divisor, Tensor) and is_true(divisor != 0)
+    if rounding_mode and not any(floats) and not is_safe:
+        require(number(b, torch.bool), "{} divides an integer by zero")
+    return NotImplemented
+
+
+@rule(aten.pow.Tensor_Scalar)
+def power(x: Tensor, exponent: Any) -> Any:
+    if exponent in (0.5, -0.5):
+        return torch.sqrt(x) if exponent > 0 else torch.rsqrt(x)
+    if not isinstance(exponent, int | float) or exponent not in range(-4, 9):
+        return NotImplemented
+    dtype = torch.result_type(x, exponent)
+    wide = x.to(torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype)
+    total = (
+        math.prod([wide] * (abs(int(exponent)) - 1), start=wide)
+        if exponent
+        else torch.ones_like(wide)
+    )
+    return (torch.reciprocal(total) if exponent < 0 else total).to(dtype)
+
+
+@rule(aten.round.decimals)
+@in_single
+def round_to(x: Tensor, *, decimals: int) -> Tensor:
+    there, back = (operator.mul, operator.truediv)[:: 1 if decimals >= 0 else -1]
+    return back(torch.round(there(x, 10.0 ** abs(decimals))), 10.0 ** abs(decimals))  # type: ignore[no-any-return]
+
+
+@rule(aten.log1p)
+@in_single
+def log1p(x: Tensor) -> Tensor:
+    """The quotient makes up for what the sum rounds away."""
+    y = 1 + x
+    return torch.where((y == 1) | (y == math.inf), x, torch.log(y) * (x / (y - 1)))
+
+
+@rule(aten.expm1)
+@in_single
+def expm1(x: Tensor) -> Tensor:
+    half = torch.tanh(x / 2)
+    return torch.where(x.abs() < 1, 2 * half / (1 - half), torch.exp(x) - 1)
+
+
+@rule(aten.cosh)
+@in_single
+def cosh(x: Tensor) -> Tensor:
+    root = torch.exp(x.abs() / 2)
+    half = root / 2 * root
+    return half + 0.25 / half
+
+
+rule(aten.sinh)(in_single(lambda x: torch.tanh(x) * torch.cosh(x)))
+
+
+@rule(aten.asinh)
+@in_single
+def asinh(x: Tensor) -> Tensor:
+    size = x.abs()
+    near = torch.log1p(size + size * size / (1 + torch.sqrt(1 + size * size)))
+    return torch.copysign(torch.where(size > 1e9, torch.log(size) + math.log(2), near), x)
+
+
+@rule(aten.acosh)
+@in_single
+def acosh(x: Tensor) -> Tensor:
+    near = torch.log1p(x - 1 + torch.sqrt(x - 1) * torch.sqrt(x + 1))
+    return torch.where(x > 1e9, torch.log(x) + math.log(2), near)
+
+
+@rule(aten.hypot)
+@in_single
+def hypot(a: Tensor, b: Tensor) -> Tensor:
+    a, b = a.abs(), b.abs()
+    long, short = torch.maximum(a, b), torch.minimum(a, b)
+    length = torch.where(long == 0, long, long * torch.sqrt(1 + (short / long) ** 2))
+    return torch.where((a == math.inf) | (b == math.inf), math.inf, length)
+
+
+_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@rule(aten.nextafter)
+def nextafter(a: Tensor, b: Tensor) -> Tensor:
+    a, b = (x.to(torch.result_type(a, b)) for x in (a, b))
+    bits = a.abs().view(_BITS[a.itemsize])
+    size = torch.where((a == 0) | ((a < b) == (a > 0)), bits + 1, bits - 1).view(a.dtype)
+    moved = torch.where(a == b, b, torch.copysign(size, torch.where(a == 0, b, a)))
+    return torch.where((a != a) | (b != b), math.nan, moved)
+
+
+@rule(aten.frexp.Tensor)
+@in_double
+def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
+    is_tiny = x.abs() < 2.0**-1022
+    bits = torch.where(is_tiny, x * 2.0**54, x).view(torch.int64)
+    exponent = ((bits >> 52) & 0x7FF) - torch.where(is_tiny, 1076, 1022)
+    mantissa = ((bits & ~(0x7FF << 52)) | (1022 << 52)).view(torch.float64)
+    is_plain = (x != 0) & (x.abs() < math.inf)
+    return torch.where(is_plain, mantissa, x), torch.where(is_plain, exponent, 0).int()
+
+
+@rule(aten._assert_async)
+def assertion(condition: Tensor, message: str = "an assertion of the model fails") -> None:
+    primitives.require(condition != 0, message)
+
+
+rule(aten.view_as_complex)(lambda x: torch.complex(x[..., 0], x[..., 1]))
+rule(aten.polar)(lambda size, angle: torch.complex(size * angle.cos(), size * angle.sin()))
+
+
+@rule(aten.complex)
+def complex_(real: Tensor, imaginary: Tensor) -> Any:
+    if real.itemsize < 4:
+        raise Unsupported("on narrow floats")
+    return NotImplemented

@@ -1,0 +1,67 @@
+"""The table of decompositions that export applies first."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+from wave_lang import _pytorch
+from wave_lang.errors import OptionError
+
+_Table = dict[Any, Callable[..., Any]]
+_ACTIVE: ContextVar[tuple[_Table, frozenset[Any]] | None] = ContextVar("table", default=None)
+"""With the operators that were removed."""
+
+
+@functools.cache
+def _default() -> _Table:
+    from wave_lang._export.decompose.rules import RULES
+
+    table = torch.export.default_decompositions().materialize()
+    # The rewrites look for what these two come to.
+    early = (torch.ops.aten.transpose.int, torch.ops.aten._unsafe_view.default)
+    return {op: function for op, function in table.items() if op not in RULES or op in early}
+
+
+def current_aot_decompositions() -> _Table:
+    """A copy of the table that is active in this thread."""
+    return dict((_ACTIVE.get() or (_default(),))[0])
+
+
+def _table_and_kept(table: Mapping[Any, Any] | None) -> tuple[_Table, frozenset[Any]]:
+    kept = (_ACTIVE.get() or ({}, frozenset()))[1]
+    return current_aot_decompositions() if table is None else dict(table), kept
+
+
+def _overloads(operators: Iterable[Any]) -> Iterator[Any]:
+    for operator in operators:
+        if isinstance(operator, _pytorch.OpOverloadPacket):
+            yield from operator.op_overloads()
+        elif isinstance(operator, _pytorch.OpOverload):
+            yield operator
+        else:
+            raise OptionError(f"{operator!r} is no operator", "give one like torch.ops.aten.gelu")
+
+
+@contextmanager
+def extend_aot_decompositions(
+    *,
+    from_current: bool = True,
+    add_ops: Iterable[Any] | None = None,
+    remove_ops: Iterable[Any] | None = None,
+) -> Iterator[_Table]:
+    """An operator that is removed stays whole in the module, for IREE to lower."""
+    table, kept = _table_and_kept(None) if from_current else ({}, frozenset())
+    added = _pytorch.get_decompositions(list(_overloads(add_ops or ())))
+    removed = frozenset(_overloads(remove_ops or ()))
+    table = {op: function for op, function in (table | added).items() if op not in removed}
+    token = _ACTIVE.set((table, kept - added.keys() | removed))
+    try:
+        yield table
+    finally:
+        _ACTIVE.reset(token)

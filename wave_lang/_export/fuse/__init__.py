@@ -1,0 +1,1 @@
+"""Hands groups of a graph's nodes to the library's kernels."""

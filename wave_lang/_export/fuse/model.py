@@ -1,0 +1,140 @@
+"""Decomposes an exported program, and hands its heavy operations to the library's kernels."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Graph, Node, map_arg
+
+from wave_lang import _pytorch
+from wave_lang._export.decompose.strides import resolve_strides
+from wave_lang._export.fuse import attention, indexing, linear, regions, rows, updates, windows
+from wave_lang._export.fuse.editing import Editor, arguments, aten, source, value
+from wave_lang._tensors import identity_of
+from wave_lang.errors import ExportError
+
+# In order. Each leaves the graph as it was if its conditions do not hold.
+_STAGES: list[dict[Any, Callable[[Editor, Node], None]]] = [
+    {
+        aten.embedding.default: indexing.rewrite_embedding,
+        **dict.fromkeys(linear.TARGETS, linear.merge_projections),
+    },
+    {
+        aten.scaled_dot_product_attention.default: attention.rewrite_operator,
+        **dict.fromkeys(attention.PRODUCTS, attention.rewrite_product),
+        aten.index_copy.default: indexing.rewrite_update,
+        aten.index_put.default: indexing.rewrite_update,
+    },
+    {
+        aten.convolution.default: windows.rewrite_convolution,
+        aten.max_pool2d_with_indices.default: windows.rewrite_max_pool,
+        **dict.fromkeys(linear.TARGETS, linear.rewrite_linear),
+    },
+    dict.fromkeys([*regions.STATISTICS, *regions.ROW_WISE], rows.rewrite_rows),
+]
+_WHOLE = (
+    aten.addmm.default,
+    aten.layer_norm.default,
+    aten.linear.default,
+    aten.matmul.default,
+    aten.scaled_dot_product_attention.default,
+    aten.silu.default,
+)
+
+
+def rewrite_model(
+    program: ExportedProgram, table: Mapping[Any, Any], quantises: bool = False
+) -> ExportedProgram:
+    """A new program that computes the same, and can still be run by PyTorch.
+
+    With `quantises`, the frozen weights of linear layers are rounded to int8.
+    """
+    program = decomposed(program, table)
+    with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
+        rewrite_graph(program.graph, *_weights(program), quantises)
+    program.graph_module.recompile()
+    return program
+
+
+def rewrite_graph(
+    graph: Graph,
+    frozen: Collection[Node] = (),
+    state: Collection[Node] = (),
+    quantises: bool = False,
+) -> None:
+    """In place. The graph leaves the `frozen` weights as they are, and changes the `state`."""
+    for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
+        graph.erase_node(node)
+    resolve_strides(graph, keeps_arguments=True)
+    editor = Editor(graph, frozen, state, quantises)
+    for stage in _STAGES:
+        for node in list(graph.nodes):
+            if node.target in stage and not node._erased:
+                stage[node.target](editor, node)
+    _cancel_permutations(graph)
+    # A kernel's result is dense, whatever strides the operator that it replaces would have given.
+    for node in graph.find_nodes(op="call_function", target=aten.view.default):
+        node.target = aten.reshape.default
+    graph.eliminate_dead_code()
+
+
+def _weights(program: ExportedProgram) -> tuple[set[Node], set[Node]]:
+    """Those that it leaves as they are, and those that it changes. Tied ones become one node."""
+    specs, tensors = program.graph_signature, {**program.constants, **program.state_dict}
+    changed = {spec.target for spec in specs.output_specs if spec.kind != OutputKind.USER_OUTPUT}
+    written = {identity_of(x) for name, x in tensors.items() if name in changed}
+    frozen: dict[object, Node] = {}
+    state = set()
+    placeholders = program.graph.find_nodes(op="placeholder")
+    for node, spec in zip(placeholders, specs.input_specs, strict=True):
+        if not isinstance(tensor := tensors.get(spec.target or ""), Tensor):
+            continue
+        if identity_of(tensor) in written:
+            state.add(node)
+        elif (first := frozen.setdefault(identity_of(tensor), node)) is not node:
+            for user in [x for x in node.users if x.op != "output"]:
+                user.args, user.kwargs = map_arg(
+                    (user.args, user.kwargs),
+                    lambda x: first if x is node else x,  # noqa: B023
+                )
+    return set(frozen.values()), state
+
+
+def decomposed(program: ExportedProgram, table: Mapping[Any, Any]) -> ExportedProgram:
+    """Functional, and with the operators that the rewrites look for left whole."""
+    # The first form of a changed argument is the one that the importer knows.
+    with (
+        warnings.catch_warnings(),
+        _pytorch.config.patch(enable_auto_functionalized_v2_for_export=False),
+        updates.keeping_needed_copies(),
+    ):
+        # PyTorch warns of its own use of this class.
+        warnings.filterwarnings("ignore", message=".*LeafSpec", category=FutureWarning)
+        try:
+            found: ExportedProgram = updates.with_old_values_copied(program).run_decompositions(
+                {op: x for op, x in table.items() if op not in _WHOLE}
+            )
+        except AssertionError as error:
+            if "expected compiled_fn to be GraphModule" not in str(error):
+                raise
+            raise ExportError(
+                "the model changes a tensor that it holds under two names",
+                "keep it in one module only, as PyTorch cannot trace that",
+            ) from error
+    has_effects = any(x.kind == InputKind.TOKEN for x in found.graph_signature.input_specs)
+    # They keep their order without tokens.
+    return _pytorch.remove_effect_tokens(found) if has_effects else found
+
+
+def _cancel_permutations(graph: Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=aten.permute.default):
+        inner = source(arguments(node)["self"])
+        if inner.target == aten.permute.default:
+            rank, first = value(node).ndim, arguments(inner)["dims"]
+            if [first[axis] % rank for axis in arguments(node)["dims"]] == list(range(rank)):
+                node.replace_all_uses_with(arguments(inner)["self"])

@@ -1,0 +1,71 @@
+"""Work that depends on frozen weights alone, which is set apart to be done once."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from wave_lang._export.fuse.editing import Editor, aten, is_fixed, source, value
+from wave_lang._torch.prepacking import preparation_for
+
+_MOST_NODES = 200
+_LARGEST_INT8 = 127
+
+
+def _work_behind(editor: Editor, last: Node) -> list[Node] | None:
+    """In order, and with the weights. None if anything else is needed."""
+    found, pending = set(), [last]
+    while pending:
+        if (node := pending.pop()) in found:
+            continue
+        found.add(node)
+        pending += node.all_input_nodes
+        if node in editor.frozen:
+            continue
+        values = value(node) if isinstance(value(node), list | tuple) else [value(node)]
+        is_static = all(isinstance(x, Tensor) and is_fixed(*x.shape) for x in values)
+        is_aten = getattr(node.target, "namespace", "aten") == "aten"
+        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        is_plain = node.op == "call_function" and is_aten and not is_random and is_static
+        if not is_plain or len(found) > _MOST_NODES:
+            return None
+    size = sum(value(x).numel() for x in found if x in editor.frozen)
+    return sorted(found) if value(last).numel() <= 2 * size else None
+
+
+def is_constant(editor: Editor, node: Node) -> bool:
+    return _work_behind(editor, node) is not None
+
+
+def prepared(editor: Editor, node: Node) -> Node:
+    """The same value: if it is constant, then as a weight or as one operator on weights."""
+    work = _work_behind(editor, source(node))
+    if work is None or len(work) == 1:
+        return source(node)
+    graph, weights = Graph(), [x for x in work if x in editor.frozen]
+    copies = {x: graph.placeholder(f"x{number}") for number, x in enumerate(weights)}
+    for x in (x for x in work if x not in copies):
+        args, kwargs = torch.fx.map_arg((x.args, x.kwargs), copies.__getitem__)
+        target = aten.reshape.default if x.target == aten.view.default else x.target
+        copies[x] = graph.call_function(target, args, kwargs)  # type: ignore[arg-type]
+    graph.output(copies[work[-1]])
+    operator = preparation_for(GraphModule({}, graph))
+    return editor.add(
+        operator.overload, weights, editor.empty(value(node).shape, value(node).dtype)
+    )
+
+
+def quantised(editor: Editor, weight: Node) -> tuple[Node, Node]:
+    """A matrix as int8, and the scale of each row."""
+    wide = editor.call(aten._to_copy.default, weight, dtype=torch.float32)
+    largest = editor.call(aten.amax.default, editor.call(aten.abs.default, wide), [1])
+    least = editor.call(
+        aten.clamp.default, largest, torch.finfo(torch.float32).tiny * _LARGEST_INT8
+    )
+    scales = editor.call(aten.div.Tensor, least, _LARGEST_INT8)
+    steps = editor.call(aten.div.Tensor, wide, editor.call(aten.unsqueeze.default, scales, 1))
+    whole = editor.call(
+        aten._to_copy.default, editor.call(aten.round.default, steps), dtype=torch.int8
+    )
+    return whole, scales

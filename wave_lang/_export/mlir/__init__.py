@@ -1,0 +1,1 @@
+"""Modules of MLIR, through the bindings of IREE's compiler."""

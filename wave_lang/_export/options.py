@@ -1,0 +1,39 @@
+"""Options of a module and of its globals."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from wave_lang.errors import OptionError
+
+
+@dataclass
+class ModuleBuilderOptions:
+    import_symbolic_shape_expressions: bool = False
+    weight_dtype: torch.dtype | None = None
+
+    def __post_init__(self) -> None:
+        if self.weight_dtype not in (None, torch.int8):
+            raise OptionError(
+                f"weight_dtype is {self.weight_dtype!r}",
+                "give torch.int8, or leave it out; for narrow floats, convert the model",
+            )
+
+
+@dataclass
+class GlobalAttributes:
+    mutable: bool | None = False
+    external: bool | None = None
+    external_scope: str | None = None
+    name_mapper: Callable[[str], str | None] | None = None
+    noinline: bool = False
+    uninitialized: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.uninitialized and self.external:
+            raise OptionError("a global has uninitialized=True and external=True", "choose one")
+        if self.uninitialized and not self.mutable:
+            raise OptionError("an uninitialized global could never be set", "pass mutable=True")

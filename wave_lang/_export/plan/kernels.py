@@ -1,0 +1,229 @@
+"""Puts kernels into a model's module: first as plain bodies, and at last as executables."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from wave_lang._codegen.cpu.emit import emit
+from wave_lang._codegen.cpu.machine import Machine
+from wave_lang._codegen.gpu.hardware import Gpu
+from wave_lang._codegen.mlir.dispatch import dispatch
+from wave_lang._codegen.mlir.executable import Executable, symbol_for
+from wave_lang._codegen.mlir.host import HostCode, TensorValue
+from wave_lang._codegen.passes.coverage import writes_all_of
+from wave_lang._codegen.pipeline import cpu_passes, run_passes
+from wave_lang._export.decompose.legalise import legalise
+from wave_lang._export.emit.operators.bridge import bridged_function
+from wave_lang._export.fuse.editing import value
+from wave_lang._export.mlir.building import inside, nested
+from wave_lang._export.mlir.module import LAYER, Module, Use, mark_overwrites
+from wave_lang._export.plan.prepacking import Constants, packed_type
+from wave_lang._export.types import TorchType, shape_of
+from wave_lang._ir import index
+from wave_lang._ir.types import Buffer, Panels, Parameter
+from wave_lang._jit import gpu_binary, tuning
+from wave_lang._jit.arguments import read_sizes
+from wave_lang._jit.options import WaveCompileOptions
+from wave_lang._torch.operator import KernelOperator, operator_named
+from wave_lang._torch.prepacking import preparation_named
+from wave_lang.errors import ConstraintError, OptionError, UnsupportedError
+from wave_lang.support.logging import aot_logger
+
+
+def _kernel_nodes(program: ExportedProgram) -> Iterator[tuple[Node, KernelOperator]]:
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes:
+            if node.op == "call_function" and (operator := operator_named(str(node.target))):
+                yield node, operator
+
+
+def bound_sizes(program: ExportedProgram) -> None:
+    """Tell each kernel the largest value of any dynamic size that one of its tiles must hold."""
+    for node, operator in _kernel_nodes(program):
+        pairs = zip(operator.inputs, map(value, node.args), strict=True)
+        shapes = {p.name: x.shape for p, x in pairs if isinstance(p, Buffer)}
+        largest = {}
+        for symbol, (size, _) in read_sizes(operator.inputs, shapes).items():
+            if symbol in operator.outline.untiled and isinstance(size, torch.SymInt):
+                most = size.node.shape_env.bound_sympy(size.node.expr).upper
+                if isinstance(most, sympy.Integer):
+                    largest[symbol] = int(most)
+        if largest:
+            node.target = _bounded(operator, tuple(largest.items())).overload
+
+
+@functools.cache
+def _bounded(operator: KernelOperator, largest: tuple[tuple[str, int], ...]) -> KernelOperator:
+    definition, reference = operator.definition, operator.reference
+    return KernelOperator(definition, operator.subs, dict(largest), reference, operator.updated)
+
+
+def trace_plain_bodies(program: ExportedProgram) -> list[tuple[str, GraphModule]]:
+    """What each library operator does, in PyTorch's operators, for each set of operand types."""
+    bodies: dict[tuple[object, ...], tuple[str, GraphModule]] = {}
+    for node in (x for module in program.graph_module.modules() for x in module.graph.nodes):
+        preparation = preparation_named(str(node.target))
+        operator = preparation or operator_named(str(node.target))
+        if operator is None or operator.reference is None:
+            continue
+        inputs = [value(x) for x in node.args]
+        key = (operator, *((shape_of(x.shape), x.dtype) for x in inputs))
+        if key not in bodies:
+            with inputs[0].fake_mode:
+                fresh = [torch.empty(x.shape, dtype=x.dtype) for x in inputs]
+            graph = make_fx(operator.reference, tracing_mode="symbolic")(*fresh)
+            graph.graph.eliminate_dead_code()
+            for inner in graph.graph.nodes:
+                inner.meta.pop("tensor_meta", None)
+            if preparation:
+                legalise(graph)
+            bodies[key] = f"torch.{node.target}".removesuffix(".default"), graph
+    return list(bodies.values())
+
+
+def mark_kernels(module: Module, library_too: bool) -> None:
+    """Says of each operator that will be a dispatch, or may write in place, what it overwrites."""
+    for call in module.uses(operator_named):
+        operator = operator_named(call.operator)
+        assert operator is not None
+        if operator.updated or operator.reference is None or library_too:
+            inputs = enumerate(operator.inputs)
+            mark_overwrites(call.op, [i for i, p in inputs if p.name in operator.updated])
+
+
+def expand_kernels(module: Module, machine: Machine | Gpu | None, library_too: bool) -> None:
+    """Compile kernels into the module. A library operator may keep its plain body."""
+    expanded: dict[tuple[object, ...], tuple[str, Executable] | None] = {}
+    constants = Constants(module)
+    # A lookup comes last, so that it can read a table as a product has had it packed.
+    for call in sorted(module.uses(operator_named), key=lambda x: _is_lookup(x.operator)):
+        operator = operator_named(call.operator)
+        assert operator is not None
+        if operator.reference is not None and not (library_too and machine):
+            continue
+        if machine is None:
+            raise OptionError(
+                f"the kernel {operator.definition.name} cannot be compiled for these backends",
+                "choose one with compile(..., target=...)",
+            )
+        operands = call.operands
+        known = {i: x for i, x in enumerate(map(constants.of, operands)) if x and _can_pack(x.type)}
+        stored = constants.layouts if _is_lookup(call.operator) else {}
+        layouts = {i: stored.get(x.key) for i, x in known.items()}
+        key = (operator, call.operand_types, *layouts.items())
+        if key not in expanded:
+            try:
+                expanded[key] = _expand(module, call, layouts, operator, machine)
+            except (ConstraintError, UnsupportedError):
+                if operator.reference is None:
+                    raise
+                aot_logger.debug("%s keeps its plain body", operator.name, exc_info=True)
+                expanded[key] = None
+        if found := expanded[key]:
+            with inside(call.op):
+                for position, layout in _packed_operands(operator, found[1]).items():
+                    operands[position] = constants.value(constants.packed(known[position], layout))
+            module.redirect(call, found[0], operands)
+    if library_too:
+        constants.fold_preparations()
+    constants.finish()
+    module.remove_unused()
+
+
+def layers_of(function: Any) -> dict[str, list[str]]:
+    """By the symbol of each kernel that the function calls, the layer of each call."""
+    found: dict[str, list[str]] = {}
+    for op in nested(function):
+        if op.name == "func.call" and LAYER in op.attributes:
+            symbol = symbol_for(op.attributes["callee"].value.removeprefix("call_"))
+            found.setdefault(symbol, []).append(op.attributes[LAYER].value)
+    return found
+
+
+def _is_lookup(name: str) -> bool:
+    operator = operator_named(name)
+    return operator is not None and operator.takes_any_layout
+
+
+def _can_pack(kind: TorchType) -> bool:
+    is_number = kind.dtype in (
+        torch.int8,
+        torch.float16,
+        torch.bfloat16,
+        torch.float32,
+        torch.float64,
+    )
+    return is_number and len(kind.shape or ()) > 1 and math.prod(kind.shape or ()) > 1  # type: ignore[arg-type]
+
+
+def _packed_operands(operator: KernelOperator, executable: Executable) -> dict[int, Panels]:
+    buffers = (executable.kernel.buffers.get(p.name) for p in operator.inputs)
+    return {i: b.layout for i, b in enumerate(buffers) if b and isinstance(b.layout, Panels)}
+
+
+def _expand(
+    module: Module,
+    call: Use,
+    constants: Mapping[int, Panels | None],
+    operator: KernelOperator,
+    machine: Machine | Gpu,
+) -> tuple[str, Executable]:
+    """Adds the executable, and a function with the operator's types that dispatches it."""
+    types = dict(zip((p.name for p in operator.inputs), call.operand_types, strict=True))
+    shapes: dict[str, Any] = {name: t.shape for name, t in types.items() if t.shape is not None}
+    sizes = {symbol: size for symbol, (size, _) in read_sizes(operator.inputs, shapes).items()}
+    choice = tuning.Choice()
+    if isinstance(machine, Machine):
+        static = {symbol: size for symbol, size in sizes.items() if size is not None}
+        entries = tuning.entries_for(operator.definition, operator.subs, machine, static)
+        choice = next((entry.choice for entry, _ in entries), choice)
+        machine = choice.on(machine)
+    kernel = operator.build(sizes, machine.name if isinstance(machine, Gpu) else "cpu", choice.subs)
+    zeroed = {name for name in kernel.written if not writes_all_of(kernel, name)}
+    layouts = {operator.inputs[position].name: x for position, x in constants.items()}
+
+    def specialised(p: Parameter) -> Parameter:
+        if not isinstance(p, Buffer) or p.name not in shapes:
+            return p
+        if p.own_size:
+            pairs = itertools.zip_longest(p.physical, shapes[p.name])
+            p = replace(p, physical=tuple(x or (index.wrap(n) if n else None) for x, n in pairs))
+        is_constant = p.name in layouts.keys() - kernel.written
+        return replace(p, constant=True, layout=layouts[p.name] or p.layout) if is_constant else p
+
+    parameters = tuple(map(specialised, kernel.parameters))
+    function = next(module.unused_names(f"call_{operator.name}"))
+    name = function.removeprefix("call_")
+    if isinstance(machine, Gpu):
+        settings = gpu_binary.Settings(machine, WaveCompileOptions(func_name=name))
+        executable = gpu_binary.lower(kernel, settings, gpu_binary.aligned(kernel))
+    else:
+        kernel = run_passes(replace(kernel, parameters=parameters), cpu_passes(machine))
+        executable = emit(kernel, machine, name)
+
+    for position, layout in _packed_operands(operator, executable).items():
+        name = operator.inputs[position].name
+        types[name] = packed_type(types[name], layout)
+    wanted = {
+        b.name: t.shape or () for b, t in zip(operator.results, call.result_types, strict=True)
+    }
+
+    def body(code: HostCode, operands: list[Any]) -> list[TensorValue]:
+        inputs = dict(zip(types, operands, strict=True))
+        return dispatch(code, executable, inputs, wanted, zeroed)
+
+    host = bridged_function(function, list(types.values()), call.result_types, body)
+    module.merge(executable.text.replace("source public", "source private", 1))
+    module.merge(host)
+    return function, executable

@@ -1,0 +1,184 @@
+"""Weights in the form that kernels want: made while compiling or, if they are external, at load."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wave_lang._codegen.mlir.host import TensorValue
+from wave_lang._export.compile.deployment import parameter_key
+from wave_lang._export.emit.operators.bridge import bridged_function
+from wave_lang._export.emit.operators.tensors import TensorCode
+from wave_lang._export.mlir import conversion, weights
+from wave_lang._export.mlir.building import (
+    attribute,
+    barrier,
+    body_of,
+    call,
+    create,
+    defined_by,
+    finish,
+    inside,
+    new_function,
+)
+from wave_lang._export.mlir.module import MARK, Module, replace
+from wave_lang._export.types import TorchType, builtin_tensor
+from wave_lang._ir.types import Panels
+from wave_lang._torch.prepacking import preparation_named
+
+
+@dataclass(frozen=True)
+class Constant:
+    key: Hashable
+    type: TorchType
+    compute: Callable[[], Tensor] | None
+    """None if it needs an external weight."""
+    build: Callable[[], Any]
+    """Writes the operations that make it."""
+
+
+def _in_panels(tensor: Tensor, layout: Panels) -> Tensor:
+    tensor = tensor.movedim(layout.axis, -1)
+    if extra := -tensor.shape[-1] % layout.width:
+        tensor = torch.nn.functional.pad(tensor, (0, extra))
+    return torch.unflatten(tensor, -1, (-1, layout.width)).movedim(-2, 0).contiguous()
+
+
+def packed_type(kind: TorchType, layout: Panels) -> TorchType:
+    meta = torch.empty(kind.shape or (), dtype=kind.dtype, device="meta")  # type: ignore[arg-type]
+    return TorchType.tensor(_in_panels(meta, layout).shape, kind.dtype)
+
+
+def _pack(code: TensorCode, x: TensorValue, layout: Panels, kind: TorchType) -> TensorValue:
+    assert kind.shape is not None
+    order = [layout.axis, *(axis for axis in range(len(x.shape)) if axis != layout.axis)]
+    empty = code.empty(kind.shape, x.element, code.index)
+    text = (
+        f"linalg.pack {x.name} padding_value({code.constant(0, x.element)} : {x.element}) "
+        f"outer_dims_perm = {order} inner_dims_pos = [{layout.axis}] "
+        f"inner_tiles = [{layout.width}] into {empty.name} : {x.type} -> {empty.type}"
+    )
+    return code.tensor(text, kind.shape, x.element)
+
+
+class Constants:
+    def __init__(self, module: Module) -> None:
+        self._module = module
+        self._symbols = module.symbols("util.global", "func.func")
+        self._globals: dict[Hashable, weights.Global] = {}
+        self._packers: dict[Hashable, str] = {}
+        self._makers: list[Any] = []
+        self.layouts: dict[Hashable, Panels] = {}
+        """By a constant's key, how it is stored already."""
+
+    def of(self, value: Any) -> Constant | None:
+        """None for a value that can change."""
+        kind = TorchType(str(value.type))
+        if literal := defined_by(value, "torch.vtensor.literal"):
+            return self._stored(literal.attributes["value"], kind)
+        if (bridge := defined_by(value, "torch_c.from_builtin_tensor")) and (
+            load := defined_by(bridge.operands[0], "util.global.load")
+        ):
+            own = self._symbols.get(load.attributes["global"].value)
+            is_fixed = own is not None and "is_mutable" not in own.attributes
+            return self._stored(attribute(own, "initial_value"), kind) if is_fixed else None
+        if use := defined_by(value, "func.call"):
+            return self._prepared(use, kind)
+        return None
+
+    def _stored(self, initial: Any, kind: TorchType) -> Constant | None:
+        if kind.shape is None or initial is None:
+            return None
+        if (data := self._module.weights.data.get(initial)) is not None:
+            return Constant(initial, kind, lambda: data, lambda: self._module.weights.literal(data))
+        if parameter_key(self._module, initial) is None:
+            return None
+
+        def build() -> Any:
+            native = builtin_tensor(kind.shape or (), kind.dtype, False)
+            found = create("flow.tensor.constant", [], [native], value=initial)
+            return conversion.to_torch(found.result, kind.text)
+
+        return Constant(initial, kind, None, build)
+
+    def _prepared(self, use: Any, kind: TorchType) -> Constant | None:
+        function = self._symbols.get(use.attributes["callee"].value)
+        mark = function and attribute(function, MARK)
+        if not mark or (preparation := preparation_named(mark.value)) is None:
+            return None
+        parts = [part for x in use.operands if (part := self.of(x))]
+        if len(parts) < len(use.operands):
+            return None
+        computes = [x.compute for x in parts if x.compute]
+        return Constant(
+            (preparation, *(x.key for x in parts)),
+            kind,
+            (lambda: preparation.reference(*(f() for f in computes)))
+            if computes == [x.compute for x in parts]
+            else None,
+            lambda: call(function, [x.build() for x in parts])[0],
+        )
+
+    def packed(self, plain: Constant, layout: Panels) -> Constant:
+        kind, compute = packed_type(plain.type, layout), plain.compute
+        self.layouts.setdefault(plain.key, layout)
+
+        def build() -> Any:
+            if (key := (plain.type, layout)) not in self._packers:
+                name = self._packers[key] = next(self._module.unused_names("pack"))
+                self._module.merge(
+                    bridged_function(
+                        name,
+                        [plain.type],
+                        [kind],
+                        lambda code, x: [_pack(code, x[0], layout, kind)],
+                    )
+                )
+            function = self._module.symbols("func.func")[self._packers[key]]
+            return call(function, [plain.build()])[0]
+
+        return Constant(
+            (plain.key, layout), kind, compute and (lambda: _in_panels(compute(), layout)), build
+        )
+
+    def value(self, constant: Constant) -> Any:
+        """At the current insertion point."""
+        key, store = constant.key, self._module.weights
+        if constant.compute:
+            if key not in store.derived:
+                store.derived[key] = constant.compute()
+            return store.literal(store.derived[key], Tensor.contiguous)
+        if key not in self._globals:
+            self._globals[key] = self._at_load(constant)
+        return conversion.to_torch(self._globals[key].load(), constant.type.text)
+
+    def _at_load(self, constant: Constant) -> weights.Global:
+        module, kind = self._module, constant.type
+        name = next(module.unused_names("prepare"))
+        native = builtin_tensor(kind.shape or (), kind.dtype, False)
+        with inside(body_of(module.operation)):
+            target = weights.add_global(module.operation, f"{name}.result", native, None, False)
+            function, block = new_function(name, [], is_public=False)
+            with inside(block):
+                made = conversion.to_native(constant.build())
+                # The load then waits for it, so that the source is free afterwards.
+                target.store(barrier(made))
+                finish(function, [])
+        self._makers.append(function)
+        return target
+
+    def fold_preparations(self) -> None:
+        """Those that are still used as they are."""
+        self._module.remove_unused()
+        for use in self._module.uses(preparation_named):
+            if found := self.of(use.op.result):
+                with inside(use.op):
+                    replace(use.op, [self.value(found)])
+
+    def finish(self) -> None:
+        if self._makers:
+            self._module.call_at_load(self._makers)

@@ -1,0 +1,1 @@
+"""Checks a compiled model against PyTorch."""

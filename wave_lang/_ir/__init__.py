@@ -1,0 +1,1 @@
+"""The tile graph: its types, index expressions and operations."""

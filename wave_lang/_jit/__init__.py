@@ -1,0 +1,1 @@
+"""Calls of kernels, their options, the cache, the tuner, and the call to IREE's compiler."""

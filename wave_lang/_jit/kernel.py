@@ -1,0 +1,142 @@
+"""`wave`, and the kernel that it returns, which takes its sizes from each call."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from wave_lang._ir import index
+from wave_lang._ir.kernel import Kernel
+from wave_lang._ir.types import Buffer, Parameter, size_source
+from wave_lang._jit.arguments import symbol_arguments
+from wave_lang._jit.cache import Compiling
+from wave_lang._jit.calls import KernelCallable
+from wave_lang._jit.gpu_calls import GpuCalls
+from wave_lang._jit.options import WaveCompileOptions, subs_for
+from wave_lang._jit.watch import Watched, has_changed, unchanged, watch
+from wave_lang._language.constraints import Constraint, IteratorBindings
+from wave_lang._language.definition import Definition, Outline
+from wave_lang.errors import ConstraintError, MissingSymbolError, SignatureError
+
+_TUNABLE: weakref.WeakSet[WaveKernel] = weakref.WeakSet()
+
+
+def forget_variants(definition: Definition) -> None:
+    """The next call of the kernel compiles it as the tuning file now says."""
+    with Compiling.lock:
+        for own in [x for x in _TUNABLE if x._definition is definition]:
+            if own._outline is not None:
+                own._start(own._outline, own._variables)
+
+
+class WaveKernel(KernelCallable):
+    """What `@wave` returns. Call it with tensors: sizes come from them, and outputs are written."""
+
+    _definition: Definition
+
+    def __init__(
+        self,
+        definition: Definition,
+        subs: Mapping[str, Any],
+        options: WaveCompileOptions | None = None,
+        fixes_sizes: bool = False,
+    ) -> None:
+        """With `fixes_sizes`, even tiled sizes compile once for each value."""
+        options = options or WaveCompileOptions()
+        super().__init__(
+            definition.name, options, GpuCalls(definition.name, options, is_direct=True)
+        )
+        functools.update_wrapper(self, definition.function, updated=())
+        self._definition, self._subs, self._fixes_sizes = definition, subs, fixes_sizes
+        self._outline: Outline | None = None
+        self._variables: Watched = ()
+        with Compiling.lock:
+            _TUNABLE.add(self)
+
+    def __reduce__(self) -> str:
+        return self._definition.function.__qualname__
+
+    def __repr__(self) -> str:
+        return f"<wave kernel {self._name}>"
+
+    def _signature(self) -> Outline:
+        with Compiling.lock:
+            if self._outline is None or has_changed(self._variables):
+                outline, variables = self._traced()
+                if has_changed(variables):
+                    # The function changes what it reads: once, as for a memo, or on every trace.
+                    outline, variables = self._traced()
+                    variables = unchanged(variables)
+                self._start(outline, variables)
+                self._outline, self._variables = outline, variables
+            return self._outline
+
+    def _traced(self) -> tuple[Outline, Watched]:
+        variables = watch(self._definition.function)
+        return self._definition.outline(self._subs), variables
+
+    def _graph(self, sizes: Mapping[str, int], target: str = "cpu") -> Kernel:
+        outline = self._signature()
+        given = symbol_arguments(outline.parameters)
+        names = sizes.keys() - given if self._fixes_sizes else outline.fixed
+        fixed = {s: n for s, n in sizes.items() if s in names}
+        try:
+            subs = {**self._subs, **fixed, **subs_for(target)}
+            kernel = self._definition.build(subs, sizes.keys() - fixed.keys())
+        except MissingSymbolError as error:
+            raise MissingSymbolError(
+                error.problem,
+                "a call takes only sizes from its tensors: write a number in place of the symbol, "
+                "or give it in the subs of wave_compile or tkw.torch_op",
+                error.location,
+            ) from None
+        parameters = tuple(_pinned(p, fixed, outline) for p in kernel.parameters)
+        return replace(kernel, parameters=parameters)
+
+
+def _pinned(parameter: Parameter, fixed: Mapping[str, int], outline: Outline) -> Parameter:
+    """A buffer that keeps its own size must still give a variant the sizes it is compiled for."""
+    if not isinstance(parameter, Buffer) or not parameter.own_size:
+        return parameter
+    physical = list(parameter.physical or [None] * len(parameter.dims))
+    for symbol, size in fixed.items():
+        source = size_source(outline.parameters, symbol)
+        if source and source[0].name == parameter.name:
+            physical[source[1]] = index.wrap(size)
+    return replace(parameter, physical=tuple(physical))
+
+
+def wave(
+    constraints: Sequence[Constraint] | None = None,
+) -> Callable[[Callable[..., Any]], WaveKernel]:
+    """Make a kernel of a function. The compiler supplies the tiling that `constraints` omit."""
+    scope = dict(sys._getframe(1).f_locals)
+    if callable(constraints):
+        raise SignatureError("@wave is missing its parentheses", "write @tkw.wave()")
+    if not isinstance(constraints, Sequence | None):
+        raise ConstraintError(f"the constraints are {constraints!r}", "give a list of them")
+    listed = [] if constraints is None else constraints
+    return lambda function: WaveKernel(Definition(function, listed, scope), {})
+
+
+def definition_of(kernel: Any, where: str) -> Definition:
+    if not isinstance(kernel, WaveKernel):
+        raise SignatureError(
+            f"{where} needs a kernel, but got {kernel!r}",
+            "pass a function decorated with @tkw.wave()",
+        )
+    return kernel._definition
+
+
+def wave_sim(
+    constraints: Sequence[Constraint] | None = None,
+) -> Callable[[Callable[..., Any]], WaveKernel]:
+    """Make a kernel that the interpreter runs, with no need for `subs`. The tiling is ignored."""
+    scope = dict(sys._getframe(1).f_locals)
+    kept = [c for c in constraints or () if isinstance(c, IteratorBindings)]
+    options = WaveCompileOptions(target="interpreter")
+    return lambda function: WaveKernel(Definition(function, kept, scope, hints=False), {}, options)

@@ -1,0 +1,188 @@
+"""A kernel as its author wrote it, and the way from there to a tile graph."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from wave_lang._codegen.passes.recompute import recompute_taken
+from wave_lang._ir import index, ops
+from wave_lang._ir.graph import domain_of, op_of, walk
+from wave_lang._ir.kernel import Kernel, workgroup_id
+from wave_lang._ir.types import Buffer, Parameter, Scalar, is_hidden, size_source
+from wave_lang._ir.verifier import verify
+from wave_lang._language import checks, truth
+from wave_lang._language.annotations import MemoryType, SymbolBind, definition_site, read_signature
+from wave_lang._language.constraints import Constraint
+from wave_lang._language.symbols import Resolver
+from wave_lang._language.tiling import Tiling
+from wave_lang._language.tracer import ACTIVE, MemoryArgument, Tile, Trace
+from wave_lang.errors import MissingSymbolError, OptionError, SignatureError
+
+Subs = Mapping[str, Any]
+
+
+class Definition:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        constraints: Sequence[Constraint],
+        scope: Mapping[str, Any],
+        hints: bool = True,
+    ) -> None:
+        """Without `hints`, address spaces and `elements_per_thread` need no values."""
+        if not inspect.isfunction(function):
+            raise SignatureError(
+                f"@wave cannot make a kernel of {function!r}", "apply it to a plain function"
+            )
+        self.function, self.hints = function, hints
+        self.name = function.__name__
+        self.constraints = constraints
+        self.location = definition_site(function)
+        self.annotations = read_signature(function, scope)
+        self._bound_symbols = {n for n, a in self.annotations.items() if isinstance(a, SymbolBind)}
+
+    def outline(self, subs: Subs) -> Outline:
+        """What can be said of the kernel before the sizes outside `subs` are known."""
+        return Outline(
+            *self._trace({k: v for k, v in subs.items() if k not in self._bound_symbols})
+        )
+
+    def identity(self, subs: Subs) -> tuple[str, frozenset[str]]:
+        """A digest of its work and its tiling, whatever its sizes; and the symbols of those."""
+        resolver = Resolver(subs)
+        memories = (x for x in self.annotations.values() if isinstance(x, MemoryType))
+        symbols = frozenset(
+            str(s)
+            for x in memories
+            for dim in x.resolve("", resolver, self.hints)[0]
+            for s in dim.free_symbols
+        ).union(self._bound_symbols)
+        others = {k: v for k, v in sorted(subs.items()) if k not in symbols}
+        trace, _ = self._trace(others, tested=subs)
+        parts: list[object] = [others, self.constraints]
+        parts += [(p.name, p.dtype, getattr(p, "dims", ())) for p in trace.parameters.values()]
+        for node in walk(trace.builder.regions[0]):
+            op = op_of(node)
+            facts = [getattr(op, x, None) for x in ("function", "reduction", "memory", "value")]
+            parts.append((op.name, domain_of(node), facts, list(op.expressions())))
+        text = re.sub(r" at 0x\w+", "", repr(parts))
+        return hashlib.sha256(text.encode()).hexdigest()[:32], symbols
+
+    def build(
+        self, subs: Subs, dynamic: Collection[str], largest: Mapping[str, int] | None = None
+    ) -> Kernel:
+        """The checked and tiled graph. `largest` holds any known limits of dynamic sizes."""
+        dynamic = {*dynamic, *self._bound_symbols}
+        trace, tiling = self._trace({k: v for k, v in subs.items() if k not in dynamic})
+        with truth.by_value(tiling.functions, trace.resolver, {}):
+            dimensions, grid, body = tiling.apply(trace, dynamic, largest or {})
+        parameters = tuple(trace.parameters.values())
+        kernel = Kernel(
+            self.name,
+            parameters,
+            body,
+            dimensions,
+            grid,
+            tuple(sorted(dynamic)),
+            tiling.threads_per_wave,
+            {name: most for name, most in (largest or {}).items() if name in dynamic},
+            allocations=tuple(trace.allocations.values()),
+            logs=tuple(trace.logs),
+            names_threads=trace.threads.are_named,
+            mma_type=tiling.mma_type,
+            supplied=tuple(tiling.supplied),
+            location=self.location,
+        )
+        known = {*dynamic, *(str(workgroup_id(axis)) for axis in range(len(grid)))}
+        known |= set(trace.lets) - _variables_in(kernel)
+        for name, at in trace.resolver.unresolved.items():
+            if name not in known:
+                raise MissingSymbolError(
+                    f"{name} has no value",
+                    f"give {name} in subs or, if it is a tensor's size, in dynamic_symbols",
+                    at,
+                )
+        for name in sorted(dynamic - self._bound_symbols):
+            if size_source(parameters, name) is None:
+                raise OptionError(
+                    f"dynamic_symbols has {name}, which is no dimension of a parameter of "
+                    f"{self.name}, so no argument can give its value",
+                    f"remove {name} from dynamic_symbols, and give it in subs if it is used",
+                )
+        checks.check(kernel, trace, tiling)
+        trace.threads.check()
+        verify(kernel, after="tracing")
+        return kernel
+
+    def _trace(self, subs: Subs, tested: Subs | None = None) -> tuple[Trace, Tiling]:
+        """`tested` has values that only the function's own tests of symbols see."""
+        resolver = Resolver(subs)
+        tiling = Tiling(self.constraints, resolver, self.location)
+        trace = Trace(resolver, tiling)
+        arguments: list[Any] = []
+        for name, annotation in self.annotations.items():
+            if isinstance(annotation, MemoryType):
+                symbolic, shared = annotation.resolve(name, resolver, self.hints)
+                dims = trace.dims(symbolic, name, annotation.location)
+                sizes = tuple(resolver.index(dim, annotation.location) for dim in symbolic)
+                physical = annotation.physical(name, len(dims), resolver)
+                buffer = Buffer(
+                    name, dims, sizes, annotation.dtype, shared, bool(physical), physical
+                )
+                trace.parameters[name] = replace(buffer, location=annotation.location)
+                arguments.append(MemoryArgument(buffer, annotation.usage))
+            else:
+                dtype = annotation.dtype if isinstance(annotation, SymbolBind) else annotation
+                trace.parameters[name] = Scalar(
+                    name, dtype, name in self._bound_symbols, self.location
+                )
+                arguments.append(Tile(trace.add(ops.Argument(name, dtype))))
+        token, resolver.thread = ACTIVE.set(trace), trace.threads.id_of
+        try:
+            with truth.by_value([self.function], resolver, tested or {}):
+                result = self.function(*arguments)
+        finally:
+            ACTIVE.reset(token)
+        resolver.set_symbols, resolver.thread = {}, None
+        if not self.hints:
+            trace.lane_widths.clear()
+        if result is not None:
+            raise SignatureError(
+                f"{self.name} returns a value",
+                "add a Memory parameter for the result, and tkw.write to it",
+                self.location,
+            )
+        for name in trace.mapped:
+            if isinstance(mapped := trace.parameters.get(name), Buffer) and not is_hidden(name):
+                trace.parameters[name] = replace(mapped, own_size=True)
+        trace.builder.regions[0] = recompute_taken(trace.builder.regions[0])
+        tiling.complete(trace)
+        return trace, tiling
+
+
+def _variables_in(kernel: Kernel) -> frozenset[str]:
+    exprs = [*kernel.expressions(), *kernel.grid, *(d.start for d in kernel.dimensions.values())]
+    exprs += (size for buffer in kernel.memories.values() for size in buffer.shape)
+    return index.variables_in(exprs)
+
+
+class Outline:
+    """A kernel's parameters, and which of their sizes need a compilation each."""
+
+    def __init__(self, trace: Trace, tiling: Tiling) -> None:
+        self.body = trace.builder.regions[0]
+        operations = [op_of(node) for node in self.body.nodes]
+        self.parameters: tuple[Parameter, ...] = tuple(trace.parameters.values())
+        self.read = frozenset[str]().union(*(op.reads for op in operations))
+        self.written = frozenset(n for op in operations for n in op.writes if n in trace.parameters)
+        self.logs = tuple(trace.logs)
+        self.names_threads, self.threads_per_wave = trace.threads.are_named, tiling.threads_per_wave
+        self.untiled = tiling.untiled_symbols(trace)
+        """The symbols in the extents of dimensions that one tile holds whole."""
+        self.fixed = self.untiled | tiling.tile_sizing_symbols(trace)
+        """Those, and any that a tile's size or the grid's validity depends on."""

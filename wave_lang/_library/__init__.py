@@ -1,0 +1,1 @@
+"""Our kernels, written in the language: the exporter's, and those behind `templates` and `nn`."""

@@ -1,0 +1,133 @@
+"""Makes kernels and operators whose parameters depend on the variant."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import sympy
+from torch import Tensor
+
+from wave_lang._ir.dtypes import DataType
+from wave_lang._jit.kernel import WaveKernel
+from wave_lang._language.annotations import ExactLayout, Memory, MemoryLayout
+from wave_lang._language.constraints import Constraint, HardwareConstraint, WorkgroupConstraint
+from wave_lang._language.definition import Definition
+from wave_lang._language.symbols import (
+    MOST_TILE,
+    SHARED_ADDRESS_SPACE,
+    IndexExpr,
+    index_symbol,
+    sym,
+)
+from wave_lang._torch.operator import KernelOperator
+from wave_lang.errors import OptionError
+
+Declaration = tuple[Sequence[Any], DataType]
+Dims = Sequence[IndexExpr]
+Subs = dict[Any, Any]
+
+
+def tensor(dims: Dims, dtype: DataType, staged: bool = False) -> Any:
+    """An annotation whose sizes are checked, however the tensor is indexed."""
+    return any_length(dims, dtype, ExactLayout(dims), staged)
+
+
+def any_length(dims: Dims, dtype: DataType, shape: Any = None, staged: bool = False) -> Any:
+    """An annotation for a tensor of this shape, but for its first size."""
+    layout = shape if isinstance(shape, MemoryLayout) else MemoryLayout(shape or dims)
+    space = [sym.ADDRESS_SPACE] * staged
+    return Memory.__class_getitem__((*dims, *space, dtype, layout))
+
+
+def plain(dims: Dims, dtype: DataType, staged: bool = False) -> Any:
+    return Memory.__class_getitem__((*dims, *[sym.ADDRESS_SPACE] * staged, dtype))
+
+
+def block(dim: IndexExpr) -> IndexExpr:
+    """The symbol of a dimension's tile size. Wave's `N_Q` is named `N_D`."""
+    return index_symbol("BLOCK_" + {"N_D": "N_Q"}.get(dim.name, dim.name))
+
+
+def fitted(size: IndexExpr | int, waves: int = 1) -> IndexExpr:
+    """The tile size, or a smaller one for as many waves where the target has less room."""
+    return sympy.Min(size, sympy.ceiling(MOST_TILE / waves) * waves)
+
+
+def shared_out(*dims: IndexExpr) -> list[Constraint]:
+    return [WorkgroupConstraint(dim, block(dim), axis) for axis, dim in enumerate(dims)]
+
+
+def hardware(mma_type: Any, units: Dims = (), threads: int | None = None) -> Constraint:
+    last = mma_type[-1] if isinstance(mma_type, tuple | list) else mma_type
+    is_narrow = getattr(last, "name", "").startswith(("RDNA", "GFX12"))
+    shapes = dict.fromkeys(units, 0)
+    return HardwareConstraint(threads or (32 if is_narrow else 64), None, None, last, shapes)
+
+
+def settings(
+    sizes: Mapping[Any, Any], tiles: Mapping[Any, Any], dynamic: Iterable[Any] = ()
+) -> Subs:
+    """The `subs` of a template."""
+    static = {dim: size for dim, size in sizes.items() if dim not in set(dynamic)}
+    for dim in (dim for dim, size in static.items() if size is None):
+        raise OptionError(f"the shape gives no size for {dim}", "fill in that field of the shape")
+    blocks = {block(dim): size for dim, size in tiles.items()}
+    return {sym.ADDRESS_SPACE: SHARED_ADDRESS_SPACE, **blocks, **static}
+
+
+def _definition(
+    name: str,
+    body: Callable[..., None],
+    parameters: Mapping[str, Any],
+    constraints: Sequence[Constraint],
+) -> Definition:
+    present = {name: annotation for name, annotation in parameters.items() if annotation}
+
+    def kernel(*arguments: Any) -> None:
+        body(**dict(zip(present, arguments, strict=True)))
+
+    signature = [
+        inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY, annotation=annotation)
+        for name, annotation in present.items()
+    ]
+    kernel.__name__ = name
+    kernel.__signature__ = inspect.Signature(signature)  # type: ignore[attr-defined]
+    return Definition(kernel, constraints, {})
+
+
+def make_kernel(
+    body: Callable[..., None], parameters: Mapping[str, Any], constraints: Sequence[Constraint]
+) -> WaveKernel:
+    """`body` takes the parameters whose annotations are not None, by keyword."""
+    return WaveKernel(_definition(body.__name__, body, parameters, constraints), {})
+
+
+def make_operator(
+    body: Callable[..., None],
+    reference: Callable[..., Any] | None,
+    parameters: Mapping[str, Declaration | None],
+    constraints: Sequence[Constraint] = (),
+    *,
+    subs: Mapping[str, int] | None = None,
+    aliases: Mapping[str, IndexExpr] | None = None,
+    updated: Collection[str] = (),
+    name: str | None = None,
+) -> KernelOperator:
+    """Both functions take the parameters that are not None, by keyword. Results come last.
+
+    A dimension is an expression, or the name of a symbol or of one of the `aliases`.
+    """
+
+    def dim(x: Any) -> IndexExpr:
+        return (aliases or {}).get(x) or index_symbol(x) if isinstance(x, str) else x
+
+    present = {key: plain(list(map(dim, x[0])), x[1]) for key, x in parameters.items() if x}
+
+    def positional_reference(*inputs: Tensor) -> Any:
+        assert reference is not None
+        return reference(**dict(zip(present, inputs, strict=False)))
+
+    definition = _definition(name or body.__name__, body, present, constraints)
+    return KernelOperator(definition, subs or {}, None, reference and positional_reference, updated)

@@ -1,0 +1,168 @@
+"""Convolution and pooling of images whose channels come last, with the work that follows them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from wave_lang._ir.dtypes import DataType, f32, i32, to_torch
+from wave_lang._language.constraints import WorkgroupConstraint
+from wave_lang._language.ops.elementwise import cast, maximum, select
+from wave_lang._language.ops.memory import read, write
+from wave_lang._language.ops.tiles import mma, self_index
+from wave_lang._language.symbols import IndexExpr, index_symbol, sym
+from wave_lang._language.tracer import Tile
+from wave_lang._library.convolution import digits
+from wave_lang._library.factory import fitted, make_operator
+from wave_lang._library.formula import Inputs, OnTensors, OnTiles, Term
+from wave_lang._library.gemms import sum_over_k
+from wave_lang._library.indexing import at, load
+from wave_lang._torch.operator import KernelOperator
+
+B, C, G, K, N = sym.B, sym.C, sym.G, sym.K, sym.N
+
+
+@dataclass(frozen=True)
+class Window:
+    """Each field has an entry for each axis of the image."""
+
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[tuple[int, int], ...]
+    dilation: tuple[int, ...]
+
+    @property
+    def image(self) -> list[IndexExpr]:
+        return [index_symbol(f"S{axis}") for axis in range(len(self.size))]
+
+    @property
+    def result(self) -> list[IndexExpr]:
+        axes = zip(self.image, self.size, self.stride, self.padding, self.dilation, strict=True)
+        return [(n + sum(pad) - gap * (size - 1) - 1) // by + 1 for n, size, by, pad, gap in axes]
+
+    @property
+    def is_padded(self) -> bool:
+        return any(map(any, self.padding))
+
+    def padded(self, image: Tensor, filler: float) -> Tensor:
+        sides = (side for pad in reversed(self.padding) for side in pad)
+        return F.pad(image.float(), (0, 0, *sides), value=filler)
+
+    def place(self, pixel: Sequence[Any], tap: Sequence[Any]) -> dict[IndexExpr, Any]:
+        axes = zip(self.image, pixel, tap, self.stride, self.padding, self.dilation, strict=True)
+        return {n: x * by + i * gap - pad[0] for n, x, i, by, pad, gap in axes}
+
+    def convolved(self, image: Tensor, filters: Tensor, groups: int) -> Tensor:
+        """With channels last, but for those of the filters."""
+        x, rank = self.padded(image, 0).movedim(-1, 1), len(self.size)
+        steps = [(1,) * (2 - rank) + own for own in (self.stride, self.dilation)]
+        if rank == 1:
+            x, filters = x.unsqueeze(2), filters.unsqueeze(2)
+        y = F.conv2d(x, filters.float(), None, steps[0], 0, steps[1], groups)
+        return (y.squeeze(2) if rank == 1 else y).movedim(1, -1)
+
+
+@functools.cache
+def convolution_operator(
+    window: Window,
+    channels: int,
+    inputs: Inputs,
+    result: Term,
+    dtype: DataType,
+    out_dtype: DataType,
+) -> KernelOperator:
+    """The result is `[M, G, N]`: pixels, groups and a group's filters, each of `channels`.
+
+    The weight is `[G, N, K]`, with channels last in `K`.
+    """
+    pixels = B * math.prod(window.result)
+
+    def convolution(image: Any, weight: Any, out: Any, **given: Any) -> None:
+        batch, *pixel = digits(at(pixels), [B, *window.result])
+        *tap, channel = digits(at(K), [*window.size, channels])
+        patch = {B: batch, **window.place(pixel, tap), C: at(G) * channels + channel}
+
+        def step(total: Tile) -> Tile:
+            patches = load(image, [G, pixels, K], patch)
+            return mma(cast(patches, f32), cast(read(weight), f32), total)
+
+        total = sum_over_k(step, [G, pixels, N])
+        write(OnTiles(inputs, given, "N", {"M": pixels})(result, total), out)
+
+    def reference(image: Tensor, weight: Tensor, **given: Tensor) -> Tensor:
+        groups, count, _ = weight.shape
+        filters = weight.reshape(groups * count, *window.size, channels).movedim(-1, 1)
+        total = (
+            window.convolved(image, filters, groups).flatten(0, -2).unflatten(1, (groups, count))
+        )
+        found: Tensor = OnTensors(inputs, given, "MGN")(result, total)
+        return found.to(to_torch(out_dtype))
+
+    parameters = {
+        "image": ([B, *window.image, C], dtype),
+        "weight": ("GNK", dtype),
+        **inputs.parameters(),
+        "out": ("MGN", out_dtype),
+    }
+    tiles = {N: fitted(64), pixels: fitted(64), G: 1}
+    constraints = [WorkgroupConstraint(*x, axis) for axis, x in enumerate(tiles.items())]
+    return make_operator(convolution, reference, parameters, constraints, aliases={"M": pixels})
+
+
+@functools.cache
+def channelwise_operator(
+    window: Window, is_max: bool, inputs: Inputs, result: Term, dtype: DataType, out_dtype: DataType
+) -> KernelOperator:
+    """Max pooling, or a convolution in which each channel has one filter: a column of the weight.
+
+    The result is `[B, Y, X, N]`.
+    """
+    rows, columns = window.result
+    dims, aliases = [B, rows, columns, N], {"Y": rows, "X": columns}
+
+    def channelwise(image: Any, out: Any, weight: Any = None, **given: Any) -> None:
+        parts = []
+        for number, tap in enumerate(itertools.product(*map(range, window.size))):
+            x = cast(load(image, dims, window.place([at(rows), at(columns)], tap)), f32)
+            if weight:
+                x = x * cast(load(weight, [N], {K: sympy.Integer(number)}), f32)
+            elif window.is_padded:
+                place = window.place([self_index(dim, i32) for dim in (rows, columns)], tap)
+                for size, position in place.items():
+                    x = select((position >= 0) & (position < size), x, -math.inf)
+            parts.append(x)
+        total = functools.reduce(maximum if is_max else Tile.__add__, parts)
+        write(OnTiles(inputs, given, "N", aliases)(result, total), out)
+
+    def reference(image: Tensor, weight: Tensor | None = None, **given: Tensor) -> Tensor:
+        if weight is None:
+            padded = window.padded(image, -math.inf)
+            (high, wide), (down, across), (y, x) = window.size, window.stride, window.dilation
+            height, width = padded.shape[1] - y * (high - 1), padded.shape[2] - x * (wide - 1)
+            parts = (
+                padded[:, i * y : i * y + height : down, j * x : j * x + width : across]
+                for i, j in itertools.product(range(high), range(wide))
+            )
+            total = functools.reduce(torch.maximum, parts)
+        else:
+            filters = weight.t().reshape(-1, 1, *window.size)
+            total = window.convolved(image, filters, filters.shape[0])
+        return OnTensors(inputs, given, "BYXN")(result, total).to(to_torch(out_dtype))  # type: ignore[no-any-return]
+
+    parameters = {
+        "image": ([B, *window.image, N], dtype),
+        "weight": None if is_max else ("KN", dtype),
+        **inputs.parameters(),
+        "out": ("BYXN", out_dtype),
+    }
+    name = "max_pool" if is_max else "depthwise"
+    return make_operator(channelwise, reference, parameters, aliases=aliases, name=name)

@@ -1,0 +1,1 @@
+"""Weights that stay outside a VMFB, and the files that hold them."""

@@ -1,0 +1,1 @@
+"""iree-turbine's API: `CompiledModule`, `CustomOp`, `Launchable` and `Merger`."""

@@ -1,0 +1,230 @@
+"""`CompiledModule`: a class whose members become the globals and functions of one module."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from torch.export import ExportedProgram
+
+from wave_lang._export.failures import explained
+from wave_lang._export.options import ModuleBuilderOptions
+from wave_lang._export.tensor_traits import DeviceAffinity
+from wave_lang._turbine.abstract import GlobalsDef
+from wave_lang._turbine.jittable import jittable as _jittable
+from wave_lang._turbine.traced import TraceError
+from wave_lang.errors import OptionError
+
+if TYPE_CHECKING:
+    from wave_lang._export.emit.builder import ModuleBuilder
+
+
+class ImportPhase(enum.IntEnum):
+    TORCH_IR = 0
+    CUSTOM_OP_EXPANSION = 1
+    IMPORT = 1
+    IREE_INTERNAL = 2
+    FULL = 2
+
+    @staticmethod
+    def parse(spec: ImportPhase | str | None) -> ImportPhase:
+        if spec is None or isinstance(spec, ImportPhase):
+            return ImportPhase.IMPORT if spec is None else spec
+        name, known = str(spec).upper().replace("-", "_"), ImportPhase.__members__
+        if name not in known:
+            raise OptionError(f"import_to is {spec!r}", f"choose one of {', '.join(known).lower()}")
+        return known[name]
+
+
+@dataclass
+class ExportTargetDef:
+    """A function or a program, with the devices of its arguments."""
+
+    target: Any
+    arg_device: Mapping[int, DeviceAffinity] | None = field(default=None, kw_only=True)
+
+
+@dataclass
+class _ClassInfo:
+    ir_module_name: str
+    all_exports: dict[str, Any]
+    options: ModuleBuilderOptions
+    _is_all_public: bool = False
+
+
+@dataclass
+class _Info:
+    class_info: _ClassInfo
+    module_builder: ModuleBuilder
+    current_import_phase: ImportPhase = ImportPhase.TORCH_IR
+
+
+def _target_of(member: Any) -> ExportTargetDef:
+    return member if isinstance(member, ExportTargetDef) else ExportTargetDef(member)
+
+
+def _check_member(name: str, member: Any) -> None:
+    from wave_lang._turbine.procedure import parameters_of
+
+    target = _target_of(member).target
+    if inspect.isfunction(target):
+        parameters_of(name, target)
+    elif not isinstance(member, GlobalsDef | _jittable) and not isinstance(target, ExportedProgram):
+        raise TraceError(
+            f"member '{name}' is of type {type(target).__name__}",
+            "a CompiledModule holds functions, jittables, programs and export_* globals",
+        )
+
+
+class CompiledModule:
+    """Making an instance traces the class. The static methods are used through this class."""
+
+    jittable = _jittable
+    __class_info: ClassVar[_ClassInfo]
+
+    def __init_subclass__(
+        cls, *, export_name: str | None = None, options: ModuleBuilderOptions | None = None
+    ) -> None:
+        members = {
+            name: member
+            for base in reversed(cls.__mro__)
+            if base is not CompiledModule and issubclass(base, CompiledModule)
+            for name, member in vars(base).items()
+            if not (name.startswith("__") and name.endswith("__"))
+            and not isinstance(member, _ClassInfo)
+        }
+        for name, member in members.items():
+            _check_member(name, member)
+        words = re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__.removesuffix("Module") or "Module")
+        cls.__class_info = _ClassInfo(
+            export_name or words.lower(), members, options or ModuleBuilderOptions()
+        )
+
+    def __init__(
+        self,
+        *,
+        context: Any = None,
+        module_op: Any = None,
+        import_to: ImportPhase | str | None = "import",
+    ) -> None:
+        if context is not None and module_op is not None:
+            raise OptionError("both context and module_op are given", "give one of them")
+        if type(self) is CompiledModule:
+            raise OptionError("CompiledModule has no members", "make an instance of a subclass")
+        self.__info = _trace(CompiledModule.get_class_info(type(self)), context, module_op)
+        CompiledModule.run_import(self, import_to)
+
+    @staticmethod
+    def _of_programs(
+        name: str, programs: Mapping[str, ExportTargetDef], options: ModuleBuilderOptions
+    ) -> CompiledModule:
+        """With no class of its own, which would keep the weights until a collection of cycles."""
+        found = CompiledModule.__new__(CompiledModule)
+        with explained("the model cannot be exported"):
+            found.__info = _trace(_ClassInfo(name, dict(programs), options, True), None, None)
+            CompiledModule.run_import(found)
+        return found
+
+    @staticmethod
+    def create_from_dict(
+        name: str,
+        dct: Mapping[str, Any],
+        *,
+        export_name: str | None = None,
+        options: ModuleBuilderOptions | None = None,
+    ) -> type[CompiledModule]:
+        return type(name, (CompiledModule,), dict(dct), export_name=export_name, options=options)
+
+    @staticmethod
+    def signature_info(
+        *, arg_device: Mapping[int, DeviceAffinity] | None = None
+    ) -> Callable[[Callable[..., Any]], ExportTargetDef]:
+        return lambda function: ExportTargetDef(function, arg_device=arg_device)
+
+    @staticmethod
+    def get_class_info(cls: type[CompiledModule]) -> _ClassInfo:
+        return cls.__class_info
+
+    @staticmethod
+    def get_info(inst: CompiledModule) -> _Info:
+        if not isinstance(inst, CompiledModule):
+            raise OptionError(
+                f"{inst!r} is no instance of a CompiledModule", "call the class first"
+            )
+        return inst.__info
+
+    @staticmethod
+    def get_module_builder(inst: CompiledModule) -> ModuleBuilder:
+        return CompiledModule.get_info(inst).module_builder
+
+    @staticmethod
+    def get_mlir_module(inst: CompiledModule) -> Any:
+        return CompiledModule.get_module_builder(inst).module_op
+
+    @staticmethod
+    def run_import(inst: CompiledModule, import_to: ImportPhase | str | None = "import") -> None:
+        """It never goes back. At `FULL`, kernels are those for the default CPU."""
+        from wave_lang._export.compile import target as _target
+        from wave_lang._export.compile import vmfb
+        from wave_lang._export.emit import lowering
+        from wave_lang._turbine.custom_ops.expansion import expand_custom_ops
+
+        info, phase = CompiledModule.get_info(inst), ImportPhase.parse(import_to)
+        module, evidence = info.module_builder._module, info.module_builder._evidence
+        is_unedited = not evidence.digest or evidence.digest == module.digest()
+        if info.current_import_phase < ImportPhase.IMPORT <= phase:
+            expand_custom_ops(module)
+            lowering.lower_operations(module, only_ours=True)
+        if info.current_import_phase < ImportPhase.FULL <= phase:
+            vmfb.lower(module, _target.choose(), library_too=False)
+            if error := lowering.refusal(module, is_certain=True):
+                raise error
+            module.run_passes("builtin.module(torch-to-iree)")
+        if is_unedited:
+            evidence.digest = module.digest()
+        info.current_import_phase = max(info.current_import_phase, phase)
+
+    @staticmethod
+    def expand_custom_ops(inst: CompiledModule) -> None:
+        CompiledModule.run_import(inst, ImportPhase.CUSTOM_OP_EXPANSION)
+
+    @staticmethod
+    def run_pass_pipeline(
+        inst: CompiledModule, pipeline: str, enable_ir_printing: bool = False
+    ) -> None:
+        CompiledModule.get_module_builder(inst)._module.run_passes(pipeline, enable_ir_printing)
+
+    @staticmethod
+    def save_mlir(inst: CompiledModule, path: str | os.PathLike[str]) -> None:
+        from wave_lang._export.compile import vmfb
+
+        vmfb.save_mlir(CompiledModule.get_module_builder(inst)._module, path)
+
+
+def _trace(info: _ClassInfo, context: Any, module_op: Any) -> _Info:
+    from wave_lang._export.emit.builder import ModuleBuilder
+    from wave_lang._export.mlir.module import Module
+    from wave_lang._turbine.procedure import Procedures
+
+    module = Module.new(info.ir_module_name, context) if module_op is None else Module(module_op)
+    members = info.all_exports
+    targets = {
+        k: _target_of(x) for k, x in members.items() if not isinstance(x, GlobalsDef | _jittable)
+    }
+    procedures = Procedures(ModuleBuilder(module, info.options), list(targets))
+    for name, member in members.items():
+        if isinstance(member, GlobalsDef):
+            procedures.add_globals(name, member)
+        elif isinstance(member, _jittable):
+            procedures.callables[name] = member
+    programs = {k: x for k, x in targets.items() if isinstance(x.target, ExportedProgram)}
+    procedures.add_programs(programs, info._is_all_public)
+    for name, member in targets.items():
+        if name not in programs:
+            procedures.add_function(name, member)
+    return _Info(info, procedures.builder)

@@ -1,0 +1,1 @@
+"""Operators whose authors write their MLIR."""

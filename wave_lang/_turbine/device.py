@@ -1,0 +1,160 @@
+"""A device of IREE's runtime, with what is needed to compile for it."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wave_lang._codegen.gpu.hardware import gpu_named
+from wave_lang._jit.devices import driver_of, machine_of
+from wave_lang._runtime import vm
+from wave_lang.errors import OptionError
+from wave_lang.support.exceptions import MismatchedDeviceSetClearError, NoCurrentDeviceError
+
+_SCRATCH_BYTES = 8 << 20
+"""Enough for any kernel, as nothing says what a foreign module needs."""
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.stack: list[Device] = []
+        self.known: dict[object, Device] = {}
+
+
+_CURRENT_THREAD = _PerThread()
+
+
+def get_vm_instance() -> Any:
+    return vm.instance()
+
+
+class DeviceState:
+    """`driver` is a name such as "local-task". Without a `device`, the driver's own is opened."""
+
+    def __init__(
+        self, *, driver: str, device: Any = None, torch_device: torch.device | None = None, **_: Any
+    ) -> None:
+        if not isinstance(driver, str):
+            raise OptionError(f"the driver is {driver!r}", 'give its name, such as "local-task"')
+        for name, value in _.items():
+            if value is not None and not (name == "vm_instance" and value is get_vm_instance()):
+                raise OptionError(f"DeviceState cannot honour {name}", "leave it out")
+        is_hosted = driver.startswith(("local", "vulkan"))
+        self.driver_name, self.instance = driver, get_vm_instance()
+        self.torch_device = torch_device or torch.device("cpu" if is_hosted else "cuda:0")
+        self._given = device and vm.Device(device, driver, self.torch_device.index or 0)
+
+    @staticmethod
+    def from_uri(uri: str) -> DeviceState:
+        driver, _, number = uri.partition("://")
+        is_gpu = driver in ("cuda", "hip") and number.isdecimal()
+        if not is_gpu and number not in ("", "0"):
+            raise OptionError(
+                f"the device {uri} cannot be chosen",
+                f'write "{driver}" for the first, or a number after cuda:// or hip://',
+            )
+        return DeviceState(
+            driver=driver, torch_device=torch.device("cuda", int(number)) if is_gpu else None
+        )
+
+    def _open(self) -> vm.Device:
+        number = self.torch_device.index or 0
+        return self._given or vm.device_for(self.driver_name, _SCRATCH_BYTES, number)
+
+    @property
+    def device(self) -> Any:
+        return self._open().hal
+
+
+class Device:
+    """Each thread has one for each URI. Tensors are copied to it and back, through the host."""
+
+    _state: DeviceState
+    _opened: vm.Device
+
+    def __new__(cls, uri: str | None = None, *, device_state: DeviceState | None = None) -> Device:
+        if (uri is None) == (device_state is None):
+            raise OptionError("Device needs a URI or a device_state", 'write Device("local-task")')
+        if uri in _CURRENT_THREAD.known:
+            return _CURRENT_THREAD.known[uri]
+        self = super().__new__(cls)
+        self._state = device_state or DeviceState.from_uri(str(uri))
+        self._opened = self._state._open()
+        if uri is not None:
+            _CURRENT_THREAD.known[uri] = self
+        return self
+
+    def __repr__(self) -> str:
+        return f"<Turbine Device: {self._state.driver_name}>"
+
+    @property
+    def _machine(self) -> Any:
+        is_vulkan = self._state.driver_name == "vulkan"
+        return gpu_named("vulkan") if is_vulkan else machine_of(self._state.torch_device)
+
+    @property
+    def hal_device(self) -> Any:
+        return self._opened.hal
+
+    @property
+    def vm_instance(self) -> Any:
+        return self._state.instance
+
+    @property
+    def compile_target_flags(self) -> tuple[str, ...]:
+        flags = self._machine.iree_flags
+        if self._state.driver_name.startswith("local"):
+            flags = ["--iree-hal-target-backends=llvm-cpu", *(x for x in flags if "llvmcpu" in x)]
+        return tuple(flags)
+
+    @property
+    def type_cache_key(self) -> str:
+        """Equal for devices that run the same code."""
+        return f"{self._state.driver_name}:{';'.join(self.compile_target_flags)}"
+
+    @property
+    def instance_cache_key(self) -> str:
+        return f"{self._state.driver_name}:{self._state.torch_device.index or 0}:None"
+
+    def get_type_key_hash(self, *, hasher: Callable[[str], str] | None = None) -> str:
+        key = f"{self.type_cache_key} {getattr(self._machine, 'name', '')}"
+        return hasher(key) if hasher else hashlib.sha256(key.encode()).hexdigest()
+
+    def create_hal_module(self) -> Any:
+        return vm.hal_module(self._opened)
+
+    def import_torch_tensor(self, t: Tensor) -> Any:
+        return self._opened.take(t)
+
+    def export_torch_tensor(self, bv: Any, like: Tensor) -> Tensor:
+        return self._opened.give(bv, like.dtype).to(self._state.torch_device)
+
+    @staticmethod
+    def current() -> Device:
+        if not _CURRENT_THREAD.stack:
+            raise NoCurrentDeviceError("no device is set", 'enter `with Device("local-task"):`')
+        return _CURRENT_THREAD.stack[-1]
+
+    def set(self) -> Device:
+        _CURRENT_THREAD.stack.append(self)
+        return self
+
+    def clear(self) -> None:
+        if _CURRENT_THREAD.stack[-1:] != [self]:
+            raise MismatchedDeviceSetClearError(f"{self} is not current", "clear the last one set")
+        _CURRENT_THREAD.stack.pop()
+
+    __enter__ = set
+
+    def __exit__(self, *_: object) -> None:
+        self.clear()
+
+
+def get_device_from_torch(torch_device: torch.device) -> Device:
+    driver = driver_of(machine_of(torch_device := torch.device(torch_device)))
+    return Device(driver if torch_device.type == "cpu" else f"{driver}://{torch_device.index or 0}")

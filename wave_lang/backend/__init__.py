@@ -1,1 +1,0 @@
-"""The backend `wave` of `torch.compile`. Private."""

@@ -1,1 +1,0 @@
-"""All contact with the bindings of IREE's compiler, which only export and custom operators need."""

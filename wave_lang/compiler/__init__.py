@@ -1,1 +1,0 @@
-"""Options, the pipeline, the cache and the call to IREE. Private."""

@@ -1,1 +1,0 @@
-"""From a Python function and its constraints to a checked tile graph. Private."""

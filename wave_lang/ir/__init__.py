@@ -1,1 +1,0 @@
-"""The tile graph: its types, index expressions and operations. Private."""

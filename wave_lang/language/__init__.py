@@ -1,1 +1,0 @@
-"""The objects behind `tkw` and `tkl`. Private: import them from `wave_lang.kernel`."""

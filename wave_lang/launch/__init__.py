@@ -1,1 +1,0 @@
-"""Loads and launches compiled code. Private."""

@@ -1,1 +1,0 @@
-"""MLIR for the basic operators."""

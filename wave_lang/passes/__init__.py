@@ -1,1 +1,0 @@
-"""Passes and analyses that serve every target. Private."""

@@ -1,1 +1,0 @@
-"""One package for each way of running a tile graph. Private."""

@@ -1,1 +1,0 @@
-"""The CPU target: tile graphs become explicit vector loops. Private."""

@@ -1,1 +1,0 @@
-"""The GPU targets: one list of passes, and a table with a few rules for each vendor. Private."""

@@ -1,1 +1,0 @@
-"""Runs a tile graph with PyTorch operations, which defines its meaning. Private."""
