@@ -9,9 +9,10 @@ from typing import Any
 
 from wave_lang._codegen.cpu.emit import emit
 from wave_lang._codegen.cpu.machine import Machine
+from wave_lang._codegen.cpu.pipeline import cpu_passes
 from wave_lang._codegen.mlir.executable import Executable, without_host
 from wave_lang._codegen.passes.checks import lower_checks, raise_first_failure
-from wave_lang._codegen.pipeline import cpu_passes, run_passes
+from wave_lang._codegen.pipeline import run_passes
 from wave_lang._ir import index
 from wave_lang._ir.graph import location_of, walk
 from wave_lang._ir.index import Expr

@@ -18,11 +18,12 @@ from wave_lang._codegen.gpu.hardware import Gpu, byte_size, gpu_named
 from wave_lang._codegen.gpu.hopper import with_map_parameters
 from wave_lang._codegen.gpu.kernel import GpuKernel
 from wave_lang._codegen.gpu.manual import check_tags, schedule_file
+from wave_lang._codegen.gpu.pipeline import gpu_passes
 from wave_lang._codegen.gpu.schedule import Scheduling
 from wave_lang._codegen.gpu.tma import BoxMap, maps_of
 from wave_lang._codegen.mlir.dispatch import with_host_function
 from wave_lang._codegen.mlir.executable import Executable, without_host
-from wave_lang._codegen.pipeline import gpu_passes, run_passes
+from wave_lang._codegen.pipeline import run_passes
 from wave_lang._files import scratch_folder
 from wave_lang._ir import index
 from wave_lang._ir.graph import location_of, walk

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from wave_lang._codegen.cpu.machine import machine_for
+from wave_lang._codegen.cpu.pipeline import cpu_passes
 from wave_lang._codegen.interpreter.grid import interpret
 from wave_lang._codegen.passes.checks import lower_checks
-from wave_lang._codegen.pipeline import cpu_passes, run_passes
+from wave_lang._codegen.pipeline import run_passes
 from wave_lang._ir.kernel import Kernel
 from wave_lang._jit import arguments as checks
 from wave_lang._jit.benchmark import like

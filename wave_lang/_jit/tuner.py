@@ -14,8 +14,9 @@ from typing import Any
 
 from wave_lang._codegen.cpu.fusion import schedule
 from wave_lang._codegen.cpu.lanes import resizable_dims
+from wave_lang._codegen.cpu.pipeline import cpu_passes
 from wave_lang._codegen.cpu.scratch import Scratch
-from wave_lang._codegen.pipeline import cpu_passes, run_passes
+from wave_lang._codegen.pipeline import run_passes
 from wave_lang._ir.printer import print_kernel
 from wave_lang._jit import arguments as checks
 from wave_lang._jit import tuning

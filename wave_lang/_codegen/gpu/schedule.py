@@ -12,7 +12,7 @@ from wave_lang._codegen.gpu.kernel import GpuKernel, Slot
 from wave_lang._codegen.gpu.manual import LoopSchedule, ScheduleFile, manual_plan
 from wave_lang._codegen.gpu.modulo import modulo_plan
 from wave_lang._codegen.gpu.ops import Copy, Fetch, Hint, Multiply, Stage, Wait
-from wave_lang._codegen.gpu.pipeline import pipelined
+from wave_lang._codegen.gpu.software_pipelining import pipelined
 from wave_lang._ir import ops
 from wave_lang._ir.graph import notes_of, op_of, walk
 

@@ -17,12 +17,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from wave_lang._codegen.cpu.emit import emit
 from wave_lang._codegen.cpu.machine import Machine
+from wave_lang._codegen.cpu.pipeline import cpu_passes
 from wave_lang._codegen.gpu.hardware import Gpu
 from wave_lang._codegen.mlir.dispatch import dispatch
 from wave_lang._codegen.mlir.executable import Executable, symbol_for
 from wave_lang._codegen.mlir.host import HostCode, TensorValue
 from wave_lang._codegen.passes.coverage import writes_all_of
-from wave_lang._codegen.pipeline import cpu_passes, run_passes
+from wave_lang._codegen.pipeline import run_passes
 from wave_lang._export.decompose.legalise import legalise
 from wave_lang._export.emit.operators.bridge import bridged_function
 from wave_lang._export.fuse.editing import value

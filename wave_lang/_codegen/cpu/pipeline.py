@@ -1,0 +1,30 @@
+"""The CPU's passes, in order."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from wave_lang._codegen.cpu.coarsen import coarsen
+from wave_lang._codegen.cpu.gemv import sum_thin_products
+from wave_lang._codegen.cpu.lanes import choose_lanes
+from wave_lang._codegen.cpu.machine import Machine
+from wave_lang._codegen.cpu.pack import pack_operands
+from wave_lang._codegen.cpu.workgroup_order import restore_order
+from wave_lang._codegen.passes.hoist import hoist_invariants
+from wave_lang._codegen.passes.simplify import simplify
+from wave_lang._codegen.passes.waves import merge_waves
+from wave_lang._codegen.pipeline import Pass
+
+
+def cpu_passes(machine: Machine) -> list[Pass]:
+    return [
+        ("simplify", simplify),
+        ("restore_order", restore_order),
+        ("merge_waves", merge_waves),
+        ("hoist_invariants", hoist_invariants),
+        ("sum_thin_products", sum_thin_products),
+        ("choose_lanes", partial(choose_lanes, machine=machine)),
+        ("pack_operands", partial(pack_operands, machine=machine)),
+        ("hoist_packs", hoist_invariants),
+        ("coarsen", partial(coarsen, machine=machine)),
+    ]
