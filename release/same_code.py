@@ -1,7 +1,7 @@
 """Shows that a refactoring leaves the generated code as it was.
 
 Run it before the change, which fills FOLDER, and again afterwards, which compares with that. It
-covers the MLIR of each library kernel for each target, and the VMFBs of a few small models.
+covers the MLIR of each library kernel for each target, and the machine code of a few small models.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import difflib
 import hashlib
 import re
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
@@ -82,8 +83,11 @@ def model_code(name, targets):
     model, x = models()[name]
     exported = aot.export(model.eval(), args=(x,), dynamic_shapes=({0: torch.export.Dim.AUTO},))
     for target in (x for x in targets if x in ("x86-64-v3", "gfx942", "sm_90")):
-        data = exported.compile(None, verify=False, **choice_of(target)).map_memory()
-        yield f"{name} {target}", hashlib.sha256(data).hexdigest()
+        with tempfile.TemporaryDirectory() as folder:
+            exported.session.set_flags(f"--iree-hal-dump-executable-binaries-to={folder}")
+            exported.compile(None, verify=False, **choice_of(target))
+            digests = (hashlib.sha256(x.read_bytes()).hexdigest() for x in Path(folder).iterdir())
+            yield f"{name} {target}", "\n".join(sorted(digests))
 
 
 def main():
