@@ -79,9 +79,16 @@ def models():
     }
 
 
-def model_code(name, targets):
-    model, x = models()[name]
-    exported = aot.export(model.eval(), args=(x,), dynamic_shapes=({0: torch.export.Dim.AUTO},))
+def model_code(_, targets):
+    """Always of all, as their kernels are numbered from one count."""
+    for name, (model, x) in models().items():
+        shapes = ({0: torch.export.Dim.AUTO},)
+        yield from machine_code(
+            name, aot.export(model.eval(), args=(x,), dynamic_shapes=shapes), targets
+        )
+
+
+def machine_code(name, exported, targets):
     for target in (x for x in targets if x in ("x86-64-v3", "gfx942", "sm_90")):
         with tempfile.TemporaryDirectory() as folder:
             exported.session.set_flags(f"--iree-hal-dump-executable-binaries-to={folder}")
@@ -98,7 +105,9 @@ def main():
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     counts = dict.fromkeys(["recorded", "the same", "changed"], 0)
-    for name in (x for x in [*CASES, *models()] if any(word in x for word in options.only)):
+    for name in (
+        x for x in [*CASES, "model of each kind"] if any(word in x for word in options.only)
+    ):
         torch.manual_seed(0)
         for label, text in (kernel_code if name in CASES else model_code)(name, options.targets):
             if not (path := options.folder / f"{label}.txt").exists():
