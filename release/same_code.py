@@ -91,7 +91,8 @@ def model_code(_, targets):
 def machine_code(name, exported, targets):
     for target in (x for x in targets if x in ("x86-64-v3", "gfx942", "sm_90")):
         with tempfile.TemporaryDirectory() as folder:
-            exported.session.set_flags(f"--iree-hal-dump-executable-binaries-to={folder}")
+            dump = f"--iree-hal-dump-executable-binaries-to={folder}"
+            exported.session.set_flags(dump, "--iree-hal-executable-debug-level=0")  # has paths
             exported.compile(None, verify=False, **choice_of(target))
             digests = (hashlib.sha256(x.read_bytes()).hexdigest() for x in Path(folder).iterdir())
             yield f"{name} {target}", "\n".join(sorted(digests))
