@@ -5,12 +5,15 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import sympy
 import torch
 
 from wave_lang.errors import ExportError
+
+if TYPE_CHECKING:
+    from iree.compiler import ir
 
 Shape = tuple[int | None, ...]
 
@@ -52,7 +55,7 @@ def element_of(dtype: torch.dtype) -> str:
     return _signed(dtype).lstrip("su")
 
 
-def shape_of(sizes: Sequence[Any]) -> Shape:
+def shape_of(sizes: Sequence[int | torch.SymInt]) -> Shape:
     """None for each size that is not known until run time."""
     known = (x.node.expr if isinstance(x, torch.SymInt) else x for x in sizes)
     return tuple(int(x) if isinstance(x, int | sympy.Integer) else None for x in known)
@@ -70,6 +73,11 @@ class TorchType:
     text: str
 
     @staticmethod
+    def of(value: ir.Value) -> TorchType:
+        """IREE's bindings have no classes for this dialect's types, so they are read from text."""
+        return TorchType(str(value.type))
+
+    @staticmethod
     def tensor(shape: Sequence[int | None], dtype: torch.dtype) -> TorchType:
         sizes = ",".join("?" if size is None else str(size) for size in shape)
         return TorchType(f"!torch.vtensor<[{sizes}],{_signed(dtype)}>")
@@ -77,6 +85,16 @@ class TorchType:
     @property
     def _parts(self) -> re.Match[str] | None:
         return re.fullmatch(r"!torch\.vtensor<\[(.*)\],\s*(.*)>", self.text)
+
+    @property
+    def is_torch(self) -> bool:
+        """False for the builtin type of a value that has been converted."""
+        return self.text.startswith("!torch")
+
+    @property
+    def is_tensor(self) -> bool:
+        """Of any rank, even an unknown one."""
+        return self.text.startswith("!torch.vtensor")
 
     @property
     def shape(self) -> Shape | None:

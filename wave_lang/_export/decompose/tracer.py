@@ -83,7 +83,7 @@ class Region:
         return self.captured[outer] if isinstance(outer, Node) else outer
 
 
-class Tracer(_pytorch.TorchDispatchMode):  # type: ignore[misc]
+class Tracer(_pytorch.TorchDispatchMode):
     """`expand` gives an operator's results by calling others, or NotImplemented for a basic one."""
 
     def __init__(self, region: Region, expand: Expansion, subject: str = "") -> None:
