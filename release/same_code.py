@@ -27,6 +27,7 @@ from template_cases import CASES, OURS, Library
 CPUS = ["x86-64-v2", "x86-64-v3", "x86-64-v4", "aarch64"]
 GPUS = ["gfx942", "gfx950", "gfx1201", "sm_80", "sm_86", "sm_89", "sm_90", "sm_90a", "sm_120"]
 TARGETS = [*CPUS, *GPUS, "vulkan"]
+WITHOUT_PATHS = ["--iree-hal-executable-debug-level=0", "--iree-llvmcpu-debug-symbols=false"]
 
 
 def choice_of(target):
@@ -92,7 +93,7 @@ def machine_code(name, exported, targets):
     for target in (x for x in targets if x in ("x86-64-v3", "gfx942", "sm_90")):
         with tempfile.TemporaryDirectory() as folder:
             dump = f"--iree-hal-dump-executable-binaries-to={folder}"
-            exported.session.set_flags(dump, "--iree-hal-executable-debug-level=0")  # has paths
+            exported.session.set_flags(dump, *WITHOUT_PATHS)
             exported.compile(None, verify=False, **choice_of(target))
             digests = (hashlib.sha256(x.read_bytes()).hexdigest() for x in Path(folder).iterdir())
             yield f"{name} {target}", "\n".join(sorted(digests))
