@@ -45,6 +45,7 @@ def dots_of(cpu: str, features: frozenset[str]) -> tuple[Dot, ...]:
 
 def accumulate(code: Code, dot: Dot, total: Value, first: Value, second: Value) -> Value:
     operands = [total, code.splat(first, total.lanes), code.splat(second, total.lanes)]
+    code.requirements.use(dot.feature)
     kind = "v" if total.lanes == 16 else "x"
     text = (
         f'llvm.inline_asm "{dot.mnemonic} $3, $2, $0 # needs {dot.feature}", '

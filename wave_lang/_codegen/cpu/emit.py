@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from torch.fx import Node
 
 from wave_lang._codegen.cpu.access import Point
-from wave_lang._codegen.cpu.fusion import Loop, Stage, Step, schedule
+from wave_lang._codegen.cpu.fusion import Loop, Stage, Step, schedule, stages_in
 from wave_lang._codegen.cpu.loop_nests import Nest, TransposingNest
 from wave_lang._codegen.cpu.machine import Machine
 from wave_lang._codegen.cpu.microkernel import MultiplyingNest
@@ -63,7 +63,11 @@ def emit(kernel: Kernel, machine: Machine, name: str, with_locations: bool = Fal
     text = executable.source(symbol, layout, code.lines, executable.translation())
     cycles = _cycles(kernel, workgroups)
     workgroups *= machine.ids_per_claim
-    return Executable(symbol, text, kernel, words, workgroups, cycles, scratch.bytes)
+    described = (_describe(kernel, x) for x in stages_in(plan.steps) if x.nodes or x.updates)
+    stages = "".join(f"{line}\n" for line in described)
+    return Executable(
+        symbol, text, kernel, words, workgroups, cycles, scratch.bytes, code.requirements, stages
+    )
 
 
 def _allocate(code: Code, buffer: Buffer) -> MemRef:

@@ -16,7 +16,8 @@ from wave_lang._codegen.passes.waves import merge_waves
 from wave_lang._codegen.pipeline import Pass
 
 
-def cpu_passes(machine: Machine) -> list[Pass]:
+def passes_before_coarsening(machine: Machine) -> list[Pass]:
+    """They keep the author's tiles, so the tuner can see which of those are free to change."""
     return [
         ("simplify", simplify),
         ("restore_order", restore_order),
@@ -26,5 +27,8 @@ def cpu_passes(machine: Machine) -> list[Pass]:
         ("choose_lanes", partial(choose_lanes, machine=machine)),
         ("pack_operands", partial(pack_operands, machine=machine)),
         ("hoist_packs", hoist_invariants),
-        ("coarsen", partial(coarsen, machine=machine)),
     ]
+
+
+def cpu_passes(machine: Machine) -> list[Pass]:
+    return [*passes_before_coarsening(machine), ("coarsen", partial(coarsen, machine=machine))]

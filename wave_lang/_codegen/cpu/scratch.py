@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from wave_lang._codegen.cpu.fusion import Loop, Schedule, Stage, Step, holder, stored_lane
+from wave_lang._codegen.cpu.fusion import Loop, Schedule, Stage, Step, holder, schedule, stored_lane
 from wave_lang._codegen.cpu.layout import panel_address
 from wave_lang._codegen.cpu.machine import Machine
 from wave_lang._codegen.passes.liveness import Request, allocate
@@ -16,6 +16,7 @@ from wave_lang._ir import dtypes, index, ops
 from wave_lang._ir.dtypes import DataType
 from wave_lang._ir.graph import op_of, type_of
 from wave_lang._ir.index import Expr
+from wave_lang._ir.kernel import Kernel
 from wave_lang._ir.types import Dims, Panels
 
 _LINE = 16  # elements of 32 bits in a cache line
@@ -55,6 +56,11 @@ class Place:
             if dim != self.lane:
                 address = address * size + position
         return address * self.width + at.get(self.lane or "", index.ZERO) + self.offset
+
+
+def scratch_bytes_of(kernel: Kernel, machine: Machine) -> int:
+    """What one thread would need for the kernel's tiles."""
+    return Scratch(schedule(kernel), machine).bytes
 
 
 class Scratch:

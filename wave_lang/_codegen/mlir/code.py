@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import reduce
 
+from wave_lang._codegen.mlir.requirements import ALIGNMENT, Requirements
 from wave_lang._ir import index
 from wave_lang._ir.index import Atom, Expr, Var
 from wave_lang._location import Location
@@ -96,6 +97,7 @@ class Code:
         self._numbers = itertools.count()
         self.variables: dict[str, Value] = {}
         """The values of the variables in index expressions."""
+        self.requirements = Requirements()
 
     @property
     def depth(self) -> int:
@@ -304,9 +306,9 @@ class Code:
 
     def scratch(self, element: str, size: int) -> MemRef:
         kind = f"memref<{size}x{element}, #iree_codegen.workgroup_local>"
-        return MemRef(
-            self.fixed(f"memref.alloc() alignment = 64 : {kind}", element).name, element, kind
-        )
+        self.requirements.allocate(size, int(element[1:]))
+        memory = self.fixed(f"memref.alloc() alignment = {ALIGNMENT} : {kind}", element)
+        return MemRef(memory.name, element, kind)
 
     def fixed(self, text: str, element: str, lanes: int = 0) -> Value:
         value = Value(self._fresh(), element, lanes, self.depth)

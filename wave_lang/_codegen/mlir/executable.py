@@ -8,16 +8,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from wave_lang._codegen.mlir import arithmetic
 from wave_lang._codegen.mlir.code import Code, MemRef, Value
+from wave_lang._codegen.mlir.requirements import Requirements, read_requirements
 from wave_lang._ir import dtypes, index
 from wave_lang._ir.index import Expr
 from wave_lang._ir.kernel import Kernel, workgroup_id
 from wave_lang._ir.types import Scalar
 
 HOST_MARK = "// The host's side"
+_COUNT_ARGUMENTS = "%device: !hal.device, %workgroups: index"
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,35 @@ class Executable:
     cycles: Expr = index.ZERO
     """On a CPU, a rough cost, to tell whether threads are worth waking."""
     scratch_bytes: int = 0
+    """On a CPU, what one thread's tiles take."""
+    requirements: Requirements = field(default_factory=Requirements)
+    stages: str = ""
+    """On a CPU, a line for each loop nest."""
+
+    def overridden(self, text: str | None) -> Executable:
+        """With the user's edited text in place of ours, if there is one."""
+        if not text:
+            return self
+        text = without_host(text)
+        return replace(self, text=text, requirements=read_requirements(text))
+
+    def configured(self, variant: str, target: str) -> str:
+        """A CPU's text, as IREE would have it just before translation for that target."""
+        members = self.text.removeprefix(_header(self.symbol)).removesuffix("}\n")
+        return f"""hal.executable private @{self.symbol} {{
+hal.executable.variant public @{variant} target({target}) {{
+{members}iree_codegen.dispatch_config @{self.symbol} {{
+^bb0({_COUNT_ARGUMENTS}):
+  %one = arith.constant 1 : index
+  iree_codegen.yield %workgroups, %one, %one : index, index, index
+}}
+}}
+}}
+"""
+
+
+def _header(symbol: str) -> str:
+    return f"hal.executable.source public @{symbol} {{\n"
 
 
 def without_host(text: str) -> str:
@@ -124,9 +155,8 @@ def source(
     %rows = arith.ceildivui %workgroups, %widest : index
     hal.return %columns, %rows, %one : index, index, index"""
     body = "\n      ".join(lines)
-    return f"""hal.executable.source public @{symbol} {{
-  hal.executable.export public @{symbol} ordinal(0) {layout}
-      count(%device: !hal.device, %workgroups: index) -> (index, index, index) {{
+    return f"""{_header(symbol)}  hal.executable.export public @{symbol} ordinal(0) {layout}
+      count({_COUNT_ARGUMENTS}) -> (index, index, index) {{
     %one = arith.constant 1 : index
     {count}
   }}

@@ -1,0 +1,36 @@
+"""What a CPU executable asks of the machine that runs it."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+ALIGNMENT = 64
+"""Of each allocation in a worker's local memory."""
+
+_FEATURE = re.compile(r'\$0 # needs (\w+)"')
+_ALLOCATION = re.compile(
+    r"memref\.alloc\(\).*memref<(\d+)x[a-z]+(\d+), #iree_codegen\.workgroup_local>"
+)
+
+
+@dataclass
+class Requirements:
+    features: frozenset[str] = frozenset()
+    """CPU features beyond those of the level that it is compiled for, as Linux names them."""
+    local_memory_bytes: int = 0
+    """What IREE's runtime must reserve on each worker, with room for alignment."""
+
+    def allocate(self, elements: int, bits: int) -> None:
+        self.local_memory_bytes += elements * bits // 8 + ALIGNMENT
+
+    def use(self, feature: str) -> None:
+        self.features |= {feature}
+
+
+def read_requirements(text: str) -> Requirements:
+    """Only for text that a user has supplied. Generated code has `Executable.requirements`."""
+    found = Requirements(frozenset(_FEATURE.findall(text)))
+    for elements, bits in _ALLOCATION.findall(text):
+        found.allocate(int(elements), int(bits))
+    return found
