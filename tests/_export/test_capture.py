@@ -271,7 +271,7 @@ def test_a_failure_names_the_models_line_or_the_lack_of_memory(monkeypatch):
             Holder(lambda m, x: m.w + x, w=torch.ones(1).expand(2**60)), args=(torch.ones(1),)
         )
     exported = aot.export(nn.ReLU(), args=(torch.ones(2),))
-    monkeypatch.setattr("wave_lang._export.compile.vmfb.lower", lambda *_, **__: {}["key"])
+    monkeypatch.setattr("wave_lang._export.pipeline.plan", lambda *_, **__: {}["key"])
     with pytest.raises(CompileError, match=r"(?s)cannot be compiled.*KeyError.*Fix"):
         exported.compile(None)
 

@@ -176,7 +176,7 @@ def test_files_that_cannot_be_loaded(block, tmp_path):
         with pytest.raises(LoadError, match="truncated, damaged or not a VMFB"):
             aot.load(damaged)
     with pytest.raises(LoadError, match="has format 9"):
-        aot.load(edited(data, b'{"format": 1', b'{"format": 9'))
+        aot.load(edited(data, b'{"format": 4', b'{"format": 9'))
     with pytest.raises(FileNotFoundError):
         aot.load(tmp_path / "absent.vmfb")
 

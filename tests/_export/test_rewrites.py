@@ -11,23 +11,29 @@ from torch.export import Dim
 from torch.fx import Interpreter
 
 from wave_lang import aot
-from wave_lang._export.fuse.model import rewrite_model
-from wave_lang._torch.operator import operator_named
+from wave_lang._export.fuse.model import decomposed, rewrite_model
+from wave_lang._torch.implementations import implementation_of
+from wave_lang._torch.operator import KernelOperator
 
 sdpa = F.scaled_dot_product_attention
 ANY = Dim.DYNAMIC
 FREE = {"reshape", "clone", "alias", "unsqueeze", "sym_size", "prepare"}
 
 
-class WithPlainBodies(Interpreter):
+class WithReferences(Interpreter):
     def call_function(self, target, args, kwargs):
-        operator = operator_named(str(target))
+        operator = implementation_of(target, KernelOperator)
         return (operator.reference if operator else target)(*args, **kwargs)
 
 
 def rewritten(model, args, shapes=None):
-    program = torch.export.export(model, args, dynamic_shapes=shapes and (shapes,))
-    return rewrite_model(program, aot.current_aot_decompositions())
+    return fused(torch.export.export(model, args, dynamic_shapes=shapes and (shapes,)))
+
+
+def fused(program):
+    program = decomposed(program, aot.current_aot_decompositions())
+    rewrite_model(program)
+    return program
 
 
 def work_of(program):
@@ -48,7 +54,7 @@ def check(model, args, expected, tolerance=1e-4, shapes=None, others=()):
     loaded = aot.load(aot.export(program).compile(None).map_memory())
     for given in (args, *others):
         close(loaded(*given), model(*given), tolerance)
-    plain = WithPlainBodies(program.module(check_guards=False)).run(*args)
+    plain = WithReferences(program.module(check_guards=False)).run(*args)
     close(plain, model(*args), tolerance)
 
 
@@ -293,7 +299,7 @@ def assign(kept, places, x):
 def test_a_cache_is_updated_in_place(write, is_in_place):
     model, args = Cache(write), (torch.tensor([4, -2]), torch.randn(2, 2, 20))
     program = torch.export.export(model, args, dynamic_shapes=({0: ANY}, {1: ANY}))
-    found = work_of(rewrite_model(program, aot.current_aot_decompositions()))
+    found = work_of(fused(program))
     assert ("UPDATE" in found) == is_in_place
     loaded = aot.load(aot.export(program).compile(None).map_memory())
     for given in (args, (torch.tensor([0, 8, 4]), torch.randn(2, 3, 20))):

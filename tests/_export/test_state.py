@@ -218,7 +218,7 @@ def test_everything_is_freed():
     model, x = nn.Linear(64, 64), torch.ones(2, 64)
     exported = aot.export(model, args=(x,))
     loaded = aot.load(exported.compile(None).map_memory())
-    copies = exported._module.weights.data.values()
+    copies = exported._export.module.weights.data.values()
     watched = [weakref.ref(y) for y in (model.weight, x, loaded(x), loaded, *copies)]
     del model, x, exported, loaded, copies
     gc.collect()

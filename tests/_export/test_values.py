@@ -212,12 +212,12 @@ def test_a_cache_is_updated_in_place(update):
 
 
 def largest_allocation(exported):
+    from wave_lang._export import pipeline
     from wave_lang._export.compile import target as _target
-    from wave_lang._export.compile import vmfb
     from wave_lang._jit.iree_compile import vmfb_of
 
-    module, target = exported._module.clone(), _target.choose()
-    vmfb.lower(module, target, library_too=True)
+    module, target = exported._export.module.clone(), _target.choose()
+    pipeline.plan(module, target, library_too=True)
     text = vmfb_of(module.text(), [*target.flags, "--compile-to=stream"], "the model").decode()
     body = text[text.index("@main$async(") :]
     return max(map(int, re.findall(r"stream\.resource\.alloca.*\{%c(\d+)", body)))

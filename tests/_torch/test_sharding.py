@@ -10,7 +10,8 @@ from helpers import ROOT, K, M, N, attention, close, gemm, gemm_tiling, product
 
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
-from wave_lang._torch.operator import operator_named
+from wave_lang._torch.implementations import implementation_of
+from wave_lang._torch.operator import KernelOperator
 from wave_lang.errors import ConstraintError
 from wave_lang.kernel.wave.nn import functional as W
 
@@ -18,7 +19,7 @@ A, B, C = (tkl.Memory[*dims, tkl.f32] for dims in ((M, K), (N, K), (M, N)))
 
 
 def splits(kernel, **shapes):
-    found = operator_named(str(tkw.torch_op(kernel))).splits(shapes)
+    found = implementation_of(tkw.torch_op(kernel), KernelOperator).splits(shapes)
     return " ".join(f"{dim}:{share.name}" for dim, x in found.items() for share in x.values())
 
 

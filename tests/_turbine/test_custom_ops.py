@@ -175,7 +175,7 @@ def test_a_launchable_and_its_file_cache(tmp_path, monkeypatch):
     for step in (1, 2):
         source = str(aot.export(Function(lambda x, n=step: x.flip(0) + n), args=(x,)).mlir_module)
         same(Launchable.jit_compile(source, file_cache_dir=tmp_path)(x), x.flip(0) + step)
-    monkeypatch.setitem(sys.modules, "wave_lang._export.compile.vmfb", None)
+    monkeypatch.setitem(sys.modules, "wave_lang._export.pipeline", None)
     cached = Launchable.from_file_cache_only(tmp_path)
     same(cached(x), x.flip(0) + 2)
     with pytest.raises(ArgumentError, match="shape dimension 0 mismatch"):

@@ -15,10 +15,10 @@ from wave_lang import aot
 from wave_lang._cli import profile
 from wave_lang._cli.inspect import dynamic_sizes
 from wave_lang._cli.progress import step
-from wave_lang._pytorch import pytree
 from wave_lang._runtime import vm
 from wave_lang._runtime.model import open_vmfb
 from wave_lang._runtime.signature import LAYERS, Leaf, Signature, dtype_of
+from wave_lang._runtime.trees import loaded_tree
 from wave_lang.errors import OptionError
 
 
@@ -67,7 +67,7 @@ def run(options: argparse.Namespace) -> None:
     leaves = [_argument(leaf, symbols) for leaf in signature.inputs]
     with step("Loading"):
         function = aot.load(options.file, parameters=options.parameters).functions[name]
-    args, kwargs = pytree.treespec_loads(signature.input_tree).unflatten(leaves)
+    args, kwargs = loaded_tree(signature.input_tree).unflatten(leaves)
     times = []
     with step(f"Running {options.runs} times"):
         function(*args, **kwargs)

@@ -13,7 +13,7 @@ from wave_lang._cli import sources
 from wave_lang._cli.progress import step
 from wave_lang._export.compile import target as _target
 from wave_lang._files import is_stream, replacing
-from wave_lang._runtime.parameters.archive import _externalize
+from wave_lang._runtime.parameters.traits import externalize
 from wave_lang.errors import OptionError
 
 
@@ -39,7 +39,7 @@ def run(options: argparse.Namespace) -> None:
         state = model.state_dict if is_file else model.state_dict(keep_vars=True)
         tensors = list(state.items())
         if weights:
-            _externalize(tensors, "")
+            externalize(tensors, "")
         with step("Exporting"):
             exported = aot.export(model if is_file else sources.from_pretrained(model))
         with step("Compiling"):

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wave_lang._export.types import SIGNED
 from wave_lang._files import scratch_folder
 from wave_lang._runtime import vm
+from wave_lang._runtime.element_types import SIGNED
 from wave_lang._runtime.parameters.binding import snapshot_of
 from wave_lang._runtime.signature import Signature
 from wave_lang.aot import ParameterArchiveBuilder

@@ -2,12 +2,30 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
 from wave_lang.errors import OptionError
+
+
+class ImportPhase(enum.IntEnum):
+    TORCH_IR = 0
+    CUSTOM_OP_EXPANSION = 1
+    IMPORT = 1
+    IREE_INTERNAL = 2
+    FULL = 2
+
+    @staticmethod
+    def parse(spec: ImportPhase | str | None) -> ImportPhase:
+        if spec is None or isinstance(spec, ImportPhase):
+            return ImportPhase.IMPORT if spec is None else spec
+        name, known = str(spec).upper().replace("-", "_"), ImportPhase.__members__
+        if name not in known:
+            raise OptionError(f"import_to is {spec!r}", f"choose one of {', '.join(known).lower()}")
+        return known[name]
 
 
 @dataclass

@@ -16,16 +16,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wave_lang._pytorch import pytree
 from wave_lang._runtime.overlap import repeats_elements, share_elements
-from wave_lang._runtime.trees import NAMED_TUPLE, by_fields
+from wave_lang._runtime.trees import NAMED_TUPLE, by_fields, loaded_tree
 from wave_lang.errors import ArgumentError, LoadError
 
 LAYERS = "wave_lang.layers"
 """An optional reflection attribute: by each kernel's symbol, the layer of each of its uses."""
 ATTRIBUTE = "wave_lang.signature"
 FORMAT_VERSION = 4
-_SINCE = {"gpu": 2, "driver": 2, "weights": 3, "has_state": 3}
 _INTEGER_BITS = {"index": 63, "i64": 63, "i32": 31}
 
 Leaf = dict[str, Any]
@@ -56,18 +54,14 @@ class Signature:
         returned = (leaf for leaf in self.outputs if "value" not in leaf)
         return [dtype_of(leaf) if "dtype" in leaf else None for leaf in returned]
 
-    def dumps(self, is_alone: bool) -> str:
-        """In the earliest format that can say it all, which earlier releases may then read."""
-        leaves = [*self.inputs, *self.outputs]
-        is_plain = not any("scalar" in leaf or "is_updated" in leaf for leaf in leaves)
-        is_simple = is_alone and is_plain and not self.weights and not self.has_state
-        version = 3 if not is_simple else 2 if self.gpu else 1
-        version = 4 if NAMED_TUPLE in self.input_tree + self.output_tree else version
-        fields = {key: x for key, x in asdict(self).items() if _SINCE.get(key, 1) <= version}
-        return json.dumps({"format": version} | fields | {"format": version})
+    def dumps(self) -> str:
+        """In the newest format, whose number comes first."""
+        fields = asdict(self) | {"format": FORMAT_VERSION}
+        return json.dumps({"format": fields.pop("format"), **fields})
 
 
 def parse(text: str, what: str) -> Signature:
+    """An earlier format lacks some fields, whose defaults are right for it."""
     try:
         fields = json.loads(text)
         version = fields["format"]
@@ -87,8 +81,8 @@ class Caller:
     def __init__(self, signature: Signature, what: str) -> None:
         self.signature = signature
         try:
-            self._inputs = pytree.treespec_loads(signature.input_tree)
-            self._outputs = pytree.treespec_loads(signature.output_tree)
+            self._inputs = loaded_tree(signature.input_tree)
+            self._outputs = loaded_tree(signature.output_tree)
         except (NotImplementedError, KeyError, ImportError) as error:
             raise LoadError(
                 f"{what} takes or returns a type that is not known here: {error}",

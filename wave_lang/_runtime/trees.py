@@ -5,17 +5,20 @@ from __future__ import annotations
 import collections
 import functools
 import sys
+import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from wave_lang import _pytorch
 from wave_lang._pytorch import pytree
 from wave_lang.errors import ExportError
 
 NAMED_TUPLE = "wave_lang.named_tuple"
 """A kind of node. Its context is its class's module and name, or blanks, and then its fields."""
+_REGISTERING = threading.Lock()
 
 
 @dataclass
@@ -44,12 +47,19 @@ def _rebuilt(values: Iterable[Any], context: Sequence[str]) -> Any:
     )
 
 
-pytree._private_register_pytree_node(
-    _Named, lambda x: (x.values, x.context), _rebuilt, serialized_type_name=NAMED_TUPLE
-)
+@functools.cache
+def _register_named() -> None:
+    _pytorch.private_register_pytree_node(
+        _Named, lambda x: (x.values, x.context), _rebuilt, serialized_type_name=NAMED_TUPLE
+    )
 
 
-def _storable(tree: Any, keeps_class: bool) -> Any:
+def _require_named() -> None:
+    with _REGISTERING:
+        _register_named()
+
+
+def _storable(tree: _pytorch.TreeSpec, keeps_class: bool) -> _pytorch.TreeSpec:
     if tree.is_leaf():
         return tree
     kind, context = tree.type, tree.context
@@ -60,7 +70,8 @@ def _storable(tree: Any, keeps_class: bool) -> Any:
     return pytree.TreeSpec(kind, context, [_storable(x, keeps_class) for x in tree.children()])
 
 
-def stored_trees(inputs: Any, outputs: Any) -> tuple[str, str]:
+def stored_trees(inputs: _pytorch.TreeSpec, outputs: _pytorch.TreeSpec) -> tuple[str, str]:
+    _require_named()
     try:
         return (
             pytree.treespec_dumps(_storable(inputs, keeps_class=False)),
@@ -71,6 +82,11 @@ def stored_trees(inputs: Any, outputs: Any) -> tuple[str, str]:
             f"the structure of the model's arguments or results cannot be stored: {error}",
             "use tuples, lists and dicts, or register the type with a serialized_type_name",
         ) from None
+
+
+def loaded_tree(text: str) -> _pytorch.TreeSpec:
+    _require_named()
+    return pytree.treespec_loads(text)
 
 
 def by_fields(value: Any) -> Any:

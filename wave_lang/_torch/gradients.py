@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,27 +14,19 @@ from wave_lang._codegen.interpreter.grid import interpret
 from wave_lang._ir import dtypes, ops
 from wave_lang._ir.graph import location_of, op_of, operands_of, type_of, walk
 from wave_lang._ir.kernel import Kernel
-from wave_lang._ir.types import Buffer
+from wave_lang._torch.implementations import attach
+from wave_lang._torch.pure import NAMESPACE, PureOperator, declared_inputs, floats
 from wave_lang.errors import KernelWarning, SignatureError, UnsupportedError
 
-if TYPE_CHECKING:
-    from wave_lang._torch.operator import KernelOperator
-
-Backward = Callable[[dict[str, Any], Collection[str]], Mapping[str, Tensor]]
-"""From the inputs, results and `grad_` results by name, to the `grad_` inputs that are wanted."""
 _WIDE = (dtypes.f16, dtypes.bf16, dtypes.f32, dtypes.f64)
 
 
-def floats(parameters: Sequence[Any]) -> list[Buffer]:
-    return [p for p in parameters if isinstance(p, Buffer) and dtypes.is_float(p.dtype)]
-
-
-def _cure(operator: KernelOperator, wanted: Collection[str]) -> str:
+def _cure(operator: PureOperator, wanted: Collection[str]) -> str:
     given = ", ".join(f"grad_{p.name}" for p in floats(operator.results))
     return f"pass torch_op a backward= kernel that reads {given} and writes {', '.join(wanted)}"
 
 
-def register(operator: KernelOperator, custom: Any) -> None:
+def register(operator: PureOperator, derived: Callable[[], Derived]) -> None:
     def keep(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         results = output if isinstance(output, tuple) else [output] * len(operator.results)
         known = dict(zip((p.name for p in operator.results), results, strict=True))
@@ -50,7 +42,7 @@ def register(operator: KernelOperator, custom: Any) -> None:
         known |= {f"grad_{p.name}": x for p, x in zip(operator.results, gradients, strict=True)}
         names = [f"grad_{p.name}" for p in operator.inputs]
         wanted = [x for x, needs in zip(names, ctx.needs_input_grad, strict=False) if needs]
-        found = (operator.backward or operator.derived.backward)(known, wanted)
+        found = (operator.backward or derived().backward)(known, wanted)
         if missing := [name for name in wanted if name not in found]:
             raise UnsupportedError(
                 f"no backward kernel of {operator.definition.name} writes {missing[0]}",
@@ -59,10 +51,10 @@ def register(operator: KernelOperator, custom: Any) -> None:
             )
         return tuple(found[name] if name in wanted else None for name in names)
 
-    custom.register_autograd(backward, setup_context=keep)
+    torch.library.register_autograd(operator.overload, backward, setup_context=keep)
 
 
-def use_kernels(operator: KernelOperator, steps: Sequence[KernelOperator]) -> None:
+def use_kernels(operator: PureOperator, steps: Sequence[PureOperator]) -> None:
     """A step's parameters are matched by name with the operator's, and with earlier results."""
     own = {p.name: p for p in (*operator.inputs, *operator.results)}
     known = own | {f"grad_{p.name}": p for p in operator.results}
@@ -106,17 +98,18 @@ def use_kernels(operator: KernelOperator, steps: Sequence[KernelOperator]) -> No
 class Derived:
     """An operator from the inputs and the results' gradients to those of the inputs."""
 
-    def __init__(self, operator: KernelOperator, namespace: str, inputs: str) -> None:
+    def __init__(self, operator: PureOperator) -> None:
         self.operator = operator
         self.given, self.found = floats(operator.results), floats(operator.inputs)
+        inputs = declared_inputs(operator.inputs, mutated=())
         more = [f"Tensor gradient{i}_" for i in range(len(self.given))]
         schema = f"({', '.join([inputs, *more])}) -> ({', '.join(['Tensor'] * len(self.found))})"
         name = f"{operator.name}_backward"
         custom = torch.library.custom_op(
-            f"{namespace}::{name}", self._run, mutates_args=(), schema=schema
+            f"{NAMESPACE}::{name}", self._run, mutates_args=(), schema=schema
         )
         custom.register_fake(self._empty)
-        self.overload = getattr(getattr(torch.ops, namespace), name).default
+        self.overload = attach(NAMESPACE, name, self)
 
     def backward(self, known: dict[str, Any], wanted: Collection[str]) -> dict[str, Tensor]:
         names = [*(p.name for p in self.operator.inputs), *(f"grad_{p.name}" for p in self.given)]

@@ -1,39 +1,37 @@
-"""Work on weights alone, as an operator that export runs once and not in every call."""
+"""Weight prepacking: work on weights alone, as an operator that export runs once."""
 
 from __future__ import annotations
+
+import itertools
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from wave_lang._torch.implementations import attach
+
 _NAMESPACE = "wave_weights"
 _LIBRARY = torch.library.Library(_NAMESPACE, "FRAGMENT")
-_BY_CODE: dict[str, Preparation] = {}
-_BY_NAME: dict[str, Preparation] = {}
+_BY_CODE: dict[str, Prepack] = {}
+_numbers = itertools.count()
 
 
-class Preparation:
+class Prepack:
     def __init__(self, graph: GraphModule) -> None:
-        self.graph, self.name = graph, f"prepare_{len(_BY_NAME)}"
+        self.graph, name = graph, f"prepare_{next(_numbers)}"
         count = len(graph.graph.find_nodes(op="placeholder"))
-        _LIBRARY.define(f"{self.name}({', '.join(f'Tensor x{i}' for i in range(count))}) -> Tensor")
-        _LIBRARY.impl(self.name, self.reference, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"{_NAMESPACE}::{self.name}", self.reference, lib=_LIBRARY)
-        self.overload = getattr(getattr(torch.ops, _NAMESPACE), self.name).default
+        _LIBRARY.define(f"{name}({', '.join(f'Tensor x{i}' for i in range(count))}) -> Tensor")
+        _LIBRARY.impl(name, self.reference, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"{_NAMESPACE}::{name}", self.reference, lib=_LIBRARY)
+        self.overload = attach(_NAMESPACE, name, self)
 
     def reference(self, *weights: Tensor) -> Tensor:
-        return self.graph(*weights).contiguous()  # type: ignore[no-any-return]
+        result: Tensor = self.graph(*weights)
+        return result.contiguous()
 
 
-def preparation_for(graph: GraphModule) -> Preparation:
+def prepack_for(graph: GraphModule) -> Prepack:
     """Graphs with the same code share one."""
     if graph.code not in _BY_CODE:
-        found = _BY_CODE[graph.code] = Preparation(graph)
-        _BY_NAME[found.name] = found
+        _BY_CODE[graph.code] = Prepack(graph)
     return _BY_CODE[graph.code]
-
-
-def preparation_named(name: str) -> Preparation | None:
-    """By a name such as `wave_weights.prepare_0`, with any prefix."""
-    _, found, rest = name.partition(f"{_NAMESPACE}.")
-    return _BY_NAME.get(rest.removesuffix(".default")) if found else None

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
-from torch.distributed.tensor.experimental import register_sharding
 
+from wave_lang import _pytorch
 from wave_lang._codegen.passes.splitting import Share
 from wave_lang._ir.types import Buffer, Parameter
 from wave_lang._language.constraints import DeviceConstraint
@@ -70,9 +70,9 @@ def register(operator: KernelOperator) -> None:
             if not symbol or Share.WHOLE not in shares.values()
         ]
 
-    register_sharding(operator.overload)(forward)
+    _pytorch.register_sharding(operator.overload)(forward)
     if operator.backward is None and operator.is_differentiable:
-        register_sharding(operator.derived.overload)(backward)
+        _pytorch.register_sharding(operator.derived.overload)(backward)
 
 
 def split_dims(constraints: Sequence[Any], mesh: Any) -> dict[int, DeviceConstraint]:

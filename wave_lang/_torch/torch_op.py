@@ -13,7 +13,8 @@ from wave_lang._jit.kernel import WaveKernel, definition_of
 from wave_lang._jit.options import named_subs
 from wave_lang._language.symbols import dim_name
 from wave_lang._torch import gradients, transforms
-from wave_lang._torch.operator import LIBRARY, KernelOperator, overload_named, schema_of, unpacked
+from wave_lang._torch.operator import LIBRARY, KernelOperator, overload_named
+from wave_lang._torch.pure import schema_of, unpacked
 
 
 def torch_op(
@@ -47,7 +48,7 @@ def torch_op(
     make_shardable(pure, *steps)
     if split:
         return _with_updates(pure, sharding.over_mesh(pure, mesh, split))
-    return _in_place(pure) if pure.updated else pure.overload  # type: ignore[no-any-return]
+    return _in_place(pure) if pure.updated else pure.overload
 
 
 def make_shardable(*operators: KernelOperator) -> None:

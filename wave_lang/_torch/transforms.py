@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,9 +12,7 @@ from wave_lang import _pytorch
 from wave_lang._codegen.passes.splitting import Share
 from wave_lang._ir import dtypes
 from wave_lang._ir.types import Buffer, Parameter
-
-if TYPE_CHECKING:
-    from wave_lang._torch.operator import KernelOperator
+from wave_lang._torch.pure import PureOperator
 
 _AUTOCAST = ("AutocastCPU", "AutocastCUDA")
 
@@ -59,7 +57,7 @@ def each_in_turn(overload: Any, info: Any, axes: Sequence[int | None], *args: An
     return stacked, (0,) * len(stacked)
 
 
-def batched(operator: KernelOperator, info: Any, axes: Sequence[int | None], *args: Any) -> Any:
+def batched(operator: PureOperator, info: Any, axes: Sequence[int | None], *args: Any) -> Any:
     """In one launch, if the batch can join a dimension that just the batched arguments have."""
     pairs, size = list(zip(args, axes, strict=True)), info.batch_size
     shapes = {

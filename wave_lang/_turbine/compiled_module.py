@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import inspect
 import os
 import re
@@ -12,33 +11,18 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch.export import ExportedProgram
 
-from wave_lang._export.failures import explained
-from wave_lang._export.options import ModuleBuilderOptions
-from wave_lang._export.tensor_traits import DeviceAffinity
+from wave_lang._export.options import ImportPhase, ModuleBuilderOptions
+from wave_lang._runtime.parameters.traits import DeviceAffinity
 from wave_lang._turbine.abstract import GlobalsDef
 from wave_lang._turbine.jittable import jittable as _jittable
 from wave_lang._turbine.traced import TraceError
 from wave_lang.errors import OptionError
 
 if TYPE_CHECKING:
+    from iree.compiler import ir
+
     from wave_lang._export.emit.builder import ModuleBuilder
-
-
-class ImportPhase(enum.IntEnum):
-    TORCH_IR = 0
-    CUSTOM_OP_EXPANSION = 1
-    IMPORT = 1
-    IREE_INTERNAL = 2
-    FULL = 2
-
-    @staticmethod
-    def parse(spec: ImportPhase | str | None) -> ImportPhase:
-        if spec is None or isinstance(spec, ImportPhase):
-            return ImportPhase.IMPORT if spec is None else spec
-        name, known = str(spec).upper().replace("-", "_"), ImportPhase.__members__
-        if name not in known:
-            raise OptionError(f"import_to is {spec!r}", f"choose one of {', '.join(known).lower()}")
-        return known[name]
+    from wave_lang._export.pipeline import Export
 
 
 @dataclass
@@ -48,30 +32,36 @@ class ExportTargetDef:
     target: Any
     arg_device: Mapping[int, DeviceAffinity] | None = field(default=None, kw_only=True)
 
+    @staticmethod
+    def of(member: object) -> ExportTargetDef:
+        return member if isinstance(member, ExportTargetDef) else ExportTargetDef(member)
+
 
 @dataclass
 class _ClassInfo:
     ir_module_name: str
-    all_exports: dict[str, Any]
+    all_exports: dict[str, object]
     options: ModuleBuilderOptions
-    _is_all_public: bool = False
 
 
 @dataclass
 class _Info:
     class_info: _ClassInfo
-    module_builder: ModuleBuilder
-    current_import_phase: ImportPhase = ImportPhase.TORCH_IR
+    export: Export
+
+    @property
+    def module_builder(self) -> ModuleBuilder:
+        return self.export.builder
+
+    @property
+    def current_import_phase(self) -> ImportPhase:
+        return self.export.phase
 
 
-def _target_of(member: Any) -> ExportTargetDef:
-    return member if isinstance(member, ExportTargetDef) else ExportTargetDef(member)
-
-
-def _check_member(name: str, member: Any) -> None:
+def _check_member(name: str, member: object) -> None:
     from wave_lang._turbine.procedure import parameters_of
 
-    target = _target_of(member).target
+    target = ExportTargetDef.of(member).target
     if inspect.isfunction(target):
         parameters_of(name, target)
     elif not isinstance(member, GlobalsDef | _jittable) and not isinstance(target, ExportedProgram):
@@ -108,8 +98,8 @@ class CompiledModule:
     def __init__(
         self,
         *,
-        context: Any = None,
-        module_op: Any = None,
+        context: ir.Context | None = None,
+        module_op: ir.Operation | None = None,
         import_to: ImportPhase | str | None = "import",
     ) -> None:
         if context is not None and module_op is not None:
@@ -120,20 +110,16 @@ class CompiledModule:
         CompiledModule.run_import(self, import_to)
 
     @staticmethod
-    def _of_programs(
-        name: str, programs: Mapping[str, ExportTargetDef], options: ModuleBuilderOptions
-    ) -> CompiledModule:
+    def _around(export: Export, name: str, members: Mapping[str, object]) -> CompiledModule:
         """With no class of its own, which would keep the weights until a collection of cycles."""
         found = CompiledModule.__new__(CompiledModule)
-        with explained("the model cannot be exported"):
-            found.__info = _trace(_ClassInfo(name, dict(programs), options, True), None, None)
-            CompiledModule.run_import(found)
+        found.__info = _Info(_ClassInfo(name, dict(members), export.options), export)
         return found
 
     @staticmethod
     def create_from_dict(
         name: str,
-        dct: Mapping[str, Any],
+        dct: Mapping[str, object],
         *,
         export_name: str | None = None,
         options: ModuleBuilderOptions | None = None,
@@ -143,7 +129,7 @@ class CompiledModule:
     @staticmethod
     def signature_info(
         *, arg_device: Mapping[int, DeviceAffinity] | None = None
-    ) -> Callable[[Callable[..., Any]], ExportTargetDef]:
+    ) -> Callable[[Callable[..., object]], ExportTargetDef]:
         return lambda function: ExportTargetDef(function, arg_device=arg_device)
 
     @staticmethod
@@ -163,31 +149,13 @@ class CompiledModule:
         return CompiledModule.get_info(inst).module_builder
 
     @staticmethod
-    def get_mlir_module(inst: CompiledModule) -> Any:
+    def get_mlir_module(inst: CompiledModule) -> ir.Operation:
         return CompiledModule.get_module_builder(inst).module_op
 
     @staticmethod
     def run_import(inst: CompiledModule, import_to: ImportPhase | str | None = "import") -> None:
         """It never goes back. At `FULL`, kernels are those for the default CPU."""
-        from wave_lang._export.compile import target as _target
-        from wave_lang._export.compile import vmfb
-        from wave_lang._export.emit import lowering
-        from wave_lang._turbine.custom_ops.expansion import expand_custom_ops
-
-        info, phase = CompiledModule.get_info(inst), ImportPhase.parse(import_to)
-        module, evidence = info.module_builder._module, info.module_builder._evidence
-        is_unedited = not evidence.digest or evidence.digest == module.digest()
-        if info.current_import_phase < ImportPhase.IMPORT <= phase:
-            expand_custom_ops(module)
-            lowering.lower_operations(module, only_ours=True)
-        if info.current_import_phase < ImportPhase.FULL <= phase:
-            vmfb.lower(module, _target.choose(), library_too=False)
-            if error := lowering.refusal(module, is_certain=True):
-                raise error
-            module.run_passes("builtin.module(torch-to-iree)")
-        if is_unedited:
-            evidence.digest = module.digest()
-        info.current_import_phase = max(info.current_import_phase, phase)
+        CompiledModule.get_info(inst).export.import_to(ImportPhase.parse(import_to))
 
     @staticmethod
     def expand_custom_ops(inst: CompiledModule) -> None:
@@ -197,34 +165,40 @@ class CompiledModule:
     def run_pass_pipeline(
         inst: CompiledModule, pipeline: str, enable_ir_printing: bool = False
     ) -> None:
-        CompiledModule.get_module_builder(inst)._module.run_passes(pipeline, enable_ir_printing)
+        CompiledModule.get_info(inst).export.module.run_passes(pipeline, enable_ir_printing)
 
     @staticmethod
     def save_mlir(inst: CompiledModule, path: str | os.PathLike[str]) -> None:
-        from wave_lang._export.compile import vmfb
+        from wave_lang._export import pipeline
 
-        vmfb.save_mlir(CompiledModule.get_module_builder(inst)._module, path)
+        pipeline.save_mlir(CompiledModule.get_info(inst).export.module, path)
 
 
-def _trace(info: _ClassInfo, context: Any, module_op: Any) -> _Info:
-    from wave_lang._export.emit.builder import ModuleBuilder
+def _trace(info: _ClassInfo, context: ir.Context | None, module_op: ir.Operation | None) -> _Info:
     from wave_lang._export.mlir.module import Module
+    from wave_lang._export.pipeline import EntryPoint, Export
     from wave_lang._turbine.procedure import Procedures
 
     module = Module.new(info.ir_module_name, context) if module_op is None else Module(module_op)
     members = info.all_exports
     targets = {
-        k: _target_of(x) for k, x in members.items() if not isinstance(x, GlobalsDef | _jittable)
+        k: ExportTargetDef.of(x)
+        for k, x in members.items()
+        if not isinstance(x, GlobalsDef | _jittable)
     }
-    procedures = Procedures(ModuleBuilder(module, info.options), list(targets))
+    procedures = Procedures(Export(module, info.options), list(targets))
     for name, member in members.items():
         if isinstance(member, GlobalsDef):
             procedures.add_globals(name, member)
         elif isinstance(member, _jittable):
             procedures.callables[name] = member
-    programs = {k: x for k, x in targets.items() if isinstance(x.target, ExportedProgram)}
-    procedures.add_programs(programs, info._is_all_public)
+    programs = {
+        name: EntryPoint(x.target, x.arg_device, is_public=not name.startswith("_"))
+        for name, x in targets.items()
+        if isinstance(x.target, ExportedProgram)
+    }
+    procedures.add_programs(programs)
     for name, member in targets.items():
         if name not in programs:
-            procedures.add_function(name, member)
-    return _Info(info, procedures.builder)
+            procedures.add_function(name, member.target, member.arg_device)
+    return _Info(info, procedures.export)

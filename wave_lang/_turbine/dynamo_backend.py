@@ -5,25 +5,28 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from wave_lang import _pytorch, aot
+from wave_lang import _pytorch
 from wave_lang._jit.devices import machine_of
 from wave_lang._pytorch import pytree
+from wave_lang._runtime import model
+from wave_lang._turbine.exporter import export
 
 
-def _compiler(graph: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
+def _compiler(graph: torch.fx.GraphModule, example_inputs: Sequence[object]) -> object:
     """A graph is compiled when it is called, for the sizes that it then has."""
-    models: dict[tuple[object, ...], Callable[..., Any]] = {}
+    models: dict[tuple[object, ...], Callable[..., object]] = {}
 
-    def load(examples: Sequence[Any], target: str) -> Callable[..., Any]:
-        exported = aot.export(graph, args=examples)
-        return aot.load(exported.compile(None, target=target, verify=target == "cpu").map_memory())
+    def load(examples: Sequence[object], target: str) -> Callable[..., object]:
+        exported = export(graph, args=examples)
+        return model.load(
+            exported.compile(None, target=target, verify=target == "cpu").map_memory()
+        )
 
-    def run(*args: Any) -> Any:
+    def run(*args: object) -> object:
         device = next((x.device for x in args if isinstance(x, Tensor)), torch.device("cpu"))
         given = pytree.tree_map_only(Tensor, lambda x: x.detach().cpu(), args)
         key = (
@@ -40,4 +43,5 @@ def _compiler(graph: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Any
     return _pytorch.make_boxed_func(run)
 
 
-backend = _pytorch.aot_autograd(fw_compiler=_compiler)
+def backend(graph: torch.fx.GraphModule, examples: Sequence[object], **settings: object) -> object:
+    return _pytorch.aot_autograd(fw_compiler=_compiler)(graph, examples, **settings)

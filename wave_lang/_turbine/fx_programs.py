@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import inspect
 import json
@@ -17,10 +16,15 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
+from wave_lang import _pytorch
 from wave_lang._export.capture import pt2
 from wave_lang._export.decompose.table import current_aot_decompositions
-from wave_lang._export.tensor_traits import DeviceAffinity, DeviceTensorTrait, ExternalTensorTrait
 from wave_lang._files import replacing
+from wave_lang._runtime.parameters.traits import (
+    DeviceAffinity,
+    DeviceTensorTrait,
+    ExternalTensorTrait,
+)
 from wave_lang._tensors import identity_of
 from wave_lang._turbine.compiled_module import ExportTargetDef
 from wave_lang.errors import LoadError, OptionError
@@ -48,8 +52,7 @@ class FxPrograms:
         with contextlib.ExitStack() as drafts:
             index = drafts.enter_context(replacing(path))
             for name, member in self.programs.items():
-                program = copy.copy(member.target)
-                program._state_dict, program._constants = map(dict, _tables(program).values())
+                program = _pytorch.with_own_tables(member.target)
                 for kind, table in _tables(program).items():
                     for key, tensor in table.items():
                         if not isinstance(tensor, Tensor):
@@ -103,7 +106,7 @@ class FxPrograms:
                 tables[name][kind][key] = tables[other][other_kind][other_key]
             for (name, kind, key), label, fields in index.get("traits", ()):
                 _TRAITS[label](*fields).set(tables[name][kind][key])
-        except (LoadError, OSError):
+        except (LoadError, OSError, _pytorch.MissingName):
             raise
         except pt2.PickledObjects as error:
             raise LoadError(

@@ -84,7 +84,7 @@ class _Flat(torch.nn.Module):
         self.call = function, leaves, tree
         self.originals = [id(x) for x in state]
         for position, tensor in enumerate(state):
-            self._buffers[f"state{position}"] = tensor
+            _pytorch.own_buffers(self)[f"state{position}"] = tensor
 
     def forward(self, *tensors: Tensor) -> Any:
         (function, leaves, tree), rest = self.call, iter(tensors)

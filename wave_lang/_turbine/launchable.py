@@ -217,12 +217,12 @@ def _serialised(source: Any) -> bytes:
 
 def _compile(source: bytes, device: Device) -> bytes:
     from wave_lang._export.compile import target as _target
-    from wave_lang._export.compile import vmfb as _compile
     from wave_lang._export.mlir.building import ir, parse
     from wave_lang._export.mlir.module import Module
+    from wave_lang._export.pipeline import compile_module
 
     module = Module(parse(source, ir.Context(), "the source"))
     with scratch_folder() as folder:
         target = _target.choose(getattr(device._machine, "name", "cpu"))
-        _compile.compile_module(module, target, path := Path(folder, "module.vmfb"))
+        compile_module(module, target, path := Path(folder, "module.vmfb"))
         return path.read_bytes()

@@ -8,19 +8,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.export import ExportedProgram
 
-from wave_lang._export.emit.builder import ModuleBuilder
+from wave_lang._export.emit.builder import GlobalType
 from wave_lang._export.mlir import building, conversion
+from wave_lang._export.mlir.building import ir
 from wave_lang._export.mlir.weights import Global
+from wave_lang._export.pipeline import EntryPoint, Export
 from wave_lang._export.program import Program
 from wave_lang._export.types import TorchType
 from wave_lang._pytorch import pytree
+from wave_lang._runtime.parameters.traits import DeviceAffinity
 from wave_lang._runtime.signature import Leaf, Signature
-from wave_lang._runtime.trees import by_fields, stored_trees
+from wave_lang._runtime.trees import by_fields, loaded_tree, stored_trees
 from wave_lang._turbine import traced as _traced
 from wave_lang._turbine.abstract import (
     SCALARS,
+    Abstract,
     AbstractScalar,
     AbstractTensor,
     GlobalsDef,
@@ -115,15 +118,15 @@ class _Self:
         _write(self.__trees[name], value)
 
 
-class Trace:
+class _Trace:
     """One traced function."""
 
     def __init__(self, owner: Procedures) -> None:
-        self._owner, self._builder = owner, owner.builder
+        self._owner, self._export = owner, owner.export
 
     def constant(self, data: Tensor) -> TracedTensor:
-        known = self._builder._module.weights.global_of(data)
-        value = known.load() if known else conversion.to_native(self._builder._constant(data))
+        known = self._export.module.weights.global_of(data)
+        value = known.load() if known else conversion.to_native(self._export.builder.constant(data))
         return TracedTensor(value, abstractify(data), known)
 
     def call_jittable(
@@ -138,13 +141,16 @@ class Trace:
         args, kwargs = pytree.tree_map_only(TracedTensor, lambda x: x._abstract, (args, kwargs))
         key = function, repr((args, kwargs, dynamic_shapes))
         if key not in self._owner.jitted:
-            known = self._builder._module.weights.globals.values()
+            known = self._export.module.weights.globals.values()
             state = [tensor for tensor, target in known if target.is_mutable]
             captured = capture_call(function, args, kwargs, dynamic_shapes, state)
-            program = self._builder._prepare(captured, function.decomposition_table)
+            program = self._export.prepare(captured, function.decomposition_table)
             name = building.free_name(self._owner.names(), function.function_name)
-            self._owner.jitted[key] = program, self._builder._add_program(program, name, False)
-        return self.call(*self._owner.jitted[key], tensors)
+            self._owner.jitted[key] = (
+                program,
+                self._export.builder.add_program(program, name, False),
+            )
+        return _call(*self._owner.jitted[key], tensors)
 
     def _as_argument(self, x: Any) -> Any:
         """PyTorch gets a traced scalar as a tensor of rank 0."""
@@ -158,30 +164,27 @@ class Trace:
             building.create("flow.tensor.splat", [value], [type_of(abstract)]).result, abstract
         )
 
-    def call(self, program: Program, function: Any, given: Sequence[Any]) -> Any:
-        signature, name = program.signature, function.attributes["sym_name"].value
-        leaves = [leaf for leaf in signature.inputs if "value" not in leaf]
-        operands = []
-        for x, leaf, parameter in zip(
-            given, leaves, building.body_of(function).arguments, strict=True
-        ):
-            kind, what = TorchType(str(parameter.type)), f"argument '{leaf['name']}' of {name}"
-            if leaf.get("is_updated"):
-                raise TraceError(
-                    f"{what} is changed in place", "return the new value, or use a buffer"
-                )
-            if kind.shape is None:
-                value = _traced.scalar(x, kind.element)
-            else:
-                value = _traced.conformed(x, AbstractTensor(*kind.shape, dtype=kind.dtype), what)
-            operands.append(conversion.to_torch(value, parameter.type))
-        results = map(_from_torch, building.call(function, operands))
-        found = [leaf["value"] if "value" in leaf else next(results) for leaf in signature.outputs]
-        return pytree.treespec_loads(signature.output_tree).unflatten(found)
+
+def _call(program: Program, function: Any, given: Sequence[Any]) -> Any:
+    signature, name = program.signature, function.attributes["sym_name"].value
+    leaves = [leaf for leaf in signature.inputs if "value" not in leaf]
+    operands = []
+    for x, leaf, parameter in zip(given, leaves, building.body_of(function).arguments, strict=True):
+        kind, what = TorchType.of(parameter), f"argument '{leaf['name']}' of {name}"
+        if leaf.get("is_updated"):
+            raise TraceError(f"{what} is changed in place", "return the new value, or use a buffer")
+        if kind.shape is None:
+            value = _traced.scalar(x, kind.element)
+        else:
+            value = _traced.conformed(x, AbstractTensor(*kind.shape, dtype=kind.dtype), what)
+        operands.append(conversion.to_torch(value, parameter.type))
+    results = map(_from_torch, building.call(function, operands))
+    found = [leaf["value"] if "value" in leaf else next(results) for leaf in signature.outputs]
+    return loaded_tree(signature.output_tree).unflatten(found)
 
 
 def _from_torch(value: Any) -> Traced:
-    kind = TorchType(str(value.type))
+    kind = TorchType.of(value)
     is_scalar = kind.shape is None
     abstract = (
         SCALARS[kind.element] if is_scalar else AbstractTensor(*kind.shape or (), dtype=kind.dtype)
@@ -190,7 +193,7 @@ def _from_torch(value: Any) -> Traced:
 
 
 def _private_program(program: Program, function: Any) -> Callable[..., Any]:
-    tree = pytree.treespec_loads(program.signature.input_tree)
+    tree = loaded_tree(program.signature.input_tree)
     leaves = program.signature.inputs
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -207,14 +210,36 @@ def _private_program(program: Program, function: Any) -> Callable[..., Any]:
                         f"argument '{leaf['name']}' was fixed at {leaf['value']!r}", "pass that"
                     )
             values = [x for x, leaf in zip(given, leaves, strict=True) if "value" not in leaf]
-            return _traced.tracing("a program").call(program, function, values)
+            _traced.tracing("a program")
+            return _call(program, function, values)
         names = ", ".join(leaf["name"] for leaf in leaves)
         raise TraceError("the arguments are not structured as they were at export", f"pass {names}")
 
     return call
 
 
-def _leaf(abstract: Any) -> Leaf:
+def _global_type(abstract: Abstract) -> GlobalType:
+    if isinstance(abstract, AbstractScalar):
+        return GlobalType(abstract.type, abstract.dtype)
+    return GlobalType.tensor(abstract.size, abstract.dtype)
+
+
+def _inputs(parameters: Mapping[str, object]) -> tuple[list[Leaf], dict[str, list[int | None]]]:
+    """A signature's `inputs` and `ranges`. Each dynamic size has a symbol of its own."""
+    inputs: list[Leaf] = []
+    ranges: dict[str, list[int | None]] = {}
+    for parameter, tree in parameters.items():
+        for path, abstract in pytree.tree_leaves_with_path(tree):
+            name = parameter + pytree.keystr(path)
+            inputs.append(leaf := {"name": name, **_leaf(abstract)})
+            if isinstance(abstract, AbstractTensor):
+                sizes = {f"{name}.{axis}": n for axis, n in enumerate(abstract.size)}
+                leaf["shape"] = [[symbol, 1, 0] if n is None else n for symbol, n in sizes.items()]
+                ranges |= {symbol: [0, None] for symbol, n in sizes.items() if n is None}
+    return inputs, ranges
+
+
+def _leaf(abstract: Abstract) -> Leaf:
     if isinstance(abstract, AbstractScalar):
         return {"scalar": abstract.type}
     return {"dtype": str(abstract.dtype).removeprefix("torch.")}
@@ -236,70 +261,52 @@ def parameters_of(name: str, function: Callable[..., Any]) -> dict[str, Any]:
 class Procedures:
     """Adds a class's members to its module: globals, then programs, then traced functions."""
 
-    def __init__(self, builder: ModuleBuilder, reserved: Sequence[str]) -> None:
-        self.builder, self._reserved = builder, set(reserved)
+    def __init__(self, export: Export, reserved: Sequence[str]) -> None:
+        self.export, self._reserved = export, set(reserved)
         self.jitted: dict[object, tuple[Program, Any]] = {}
         self._trees: dict[str, Any] = {}
         self.callables: dict[str, Any] = {}
 
     def names(self) -> set[str]:
-        return self._reserved | building.symbol_names(self.builder.module_op)
+        return self._reserved | building.symbol_names(self.export.module.operation)
 
     def add_globals(self, member: str, definition: GlobalsDef) -> None:
         slots = []
         for path, leaf in definition._leaves():
             key, abstract = f"{member}.{path}", abstractify(leaf)
-            target = self.builder._add_global(f"_{key}", leaf, definition._attributes, key)
+            value = leaf if isinstance(leaf, Tensor) else _global_type(abstract)
+            target = self.export.builder.add_global(f"_{key}", value, definition._attributes, key)
             slots.append(_Slot(target, abstract))
         self._trees[member] = pytree.tree_structure(definition._tree).unflatten(slots)
 
-    def add_programs(self, members: Mapping[str, Any], are_public: bool) -> None:
-        prepared: dict[ExportedProgram, Program] = {}
-        for member in members.values():
-            prepared[member.target] = prepared.get(member.target) or self.builder._prepare(
-                member.target
-            )
-        self.builder._declare_weights(prepared.values())
-        for name, member in members.items():
-            program, is_public = prepared[member.target], are_public or not name.startswith("_")
-            function = self.builder._add_program(program, name, is_public, member.arg_device)
-            if is_public:
-                self.builder._evidence.add(name, member.target)
-            else:
+    def add_programs(self, entries: Mapping[str, EntryPoint]) -> None:
+        for name, (program, function) in self.export.add_programs(entries).items():
+            if not entries[name].is_public:
                 self.callables[name] = _private_program(program, function)
 
-    def add_function(self, name: str, member: Any) -> None:
-        parameters = parameters_of(name, member.target)
-        self.builder._evidence.gaps.append(f"'{name}' is a traced function, with no examples")
+    def add_function(
+        self,
+        name: str,
+        body: Callable[..., object],
+        arg_device: Mapping[int, DeviceAffinity] | None,
+    ) -> None:
+        parameters = parameters_of(name, body)
+        self.export.evidence.gaps.append(f"'{name}' is a traced function, with no examples")
         abstracts, tree = pytree.tree_flatten((tuple(parameters.values()), {}))
-        with self.builder._inside():
+        with building.inside(building.body_of(self.export.module.operation)):
             function, block = building.new_function(name, list(map(type_of, abstracts)), True)
-        token = TRACE.set(Trace(self))
+        token = TRACE.set(_Trace(self))
         try:
             with building.inside(block), torch.no_grad():
                 args, _ = tree.unflatten(list(map(traced, block.arguments, abstracts)))
-                returned = member.target(_Self(self.callables, self._trees), *args)
+                returned = body(_Self(self.callables, self._trees), *args)
                 results, result_tree = pytree.tree_flatten(_plain(returned))
                 results = [_traced.tensor(x, "") if isinstance(x, Tensor) else x for x in results]
                 building.finish(function, [x.ir_value for x in results if isinstance(x, Traced)])
         finally:
             TRACE.reset(token)
 
-        inputs: list[Leaf] = []
-        ranges: dict[str, list[int | None]] = {}
-        paths = (
-            key + pytree.keystr(path)
-            for key, x in parameters.items()
-            for path, _ in pytree.tree_leaves_with_path(x)
-        )
-        for path, abstract in zip(paths, abstracts, strict=True):
-            inputs.append({"name": path, **_leaf(abstract)})
-            if isinstance(abstract, AbstractTensor):
-                sizes = enumerate(abstract.size)
-                inputs[-1]["shape"] = [
-                    [f"{path}.{axis}", 1, 0] if n is None else n for axis, n in sizes
-                ]
-                ranges |= {x[0]: [0, None] for x in inputs[-1]["shape"] if isinstance(x, list)}
+        inputs, ranges = _inputs(parameters)
         for x in results:
             if not isinstance(x, Traced | bool | int | float | str | None):
                 raise TraceError(
@@ -308,6 +315,6 @@ class Procedures:
         outputs = [_leaf(x._abstract) if isinstance(x, Traced) else {"value": x} for x in results]
         trees = stored_trees(tree, result_tree)
         for key, text in zip(("torch.args_schema", "torch.return_schema"), trees, strict=True):
-            function.attributes[key] = building.ir.StringAttr.get(text, function.context)
+            function.attributes[key] = ir.StringAttr.get(text, function.context)
         signature = Signature(inputs, outputs, *trees, list(parameters), ranges)
-        self.builder._describe(function, signature, member.arg_device)
+        self.export.builder.describe(function, signature, arg_device)

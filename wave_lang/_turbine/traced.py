@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
@@ -15,7 +15,6 @@ from wave_lang.errors import ExportError
 
 if TYPE_CHECKING:
     from wave_lang._export.mlir.weights import Global
-    from wave_lang._turbine.procedure import Trace
 
 TRACE: ContextVar[Trace] = ContextVar("trace")
 _ORDER = ("i1", "i32", "i64", "index", "f32", "f64")
@@ -26,6 +25,16 @@ class TraceError(ExportError, TypeError, ValueError):
     def __init__(self, problem: str, cure: str = "") -> None:
         at = caller()
         super().__init__(f"{at}: {problem}\n    {at.source}" if at else problem, cure)
+
+
+class Trace(Protocol):
+    """The function that is being traced."""
+
+    def constant(self, data: torch.Tensor) -> TracedTensor: ...
+
+    def call_jittable(
+        self, function: Any, args: Sequence[object], kwargs: Mapping[str, object], shapes: object, /
+    ) -> object: ...
 
 
 def tracing(what: str) -> Trace:

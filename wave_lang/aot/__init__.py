@@ -1,7 +1,7 @@
 """Export a PyTorch model, kernels included, to one file, and load it again."""
 
-from wave_lang._export.output import ExportOutput, export
 from wave_lang._runtime.model import LoadedModel, load
+from wave_lang._turbine.exporter import ExportOutput, export
 from wave_lang.aot import builtins, decompositions
 from wave_lang.aot.builtins import (
     IREE,

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from wave_lang import _pytorch
@@ -20,7 +19,8 @@ from wave_lang._export.fuse.editing import RESHAPES, aten, is_fixed, same_sizes,
 from wave_lang._export.fuse.model import rewrite_graph
 from wave_lang._export.fuse.positions import base_of, is_view
 from wave_lang._pytorch import pytree
-from wave_lang._torch.operator import KernelOperator, operator_named
+from wave_lang._torch.implementations import implementation_of
+from wave_lang._torch.operator import KernelOperator
 from wave_lang.errors import CompileError, KernelError, OptionError
 
 logger = logging.getLogger("wave_lang.backend")
@@ -51,7 +51,7 @@ def _compile(module: GraphModule, examples: Sequence[Any]) -> Any:
         _restore_strides(module.graph, traced)
     left: Counter[str] = Counter()
     for node in module.graph.nodes:
-        if operator := operator_named(str(node.target)):
+        if operator := implementation_of(node.target, KernelOperator):
             node.target = _launcher(operator, _is_static(node))
         elif node.target == aten.reshape.default:
             node.target = torch.reshape  # whose arguments are parsed faster
@@ -102,7 +102,7 @@ def _restore_strides(graph: Graph, traced: Sequence[Any]) -> None:
             and x.ndim > 1
             and _pytorch.is_non_overlapping_and_dense_or_false(x)
         ):
-            strides = [optimization_hint(stride) for stride in x.stride()]
+            strides = [_pytorch.optimization_hint(stride) for stride in x.stride()]
             order = sorted(range(x.ndim), key=strides.__getitem__, reverse=True)
             with graph.inserting_before(output):
                 results[position] = graph.call_function(_stored_as, (results[position], order))

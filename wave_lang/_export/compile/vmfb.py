@@ -1,4 +1,4 @@
-"""From a module to a VMFB."""
+"""Needs a module that is planned for a target. Gives a file: a VMFB, or MLIR for IREE's tools."""
 
 from __future__ import annotations
 
@@ -12,30 +12,24 @@ from wave_lang._codegen.gpu.hardware import Gpu
 from wave_lang._export.compile import deployment, launch_limits
 from wave_lang._export.compile.substitution import set_kernels_aside
 from wave_lang._export.compile.target import Target, choose, executable_target
-from wave_lang._export.emit.lowering import lower_operations, refusal
-from wave_lang._export.failures import explained
+from wave_lang._export.emit.lowering import refusal
 from wave_lang._export.mlir.module import Module, reflect
-from wave_lang._export.plan.copies import insert_copies
-from wave_lang._export.plan.kernels import expand_kernels, layers_of, mark_kernels
+from wave_lang._export.plan.kernels import layers_of
 from wave_lang._files import replacing, scratch_folder
 from wave_lang._jit.iree_compile import Interrupted, compile_file
 from wave_lang._runtime.signature import ATTRIBUTE, LAYERS, Signature
 from wave_lang._runtime.vmfb import IS_RANDOM
-from wave_lang._turbine.custom_ops.expansion import expand_custom_ops
 from wave_lang.errors import CompileError
 
 _CONTROL_FLOW = ("torch.prim.Loop", "torch.prim.If", "scf.while")
 _PREPROCESS = "--iree-preprocessing-pass-pipeline"
 
 
-def lower(module: Module, target: Target, library_too: bool) -> None:
-    """In place, to what stock IREE compiles."""
-    expand_custom_ops(module)
-    mark_kernels(module, library_too and target.machine is not None)
-    insert_copies(module)
-    expand_kernels(module, target.machine, library_too)
-    lower_operations(module)
-    module.remove_unused()
+def any_cpu() -> Target:
+    """The default one, without the dot-product instructions that only some of its kind have."""
+    target = choose()
+    assert isinstance(target.machine, Machine)
+    return replace(target, machine=replace(target.machine, dots=()))
 
 
 def _describe(module: Module, target: Target) -> None:
@@ -45,35 +39,21 @@ def _describe(module: Module, target: Target) -> None:
         "weights": deployment.external_parameters(module),
         "has_state": deployment.has_state(module),
     }
-    functions = module.reflections(ATTRIBUTE)
-    is_alone = (
-        len({x.attributes["sym_name"].value.removesuffix("$async") for x, _ in functions}) == 1
-    )
-    for function, text in functions:
-        reflect(function, ATTRIBUTE, Signature(**json.loads(text) | facts).dumps(is_alone))
+    for function, text in module.reflections(ATTRIBUTE):
+        reflect(function, ATTRIBUTE, Signature(**json.loads(text) | facts).dumps())
         if deployment.is_random(module, function):
             reflect(function, IS_RANDOM, "1")
         if layers := layers_of(function):
             reflect(function, LAYERS, json.dumps(layers))
 
 
-@explained("the model cannot be lowered", CompileError)
-def save_mlir(module: Module, path: str | os.PathLike[str]) -> None:
-    module, target = module.clone(), choose()
-    if isinstance(target.machine, Machine):  # the text is for any CPU
-        target = replace(target, machine=replace(target.machine, dots=()))
-    lower(module, target, library_too=False)
+def write_mlir(module: Module, target: Target, path: str | os.PathLike[str]) -> None:
     _describe(module, target)
     with replacing(path) as draft, draft.open("wb") as file:
         module.write(file, as_bytecode=Path(path).suffix == ".mlirbc")
 
 
-@explained("the model cannot be compiled", CompileError)
-def compile_module(module: Module, target: Target, output: Path) -> None:
-    module = module.clone()
-    lower(module, target, library_too=True)
-    if error := refusal(module, is_certain=True):
-        raise error
+def write_vmfb(module: Module, target: Target, output: Path) -> None:
     if more := deployment.dot_features(module):
         features = sorted(more.union(target.facts.get("features", ())))
         target = replace(target, facts=target.facts | {"features": features})

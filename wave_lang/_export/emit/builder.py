@@ -4,40 +4,45 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.export import ExportedProgram
 
 from wave_lang._export.emit.importer import Importer
-from wave_lang._export.failures import explained
 from wave_lang._export.mlir import building, conversion, weights
 from wave_lang._export.mlir.building import body_of, inside, ir
 from wave_lang._export.mlir.module import MARK, Module, reflect
 from wave_lang._export.mlir.weights import Global
 from wave_lang._export.options import GlobalAttributes, ModuleBuilderOptions
-from wave_lang._export.program import Program, prepare
-from wave_lang._export.tensor_traits import (
+from wave_lang._export.program import Program
+from wave_lang._export.types import Shape, TorchType, builtin_tensor
+from wave_lang._runtime.parameters.traits import (
     DeviceAffinity,
     DeviceTensorTrait,
     ExternalTensorTrait,
-    _aliases,
+    aliases_of,
 )
-from wave_lang._export.types import TorchType
-from wave_lang._export.verify.check import Evidence
 from wave_lang._runtime.signature import ATTRIBUTE, Signature
 from wave_lang._tensors import identity_of
-from wave_lang._torch.operator import operator_named
-from wave_lang._torch.prepacking import preparation_named
-from wave_lang._turbine.abstract import Abstract, AbstractScalar, abstractify
-from wave_lang._turbine.traced import type_of
 from wave_lang.errors import ExportError, OptionError
 
 _LARGEST_INLINE = 512
 """A constant that is neither a parameter nor a buffer becomes a global above this many elements."""
+
+
+@dataclass(frozen=True)
+class GlobalType:
+    """Stands for a value that has no data. A scalar has no shape."""
+
+    text: str
+    dtype: torch.dtype
+    shape: Shape | None = None
+
+    @staticmethod
+    def tensor(shape: Shape, dtype: torch.dtype) -> GlobalType:
+        return GlobalType(builtin_tensor(shape, dtype), dtype, shape)
 
 
 class ModuleBuilder:
@@ -46,66 +51,68 @@ class ModuleBuilder:
     def __init__(self, module: Module, options: ModuleBuilderOptions) -> None:
         self._module, self._options = module, options
         self.module_op, self.context = module.operation, module.operation.context
-        self._importer = Importer(module, self._constant)
-        self._evidence = Evidence(options.weight_dtype == torch.int8)
-        self._plain_bodies: dict[tuple[object, ...], str] = {}
+        self.externals: dict[str, dict[str, object]] = {}
+        """By scope and name, each external weight or its `GlobalType`."""
+        self.has_uninitialized = False
+        self._importer = Importer(module, self.constant)
+        self._references: dict[tuple[object, ...], str] = {}
 
-    def _prepare(self, program: ExportedProgram, table: Mapping[Any, Any] | None = None) -> Program:
-        with explained("the model cannot be exported"):
-            return prepare(program, table, self._evidence.quantises)
-
-    def _inside(self) -> Any:
-        return inside(body_of(self.module_op))
-
-    def _add_global(self, name: str, value: Any, how: GlobalAttributes, key: str) -> Global:
-        """`value` is a tensor, or an abstract value. `key` is its name in an archive."""
-        is_tensor = isinstance(value, Tensor)
-        if is_tensor and (known := self._module.weights.global_of(value)):
-            return known
-        kind = type_of(abstractify(value))
-        trait = ExternalTensorTrait.get(value) if is_tensor else None
-        more: dict[str, Any] = {"noinline": "unit"} if how.noinline else {}
-        with self._inside():
-            if is_tensor and (device := DeviceTensorTrait.get(value)):
+    def add_global(
+        self, name: str, value: Tensor | GlobalType, how: GlobalAttributes, key: str
+    ) -> Global:
+        """`key` is its name in an archive."""
+        store, trait, device = self._module.weights, None, None
+        if isinstance(value, Tensor):
+            if known := store.global_of(value):
+                return known
+            kind = GlobalType.tensor(tuple(value.shape), value.dtype)
+            trait, device = ExternalTensorTrait.get(value), DeviceTensorTrait.get(value)
+        else:
+            kind = value
+        more: dict[str, ir.Attribute | str] = {"noinline": "unit"} if how.noinline else {}
+        aliases: list[str] = []
+        with inside(body_of(self.module_op)):
+            if device:
                 more["stream.affinity"] = building.promise(device.ordinal, device.queues)
             if how.uninitialized:
-                initial = f"#util.uninitialized : {kind}"
-                self._evidence.obstacle = "it has a global that is uninitialized"
+                initial = f"#util.uninitialized : {kind.text}"
+                self.has_uninitialized = True
             elif how.external:
                 mapped = how.name_mapper(key) if how.name_mapper else None
                 initial = self._external(how.external_scope, mapped or key, kind, value)
+            elif not isinstance(value, Tensor):
+                initial = _zero(kind)
             elif trait:
                 initial = self._external(trait.external_scope, trait.external_name, kind, value)
-                more["aliases"] = _aliases(value, trait)
-            elif is_tensor and not (how.mutable and _is_zero(value)):
-                initial = self._module.weights.attribute(_with_data(value, key), is_signed=False)
+                aliases = aliases_of(value, trait)
+            elif how.mutable and _is_zero(value):
+                initial = _zero(kind)
+                store.zeroed.add(identity_of(value))
             else:
-                initial = _zero(abstractify(value))
-                self._module.weights.zeroed.update([identity_of(value)] if is_tensor else [])
-            if how.external or trait:
-                more[weights.DTYPE] = building.quoted(
-                    str(abstractify(value).dtype).removeprefix("torch.")
-                )
+                initial = store.attribute(_with_data(value, key), is_signed=False)
+            # MLIR's type says all but an integer's sign.
+            if (how.external or trait) and not kind.dtype.is_floating_point:
+                more[weights.DTYPE] = building.quoted(str(kind.dtype).removeprefix("torch."))
             found = weights.add_global(
-                self.module_op, name, kind, initial, bool(how.mutable), **more
+                self.module_op, name, kind.text, initial, bool(how.mutable), aliases, **more
             )
-        if is_tensor:
-            self._module.weights.globals[identity_of(value)] = value, found
+        if isinstance(value, Tensor):
+            store.globals[identity_of(value)] = value, found
         return found
 
-    def _external(self, scope: str | None, key: str, kind: str, value: Any) -> str:
+    def _external(self, scope: str | None, key: str, kind: GlobalType, value: object) -> str:
         scope = scope or "model"
-        self._evidence.externals.setdefault(scope, {})[key] = value
-        return weights.external(scope, key, kind)
+        self.externals.setdefault(scope, {})[key] = value
+        return weights.external(scope, key, kind.text)
 
-    def _constant(self, tensor: Tensor) -> Any:
+    def constant(self, tensor: Tensor) -> ir.Value:
         if known := self._module.weights.global_of(tensor):
             return conversion.to_torch(
                 known.load(), TorchType.tensor(tensor.shape, tensor.dtype).text
             )
         return self._module.weights.literal(_with_data(tensor, "a weight"))
 
-    def _declare_weights(self, programs: Iterable[Program]) -> None:
+    def declare_weights(self, programs: Iterable[Program]) -> None:
         """Makes globals of what is external or large, and of what any of the programs changes."""
         programs, store = list(programs), self._module.weights
         changed = {identity_of(p.weights[x]) for p in programs for x in p.updated if x in p.weights}
@@ -125,16 +132,16 @@ class ModuleBuilder:
                     name = (
                         trait.external_name if trait else name or f"constant_{shape}_{tensor.dtype}"
                     )
-                    self._add_global(f"__auto.{name}", tensor, GlobalAttributes(is_changed), name)
+                    self.add_global(f"__auto.{name}", tensor, GlobalAttributes(is_changed), name)
 
-    def _add_program(
+    def add_program(
         self,
         program: Program,
         name: str,
         is_public: bool,
         arg_device: Mapping[int, DeviceAffinity] | None = None,
-    ) -> Any:
-        self._declare_weights([program])
+    ) -> ir.Operation:
+        self.declare_weights([program])
         updates = [
             partial(self._store, program.weights[x]) if x in program.weights else x
             for x in program.updated
@@ -143,18 +150,18 @@ class ModuleBuilder:
         function = self._importer.function(
             program.exported.graph_module, name, is_public, program.weights, updates, ranges
         )
-        self._describe(function, program.signature if is_public else None, arg_device)
-        self._attach_plain_bodies(program)
+        self.describe(function, program.signature if is_public else None, arg_device)
+        self._attach_references(program)
         return function
 
-    def _store(self, tensor: Tensor, value: Any) -> None:
+    def _store(self, tensor: Tensor, value: ir.Value) -> None:
         known = self._module.weights.global_of(tensor)
         assert known is not None
         known.store(building.cast(conversion.to_native(value), known.type))
 
-    def _describe(
+    def describe(
         self,
-        function: Any,
+        function: ir.Operation,
         signature: Signature | None,
         arg_device: Mapping[int, DeviceAffinity] | None,
     ) -> None:
@@ -177,21 +184,18 @@ class ModuleBuilder:
                 f"[{', '.join(texts)}]", self.context
             )
 
-    def _attach_plain_bodies(self, program: Program) -> None:
+    def _attach_references(self, program: Program) -> None:
         """A library operator becomes a call of a marked function that does its work."""
-        for operator, graph in program.plain_bodies:
+        for operator, graph in program.references:
             name = next(self._module.unused_names(operator.rpartition(".")[2]))
             function = self._importer.function(graph, name, is_public=False)
             function.attributes[MARK] = ir.StringAttr.get(operator, self.context)
-            types = tuple(TorchType(str(x.type)) for x in body_of(function).arguments)
-            self._plain_bodies.setdefault((operator, types), name)
-        for use in self._module.uses(_is_of_library) if program.plain_bodies else ():
-            if function := self._plain_bodies.get((use.operator, use.operand_types)):
+            types = tuple(TorchType.of(x) for x in body_of(function).arguments)
+            self._references.setdefault((operator, types), name)
+        operators = {operator for operator, _ in self._references}
+        for use in self._module.uses(operators.__contains__) if program.references else ():
+            if function := self._references.get((use.operator, use.operand_types)):
                 self._module.redirect(use, function)
-
-
-def _is_of_library(name: str) -> bool:
-    return bool(operator_named(name) or preparation_named(name))
 
 
 def _with_data(tensor: Tensor, name: str) -> Tensor:
@@ -209,14 +213,13 @@ def _is_zero(tensor: Tensor) -> bool:
     return is_plain and not tensor.detach().view(torch.uint8).any()
 
 
-def _zero(abstract: Abstract) -> str:
-    kind, dtype = type_of(abstract), abstract.dtype
-    zero = str(torch.zeros([], dtype=dtype).item()).lower().replace("0j", "(0.0, 0.0)")
-    if isinstance(abstract, AbstractScalar):
-        return zero if dtype == torch.bool else f"{zero} : {kind}"
-    if None in abstract.size:
+def _zero(kind: GlobalType) -> str:
+    zero = str(torch.zeros([], dtype=kind.dtype).item()).lower().replace("0j", "(0.0, 0.0)")
+    if kind.shape is None:
+        return zero if kind.dtype == torch.bool else f"{zero} : {kind.text}"
+    if None in kind.shape:
         raise OptionError(
-            f"Cannot create initialization value for dynamic shaped tensor {kind}",
+            f"Cannot create initialization value for dynamic shaped tensor {kind.text}",
             "give the global a static shape",
         )
-    return f"dense<{zero}> : {kind}"
+    return f"dense<{zero}> : {kind.text}"

@@ -11,6 +11,7 @@ from iree.compiler.extras import fx_importer
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from wave_lang import _pytorch
 from wave_lang._export.decompose.legalise import REFUSED, UNKNOWN
 from wave_lang._export.mlir.building import (
     body_of,
@@ -27,6 +28,8 @@ from wave_lang._export.mlir.building import (
 from wave_lang._export.mlir.module import LAYER, Module
 from wave_lang._export.types import TorchType, shape_of
 from wave_lang._location import layer_of, line_in
+from wave_lang._torch.implementations import implementation_of
+from wave_lang._torch.operator import KernelOperator
 from wave_lang.errors import ExportError
 
 
@@ -88,7 +91,7 @@ class _Nodes(fx_importer.GraphNodeImporter):  # type: ignore[misc]
 
     def _import_hop_auto_functionalized(self, location: Any, node: Node, hop: Any) -> None:
         """The operator gives the new values of what it changes after its own results."""
-        schema = node.args[0]._schema  # type: ignore[union-attr]
+        schema = _pytorch.schema_of(node.args[0])
         operands = [
             self._import_argument(location, node.kwargs[x.name], x.type)
             if x.name in node.kwargs
@@ -104,7 +107,7 @@ class _Nodes(fx_importer.GraphNodeImporter):  # type: ignore[misc]
 
 
 def _truth(value: Any) -> Any:
-    if str(value.type) == "!torch.bool":
+    if TorchType.of(value).text == "!torch.bool":
         return value
     name = quoted("torch.wave_lang.item")
     return create("torch.operator", [value], ["!torch.bool"], name=name).result
@@ -228,7 +231,7 @@ def _import_node(nodes: _Nodes, node: Node, block: Any) -> None:
             "rewrite that line with the operators in docs/operators.md",
         ) from error
     marks = {mark: node.meta[mark] for mark in node.meta.keys() & {REFUSED, UNKNOWN}}
-    if getattr(node.target, "namespace", None) == "wave_kernels":
+    if implementation_of(node.target, KernelOperator):
         marks[LAYER] = layer_of(node.meta)
     for mark, text in marks.items():
         last = block.operations[len(block.operations) - 1]

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from wave_lang import _pytorch
 from wave_lang._export.decompose.legalise import fake_mode_of
 from wave_lang._export.decompose.sizes import size_node
 from wave_lang._ir import dtypes
@@ -48,7 +48,7 @@ def dtype_of(node: Node) -> DataType:
 
 def arguments(node: Node) -> dict[str, Any]:
     """An operator's arguments by name, with its defaults."""
-    schema = node.target._schema.arguments  # type: ignore[union-attr]
+    schema = _pytorch.schema_of(node.target).arguments
     named = {argument.name: argument.default_value for argument in schema}
     return named | dict(zip(named, node.args, strict=False)) | dict(node.kwargs)
 
@@ -64,7 +64,7 @@ def are_floats(*nodes: Node | None) -> bool:
 def same_sizes(a: Sequence[Any], b: Sequence[Any]) -> bool:
     """Whether they are equal for every input."""
     return len(a) == len(b) and all(
-        statically_known_true(x == y) for x, y in zip(a, b, strict=True)
+        _pytorch.statically_known_true(x == y) for x, y in zip(a, b, strict=True)
     )
 
 
@@ -129,7 +129,7 @@ class Editor:
         """What has been built before is used again. `shape` spares working out the result's."""
         key = repr((target, args, kwargs))
         known = self._made.get(key)
-        if known is None or known._erased or not known < self.old:
+        if known is None or _pytorch.is_erased(known) or not known < self.old:
             with self._mode:
                 if shape is None:
                     found = target(*map_arg(args, value), **kwargs)
@@ -165,7 +165,12 @@ class Editor:
         self.graph.erase_node(self.old)
         while pending:
             node = pending.pop()
-            if node.op != "call_function" or node._erased or users(node) or node.is_impure():
+            if (
+                node.op != "call_function"
+                or _pytorch.is_erased(node)
+                or users(node)
+                or node.is_impure()
+            ):
                 continue
             for reader in list(node.users):
                 self.old = reader

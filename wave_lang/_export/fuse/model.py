@@ -47,18 +47,14 @@ _WHOLE = (
 )
 
 
-def rewrite_model(
-    program: ExportedProgram, table: Mapping[Any, Any], quantises: bool = False
-) -> ExportedProgram:
-    """A new program that computes the same, and can still be run by PyTorch.
+def rewrite_model(program: ExportedProgram, quantises: bool = False) -> None:
+    """In place, on a program that is `decomposed`. It can still be run by PyTorch.
 
     With `quantises`, the frozen weights of linear layers are rounded to int8.
     """
-    program = decomposed(program, table)
-    with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
+    with _pytorch.replace_hook(program.graph_module, program.graph_signature.get_replace_hook()):
         rewrite_graph(program.graph, *_weights(program), quantises)
     program.graph_module.recompile()
-    return program
 
 
 def rewrite_graph(
@@ -74,7 +70,7 @@ def rewrite_graph(
     editor = Editor(graph, frozen, state, quantises)
     for stage in _STAGES:
         for node in list(graph.nodes):
-            if node.target in stage and not node._erased:
+            if node.target in stage and not _pytorch.is_erased(node):
                 stage[node.target](editor, node)
     _cancel_permutations(graph)
     # A kernel's result is dense, whatever strides the operator that it replaces would have given.

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from torch.fx import Node
 
+from wave_lang import _pytorch
 from wave_lang._export.fuse import regions
 from wave_lang._export.fuse.editing import Editor, are_floats, dtype_of, same_sizes, value
 from wave_lang._export.fuse.walker import Unfit, Walker
@@ -34,4 +35,4 @@ def rewrite_rows(editor: Editor, node: Node) -> None:
                 sizes = [math.prod(shape[:-count]), math.prod(shape[-count:])]
                 operator = rows_operator(inputs, result, dtype_of(last))
                 editor.finish(editor.reshape(editor.kernel(operator, nodes, sizes, last), shape))
-                return None if node._erased else rewrite_rows(editor, node)
+                return None if _pytorch.is_erased(node) else rewrite_rows(editor, node)

@@ -9,12 +9,12 @@ from __future__ import annotations
 import copy
 from contextlib import AbstractContextManager
 from typing import Any
-from unittest import mock
 
 from torch.export import ExportedProgram, ExportGraphSignature
 from torch.export.graph_signature import OutputKind
 from torch.fx import GraphModule, Node
 
+from wave_lang import _pytorch
 from wave_lang._export.fuse.editing import aten, same_sizes, value
 from wave_lang._export.fuse.positions import base_of
 
@@ -48,20 +48,17 @@ def with_old_values_copied(program: ExportedProgram) -> ExportedProgram:
             results[position].meta["val"] = value(old)
     output.args = (tuple(results),)
     module.recompile()
-    program = copy.copy(program)
-    program._graph_module = module
-    return program
+    return _pytorch.with_graph_module(program, module)
 
 
 def keeping_needed_copies() -> AbstractContextManager[object]:
-    name = "torch.export.exported_program._remove_unnecessary_copy_op_pass"
-    return mock.patch(name, _drop_idle_copies, create=True)
+    return _pytorch.patch_copy_removal(_drop_idle_copies)
 
 
 def _drop_idle_copies(
     module: GraphModule, specs: ExportGraphSignature
 ) -> tuple[GraphModule, ExportGraphSignature]:
-    with module._set_replace_hook(specs.get_replace_hook()):
+    with _pytorch.replace_hook(module, specs.get_replace_hook()):
         for position, spec in enumerate(specs.output_specs):
             node = _results(module)[position]
             if spec.kind not in _STATE or node.target != aten.copy.default:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from wave_lang._export.fuse.editing import Editor, aten, is_fixed, source, value
-from wave_lang._torch.prepacking import preparation_for
+from wave_lang._torch.prepacking import prepack_for
 
 _MOST_NODES = 200
 _LARGEST_INT8 = 127
@@ -50,7 +50,7 @@ def prepared(editor: Editor, node: Node) -> Node:
         target = aten.reshape.default if x.target == aten.view.default else x.target
         copies[x] = graph.call_function(target, args, kwargs)  # type: ignore[arg-type]
     graph.output(copies[work[-1]])
-    operator = preparation_for(GraphModule({}, graph))
+    operator = prepack_for(GraphModule({}, graph))
     return editor.add(
         operator.overload, weights, editor.empty(value(node).shape, value(node).dtype)
     )

@@ -1,4 +1,7 @@
-"""Puts kernels into a model's module: first as plain bodies, and at last as executables."""
+"""Puts kernels into a model's module: first as reference implementations, at last as executables.
+
+Needs kernels' operators in a fused graph, and later in its MLIR. Gives dispatches in their place.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +16,8 @@ import sympy
 import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.proxy_tensor import make_fx
 
+from wave_lang import _pytorch
 from wave_lang._codegen.cpu.emit import emit
 from wave_lang._codegen.cpu.machine import Machine
 from wave_lang._codegen.cpu.pipeline import cpu_passes
@@ -25,9 +28,10 @@ from wave_lang._codegen.mlir.host import HostCode, TensorValue
 from wave_lang._codegen.passes.coverage import writes_all_of
 from wave_lang._codegen.pipeline import run_passes
 from wave_lang._export.decompose.legalise import legalise
+from wave_lang._export.emit.implementations import uses_of
 from wave_lang._export.emit.operators.bridge import bridged_function
 from wave_lang._export.fuse.editing import value
-from wave_lang._export.mlir.building import inside, nested
+from wave_lang._export.mlir.building import inside, ir, nested
 from wave_lang._export.mlir.module import LAYER, Module, Use, mark_overwrites
 from wave_lang._export.plan.prepacking import Constants, packed_type
 from wave_lang._export.types import TorchType, shape_of
@@ -36,22 +40,22 @@ from wave_lang._ir.types import Buffer, Panels, Parameter
 from wave_lang._jit import gpu_binary, tuning
 from wave_lang._jit.arguments import read_sizes
 from wave_lang._jit.options import WaveCompileOptions
-from wave_lang._torch.operator import KernelOperator, operator_named
-from wave_lang._torch.prepacking import preparation_named
+from wave_lang._torch.implementations import implementation_of
+from wave_lang._torch.operator import KernelOperator
+from wave_lang._torch.prepacking import Prepack
 from wave_lang.errors import ConstraintError, OptionError, UnsupportedError
 from wave_lang.support.logging import aot_logger
 
 
-def _kernel_nodes(program: ExportedProgram) -> Iterator[tuple[Node, KernelOperator]]:
-    for module in program.graph_module.modules():
-        for node in module.graph.nodes:
-            if node.op == "call_function" and (operator := operator_named(str(node.target))):
-                yield node, operator
+def _nodes(program: ExportedProgram) -> Iterator[Node]:
+    return (node for module in program.graph_module.modules() for node in module.graph.nodes)
 
 
 def bound_sizes(program: ExportedProgram) -> None:
     """Tell each kernel the largest value of any dynamic size that one of its tiles must hold."""
-    for node, operator in _kernel_nodes(program):
+    for node in _nodes(program):
+        if (operator := implementation_of(node.target, KernelOperator)) is None:
+            continue
         pairs = zip(operator.inputs, map(value, node.args), strict=True)
         shapes = {p.name: x.shape for p, x in pairs if isinstance(p, Buffer)}
         largest = {}
@@ -70,47 +74,44 @@ def _bounded(operator: KernelOperator, largest: tuple[tuple[str, int], ...]) -> 
     return KernelOperator(definition, operator.subs, dict(largest), reference, operator.updated)
 
 
-def trace_plain_bodies(program: ExportedProgram) -> list[tuple[str, GraphModule]]:
+def trace_references(program: ExportedProgram) -> list[tuple[str, GraphModule]]:
     """What each library operator does, in PyTorch's operators, for each set of operand types."""
-    bodies: dict[tuple[object, ...], tuple[str, GraphModule]] = {}
-    for node in (x for module in program.graph_module.modules() for x in module.graph.nodes):
-        preparation = preparation_named(str(node.target))
-        operator = preparation or operator_named(str(node.target))
+    references: dict[tuple[object, ...], tuple[str, GraphModule]] = {}
+    for node in _nodes(program):
+        prepack = implementation_of(node.target, Prepack)
+        operator = prepack or implementation_of(node.target, KernelOperator)
         if operator is None or operator.reference is None:
             continue
         inputs = [value(x) for x in node.args]
         key = (operator, *((shape_of(x.shape), x.dtype) for x in inputs))
-        if key not in bodies:
+        if key not in references:
             with inputs[0].fake_mode:
                 fresh = [torch.empty(x.shape, dtype=x.dtype) for x in inputs]
-            graph = make_fx(operator.reference, tracing_mode="symbolic")(*fresh)
+            graph = _pytorch.make_fx(operator.reference, tracing_mode="symbolic")(*fresh)
             graph.graph.eliminate_dead_code()
             for inner in graph.graph.nodes:
                 inner.meta.pop("tensor_meta", None)
-            if preparation:
+            if prepack:
                 legalise(graph)
-            bodies[key] = f"torch.{node.target}".removesuffix(".default"), graph
-    return list(bodies.values())
+            references[key] = f"torch.{node.target}".removesuffix(".default"), graph
+    return list(references.values())
 
 
 def mark_kernels(module: Module, library_too: bool) -> None:
     """Says of each operator that will be a dispatch, or may write in place, what it overwrites."""
-    for call in module.uses(operator_named):
-        operator = operator_named(call.operator)
-        assert operator is not None
+    for call, operator in uses_of(module, KernelOperator):
         if operator.updated or operator.reference is None or library_too:
             inputs = enumerate(operator.inputs)
             mark_overwrites(call.op, [i for i, p in inputs if p.name in operator.updated])
 
 
 def expand_kernels(module: Module, machine: Machine | Gpu | None, library_too: bool) -> None:
-    """Compile kernels into the module. A library operator may keep its plain body."""
+    """Compile kernels into the module. A library operator may keep its reference instead."""
     expanded: dict[tuple[object, ...], tuple[str, Executable] | None] = {}
     constants = Constants(module)
-    # A lookup comes last, so that it can read a table as a product has had it packed.
-    for call in sorted(module.uses(operator_named), key=lambda x: _is_lookup(x.operator)):
-        operator = operator_named(call.operator)
-        assert operator is not None
+    # A lookup comes last, so that it can read a table as a matmul has had it packed.
+    uses = uses_of(module, KernelOperator)
+    for call, operator in sorted(uses, key=lambda use: use[1].takes_any_layout):
         if operator.reference is not None and not (library_too and machine):
             continue
         if machine is None:
@@ -120,7 +121,7 @@ def expand_kernels(module: Module, machine: Machine | Gpu | None, library_too: b
             )
         operands = call.operands
         known = {i: x for i, x in enumerate(map(constants.of, operands)) if x and _can_pack(x.type)}
-        stored = constants.layouts if _is_lookup(call.operator) else {}
+        stored = constants.layouts if operator.takes_any_layout else {}
         layouts = {i: stored.get(x.key) for i, x in known.items()}
         key = (operator, call.operand_types, *layouts.items())
         if key not in expanded:
@@ -129,7 +130,9 @@ def expand_kernels(module: Module, machine: Machine | Gpu | None, library_too: b
             except (ConstraintError, UnsupportedError):
                 if operator.reference is None:
                     raise
-                aot_logger.debug("%s keeps its plain body", operator.name, exc_info=True)
+                aot_logger.debug(
+                    "%s keeps its reference implementation", operator.name, exc_info=True
+                )
                 expanded[key] = None
         if found := expanded[key]:
             with inside(call.op):
@@ -137,12 +140,12 @@ def expand_kernels(module: Module, machine: Machine | Gpu | None, library_too: b
                     operands[position] = constants.value(constants.packed(known[position], layout))
             module.redirect(call, found[0], operands)
     if library_too:
-        constants.fold_preparations()
+        constants.fold_prepacks()
     constants.finish()
     module.remove_unused()
 
 
-def layers_of(function: Any) -> dict[str, list[str]]:
+def layers_of(function: ir.Operation) -> dict[str, list[str]]:
     """By the symbol of each kernel that the function calls, the layer of each call."""
     found: dict[str, list[str]] = {}
     for op in nested(function):
@@ -150,11 +153,6 @@ def layers_of(function: Any) -> dict[str, list[str]]:
             symbol = symbol_for(op.attributes["callee"].value.removeprefix("call_"))
             found.setdefault(symbol, []).append(op.attributes[LAYER].value)
     return found
-
-
-def _is_lookup(name: str) -> bool:
-    operator = operator_named(name)
-    return operator is not None and operator.takes_any_layout
 
 
 def _can_pack(kind: TorchType) -> bool:

@@ -1,16 +1,20 @@
-"""Weights in the form that kernels want: made while compiling or, if they are external, at load."""
+"""Weight prepacking: weights in the form that kernels want, made once.
+
+Needs a module whose prepacks are calls of marked functions. Gives literals in their place or, for
+external weights, globals that are set at load.
+"""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from wave_lang._codegen.mlir.host import TensorValue
-from wave_lang._export.compile.deployment import parameter_key
+from wave_lang._export.emit.implementations import implementation_in_mlir, uses_of
 from wave_lang._export.emit.operators.bridge import bridged_function
 from wave_lang._export.emit.operators.tensors import TensorCode
 from wave_lang._export.mlir import conversion, weights
@@ -23,12 +27,26 @@ from wave_lang._export.mlir.building import (
     defined_by,
     finish,
     inside,
+    ir,
     new_function,
 )
 from wave_lang._export.mlir.module import MARK, Module, replace
 from wave_lang._export.types import TorchType, builtin_tensor
 from wave_lang._ir.types import Panels
-from wave_lang._torch.prepacking import preparation_named
+from wave_lang._torch.prepacking import Prepack
+
+_NAMED = re.compile(
+    r'#(?:flow|stream)\.parameter\.named<(?:("(?:[^"\\]|\\.)*")::)?("(?:[^"\\]|\\.)*")'
+)
+
+
+def parameter_key(module: Module, value: ir.Attribute) -> list[str] | None:
+    """The scope and the name, if the attribute stands for an external weight."""
+    is_data = value in module.weights.data or isinstance(
+        value, ir.DenseElementsAttr | ir.DenseResourceElementsAttr
+    )
+    match = None if is_data else _NAMED.match(str(value))
+    return match and [ir.Attribute.parse(x or '""', value.context).value for x in match.groups()]
 
 
 @dataclass(frozen=True)
@@ -37,7 +55,7 @@ class Constant:
     type: TorchType
     compute: Callable[[], Tensor] | None
     """None if it needs an external weight."""
-    build: Callable[[], Any]
+    build: Callable[[], ir.Value]
     """Writes the operations that make it."""
 
 
@@ -71,13 +89,13 @@ class Constants:
         self._symbols = module.symbols("util.global", "func.func")
         self._globals: dict[Hashable, weights.Global] = {}
         self._packers: dict[Hashable, str] = {}
-        self._makers: list[Any] = []
+        self._makers: list[ir.Operation] = []
         self.layouts: dict[Hashable, Panels] = {}
         """By a constant's key, how it is stored already."""
 
-    def of(self, value: Any) -> Constant | None:
+    def of(self, value: ir.Value) -> Constant | None:
         """None for a value that can change."""
-        kind = TorchType(str(value.type))
+        kind = TorchType.of(value)
         if literal := defined_by(value, "torch.vtensor.literal"):
             return self._stored(literal.attributes["value"], kind)
         if (bridge := defined_by(value, "torch_c.from_builtin_tensor")) and (
@@ -87,10 +105,10 @@ class Constants:
             is_fixed = own is not None and "is_mutable" not in own.attributes
             return self._stored(attribute(own, "initial_value"), kind) if is_fixed else None
         if use := defined_by(value, "func.call"):
-            return self._prepared(use, kind)
+            return self._prepacked(use, kind)
         return None
 
-    def _stored(self, initial: Any, kind: TorchType) -> Constant | None:
+    def _stored(self, initial: ir.Attribute | None, kind: TorchType) -> Constant | None:
         if kind.shape is None or initial is None:
             return None
         if (data := self._module.weights.data.get(initial)) is not None:
@@ -98,28 +116,30 @@ class Constants:
         if parameter_key(self._module, initial) is None:
             return None
 
-        def build() -> Any:
+        def build() -> ir.Value:
             native = builtin_tensor(kind.shape or (), kind.dtype, False)
             found = create("flow.tensor.constant", [], [native], value=initial)
             return conversion.to_torch(found.result, kind.text)
 
         return Constant(initial, kind, None, build)
 
-    def _prepared(self, use: Any, kind: TorchType) -> Constant | None:
+    def _prepacked(self, use: ir.Operation, kind: TorchType) -> Constant | None:
         function = self._symbols.get(use.attributes["callee"].value)
         mark = function and attribute(function, MARK)
-        if not mark or (preparation := preparation_named(mark.value)) is None:
+        if not mark or (prepack := implementation_in_mlir(mark.value, Prepack)) is None:
             return None
         parts = [part for x in use.operands if (part := self.of(x))]
         if len(parts) < len(use.operands):
             return None
         computes = [x.compute for x in parts if x.compute]
+
+        def compute() -> Tensor:
+            return prepack.reference(*(weight() for weight in computes))
+
         return Constant(
-            (preparation, *(x.key for x in parts)),
+            (prepack, *(x.key for x in parts)),
             kind,
-            (lambda: preparation.reference(*(f() for f in computes)))
-            if computes == [x.compute for x in parts]
-            else None,
+            compute if len(computes) == len(parts) else None,
             lambda: call(function, [x.build() for x in parts])[0],
         )
 
@@ -127,7 +147,7 @@ class Constants:
         kind, compute = packed_type(plain.type, layout), plain.compute
         self.layouts.setdefault(plain.key, layout)
 
-        def build() -> Any:
+        def build() -> ir.Value:
             if (key := (plain.type, layout)) not in self._packers:
                 name = self._packers[key] = next(self._module.unused_names("pack"))
                 self._module.merge(
@@ -145,7 +165,7 @@ class Constants:
             (plain.key, layout), kind, compute and (lambda: _in_panels(compute(), layout)), build
         )
 
-    def value(self, constant: Constant) -> Any:
+    def value(self, constant: Constant) -> ir.Value:
         """At the current insertion point."""
         key, store = constant.key, self._module.weights
         if constant.compute:
@@ -171,10 +191,10 @@ class Constants:
         self._makers.append(function)
         return target
 
-    def fold_preparations(self) -> None:
+    def fold_prepacks(self) -> None:
         """Those that are still used as they are."""
         self._module.remove_unused()
-        for use in self._module.uses(preparation_named):
+        for use, _ in uses_of(self._module, Prepack):
             if found := self.of(use.op.result):
                 with inside(use.op):
                     replace(use.op, [self.value(found)])

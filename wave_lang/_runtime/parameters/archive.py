@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from wave_lang._export.tensor_traits import ExternalTensorTrait
+from wave_lang import _pytorch
 from wave_lang._files import is_stream, replacing
 from wave_lang._runtime.parameters import checkpoints, formats
 from wave_lang._runtime.parameters.formats import Entry, TensorType
+from wave_lang._runtime.parameters.traits import externalize
 from wave_lang._tensors import identity_of
 from wave_lang.errors import ArgumentError, LoadError, OptionError
 
@@ -26,8 +27,8 @@ def _named_tensors(module: torch.nn.Module, prefix: str) -> Iterator[tuple[str, 
     if not isinstance(module, torch.nn.Module):
         raise ArgumentError(f"the module is of type {type(module).__name__}", "give an nn.Module")
     for path, part in module.named_modules(prefix=prefix, remove_duplicate=False):
-        for name, tensor in (part._parameters | part._buffers).items():
-            if tensor is not None and name not in part._non_persistent_buffers_set:
+        for name, tensor in (_pytorch.own_parameters(part) | _pytorch.own_buffers(part)).items():
+            if tensor is not None and name not in _pytorch.non_persistent_buffers(part):
                 yield f"{path}.{name}" if path else name, tensor
 
 
@@ -35,15 +36,7 @@ def externalize_module_parameters(
     module: torch.nn.Module, *, external_scope: str = "", prefix: str = ""
 ) -> None:
     """Tag the parameters and persistent buffers, so that an export refers to them by name."""
-    _externalize(_named_tensors(module, prefix), external_scope)
-
-
-def _externalize(tensors: Iterable[tuple[str, Tensor]], scope: str) -> None:
-    names: dict[object, list[str]] = {}
-    for name, tensor in tensors:
-        own = vars(tensor)["_wave_names"] = names.setdefault(identity_of(tensor), [])
-        own.append(name)
-        ExternalTensorTrait(scope, own[0]).set(tensor)
+    externalize(_named_tensors(module, prefix), external_scope)
 
 
 def save_module_parameters(

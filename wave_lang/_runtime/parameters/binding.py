@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wave_lang._export.types import DTYPES, SIGNED
 from wave_lang._runtime import vm
+from wave_lang._runtime.element_types import DTYPES, SIGNED
 from wave_lang._runtime.parameters.archive import ParameterArchive, ParameterArchiveBuilder
 from wave_lang._runtime.parameters.formats import TensorType, type_in
 from wave_lang._runtime.parameters.snapshot import Snapshot, Weight

@@ -6,21 +6,20 @@ import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from wave_lang import _pytorch
+from wave_lang._export.emit.implementations import Expansion, implementation_in_mlir
 from wave_lang._pytorch import pytree
+from wave_lang._torch.implementations import attach
+from wave_lang._turbine.custom_ops.builders import KernelBuilder
+from wave_lang._turbine.custom_ops.expansion import expand
 from wave_lang._turbine.custom_ops.selection import KernelSelection
 from wave_lang.errors import ArgumentError, WaveError
 
-if TYPE_CHECKING:
-    from wave_lang._turbine.custom_ops.builders import KernelBuilder
-
-REGISTERED: dict[str, CustomOp] = {}
-"""By the name that a use has in MLIR."""
 _LIBRARIES: list[torch.library.Library] = []
 """A library's operators go when it does."""
 _numbers = itertools.count()
@@ -72,24 +71,24 @@ class CustomOp(ABC):
             )
         text = op.signature.replace("@UNIQUE@", str(next(_numbers)))
         schema = _pytorch.parse_schema(text)
-        op.name, op._schema = text.partition("(")[0].strip(), schema
+        op.name, op._parsed_schema = text.partition("(")[0].strip(), schema
         libraries = [library] if library else _default_libraries()
-        if any(f"torch.{own.ns}.{op.name}" in REGISTERED for own in libraries):
+        if any(implementation_in_mlir(f"torch.{own.ns}.{op.name}", Expansion) for own in libraries):
             raise _Duplicate(
                 f"the operator {libraries[0].ns}::{op.name} exists already",
                 "rename it, or put @UNIQUE@ in its name",
             )
         keys = [dispatch_key] if isinstance(dispatch_key, str) else dispatch_key or ["CPU", "CUDA"]
+        expansion = Expansion(functools.partial(expand, op._selection, schema))
         for own in libraries:
             own.define(text)
-            REGISTERED[f"torch.{own.ns}.{op.name}"] = op
+            overload = attach(own.ns, op.name, expansion)
             if register_meta:
                 own.impl(op.name, op._shapes, "Meta")
             for key in keys if register_impl else ():
                 own.impl(op.name, op._call, key)
-            packet = getattr(getattr(torch.ops, own.ns), schema.name)
             if not schema.returns:
-                torch.fx.node.has_side_effect(getattr(packet, schema.overload_name or "default"))
+                torch.fx.node.has_side_effect(overload)
         return getattr(getattr(torch.ops, libraries[0].ns), schema.name)
 
     @abstractmethod
@@ -104,24 +103,25 @@ class CustomOp(ABC):
         """For eager calls. NotImplemented has them compiled."""
         return NotImplemented
 
-    _schema: Any
+    _parsed_schema: torch.FunctionSchema
 
     def _in_order(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-        rest = self._schema.arguments[len(args) :]
+        rest = self._parsed_schema.arguments[len(args) :]
         return [*args, *(kwargs.get(x.name, x.default_value) for x in rest)]
 
-    def _selection(self, args: Sequence[Any], kwargs: dict[str, Any]) -> KernelSelection:
-        selection = KernelSelection(self, self._in_order(args, kwargs))
+    def _selection(self, args: Sequence[object]) -> KernelSelection:
+        selection = KernelSelection(self, args)
         self.select(selection)
         return selection
 
     def _shapes(self, *args: Any, **kwargs: Any) -> Any:
-        return self._selection(args, kwargs).generate_meta_returns()
+        return self._selection(self._in_order(args, kwargs)).generate_meta_returns()
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         from wave_lang._turbine.custom_ops import eager
 
-        if (found := self.eager_execute(*self._in_order(args, kwargs))) is not NotImplemented:
+        ordered = self._in_order(args, kwargs)
+        if (found := self.eager_execute(*ordered)) is not NotImplemented:
             return found
         devices = (x.device for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor))
-        return eager.run(self._selection(args, kwargs), next(devices, torch.device("cpu")))
+        return eager.run(self._selection(ordered), next(devices, torch.device("cpu")))

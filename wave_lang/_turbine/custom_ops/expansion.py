@@ -1,31 +1,29 @@
-"""Puts the MLIR of each `CustomOp` in the place of its uses."""
+"""Puts the MLIR of a `CustomOp` in the place of one of its uses."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from wave_lang import _pytorch
 from wave_lang._export.mlir import building, conversion
 from wave_lang._export.mlir.building import ir
 from wave_lang._export.mlir.module import OVERWRITES, Module, Operand, Use, mark_overwrites, replace
 from wave_lang._turbine.custom_ops.builders import KernelBuilder
-from wave_lang._turbine.custom_ops.custom import REGISTERED
+from wave_lang._turbine.custom_ops.selection import KernelSelection
 from wave_lang.errors import CompileError
 
 
-def expand_custom_ops(module: Module) -> None:
-    uses = module.uses(REGISTERED.__contains__)
-    for use in uses:
-        _expand(module, use)
-    if uses:
-        module.remove_unused()
-
-
-def _expand(module: Module, use: Use) -> None:
-    op, shapes, types = REGISTERED[use.operator], ShapeEnv(), use.operand_types
+def expand(
+    select: Callable[[list[object]], KernelSelection],
+    schema: torch.FunctionSchema,
+    module: Module,
+    use: Use,
+) -> None:
+    """`select` takes all of the operator's arguments, in order."""
+    shapes, types = _pytorch.ShapeEnv(), use.operand_types
 
     def unknown() -> Any:
         size = shapes.create_unbacked_symint()
@@ -43,7 +41,7 @@ def _expand(module: Module, use: Use) -> None:
         return torch.empty([unknown() if n is None else n for n in kind.shape], dtype=kind.dtype)
 
     with _pytorch.FakeTensorMode(shape_env=shapes):
-        selection = op._selection(list(map(stand_in, use.arguments)), {})
+        selection = select(list(map(stand_in, use.arguments)))
 
     def binding(value: Any, descriptor: Any) -> Any:
         if descriptor is None or not (descriptor.ir_arity or descriptor.is_list):
@@ -76,11 +74,11 @@ def _expand(module: Module, use: Use) -> None:
                 _mark_write(old, found[id(own)])
         wanted = [found.get(id(x)) for x in selection.result_descs]
         # PyTorch expects a new value for each argument that the signature says is changed.
-        for argument, own, value in zip(op._schema.arguments, tied, use.op.operands, strict=True):
+        for argument, own, value in zip(schema.arguments, tied, use.op.operands, strict=True):
             is_changed = argument.alias_info is not None and argument.alias_info.is_write
             if own and not is_changed:
                 raise CompileError(
-                    f"{op.name} writes '{argument.name}' in place, against its signature",
+                    f"{selection.op.name} writes '{argument.name}' in place, against its signature",
                     f"declare it as Tensor(a!) {argument.name}",
                 )
             if is_changed and len(wanted) < len(use.op.results):

@@ -1,15 +1,15 @@
 """Expanding the uses of `CustomOp`s in any module."""
 
-from typing import Any
+from iree.compiler import ir
 
+from wave_lang._export.emit.implementations import expand_custom_ops
 from wave_lang._export.mlir.module import Module
-from wave_lang._turbine.custom_ops.expansion import expand_custom_ops
 
 __all__ = ["ExpandCustomOpsPass"]
 
 
 class ExpandCustomOpsPass:
-    def __init__(self, root_op: Any) -> None:
+    def __init__(self, root_op: ir.Operation) -> None:
         self.root_op = root_op
 
     def run(self) -> None:

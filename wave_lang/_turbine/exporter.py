@@ -1,4 +1,4 @@
-"""`export`, and what it returns."""
+"""`export`, and what it returns. They check their arguments, and call `_export.pipeline`."""
 
 from __future__ import annotations
 
@@ -7,23 +7,21 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch.export import ExportedProgram
 
-from wave_lang._export.options import ModuleBuilderOptions
-from wave_lang._export.tensor_traits import DeviceAffinity
+from wave_lang._export.options import ImportPhase, ModuleBuilderOptions
 from wave_lang._files import replacing, scratch_folder
-from wave_lang._turbine.compiled_module import CompiledModule, ExportTargetDef, ImportPhase
+from wave_lang._runtime.parameters.traits import DeviceAffinity
+from wave_lang._turbine.compiled_module import CompiledModule, ExportTargetDef
 from wave_lang._turbine.fx_programs import FxPrograms
-from wave_lang.errors import CompileError, ExportError, OptionError
-from wave_lang.support.logging import aot_logger
+from wave_lang.errors import ExportError, OptionError
 
 if TYPE_CHECKING:
-    from wave_lang._export.compile.target import Target
-    from wave_lang._export.verify.check import Disagreement
+    from iree.compiler import ir
+    from iree.compiler.api import Output, Session
 
 # The compiler is imported inside the functions, so that a server that only loads can do without.
 
@@ -38,10 +36,10 @@ class _NotAModel(ExportError, TypeError):
 def export(
     mdl: torch.nn.Module | ExportedProgram | FxPrograms | type[CompiledModule],
     /,
-    *example_args: Any,
-    args: Sequence[Any] | None = None,
-    kwargs: Mapping[str, Any] | None = None,
-    dynamic_shapes: Any = None,
+    *example_args: object,
+    args: Sequence[object] | None = None,
+    kwargs: Mapping[str, object] | None = None,
+    dynamic_shapes: object = None,
     module_name: str | None = None,
     function_name: str | None = None,
     strict_export: bool = False,
@@ -50,6 +48,7 @@ def export(
     weight_dtype: torch.dtype | None = None,
 ) -> ExportOutput:
     """Capture a model with `torch.export`, and import it with its weights as they are now."""
+    from wave_lang._export import pipeline
     from wave_lang._export.capture.trace import capture
 
     if example_args:
@@ -81,15 +80,17 @@ def export(
         )
     if isinstance(mdl, FxPrograms):
         _refuse(of_function, "FxPrograms", "give name= and arg_device= to export_program")
-        programs = mdl.programs
+        programs = {name: ExportTargetDef.of(x) for name, x in mdl.programs.items()}
     else:
         programs = {function_name or "main": ExportTargetDef(mdl, arg_device=arg_device)}
+    name = module_name or "module"
+    entries = {key: pipeline.EntryPoint(x.target, x.arg_device) for key, x in programs.items()}
     with _one_thread_if_forked():
-        module = CompiledModule._of_programs(module_name or "module", programs, options)
-    return ExportOutput(None, module)
+        exported = pipeline.export_programs(name, entries, options)
+    return ExportOutput(None, CompiledModule._around(exported, name, programs))
 
 
-def _refuse(arguments: Mapping[str, Any], what: str, cure: str) -> None:
+def _refuse(arguments: Mapping[str, object], what: str, cure: str) -> None:
     for name, value in arguments.items():
         if isinstance(value, torch.Tensor) or value:
             raise OptionError(f"{name} is given for {what}", f"leave it out, and {cure}")
@@ -125,14 +126,17 @@ class ExportOutput:
     """An imported model, ready to compile."""
 
     def __init__(
-        self, session: Any, compiled_module: CompiledModule, *, importer_uses_session: bool = False
+        self,
+        session: Session | None,
+        compiled_module: CompiledModule,
+        *,
+        importer_uses_session: bool = False,
     ) -> None:
         self._session, self.compiled_module = session, compiled_module
-        builder = CompiledModule.get_module_builder(compiled_module)
-        self._module, self._evidence = builder._module, builder._evidence
+        self._export = CompiledModule.get_info(compiled_module).export
 
     @property
-    def session(self) -> Any:
+    def session(self) -> Session:
         """IREE's compiler session. The flags that are set on it are used by `compile`."""
         from wave_lang._export.mlir.module import new_session
 
@@ -140,15 +144,15 @@ class ExportOutput:
         return self._session
 
     @property
-    def mlir_module(self) -> Any:
+    def mlir_module(self) -> ir.Operation:
         """The module's MLIR operation. Changes to it are compiled."""
-        return self._module.operation
+        return self._export.module.operation
 
     def verify(self) -> None:
         self.mlir_module.verify()
 
     def print_readable(self, large_elements_limit: int = 50) -> None:
-        print(self._module.text(large_elements_limit))
+        print(self._export.module.text(large_elements_limit))
 
     def import_to(self, import_to: ImportPhase | str | None) -> None:
         CompiledModule.run_import(self.compiled_module, import_to)
@@ -159,13 +163,13 @@ class ExportOutput:
 
     def compile(
         self,
-        save_to: Any,
+        save_to: FilePath | Output | None,
         *,
         target_backends: str | Sequence[str] | None = ("llvm-cpu",),
         target_cpu: str | None = None,
         target: str | None = None,
         verify: bool = True,
-    ) -> Any:
+    ) -> Output:
         """Write a VMFB for this CPU, for `target_cpu`, or for the GPU that `target` names.
 
         `save_to` is a path or IREE's `Output`. With None, a new `Output` is returned, whose
@@ -175,58 +179,20 @@ class ExportOutput:
         from wave_lang._export.compile import target as _target
         from wave_lang._export.mlir.module import memory_output
 
-        is_path = isinstance(save_to, str | os.PathLike)
-        if not (is_path or save_to is None or hasattr(save_to, "map_memory")):
+        if not (isinstance(save_to, str | os.PathLike | None) or hasattr(save_to, "map_memory")):
             raise OptionError(
                 f"save_to is of type {type(save_to).__name__}", "give a path, or None"
             )
         flags = self._session.get_flags(non_default_only=True) if self._session else ()
         chosen = _target.choose(target, target_backends, target_cpu, flags)
-        if is_path:
-            with replacing(save_to) as draft:
-                self._write(chosen, draft, verify)
+        if isinstance(save_to, str | os.PathLike):
+            with replacing(save_to) as draft, _one_thread_if_forked():
+                self._export.compile(chosen, draft, verify)
             return None
-        with scratch_folder() as folder:
-            self._write(chosen, path := Path(folder, "model.vmfb"), verify)
+        with scratch_folder() as folder, _one_thread_if_forked():
+            self._export.compile(chosen, path := folder / "model.vmfb", verify)
             if save_to is None:
                 return memory_output(path.read_bytes())
             save_to.write(path.read_bytes())
         save_to.keep()
         return None
-
-    def _write(self, target: Target, path: Path, verify: bool) -> None:
-        from wave_lang._export.compile.vmfb import compile_module
-        from wave_lang._export.verify.check import Unverifiable, find_disagreement
-
-        with _one_thread_if_forked():
-            compile_module(self._module, target, path)
-            if not verify:
-                return
-            try:
-                found = find_disagreement(self._evidence, self._module, target, path)
-            except Unverifiable as reason:
-                aot_logger.warning("the compiled model is not verified: %s", reason)
-                return
-            if found:
-                raise CompileError(
-                    f"the compiled model disagrees with PyTorch on its examples: {found.problem}\n"
-                    f"  {self._first_difference(found, target)}",
-                    "mend that custom operator or decomposition, or else report this and write "
-                    "the line another way. verify=False, or --no-verify, skips the check",
-                )
-            for gap in self._evidence.gaps:
-                aot_logger.warning("a part of the compiled model is not verified: %s", gap)
-
-    def _first_difference(self, found: Disagreement, target: Target) -> str:
-        from wave_lang._export.verify.bisect import first_difference
-        from wave_lang._export.verify.check import find_disagreement, weights_of
-
-        def differs(model: torch.nn.Module, args: tuple[Any, ...], shapes: Any) -> bool:
-            dtype = torch.int8 if self._evidence.quantises else None
-            part = export(model, args=args, dynamic_shapes=shapes, weight_dtype=dtype)
-            with scratch_folder() as folder:
-                part._write(target, path := folder / "part.vmfb", verify=False)
-                return find_disagreement(part._evidence, part._module, target, path) is not None
-
-        context = self._evidence.context.copy()
-        return context.run(first_difference, found, weights_of(self._module), differs)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
+
+from wave_lang._tensors import identity_of
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,7 @@ class DeviceAffinity:
     """A logical device, for an argument."""
 
     ordinal: int
-    queues: Sequence[Any] | None = None
+    queues: Sequence[int | str] | None = None
 
 
 @dataclass
@@ -22,7 +23,7 @@ class DeviceTensorTrait:
     """Puts a tensor's global on a logical device."""
 
     ordinal: int
-    queues: Sequence[Any] | None = None
+    queues: Sequence[int | str] | None = None
 
     @staticmethod
     def get(from_tensor: Tensor) -> DeviceTensorTrait | None:
@@ -47,7 +48,21 @@ class ExternalTensorTrait:
         vars(to_tensor)["_wave_external"] = self
 
 
-def _aliases(tensor: Tensor, trait: ExternalTensorTrait) -> list[str]:
+# Tags are pickled with their tensors, so they go by their public names.
+for _tag in (DeviceAffinity, DeviceTensorTrait, ExternalTensorTrait):
+    _tag.__module__ = "wave_lang.aot.tensor_traits"
+
+
+def externalize(tensors: Iterable[tuple[str, Tensor]], scope: str) -> None:
+    """A tied weight is tagged with the first of its names."""
+    names: dict[object, list[str]] = {}
+    for name, tensor in tensors:
+        own = vars(tensor)["_wave_names"] = names.setdefault(identity_of(tensor), [])
+        own.append(name)
+        ExternalTensorTrait(scope, own[0]).set(tensor)
+
+
+def aliases_of(tensor: Tensor, trait: ExternalTensorTrait) -> list[str]:
     """The other names of a tied weight."""
     names = getattr(tensor, "_wave_names", [])
     return names[1:] if names[:1] == [trait.external_name] else []
