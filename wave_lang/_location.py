@@ -17,6 +17,7 @@ from typing import Any
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _LIBRARY = os.path.join(_PACKAGE, "_library") + os.sep
+_LAYERS = _LIBRARY + "nn.py"
 
 
 class LocationCaptureLevel(Enum):
@@ -61,7 +62,7 @@ def _frames(frame: FrameType | None) -> Iterator[FrameType]:
 
 def _is_users(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
-    ours = file.startswith(_PACKAGE) and not file.startswith(_LIBRARY)
+    ours = file.startswith(_PACKAGE) and (not file.startswith(_LIBRARY) or file == _LAYERS)
     generated = frame.f_code.co_name == "__init__" and file == "<string>"  # by a dataclass
     return not ours and not generated and file != contextlib.__file__
 

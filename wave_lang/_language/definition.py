@@ -66,7 +66,7 @@ class Definition:
         trace, _ = self._trace(others, tested=subs)
         parts: list[object] = [others, self.constraints]
         parts += [(p.name, p.dtype, getattr(p, "dims", ())) for p in trace.parameters.values()]
-        for node in walk(trace.builder.regions[0]):
+        for node in walk(trace.graph):
             op = op_of(node)
             facts = [getattr(op, x, None) for x in ("function", "reduction", "memory", "value")]
             parts.append((op.name, domain_of(node), facts, list(op.expressions())))
@@ -160,7 +160,7 @@ class Definition:
         for name in trace.mapped:
             if isinstance(mapped := trace.parameters.get(name), Buffer) and not is_hidden(name):
                 trace.parameters[name] = replace(mapped, own_size=True)
-        trace.builder.regions[0] = recompute_taken(trace.builder.regions[0])
+        trace.builder.regions[0] = recompute_taken(trace.graph)
         tiling.complete(trace)
         return trace, tiling
 
@@ -175,7 +175,7 @@ class Outline:
     """A kernel's parameters, and which of their sizes need a compilation each."""
 
     def __init__(self, trace: Trace, tiling: Tiling) -> None:
-        self.body = trace.builder.regions[0]
+        self.body = trace.graph
         operations = [op_of(node) for node in self.body.nodes]
         self.parameters: tuple[Parameter, ...] = tuple(trace.parameters.values())
         self.read = frozenset[str]().union(*(op.reads for op in operations))

@@ -18,6 +18,7 @@ from wave_lang.errors import ConstraintError, MissingSymbolError, UnsupportedErr
 
 IndexSymbol: TypeAlias = sympy.Symbol
 IndexExpr: TypeAlias = sympy.Expr
+IndexLike: TypeAlias = sympy.Expr | int
 
 
 def index_symbol(name: str) -> IndexSymbol:
@@ -50,6 +51,8 @@ DEVICE_IDS = tuple(index_symbol(f"$DD{axis}") for axis in range(3))
 MOST_TILE = index_symbol("$MOST_TILE")
 """For the library: how long a tile the target has room for. A CPU has no limit."""
 ITER_ARG = "$GET_ITER_ARG_"
+LANE = "$lane"
+"""The dimension of a tile that has a value for each thread."""
 
 
 def GET_ITER_ARG(i: int) -> IndexSymbol:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import sympy
 from torch.fx import Node
@@ -20,13 +19,12 @@ from wave_lang._ir.graph import domain_of, location_of, op_of, operands_of, type
 from wave_lang._ir.index import Expr
 from wave_lang._ir.kernel import wave_id
 from wave_lang._ir.types import Dims
+from wave_lang._language.recording import Recording
+from wave_lang._language.symbols import LANE
+from wave_lang._language.tiling import Tiling
 from wave_lang._location import caller
 from wave_lang.errors import ConstraintError, ShapeError
 
-if TYPE_CHECKING:
-    from wave_lang._language.tracer import Trace
-
-LANE = "$lane"
 _DEEPEST = 12
 
 
@@ -49,31 +47,39 @@ class _Spread:
 
 
 class Threads:
-    def __init__(self, trace: Trace) -> None:
-        self.trace, self.are_named = trace, False
+    def __init__(
+        self,
+        trace: Recording,
+        tiling: Tiling,
+        add: Callable[..., Node],
+        let: Callable[[str, Node], Expr],
+    ) -> None:
+        """`add` and `let` are the tracer's."""
+        self.trace, self.tiling, self._add, self._let = trace, tiling, add, let
+        self.are_named = False
         self._ids: dict[int, Expr] = {}
         self._spreads: dict[str, _Spread] = {}
 
     def lanes(self) -> int:
-        if self.trace.tiling.threads_per_wave is None:
+        if self.tiling.threads_per_wave is None:
             raise ConstraintError(
                 "this works on single threads, but the kernel does not say how many a wave has",
                 "add tkw.HardwareConstraint(threads_per_wave=64) to the constraints",
             )
         self.are_named = True
-        return self.trace.tiling.threads_per_wave
+        return self.tiling.threads_per_wave
 
     def _size(self, value: object) -> int:
         """Before the sizes are known, any number will do."""
         return max(self.trace.resolver.index(value).value or 1, 1)
 
     def _on_axis(self, axis: int) -> str | None:
-        groups = self.trace.tiling.workgroups.items()
+        groups = self.tiling.workgroups.items()
         return next((dim for dim, c in groups if c.workgroup_dim == axis and c.primary), None)
 
     def _wave(self, dim: str | None) -> tuple[Expr, int]:
         """The wave's number along the dimension, and the distance between waves."""
-        tiling = self.trace.tiling
+        tiling = self.tiling
         if dim not in tiling.waves or dim not in tiling.workgroups:
             return index.ZERO, 0
         stride = self._size(tiling.waves[dim].tile_size)
@@ -84,7 +90,7 @@ class Threads:
         if axis not in self._ids:
             trace, lanes, dim = self.trace, self.lanes(), self._on_axis(axis)
             number, stride = self._wave(dim)
-            hardware = trace.tiling.hardware
+            hardware = self.tiling.hardware
             stated = hardware.waves_per_block if hardware and not stride else None
             if stated and axis < len(stated) and self._size(stated[axis]) > 1:
                 raise ConstraintError(
@@ -95,7 +101,7 @@ class Threads:
             expr = number * lanes + ops.coordinate(LANE) if axis == 0 else number
             value = trace.builder.add(ops.Index(expr, dtypes.i64), depth=0)
             value = trace.builder.add(ops.Broadcast((LANE,)), value, depth=0)
-            self._ids[axis] = trace.let(f"THREAD_{axis}", value)
+            self._ids[axis] = self._let(f"THREAD_{axis}", value)
         return self._ids[axis]
 
     def _spread(self, dims: Dims) -> _Spread | None:
@@ -106,9 +112,9 @@ class Threads:
         if dim is None or dim not in dims:
             return None
         if dim not in self._spreads:
-            sizing = trace.tiling._sizing(dim)
-            chunk = self._size((sizing.tile_size or 1) if sizing else trace.symbolic_dims[dim][0])
-            chunk = min(chunk, self._size(trace.tiling.vector_shapes.get(dim, chunk)))
+            sizing = self.tiling.sizing(dim)
+            chunk = self._size((sizing.tile_size or 1) if sizing else trace.symbolic(dim))
+            chunk = min(chunk, self._size(self.tiling.vector_shapes.get(dim, chunk)))
             stated = (self._size(n) for x, n in trace.lane_widths if domain_of(x)[-1:] == (dim,))
             number, stride = self._wave(dim)
             each = next(stated, -(-chunk // self.lanes()))
@@ -142,9 +148,7 @@ class Threads:
             dims = op.dims
         if spread := self._spread(dims):
             take = ops.Take(LANE, spread.lane)
-            operands = tuple(
-                self.trace.add(take, x) if LANE in type_of(x).dims else x for x in operands
-            )
+            operands = tuple(self._add(take, x) if LANE in type_of(x).dims else x for x in operands)
         elif isinstance(op, ops.Access):
             op = replace(op, dims=(LANE, *dims))
         elif isinstance(op, ops.Broadcast):
@@ -163,8 +167,8 @@ class Threads:
         return value if bare == sources else self.trace.builder.add(op, *bare)
 
     def _taken(self, value: Node, dim: str, at: Expr) -> Node:
-        taken = self.trace.add(ops.Take(dim, at), value)
-        return self.trace.add(ops.Broadcast(type_of(value).dims), taken)
+        taken = self._add(ops.Take(dim, at), value)
+        return self._add(ops.Broadcast(type_of(value).dims), taken)
 
     def from_lane(self, value: Node, partner: Callable[[Expr], Expr]) -> Node:
         if LANE in type_of(value).dims:
@@ -178,9 +182,8 @@ class Threads:
         self.lanes()
         spread = None if LANE in type_of(value).dims else self._spread(type_of(value).dims)
         each = spread.each if spread else 1
-        if slots[-1] >= each and self.trace.resolver.unresolved.keys().isdisjoint(
-            self._tile_sizes()
-        ):
+        unknown = self.trace.resolver.unresolved.keys()
+        if slots[-1] >= each and unknown.isdisjoint(self._tile_sizes()):
             raise ShapeError(
                 f"this asks for element {slots[-1]} of a thread, which has {each}",
                 "read the tile with a larger elements_per_thread, or lower the offset",
@@ -194,5 +197,5 @@ class Threads:
     def _tile_sizes(self) -> frozenset[str]:
         """The symbols without a value that a thread's number of elements depends on."""
         trace = self.trace
-        untiled = [trace.extent(dim) for dim in self._spreads if not trace.tiling.is_tiled(dim)]
-        return index.variables_in(untiled) | trace.tiling.tile_sizing_symbols(trace)
+        untiled = [trace.extent(dim) for dim in self._spreads if not self.tiling.is_tiled(dim)]
+        return index.variables_in(untiled) | self.tiling.tile_sizing_symbols(trace)

@@ -28,15 +28,15 @@ from wave_lang._language.constraints import (
     WaveConstraint,
     WorkgroupConstraint,
 )
+from wave_lang._language.recording import Recording
 from wave_lang._language.symbols import (
+    LANE,
     THREAD_IDS,
     Resolver,
     dim_name,
     get_workgroup_symbol,
     scale_of,
 )
-from wave_lang._language.threads import LANE
-from wave_lang._language.tracer import Trace
 from wave_lang._location import Location
 from wave_lang.errors import ConstraintError, MissingSymbolError, UnsupportedError
 
@@ -94,7 +94,7 @@ class Tiling:
         self._reorderings = [c for c in constraints if isinstance(c, ReorderingConstraint)]
         self._aliases = {dim_name(c.source): c for c in constraints if isinstance(c, SymbolicAlias)}
         for name, alias in self._aliases.items():
-            if self._sizing(name) or not self._sizing(dim_name(alias.target)):
+            if self.sizing(name) or not self.sizing(dim_name(alias.target)):
                 raise ConstraintError(
                     f"{name} cannot be shared out like {alias.target}",
                     f"give {alias.target} the constraints that tile it, and {name} none",
@@ -110,25 +110,25 @@ class Tiling:
         self._uncut: dict[str, str] = {}
         """The dimensions that one tile holds because of a dependence, each with its memory."""
 
-    def _sizing(self, dim: str) -> TilingConstraint | WaveConstraint | WorkgroupConstraint | None:
+    def sizing(self, dim: str) -> TilingConstraint | WaveConstraint | WorkgroupConstraint | None:
         """The constraint that sizes a program's tile."""
         return self.loops.get(dim) or self.waves.get(dim) or self.workgroups.get(dim)
 
     def is_tiled(self, dim: str) -> bool:
-        return self._sizing(dim) is not None
+        return self.sizing(dim) is not None
 
     def _leader(self, dim: sympy.Expr) -> tuple[str, Callable[[Any], Any]] | None:
         """The dimension whose tiling this one takes, and its tile size for each of that one's."""
         if alias := self._aliases.get(dim_name(dim)):
             return dim_name(alias.target), alias.source_to_target
         factor, leader = scale_of(dim)
-        if self._sizing(dim_name(dim)) or not self._sizing(dim_name(leader)):
+        if self.sizing(dim_name(dim)) or not self.sizing(dim_name(leader)):
             return None
         return dim_name(leader), lambda size: size * factor
 
     def follows_with_one_element(self, dim: sympy.Expr) -> bool:
         leader = self._leader(dim)
-        sizing = leader and self._sizing(leader[0])
+        sizing = leader and self.sizing(leader[0])
         if not leader or not sizing:
             return False
         return self.resolver.index(leader[1](sympy.sympify(_size(sizing)))) == index.ONE
@@ -148,7 +148,7 @@ class Tiling:
         return start, count
 
     def unit_dims(self) -> frozenset[str]:
-        sizing = filter(None, map(self._sizing, {*self.loops, *self.waves, *self.workgroups}))
+        sizing = filter(None, map(self.sizing, {*self.loops, *self.waves, *self.workgroups}))
         ones = (c for c in sizing if self.resolver.index(_size(c), c._location) == index.ONE)
         return frozenset(self.batch_dims.union(dim_name(c.dim) for c in ones))
 
@@ -159,10 +159,10 @@ class Tiling:
         """
         return self.unit_dims() & {dim for dim, c in self.workgroups.items() if not c.primary}
 
-    def complete(self, trace: Trace) -> None:
+    def complete(self, trace: Recording) -> None:
         """Supply what is left out, unless both workgroups and hardware are constrained."""
         is_whole = bool(self.hardware and self.workgroups) or self._grid is not None
-        nodes = list(walk_nested(trace.builder.regions[0]))
+        nodes = list(walk_nested(trace.graph))
         iterated = {op.axis: n for n, _ in nodes if isinstance(op := op_of(n), ops.Iterate)}
         for dim, node in iterated.items():
             if dim in self.loops:
@@ -175,7 +175,7 @@ class Tiling:
                 )
             size = 1 if dim in self.batch_dims else DEFAULT_TILE
             if dim in self.batch_dims or not self._keep_in_one_step(dim, trace):
-                self.loops[dim] = TilingConstraint(trace.symbolic_dims[dim][0], size)
+                self.loops[dim] = TilingConstraint(trace.symbolic(dim), size)
             for other, loops in nodes:
                 touches = isinstance(op_of(other), ops.Access) and dim in domain_of(other)
                 if touches and dim not in axes_of(loops):
@@ -192,16 +192,16 @@ class Tiling:
                     constraint._location,
                 )
         for dim in sorted(_used_dims(trace)):
-            if leader := self._leader(trace.symbolic_dims[dim][0]):
+            if leader := self._leader(trace.symbolic(dim)):
                 self._followers[dim] = leader
         if not is_whole and not trace.allocations:
             self._supply_grid(trace)
 
-    def _keep_in_one_step(self, dim: str, trace: Trace) -> bool:
+    def _keep_in_one_step(self, dim: str, trace: Recording) -> bool:
         """Gives the loops over `dim` one step, if the size of their steps would change a result."""
         loops = {
             node: op
-            for node in walk(trace.builder.regions[0])
+            for node in walk(trace.graph)
             if isinstance(op := op_of(node), ops.Iterate) and op.axis == dim
         }
         if any(op.step != 1 for op in loops.values()):
@@ -216,39 +216,39 @@ class Tiling:
                 return True
         return False
 
-    def _supply_grid(self, trace: Trace) -> None:
+    def _supply_grid(self, trace: Recording) -> None:
         """Shares out what every write has, if nothing folds it and no data passes along it."""
-        nodes = list(walk(graph := trace.builder.regions[0]))
+        nodes = list(walk(graph := trace.graph))
         written = [domain_of(n) for n in nodes if isinstance(op_of(n), ops.Store)]
         folded = {op.dim for op in map(op_of, nodes) if isinstance(op, ops.Fold | ops.Take)}
         folded |= {*self._followers, *self._uncut, LANE}
         everywhere = (d for d in ops.union(*written) if all(d in dims for dims in written))
-        free = {d for d in everywhere if not self._sizing(d)} - folded - self.batch_dims
+        free = {d for d in everywhere if not self.sizing(d)} - folded - self.batch_dims
         self._uncut |= dependence.dependent_dims(graph, free)
         inner = {dim for dims in written for dim in dims[-2:]}
         for dim in reversed(ops.union(*written)):
             if dim in free and dim not in self._uncut:
                 is_single = bool(self._uncut) and trace.extent(dim) == index.ONE
                 self.supplied[dim] = DEFAULT_TILE if dim in inner and not is_single else 1
-            elif dim in self.batch_dims and not self._sizing(dim):
+            elif dim in self.batch_dims and not self.sizing(dim):
                 self.supplied[dim] = 1
 
-    def untiled_symbols(self, trace: Trace) -> frozenset[str]:
+    def untiled_symbols(self, trace: Recording) -> frozenset[str]:
         tiled = {*self.workgroups, *self.loops, *self.supplied, *self.batch_dims}
         tiled |= self._followers.keys()
         return index.variables_in(map(trace.extent, _used_dims(trace) - tiled))
 
-    def tile_sizing_symbols(self, trace: Trace) -> frozenset[str]:
+    def tile_sizing_symbols(self, trace: Recording) -> frozenset[str]:
         constraints: list[Any] = [*self.workgroups.values(), *self.waves.values()]
         exprs = [self.resolver.index(_size(c)) for c in (*constraints, *self.loops.values())]
         exprs += (size for buffer in trace.allocations.values() for size in buffer.shape)
-        for op in map(op_of, walk(trace.builder.regions[0])):
+        for op in map(op_of, walk(trace.graph)):
             if isinstance(op, ops.Fold) and op.dim in self.workgroups:
                 exprs.append(trace.extent(op.dim))
         return index.variables_in(exprs)
 
     def apply(
-        self, trace: Trace, dynamic: Collection[str], largest: Mapping[str, int]
+        self, trace: Recording, dynamic: Collection[str], largest: Mapping[str, int]
     ) -> tuple[dict[str, Dimension], tuple[Expr, ...], fx.Graph]:
         """The dimensions, the grid, and the graph with its loops' counts filled in."""
         for dim, wave in self.waves.items():
@@ -277,9 +277,11 @@ class Tiling:
             dimensions[name] = Dimension(
                 name, index.wrap(follower.tile), follower.tile, index.wrap(follower.tile)
             )
-        return dimensions, tuple(grid), place(trace.builder.regions[0], dimensions, followers)
+        return dimensions, tuple(grid), place(trace.graph, dimensions, followers)
 
-    def _follower(self, name: str, trace: Trace, dimensions: Mapping[str, Dimension]) -> Follower:
+    def _follower(
+        self, name: str, trace: Recording, dimensions: Mapping[str, Dimension]
+    ) -> Follower:
         (leader, size_for), at = self._followers[name], trace.symbolic_dims[name][1]
         dim = dimensions[leader]
 
@@ -294,7 +296,7 @@ class Tiling:
         stride = follow(dim.wave_stride) if dim.waves > 1 else 0
         return Follower(leader, follow(dim.tile), start, stride)
 
-    def _declared_grid(self, trace: Trace) -> list[Expr]:
+    def _declared_grid(self, trace: Recording) -> list[Expr]:
         if self._grid:
             sizes = self._grid.grid_size
             sizes = sizes if isinstance(sizes, Sequence) else [sizes]
@@ -334,10 +336,10 @@ class Tiling:
         return size
 
     def _dimension(
-        self, name: str, trace: Trace, dynamic: Collection[str], largest: Mapping[str, int]
+        self, name: str, trace: Recording, dynamic: Collection[str], largest: Mapping[str, int]
     ) -> Dimension:
         extent = trace.extent(name)
-        if sizing := self._sizing(name):
+        if sizing := self.sizing(name):
             tile = self._count(sizing)
             if name in self.batch_dims and name not in self.loops:
                 tile = 1
@@ -372,7 +374,7 @@ class Tiling:
         return replace(dim, axis=None, start=index.ZERO) if self._grid else dim
 
     def _whole(
-        self, name: str, trace: Trace, dynamic: Collection[str], largest: Mapping[str, int]
+        self, name: str, trace: Recording, dynamic: Collection[str], largest: Mapping[str, int]
     ) -> int:
         _, at = trace.symbolic_dims[name]
         extent = trace.extent(name)
@@ -429,6 +431,6 @@ def _size(constraint: WorkgroupConstraint | WaveConstraint | TilingConstraint) -
     return 1 if constraint.tile_size is None else constraint.tile_size
 
 
-def _used_dims(trace: Trace) -> set[str]:
-    nodes = list(walk(trace.builder.regions[0]))
+def _used_dims(trace: Recording) -> set[str]:
+    nodes = list(walk(trace.graph))
     return {dim for node in nodes for dim in domain_of(node)}.union(axes_of(nodes))

@@ -1,15 +1,15 @@
-"""The state of a trace, and the values that a kernel's Python code handles."""
+"""The tracer, and the values that a kernel's Python code handles."""
 
 from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import reduce, wraps
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import sympy
 from torch.fx import Graph, Node
@@ -18,17 +18,16 @@ from wave_lang._codegen import limits
 from wave_lang._codegen.passes.placement import base, shifted
 from wave_lang._ir import dtypes, encodings, functions, index, ops
 from wave_lang._ir.dtypes import DataType
-from wave_lang._ir.graph import Builder, op_of, operands_of, type_of
+from wave_lang._ir.graph import op_of, operands_of, type_of
 from wave_lang._ir.index import Expr
-from wave_lang._ir.types import Buffer, Dims, Log, Parameter
-from wave_lang._language.annotations import KernelBufferUsage, checked_dims
-from wave_lang._language.symbols import NotAnIndexError, Resolver, all_of, dim_name
-from wave_lang._language.threads import LANE, Threads
+from wave_lang._ir.types import Buffer, Dims
+from wave_lang._language.annotations import KernelBufferUsage
+from wave_lang._language.recording import Recording
+from wave_lang._language.symbols import LANE, IndexExpr, NotAnIndexError, Resolver, all_of
+from wave_lang._language.threads import Threads
+from wave_lang._language.tiling import Tiling
 from wave_lang._location import Location, caller
 from wave_lang.errors import DTypeError, KernelError, ShapeError, UnsupportedError
-
-if TYPE_CHECKING:
-    from wave_lang._language.tiling import Tiling
 
 ACTIVE: ContextVar[Trace] = ContextVar("trace")
 Operation = TypeVar("Operation", bound=Callable[..., Any])
@@ -136,47 +135,21 @@ class Tile:
         return current().floor_divide(other, self)
 
 
-@dataclass(frozen=True)
-class Walk:
-    """An open while loop."""
-
-    offset: Expr
-    """Where the tile of its axis is in this step."""
-    outer_symbols: Mapping[str, Expr]
-    """The set symbols before the loop, in which the axis's symbol is still its extent."""
-
-
-class Trace:
-    """Collects the graph while a kernel's function runs."""
+class Trace(Recording):
+    """Adds operations to the recording while a kernel's function runs."""
 
     def __init__(self, resolver: Resolver, tiling: Tiling) -> None:
-        self.resolver, self.tiling = resolver, tiling
-        self.unit_dims = tiling.unit_dims()
-        """The dimensions that have one element in each program."""
+        super().__init__(resolver, tiling.unit_dims())
+        self.tiling = tiling
         self.unmasked_dims = tiling.following_dims()
-        self.builder = Builder()
-        self.lets: list[str] = []
-        """The symbol of each `Let`."""
-        self.parameters: dict[str, Parameter] = {}
-        self.allocations: dict[str, Buffer] = {}
-        self.logs: list[Log] = []
-        self.mapped: set[str] = set()
-        """The memories that are reached through more than a permutation."""
-        self.symbolic_dims: dict[str, tuple[sympy.Expr, Location | None]] = {}
         self.open_axes: list[str] = []
-        self.walks: dict[str, Walk] = {}
-        """The open while loops, by axis."""
-        self.walked: set[str] = set()
-        """The axis of every while loop."""
         self.conditions: list[Expr] = []
         """The predicates of the open conditionals that differ from element to element."""
         self.predicates: set[Node] = set()
         """Truth values from `apply_expr`. They have its operand's dtype, yet also serve as i1."""
-        self.lane_widths: list[tuple[Node, Any]] = []
-        """The accesses that state their `elements_per_thread`."""
         self._tile_variables: dict[str, Node] = {}
         self._operations = 0
-        self.threads = Threads(self)
+        self.threads = Threads(self, tiling, self.add, self.let)
 
     def add(self, op: ops.Op, *operands: Node) -> Node:
         self.builder.location = caller()
@@ -281,30 +254,15 @@ class Trace:
     def as_condition(self, node: Node) -> Node:
         return self.add(ops.Cast(dtypes.i1), node) if node in self.predicates else node
 
-    def dims(self, dims: Any, what: str, at: Location | None = None) -> Dims:
-        """The names of symbolic dimensions, which the trace now knows of."""
-        names = tuple(map(dim_name, checked_dims(dims, what, at)))
-        for name, dim in zip(names, dims, strict=True):
-            if name not in self.symbolic_dims:
-                self.symbolic_dims[name] = dim, at or caller()
-                if self.tiling.follows_with_one_element(dim):
-                    self.unit_dims |= {name}
-        return names
+    def _declare(self, name: str, dim: IndexExpr, at: Location | None) -> None:
+        super()._declare(name, dim, at)
+        if self.tiling.follows_with_one_element(dim):
+            self.unit_dims |= {name}
 
     def dtype(self, dtype: Any) -> DataType:
         if not isinstance(dtype, DataType):
             raise DTypeError(f"{dtype!r} is not a dtype of the language", "use one such as tkl.f32")
         return dtype
-
-    def extent(self, dim: str) -> Expr:
-        walks = (walk.outer_symbols for axis, walk in self.walks.items() if axis == dim)
-        with self.resolver.as_if(next(walks, self.resolver.set_symbols)):
-            return self.resolver.index(*self.symbolic_dims[dim])
-
-    def declared_extent(self, dim: str) -> Expr:
-        """As it is before any `set_symbol`."""
-        with self.resolver.as_if({}):
-            return self.resolver.index(*self.symbolic_dims[dim])
 
     def node(self, value: Any, what: str) -> Node:
         """The node of a value that has to be a tile."""

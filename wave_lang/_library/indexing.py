@@ -28,7 +28,7 @@ def _mapping(memory: Any, dims: Dims, place: Place, is_write: bool) -> dict[str,
     values: list[Tile] = []
     coordinates = {}
     for name in memory._buffer.dims:
-        dim = current().symbolic_dims[name][0]
+        dim = current().symbolic(name)
         coordinate = place.get(dim, at(dim))
         if isinstance(coordinate, Tile):
             values.append(coordinate)

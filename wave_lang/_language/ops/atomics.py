@@ -13,8 +13,7 @@ from wave_lang._ir import functions, ops
 from wave_lang._ir.graph import op_of, operands_of, type_of
 from wave_lang._language.mapping import IndexMapping
 from wave_lang._language.ops.memory import access, add_access, buffer_of, stored_value
-from wave_lang._language.symbols import dim_name
-from wave_lang._language.threads import LANE
+from wave_lang._language.symbols import LANE, dim_name
 from wave_lang._language.tracer import Tile, Trace, current, taggable
 from wave_lang.errors import MappingError
 
@@ -71,7 +70,7 @@ def _over_indices(
     if isinstance(value, Tile) and isinstance(op_of(value._node), ops.Broadcast):
         value = Tile(operands_of(value._node)[0])
     (iterator,) = tile.values()
-    outputs = {trace.symbolic_dims[have[0]][0]: iterator}
+    outputs = {trace.symbolic(have[0]): iterator}
     return IndexMapping(mapping.num_iterators, mapping.input_mapping, outputs), value
 
 

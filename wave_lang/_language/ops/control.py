@@ -10,8 +10,7 @@ import sympy
 from wave_lang._ir import dtypes, index, ops
 from wave_lang._ir.graph import type_of
 from wave_lang._language.ops.loops import first_values, next_values, repeat_while, unpacked
-from wave_lang._language.symbols import IndexSymbol
-from wave_lang._language.threads import LANE
+from wave_lang._language.symbols import LANE, IndexSymbol
 from wave_lang._language.tracer import Tile, current, is_number, taggable
 from wave_lang._location import caller
 from wave_lang.errors import DTypeError, KernelError

@@ -64,7 +64,7 @@ def debug_log(
     )
     op = replace(op, index=(*(at for _, _, at in extra), *op.index))
     trace.add(op, *dynamic, trace.squeezed(node, op.dims))
-    shape = (*names, *(trace.symbolic_dims[dim][0] for dim in dims))
+    shape = (*names, *(trace.symbolic(dim) for dim in dims))
     trace.logs.append(Log(buffer.name, label, shape, names, printer, handler))
 
 

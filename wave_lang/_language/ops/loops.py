@@ -13,8 +13,9 @@ from wave_lang._ir import dtypes, index, ops
 from wave_lang._ir.graph import type_of
 from wave_lang._ir.types import TileType, show
 from wave_lang._language.constraints import TilingConstraint
+from wave_lang._language.recording import Walk
 from wave_lang._language.symbols import ITER_ARG, IndexExpr
-from wave_lang._language.tracer import Tile, Trace, Walk, current, is_number
+from wave_lang._language.tracer import Tile, Trace, current, is_number
 from wave_lang._location import Location, caller
 from wave_lang.errors import DTypeError, KernelError, ShapeError, UnsupportedError
 

@@ -159,7 +159,7 @@ def _positional(
     trace: Trace, memory: Any, mapping: Any, iterators: Any, coordinates: Any, is_write: bool
 ) -> tuple[IndexMapping, list[Tile]]:
     """`source` and `target` as a mapping and its dynamic values."""
-    dims = [trace.symbolic_dims[dim][0] for dim in buffer_of(memory, is_write).dims]
+    dims = [trace.symbolic(dim) for dim in buffer_of(memory, is_write).dims]
     tile_side, memory_side = ("source", "target") if is_write else ("target", "source")
     if mapping is not None or not all(
         isinstance(x, list | tuple) for x in (iterators, coordinates)
@@ -206,9 +206,7 @@ def access(
         dynamic_values = [dynamic_values]
     dynamic = [trace.node(value, "a dynamic value") for value in dynamic_values]
     if mapping is not None:
-        mapping = with_scaled_keys(
-            mapping, [trace.symbolic_dims[d][0] for d in buffer.dims], is_write
-        )
+        mapping = with_scaled_keys(mapping, [trace.symbolic(d) for d in buffer.dims], is_write)
         symbolic, index = apply_mapping(mapping, buffer, is_write, len(dynamic), trace.resolver)
         dims = trace.dims(symbolic, "the mapping")
         for position, node in enumerate(dynamic):

@@ -36,7 +36,7 @@ def bitcast(arg: Tile, dtype: DataType, *, tag: str | None = None) -> Tile:
                 f"one {source} holds {ratio} of {dtype}, but the tile has no dimension for them",
                 "broadcast it first",
             )
-        (longer,) = trace.dims([trace.symbolic_dims[dims[-1]][0] * ratio], "the result of bitcast")
+        (longer,) = trace.dims([trace.symbolic(dims[-1]) * ratio], "the result of bitcast")
         if longer in dims:
             raise ShapeError(
                 f"bitcast would give {show(dims)} the dimension {longer} twice",
@@ -80,7 +80,7 @@ def _scaled(trace: Trace, values: Tile, scales: Tile) -> Tile:
             )
     node = trace.squeezed(node, (*tile.dims, *type_of(node).dims[-1:]))
     for dim in [dim for dim in type_of(node).dims if dim not in tile.dims]:
-        factor, whole = scale_of(trace.symbolic_dims[dim][0])
+        factor, whole = scale_of(trace.symbolic(dim))
         if str(whole) not in tile.dims or factor.p != 1:
             raise ShapeError(
                 f"a scale has dimension {dim}, which is no fraction of one in {show(tile.dims)}",

@@ -31,7 +31,7 @@ def topk(
         raise ShapeError(
             f"the tile of topk already has the dimension {k_name}", "give k_dim a new symbol"
         )
-    shape = [trace.symbolic_dims[d][0] for d in tile.dims]
+    shape = [trace.symbolic(d) for d in tile.dims]
     result = [k_dim if d == name else s for d, s in zip(tile.dims, shape, strict=True)]
     lowest, nowhere = dtypes.limits(tile.dtype)[0], dtypes.limits(i32)[1]
     count = Tile(trace.add(ops.Index(trace.extent(k_name), i32)))

@@ -11,15 +11,7 @@ from wave_lang._language.ops.tiles import self_index
 from wave_lang._language.tracer import Tile
 from wave_lang._library.factory import plain
 from wave_lang._library.shapes import AttentionShape
-from wave_lang.kernel.wave.templates._common import (
-    K2,
-    B,
-    M,
-    N,
-    Template,
-    dense_template,
-    single_head,
-)
+from wave_lang._library.templates import K2, B, M, N, Template, dense_template, single_head
 
 __all__ = ["get_alibi_attention_kernel"]
 

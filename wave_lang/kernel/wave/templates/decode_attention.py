@@ -12,7 +12,7 @@ from wave_lang._ir.dtypes import f16, f32
 from wave_lang._jit.kernel import WaveKernel
 from wave_lang._library.factory import Subs, plain, settings
 from wave_lang._library.split_attention import SplitAttention, U, merging_kernel
-from wave_lang.kernel.wave.templates._common import K1, K2, B, M, N
+from wave_lang._library.templates import K1, K2, B, M, N
 
 __all__ = ["get_decode_attention_kernels"]
 

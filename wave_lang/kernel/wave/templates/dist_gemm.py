@@ -11,7 +11,8 @@ from wave_lang._language.annotations import torch_dtype_to_wave
 from wave_lang._language.constraints import DeviceConstraint
 from wave_lang._library.arguments import check_counts
 from wave_lang._library.gemms import Gemm
-from wave_lang.kernel.wave.templates._common import M, N, Template, gemm_template
+from wave_lang._library.templates import M, N, Template
+from wave_lang.kernel.wave.templates._common import gemm_template
 
 __all__ = ["get_dist_gemm_kernel"]
 

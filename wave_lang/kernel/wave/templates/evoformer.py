@@ -11,7 +11,7 @@ from wave_lang._language.ops.memory import read
 from wave_lang._language.symbols import sym
 from wave_lang._library.dense_attention import DenseAttention
 from wave_lang._library.factory import Subs, plain, settings
-from wave_lang.kernel.wave.templates._common import K1, K2, B, M, N
+from wave_lang._library.templates import K1, K2, B, M, N
 
 __all__ = ["get_evoformer_kernel"]
 

@@ -9,7 +9,8 @@ import torch
 
 from wave_lang._language.symbols import sym
 from wave_lang._library.shapes import N_KV, N_Q, AttentionShape
-from wave_lang.kernel.wave.templates._common import Template, ragged_form
+from wave_lang._library.templates import Template
+from wave_lang.kernel.wave.templates._common import ragged_form
 
 __all__ = ["get_extend_attention_kernel"]
 

@@ -14,7 +14,8 @@ from wave_lang._language.symbols import sym
 from wave_lang._library.arguments import check_counts
 from wave_lang._library.factory import Subs
 from wave_lang._library.gemms import Gemm
-from wave_lang.kernel.wave.templates._common import Template, gemm_template
+from wave_lang._library.templates import Template
+from wave_lang.kernel.wave.templates._common import gemm_template
 
 __all__ = [
     "get_gemm_kernel",

@@ -19,7 +19,7 @@ from wave_lang._library.split_attention import (
     grouped_heads,
     merging_kernel,
 )
-from wave_lang.kernel.wave.templates._common import B
+from wave_lang._library.templates import B
 
 __all__ = ["get_gqa_decode_attention_kernels"]
 

@@ -10,7 +10,7 @@ import torch
 from wave_lang._ir.dtypes import f8e4m3fnuz
 from wave_lang._language.annotations import torch_dtype_to_wave
 from wave_lang._library.shapes import H_KV, AttentionShape, H
-from wave_lang.kernel.wave.templates._common import B, Template, dense_template, grouped_query
+from wave_lang._library.templates import B, Template, dense_template, grouped_query
 
 __all__ = ["get_gqa_bshd_attention_kernel"]
 

@@ -10,7 +10,7 @@ from wave_lang._language.ops.elementwise import cast, exp
 from wave_lang._language.ops.memory import read, write
 from wave_lang._library.factory import Subs, make_kernel, plain, settings
 from wave_lang._library.gemms import Gemm
-from wave_lang.kernel.wave.templates._common import M, N
+from wave_lang._library.templates import M, N
 
 __all__ = ["get_gemm_kernel", "get_silu_and_mul_kernel"]
 

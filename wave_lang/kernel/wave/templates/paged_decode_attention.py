@@ -23,7 +23,7 @@ from wave_lang._library.split_attention import (
     grouped_heads,
     merging_kernel,
 )
-from wave_lang.kernel.wave.templates._common import K1, K2, B, N
+from wave_lang._library.templates import K1, K2, B, N
 
 __all__ = [
     "get_paged_decode_attention_kernels",

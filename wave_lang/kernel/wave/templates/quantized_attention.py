@@ -11,7 +11,7 @@ from wave_lang._language.symbols import sym
 from wave_lang._library import flash
 from wave_lang._library.dense_attention import DenseAttention
 from wave_lang._library.shapes import AttentionShape
-from wave_lang.kernel.wave.templates._common import B, N, Template, dense_template
+from wave_lang._library.templates import B, N, Template, dense_template
 
 __all__ = ["get_brevitas_pertensor_fp8_attention_kernel"]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from wave_lang._language.symbols import sym
 from wave_lang._library.factory import settings
 from wave_lang._library.sampling import sampling_kernel
-from wave_lang.kernel.wave.templates._common import Template
+from wave_lang._library.templates import Template
 
 __all__ = ["get_speculative_sampling_kernel"]
 

@@ -6,15 +6,7 @@ from typing import Any
 
 from wave_lang._library.dense_attention import bias_table, relative_bias
 from wave_lang._library.shapes import AttentionShape
-from wave_lang.kernel.wave.templates._common import (
-    K2,
-    B,
-    M,
-    N,
-    Template,
-    dense_template,
-    single_head,
-)
+from wave_lang._library.templates import K2, B, M, N, Template, dense_template, single_head
 
 __all__ = ["get_t5_rpe_attention_kernel"]
 

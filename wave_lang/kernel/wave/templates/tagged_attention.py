@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from wave_lang._library.shapes import D_KV, H_KV, N_KV, N_Q, AttentionShape, H
-from wave_lang.kernel.wave.templates._common import B, Template, dense_template, grouped_query
+from wave_lang._library.templates import B, Template, dense_template, grouped_query
 
 __all__ = ["get_tagged_bshd_attention_kernel"]
 

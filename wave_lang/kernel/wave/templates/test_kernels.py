@@ -13,8 +13,8 @@ from wave_lang._language.ops import schedules
 from wave_lang._language.ops.memory import read, write
 from wave_lang._library.factory import Subs, make_kernel, plain, settings, shared_out
 from wave_lang._library.gemms import Gemm
-from wave_lang.kernel.wave.schedules.gemm_two_pp_cluster import prefetch_schedule
-from wave_lang.kernel.wave.templates._common import M, N, gemm_options
+from wave_lang._library.templates import M, N
+from wave_lang.kernel.wave.templates._common import gemm_options, prefetch_schedule
 from wave_lang.kernel.wave.utils.general_utils import get_default_scheduling_params
 
 __all__ = [

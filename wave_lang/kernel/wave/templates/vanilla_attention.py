@@ -14,16 +14,7 @@ from wave_lang._library.arguments import scale_or_default
 from wave_lang._library.dense_attention import DenseAttention
 from wave_lang._library.factory import plain
 from wave_lang._library.shapes import AttentionShape
-from wave_lang.kernel.wave.templates._common import (
-    K1,
-    K2,
-    B,
-    M,
-    N,
-    Template,
-    dense_template,
-    single_head,
-)
+from wave_lang._library.templates import K1, K2, B, M, N, Template, dense_template, single_head
 
 __all__ = ["get_bhsd_attention_kernel", "get_bshd_attention_kernel", "get_vanilla_attention_kernel"]
 
