@@ -20,6 +20,7 @@ from wave_lang._language.symbols import (
     GLOBAL_ADDRESS_SPACE,
     SHARED_ADDRESS_SPACE,
     IndexExpr,
+    IndexLike,
     Resolver,
 )
 from wave_lang._location import Location, caller
@@ -47,14 +48,14 @@ class KernelBufferUsage(Enum):
 class MemoryLayout:
     """A tensor's real shape, where that is not its dimensions' extents. None is any size."""
 
-    shape: Sequence[Any]
+    shape: Sequence[IndexLike | None]
 
 
 class ExactLayout(MemoryLayout):
     """Also fixes the first size. Only the library uses it."""
 
 
-def checked_dims(dims: Any, what: str, at: Location | None = None) -> tuple[IndexExpr, ...]:
+def checked_dims(dims: object, what: str, at: Location | None = None) -> tuple[IndexExpr, ...]:
     """The dimensions, once it is clear that they are distinct symbols or expressions of them."""
     if not isinstance(dims, Sequence) or isinstance(dims, str):
         raise ShapeError(f"{what} is {dims!r}", "give a list of dimensions, such as [M, N]", at)
@@ -74,7 +75,7 @@ def checked_dims(dims: Any, what: str, at: Location | None = None) -> tuple[Inde
     return tuple(dims)
 
 
-def split_subscript(owner: str, items: Any) -> tuple[list[Any], DataType]:
+def split_subscript(owner: str, items: object) -> tuple[list[IndexExpr], DataType]:
     """What comes before the dtype in `owner[...]`, with a tuple of dimensions spread out."""
     *leading, dtype = items if isinstance(items, tuple) and items else (items,)
     if not isinstance(dtype, DataType):
@@ -91,7 +92,7 @@ def split_subscript(owner: str, items: Any) -> tuple[list[Any], DataType]:
 class MemoryType:
     """The value of `Memory[...]`. Only `subs` can tell if the last item is an address space."""
 
-    items: tuple[Any, ...]
+    items: tuple[IndexExpr | AddressSpace | int, ...]
     dtype: DataType
     location: Location | None
     layout: MemoryLayout | None = None
@@ -127,7 +128,7 @@ class MemoryType:
             dims = dims[:-1]
         return checked_dims(dims, f"parameter {name}", self.location), bool(shared)
 
-    def _is_shared(self, item: Any, resolver: Resolver) -> bool | None:
+    def _is_shared(self, item: object, resolver: Resolver) -> bool | None:
         """None if the item is a dimension."""
         if isinstance(item, sympy.Symbol):
             value = resolver.subs.get(item.name, item)
@@ -191,7 +192,7 @@ class SymbolBind:
 
     dtype: DataType
 
-    def __class_getitem__(cls, dtype: Any) -> SymbolBind:
+    def __class_getitem__(cls, dtype: object) -> SymbolBind:
         if not isinstance(dtype, DataType) or dtypes.kind(dtype) != "int":
             raise SignatureError(f"a symbol cannot be a {dtype}", "write SymbolBind[tkl.i32]")
         return cls(dtype)
@@ -204,10 +205,10 @@ class Index(int):
 class Grid:
     """`Grid[*dims]` is a type that records the dimensions of a grid."""
 
-    symbolic_shape: ClassVar[tuple[Any, ...]] = ()
+    symbolic_shape: ClassVar[tuple[IndexExpr, ...]] = ()
     rank: ClassVar[int] = 0
 
-    def __class_getitem__(cls, dims: Any) -> type[Grid]:
+    def __class_getitem__(cls, dims: object) -> type[Grid]:
         shape = dims if isinstance(dims, tuple) else (dims,)
         members = {"symbolic_shape": shape, "rank": len(shape)}
         return type(f"Grid[{', '.join(map(str, shape))}]", (cls,), members)
@@ -220,7 +221,7 @@ def torch_dtype_to_wave(torch_dtype: torch.dtype) -> DataType:
     return dtypes.FROM_TORCH[torch_dtype]
 
 
-def check_storable(dtype: Any, what: str, at: Location | None = None) -> None:
+def check_storable(dtype: object, what: str, at: Location | None = None) -> None:
     if dtype in dtypes.SUB_BYTE:
         raise SignatureError(
             f"{what} is of {dtype}, which only a tile can hold",
@@ -232,11 +233,13 @@ def check_storable(dtype: Any, what: str, at: Location | None = None) -> None:
 Annotation = MemoryType | DataType | SymbolBind
 
 
-def definition_site(function: Callable[..., Any]) -> Location:
+def definition_site(function: Callable[..., object]) -> Location:
     return Location(function.__code__.co_filename, function.__code__.co_firstlineno)
 
 
-def read_signature(function: Callable[..., Any], scope: Mapping[str, Any]) -> dict[str, Annotation]:
+def read_signature(
+    function: Callable[..., object], scope: Mapping[str, object]
+) -> dict[str, Annotation]:
     """Each parameter's annotation. Those given as text are evaluated with `scope` in view."""
     at = definition_site(function)
     annotations: dict[str, Annotation] = {}

@@ -1,10 +1,8 @@
 """Mistakes that show only when a graph and its tiling are seen together."""
 
-from __future__ import annotations
-
 from torch import fx
 
-from wave_lang._codegen import limits
+from wave_lang._codegen.passes.sizes import check_sizes
 from wave_lang._ir import index, ops
 from wave_lang._ir.graph import (
     carried_of,
@@ -45,7 +43,7 @@ def check(kernel: Kernel, trace: Trace, tiling: Tiling) -> None:
                     "give it a size of at least 1 that is known when compiling",
                     buffer.location,
                 )
-    limits.check_sizes(kernel)
+    check_sizes(kernel)
     _check_lane_widths(kernel, trace, tiling)
     _check_partial_results(kernel)
 
@@ -72,7 +70,7 @@ def _check_lane_widths(kernel: Kernel, trace: Trace, tiling: Tiling) -> None:
 
 
 def _is_partial(kernel: Kernel, op: ops.Op) -> bool:
-    """Whether the operation folds a dimension of which other programs hold other parts."""
+    """Whether the operation reduces a dimension of which other programs hold other parts."""
     if not isinstance(op, ops.Fold):
         return False
     dim = kernel.dimensions[op.dim]
@@ -84,41 +82,44 @@ def _is_partial(kernel: Kernel, op: ops.Op) -> bool:
     return bool(dim.start.variables) and kernel.grid[dim.axis].value not in (0, 1)
 
 
-def _check_partial_results(kernel: Kernel) -> None:
-    """Programs that each hold a part of a sum must not all write it to one place."""
+def _partial_reductions(kernel: Kernel) -> dict[fx.Node, dict[str, fx.Node]]:
+    """For each value, the partial reductions that reach it, by dimension."""
     partial: dict[fx.Node, dict[str, fx.Node]] = {node: {} for node in walk(kernel.body)}
     changed = True
     while changed:
         before = sum(map(len, partial.values()))
-        for node, folds in partial.items():
+        for node, reductions in partial.items():
             op, sources = op_of(node), operands_of(node)
             if isinstance(op, ops.Result):
                 sources = (carried_of(sources[0])[op.position],)
             elif isinstance(op, ops.Loop):
-                for slot, first, last in zip(
-                    carried_of(node), sources, yielded_of(node), strict=True
-                ):
+                slots = zip(carried_of(node), sources, yielded_of(node), strict=True)
+                for slot, first, last in slots:
                     partial[slot].update(partial[first] | partial[last])
             for source in sources:
-                folds.update(partial[source])
+                reductions.update(partial[source])
             if isinstance(op, ops.Fold) and _is_partial(kernel, op):
-                folds[op.dim] = node
+                reductions[op.dim] = node
         changed = sum(map(len, partial.values())) > before
+    return partial
 
-    for node, folds in partial.items():
+
+def _check_partial_results(kernel: Kernel) -> None:
+    """Programs that each hold a part of a sum must not all write it to one place."""
+    for node, reductions in _partial_reductions(kernel).items():
         op = op_of(node)
         if not isinstance(op, ops.Write) or len(operands_of(node)) > 1:
             continue
         if op.memory not in kernel.buffers or is_hidden(op.memory):
             continue
         used = index.variables_in([*op.index, *(kernel.dimensions[d].origin for d in op.dims)])
-        for name, fold in folds.items():
+        for name, reduction in reductions.items():
             axis = kernel.dimensions[name].axis
             if axis is not None and str(workgroup_id(axis)) not in used and name not in op.dims:
                 raise ConstraintError(
-                    f"{op_of(fold).name} sees only one program's tile of {name}, "
+                    f"{op_of(reduction).name} sees only one program's tile of {name}, "
                     f"and every program writes its part to the same place in {op.memory}",
                     f"loop over {name} with tkw.iterate and a TilingConstraint instead of sharing "
                     "it out; to combine the waves of one workgroup, reduce with block=True",
-                    location_of(fold),
+                    location_of(reduction),
                 )

@@ -1,16 +1,13 @@
 """The constraints that state a kernel's tiling."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from numbers import Integral
-from typing import Any
 
 import sympy
 
-from wave_lang._language.symbols import IndexExpr, IndexSymbol
+from wave_lang._language.symbols import IndexExpr, IndexLike, IndexSymbol
 from wave_lang._location import caller
 from wave_lang.errors import ConstraintError
 
@@ -38,12 +35,17 @@ class MMAOperand(Enum):
 
 @dataclass(frozen=True)
 class GenericDot:
-    """As an `mma_type`, the wish for an mma that uses no matrix cores."""
+    """As an `mma_type`, a hint to use no matrix cores."""
 
     out_vec_size: int = 1
     k_vec_size: int = 4
     k_mult: int = 1
     along_dim: MMAOperand = MMAOperand.N
+
+
+MMAKind = MMAType | ScaledMMAType | GenericDot
+MMAHint = MMAKind | Sequence[MMAKind] | None
+"""A pair is attention's, for its two matmuls."""
 
 
 @dataclass
@@ -69,11 +71,11 @@ class WorkgroupConstraint(Constraint):
     """
 
     dim: IndexExpr
-    tile_size: IndexExpr | int
+    tile_size: IndexLike
     workgroup_dim: int
-    apply_fn: Callable[[IndexExpr], IndexExpr | int] | None = None
+    apply_fn: Callable[[IndexExpr], IndexLike] | None = None
     primary: bool = True
-    iters: IndexExpr | int | None = None
+    iters: IndexLike | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -85,7 +87,7 @@ class WaveConstraint(Constraint):
     """Split a workgroup's tile of `dim` evenly among waves that take `tile_size` each."""
 
     dim: IndexExpr
-    tile_size: IndexExpr | int
+    tile_size: IndexLike
     wave_id: IndexExpr | None = None
 
 
@@ -97,15 +99,15 @@ class TilingConstraint(Constraint):
     """
 
     dim: IndexExpr
-    tile_size: IndexExpr | int | None = None
+    tile_size: IndexLike | None = None
     induction_var: IndexExpr | None = None
-    iters: IndexExpr | int | None = None
-    start: IndexExpr | int = 0
+    iters: IndexLike | None = None
+    start: IndexLike = 0
 
 
 @dataclass
 class HardwareConstraint(Constraint):
-    """What the author had in mind for a GPU. All of it is a wish but a vector shape of 0.
+    """What the author had in mind for a GPU. All of it is a hint but a vector shape of 0.
 
     Such a dimension has one element in each program.
     """
@@ -113,15 +115,15 @@ class HardwareConstraint(Constraint):
     threads_per_wave: int
     waves_per_block: Sequence[int] | None = None
     workgroups_per_cluster: Sequence[int] | None = None
-    mma_type: Any = MMAType.F32_16x16x16_F16
-    vector_shapes: Mapping[IndexExpr, Any] | None = None
+    mma_type: MMAHint = MMAType.F32_16x16x16_F16
+    vector_shapes: Mapping[IndexExpr, IndexLike] | None = None
     max_bits_per_load: int = 128
     n_service_waves: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        is_pair = isinstance(self.mma_type, tuple | list)  # attention's, for its two products
-        for mma_type in self.mma_type if is_pair else [self.mma_type]:
+        hint = self.mma_type
+        for mma_type in hint if isinstance(hint, tuple | list) else [hint]:
             check_mma_type(mma_type)
         shapes = self.vector_shapes or {}
         if not isinstance(shapes, Mapping) or not all(isinstance(d, sympy.Expr) for d in shapes):
@@ -154,7 +156,7 @@ class DeviceConstraint(Constraint):
     """Split `dim` along an axis of the mesh that `torch_op` is given. It changes no result."""
 
     dim: IndexExpr
-    tile_size: IndexExpr | int | None = None
+    tile_size: IndexLike | None = None
     device_dim: int = 0
 
 
@@ -180,7 +182,7 @@ class SymbolicAlias(Constraint):
 
     source: IndexExpr
     target: IndexExpr
-    source_to_target: Callable[[IndexExpr], IndexExpr | int]
+    source_to_target: Callable[[IndexExpr], IndexLike]
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -196,7 +198,7 @@ class SymbolicAlias(Constraint):
 class GridConstraint(Constraint):
     """Launch this many workgroups. Every tile then starts at 0, and the kernel places it."""
 
-    grid_size: IndexExpr | int | Sequence[IndexExpr | int]
+    grid_size: IndexLike | Sequence[IndexLike]
 
 
 def _check_axis(axis: object) -> None:
@@ -207,5 +209,5 @@ def _check_axis(axis: object) -> None:
 
 
 def check_mma_type(mma_type: object) -> None:
-    if mma_type is not None and not isinstance(mma_type, MMAType | ScaledMMAType | GenericDot):
+    if mma_type is not None and not isinstance(mma_type, MMAKind):
         raise ConstraintError(f"mma_type is {mma_type!r}", "use a member of tkw.MMAType")

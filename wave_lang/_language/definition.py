@@ -7,7 +7,6 @@ import inspect
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from wave_lang._codegen.passes.recompute import recompute_taken
 from wave_lang._ir import index, ops
@@ -23,15 +22,15 @@ from wave_lang._language.tiling import Tiling
 from wave_lang._language.tracer import ACTIVE, MemoryArgument, Tile, Trace
 from wave_lang.errors import MissingSymbolError, OptionError, SignatureError
 
-Subs = Mapping[str, Any]
+Subs = Mapping[str, object]
 
 
 class Definition:
     def __init__(
         self,
-        function: Callable[..., Any],
+        function: Callable[..., object],
         constraints: Sequence[Constraint],
-        scope: Mapping[str, Any],
+        scope: Mapping[str, object],
         hints: bool = True,
     ) -> None:
         """Without `hints`, address spaces and `elements_per_thread` need no values."""
@@ -48,12 +47,14 @@ class Definition:
 
     def outline(self, subs: Subs) -> Outline:
         """What can be said of the kernel before the sizes outside `subs` are known."""
-        return Outline(
-            *self._trace({k: v for k, v in subs.items() if k not in self._bound_symbols})
-        )
+        static = {k: v for k, v in subs.items() if k not in self._bound_symbols}
+        return Outline(*self._trace(static))
 
     def identity(self, subs: Subs) -> tuple[str, frozenset[str]]:
-        """A digest of its work and its tiling, whatever its sizes; and the symbols of those."""
+        """A digest of its work and its tiling, whatever its sizes; and the symbols of those.
+
+        Tuning entries are stored under it, so the names and reprs that it hashes must not change.
+        """
         resolver = Resolver(subs)
         memories = (x for x in self.annotations.values() if isinstance(x, MemoryType))
         symbols = frozenset(
@@ -124,7 +125,7 @@ class Definition:
         resolver = Resolver(subs)
         tiling = Tiling(self.constraints, resolver, self.location)
         trace = Trace(resolver, tiling)
-        arguments: list[Any] = []
+        arguments: list[MemoryArgument | Tile] = []
         for name, annotation in self.annotations.items():
             if isinstance(annotation, MemoryType):
                 symbolic, shared = annotation.resolve(name, resolver, self.hints)

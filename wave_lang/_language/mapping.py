@@ -1,10 +1,7 @@
 """`IndexMapping`: how a tile's coordinates become a tensor's."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import sympy
 
@@ -13,6 +10,7 @@ from wave_lang._ir.index import Expr
 from wave_lang._ir.types import Buffer, Dims
 from wave_lang._language.symbols import (
     IndexExpr,
+    IndexLike,
     IndexSymbol,
     Resolver,
     dim_name,
@@ -24,7 +22,7 @@ from wave_lang.errors import MappingError
 
 _ITERATOR, _DYNAMIC = "$index", "$dynamic_val"
 
-Side = Mapping[IndexExpr, Any]
+Side = Mapping[IndexExpr, IndexLike]
 
 
 class IndexMapping:
@@ -41,10 +39,8 @@ class IndexMapping:
         outputs: Side,
         dynamic_val_mappings: Side | Sequence[Side] = (),
     ) -> None:
-        one = isinstance(dynamic_val_mappings, Mapping)
-        self._dynamic: tuple[Any, ...] = (
-            (dynamic_val_mappings,) if one else tuple(dynamic_val_mappings)
-        )
+        sides = dynamic_val_mappings
+        self._dynamic = (sides,) if isinstance(sides, Mapping) else tuple(sides)
         self._location = caller()
         for side in (inputs, outputs, *self._dynamic):
             if not isinstance(side, Mapping) or not all(isinstance(d, sympy.Expr) for d in side):
@@ -60,7 +56,8 @@ class IndexMapping:
                             "raise num_iterators; iterators count from 0",
                         )
         self.num_iterators = num_iterators
-        self.input_mapping, self.output_mapping = dict(inputs), dict(outputs)
+        self.input_mapping: dict[IndexExpr, IndexExpr] = dict(inputs)
+        self.output_mapping: dict[IndexExpr, IndexExpr] = dict(outputs)
 
     @staticmethod
     def iterator(index: int) -> IndexSymbol:
@@ -72,12 +69,12 @@ class IndexMapping:
         return sympy.Symbol(f"{_DYNAMIC}{index}", integer=True)
 
 
-def _symbols_named(prefix: str, value: Any) -> list[str]:
+def _symbols_named(prefix: str, value: object) -> list[str]:
     symbols = getattr(value, "free_symbols", ())
     return sorted(s.name for s in symbols if s.name.startswith(prefix))
 
 
-def with_scaled_keys(mapping: Any, dims: Sequence[IndexExpr], is_write: bool) -> IndexMapping:
+def with_scaled_keys(mapping: object, dims: Sequence[IndexExpr], is_write: bool) -> IndexMapping:
     """A mapping may say `K` for a tensor's dimension `K / 2`."""
     if not isinstance(mapping, IndexMapping):
         raise MappingError(f"mapping is {mapping!r}", "pass a tkw.IndexMapping")

@@ -1,7 +1,5 @@
 """What a trace has found out about a kernel. Its tiling is completed from this."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 

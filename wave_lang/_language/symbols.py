@@ -1,7 +1,5 @@
 """Symbols as users write them, in sympy, and their conversion to index expressions."""
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -80,8 +78,8 @@ def scale_of(dim: sympy.Expr) -> tuple[sympy.Rational, sympy.Expr]:
 class Resolver:
     """Converts sympy to index expressions, replacing the symbols that have values."""
 
-    def __init__(self, subs: Mapping[str, Any]) -> None:
-        self.subs = {MOST_TILE.name: 1 << 30, **subs}
+    def __init__(self, subs: Mapping[str, object]) -> None:
+        self.subs: dict[str, object] = {MOST_TILE.name: 1 << 30, **subs}
         self.unresolved: dict[str, Location | None] = {}
         """Each symbol that was met without a value, and where it was first met."""
         self.set_symbols: dict[str, Expr] = {}
@@ -93,7 +91,7 @@ class Resolver:
         self._open: list[str] = []
 
     def fraction(
-        self, value: Any, at: Location | None = None, bound: Mapping[str, Expr] | None = None
+        self, value: object, at: Location | None = None, bound: Mapping[str, Expr] | None = None
     ) -> Fraction:
         """A numerator and a denominator. `bound` gives the values of local symbols."""
         self._at, self._open = at or caller(), []
@@ -104,7 +102,7 @@ class Resolver:
             raise limits.too_deep(self._at) from None
 
     def index(
-        self, value: Any, at: Location | None = None, bound: Mapping[str, Expr] | None = None
+        self, value: object, at: Location | None = None, bound: Mapping[str, Expr] | None = None
     ) -> Expr:
         """The value, rounded down."""
         top, bottom = self.fraction(value, at, bound)
@@ -117,7 +115,7 @@ class Resolver:
             )
         return result
 
-    def count(self, value: Any, what: str, at: Location | None) -> int:
+    def count(self, value: object, what: str, at: Location | None) -> int:
         """A whole number of at least 1 that must be known when compiling."""
         top, bottom = self.fraction(value, at)
         for name in sorted(top.variables | bottom.variables):
@@ -142,18 +140,18 @@ class Resolver:
         yield
         self.set_symbols = before
 
-    def expand(self, value: Any) -> sympy.Basic:
+    def expand(self, value: object) -> sympy.Basic:
         """The sympy expression with every value from `subs` put in."""
-        value = sympy.sympify(value)
+        expr = sympy.sympify(value)
         fixed = self.subs.keys() - self.set_symbols.keys()
         for _ in range(len(self.subs) + 1):
-            known = {s: self.subs[s.name] for s in value.free_symbols if s.name in fixed}
+            known = {s: self.subs[s.name] for s in expr.free_symbols if s.name in fixed}
             if not known:
                 break
-            value = sympy.sympify(value.xreplace(known))
-        return value
+            expr = sympy.sympify(expr.xreplace(known))
+        return expr
 
-    def _whole(self, value: Any) -> Expr:
+    def _whole(self, value: object) -> Expr:
         top, bottom = self._fraction(value)
         return top // bottom
 
@@ -200,7 +198,7 @@ class Resolver:
             total = limits.bounded(total * factor, self._at)
         return total
 
-    def _fraction(self, value: Any) -> Fraction:
+    def _fraction(self, value: object) -> Fraction:
         top, bottom = self._converted(value)
         return limits.bounded(top, self._at), limits.bounded(bottom, self._at)
 
@@ -256,16 +254,13 @@ def _equal(a: Fraction, b: Fraction) -> Expr:
     return index.equal(a[0] * b[1], b[0] * a[1])
 
 
-def _common(function: Any) -> Any:
-    """A rule for a function that commutes with scaling by a positive number."""
-    return lambda *args: reduce(
-        lambda a, b: (function(a[0] * b[1], b[0] * a[1]), a[1] * b[1]), args
-    )
+def _common(function: Callable[[Expr, Expr], Expr], args: Iterable[Fraction]) -> Fraction:
+    """Applies, over a common denominator, a function that commutes with positive scaling."""
+    return reduce(lambda a, b: (function(a[0] * b[1], b[0] * a[1]), a[1] * b[1]), args)
 
 
-def _ceiling(a: Fraction) -> Fraction:
-    top, bottom = a
-    return index.ceildiv(top, bottom) if bottom.interval()[0] > 0 else -(-top // bottom), ONE
+def _ceiling(top: Expr, bottom: Expr) -> Expr:
+    return index.ceildiv(top, bottom) if bottom.interval()[0] > 0 else -(-top // bottom)
 
 
 def _truth(a: Fraction) -> Expr:
@@ -282,12 +277,8 @@ def all_of(truths: Iterable[Expr]) -> Expr:
 
 
 _RULES: dict[type, Callable[..., Fraction]] = {
-    sympy.Add: lambda *args: reduce(_add, args),
     sympy.floor: lambda a: (a[0] // a[1], ONE),
-    sympy.ceiling: _ceiling,
-    sympy.Mod: _common(Expr.__mod__),
-    sympy.Min: _common(index.minimum),
-    sympy.Max: _common(index.maximum),
+    sympy.ceiling: lambda a: (_ceiling(*a), ONE),
     sympy.Abs: lambda a: (index.maximum(a[0], -a[0]), index.maximum(a[1], -a[1])),
     sympy.Lt: lambda a, b: (_less(a, b), ONE),
     sympy.Gt: lambda a, b: (_less(b, a), ONE),
@@ -296,7 +287,13 @@ _RULES: dict[type, Callable[..., Fraction]] = {
     sympy.Eq: lambda a, b: (_equal(a, b), ONE),
     sympy.Ne: lambda a, b: (1 - _equal(a, b), ONE),
     sympy.Not: lambda a: (1 - _truth(a), ONE),
+    sympy.ITE: lambda c, a, b: (index.select(c[0], a[0], b[0]), ONE),
+}
+_RULES |= {  # of a list of operands
+    sympy.Add: lambda *args: reduce(_add, args),
+    sympy.Mod: lambda *args: _common(Expr.__mod__, args),
+    sympy.Min: lambda *args: _common(index.minimum, args),
+    sympy.Max: lambda *args: _common(index.maximum, args),
     sympy.And: lambda *args: (all_of(map(_truth, args)), ONE),
     sympy.Or: lambda *args: (reduce(index.maximum, map(_truth, args)), ONE),
-    sympy.ITE: lambda c, a, b: (index.select(c[0], a[0], b[0]), ONE),
 }

@@ -5,8 +5,6 @@ Threads are spread along the dimension on grid axis 0, each with a few consecuti
 thread's value meets that dimension, each element takes the value of the thread that has it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -79,11 +77,10 @@ class Threads:
 
     def _wave(self, dim: str | None) -> tuple[Expr, int]:
         """The wave's number along the dimension, and the distance between waves."""
-        tiling = self.tiling
-        if dim not in tiling.waves or dim not in tiling.workgroups:
+        if dim not in self.tiling.waves or dim not in self.tiling.workgroups:
             return index.ZERO, 0
-        stride = self._size(tiling.waves[dim].tile_size)
-        is_split = self._size(tiling.workgroups[dim].tile_size) > stride
+        stride = self._size(self.tiling.waves[dim].tile_size)
+        is_split = self._size(self.tiling.workgroups[dim].tile_size) > stride
         return wave_id(dim) if is_split else index.ZERO, stride
 
     def id_of(self, axis: int) -> Expr:

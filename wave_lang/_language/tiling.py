@@ -1,11 +1,9 @@
 """From constraints, and defaults for those left out, to a grid and a tile for each dimension."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import sympy
 from torch import fx
@@ -32,6 +30,8 @@ from wave_lang._language.recording import Recording
 from wave_lang._language.symbols import (
     LANE,
     THREAD_IDS,
+    IndexExpr,
+    IndexLike,
     Resolver,
     dim_name,
     get_workgroup_symbol,
@@ -43,6 +43,9 @@ from wave_lang.errors import ConstraintError, MissingSymbolError, UnsupportedErr
 DEFAULT_TILE = 64
 
 PerDim = TypeVar("PerDim", WorkgroupConstraint, WaveConstraint, TilingConstraint)
+Sizing = WorkgroupConstraint | WaveConstraint | TilingConstraint
+Leader = tuple[str, Callable[[IndexExpr], IndexLike]]
+"""The dimension whose tiling another takes, and the other's tile size for each of its own."""
 
 
 def _by_dim(constraints: Sequence[Constraint], kind: type[PerDim]) -> dict[str, PerDim]:
@@ -79,13 +82,13 @@ class Tiling:
             )
         self.hardware = hardware[0] if hardware else None
         self.threads_per_wave, self.mma_type = None, None
-        self.vector_shapes: dict[str, Any] = {}
+        self.vector_shapes: dict[str, IndexExpr] = {}
         if self.hardware:
             threads, at = self.hardware.threads_per_wave, self.hardware._location
             self.threads_per_wave = resolver.count(threads, "threads_per_wave", at)
-            wish = self.hardware.mma_type
-            wish = wish[-1] if wish and isinstance(wish, tuple | list) else wish
-            self.mma_type = str(wish) if wish else None
+            hint = self.hardware.mma_type
+            hint = hint[-1] if hint and isinstance(hint, tuple | list) else hint
+            self.mma_type = str(hint) if hint else None
             shapes = self.hardware.vector_shapes or {}
             self.vector_shapes = {dim_name(d): resolver.expand(n) for d, n in shapes.items()}
         self.batch_dims = {dim for dim, size in self.vector_shapes.items() if size == 0}
@@ -104,21 +107,20 @@ class Tiling:
         """The author's, which `apply` calls."""
         self.functions += (alias.source_to_target for alias in self._aliases.values())
         self._grid = next((c for c in constraints if isinstance(c, GridConstraint)), None)
-        self._followers: dict[str, tuple[str, Callable[[Any], Any]]] = {}
+        self._followers: dict[str, Leader] = {}
         self.supplied: dict[str, int] = {}
         """The default tile of each dimension that gets a grid axis without asking for one."""
         self._uncut: dict[str, str] = {}
         """The dimensions that one tile holds because of a dependence, each with its memory."""
 
-    def sizing(self, dim: str) -> TilingConstraint | WaveConstraint | WorkgroupConstraint | None:
+    def sizing(self, dim: str) -> Sizing | None:
         """The constraint that sizes a program's tile."""
         return self.loops.get(dim) or self.waves.get(dim) or self.workgroups.get(dim)
 
     def is_tiled(self, dim: str) -> bool:
         return self.sizing(dim) is not None
 
-    def _leader(self, dim: sympy.Expr) -> tuple[str, Callable[[Any], Any]] | None:
-        """The dimension whose tiling this one takes, and its tile size for each of that one's."""
+    def _leader(self, dim: sympy.Expr) -> Leader | None:
         if alias := self._aliases.get(dim_name(dim)):
             return dim_name(alias.target), alias.source_to_target
         factor, leader = scale_of(dim)
@@ -162,6 +164,14 @@ class Tiling:
     def complete(self, trace: Recording) -> None:
         """Supply what is left out, unless both workgroups and hardware are constrained."""
         is_whole = bool(self.hardware and self.workgroups) or self._grid is not None
+        self._complete_loops(trace, is_whole)
+        for dim in sorted(_used_dims(trace)):
+            if leader := self._leader(trace.symbolic(dim)):
+                self._followers[dim] = leader
+        if not is_whole and not trace.allocations:
+            self._supply_grid(trace)
+
+    def _complete_loops(self, trace: Recording, is_whole: bool) -> None:
         nodes = list(walk_nested(trace.graph))
         iterated = {op.axis: n for n, _ in nodes if isinstance(op := op_of(n), ops.Iterate)}
         for dim, node in iterated.items():
@@ -191,11 +201,6 @@ class Tiling:
                     f"loop with @tkw.iterate({dim}, init_args=[...]), or drop the constraint",
                     constraint._location,
                 )
-        for dim in sorted(_used_dims(trace)):
-            if leader := self._leader(trace.symbolic(dim)):
-                self._followers[dim] = leader
-        if not is_whole and not trace.allocations:
-            self._supply_grid(trace)
 
     def _keep_in_one_step(self, dim: str, trace: Recording) -> bool:
         """Gives the loops over `dim` one step, if the size of their steps would change a result."""
@@ -217,13 +222,13 @@ class Tiling:
         return False
 
     def _supply_grid(self, trace: Recording) -> None:
-        """Shares out what every write has, if nothing folds it and no data passes along it."""
+        """Shares out what every write has, if nothing reduces it and no data passes along it."""
         nodes = list(walk(graph := trace.graph))
         written = [domain_of(n) for n in nodes if isinstance(op_of(n), ops.Store)]
-        folded = {op.dim for op in map(op_of, nodes) if isinstance(op, ops.Fold | ops.Take)}
-        folded |= {*self._followers, *self._uncut, LANE}
+        reduced = {op.dim for op in map(op_of, nodes) if isinstance(op, ops.Fold | ops.Take)}
+        reduced |= {*self._followers, *self._uncut, LANE}
         everywhere = (d for d in ops.union(*written) if all(d in dims for dims in written))
-        free = {d for d in everywhere if not self.sizing(d)} - folded - self.batch_dims
+        free = {d for d in everywhere if not self.sizing(d)} - reduced - self.batch_dims
         self._uncut |= dependence.dependent_dims(graph, free)
         inner = {dim for dims in written for dim in dims[-2:]}
         for dim in reversed(ops.union(*written)):
@@ -239,8 +244,12 @@ class Tiling:
         return index.variables_in(map(trace.extent, _used_dims(trace) - tiled))
 
     def tile_sizing_symbols(self, trace: Recording) -> frozenset[str]:
-        constraints: list[Any] = [*self.workgroups.values(), *self.waves.values()]
-        exprs = [self.resolver.index(_size(c)) for c in (*constraints, *self.loops.values())]
+        sizings: list[Sizing] = [
+            *self.workgroups.values(),
+            *self.waves.values(),
+            *self.loops.values(),
+        ]
+        exprs = [self.resolver.index(_size(c)) for c in sizings]
         exprs += (size for buffer in trace.allocations.values() for size in buffer.shape)
         for op in map(op_of, walk(trace.graph)):
             if isinstance(op, ops.Fold) and op.dim in self.workgroups:
@@ -258,7 +267,7 @@ class Tiling:
                     f"add tkw.WorkgroupConstraint({dim}, tile_size, axis)",
                     wave._location,
                 )
-        tiled: list[Any] = [*self.workgroups.values(), *self.loops.values()]
+        tiled: list[Sizing] = [*self.workgroups.values(), *self.loops.values()]
         for constraint in tiled:
             trace.dims([constraint.dim], "the constraint", constraint._location)
         grid = self._declared_grid(trace)
@@ -274,9 +283,8 @@ class Tiling:
 
         followers = {name: self._follower(name, trace, dimensions) for name in self._followers}
         for name, follower in followers.items():
-            dimensions[name] = Dimension(
-                name, index.wrap(follower.tile), follower.tile, index.wrap(follower.tile)
-            )
+            size = index.wrap(follower.tile)
+            dimensions[name] = Dimension(name, size, follower.tile, size)
         return dimensions, tuple(grid), place(trace.graph, dimensions, followers)
 
     def _follower(
@@ -324,7 +332,7 @@ class Tiling:
                 counts[axis] = count
         return [counts.get(axis, index.ONE) for axis in range(max(counts, default=-1) + 1)]
 
-    def _count(self, constraint: WorkgroupConstraint | WaveConstraint | TilingConstraint) -> int:
+    def _count(self, constraint: Sizing) -> int:
         what = f"the tile size in the {type(constraint).__name__} of {constraint.dim}"
         size = self.resolver.count(_size(constraint), what, constraint._location)
         if size > limits.TILE:
@@ -363,12 +371,10 @@ class Tiling:
         start = workgroup_id(axis) * size
         if group.apply_fn is not None:
             start = self.resolver.index(group.apply_fn(get_workgroup_symbol(axis)), group._location)
-        reordered = {
-            str(workgroup_id(c.workgroup_dim)): self.resolver.index(
-                c.reordered_equation, c._location
-            )
-            for c in self._reorderings
-        }
+        reordered = {}
+        for reordering in self._reorderings:
+            new_id = self.resolver.index(reordering.reordered_equation, reordering._location)
+            reordered[str(workgroup_id(reordering.workgroup_dim))] = new_id
         dim = replace(dim, axis=axis, start=start.substitute(reordered))
         dim = self._with_waves(dim, size) if name in self.waves else dim
         return replace(dim, axis=None, start=index.ZERO) if self._grid else dim
@@ -427,7 +433,7 @@ class Tiling:
         return replace(dim, waves=waves, wave_stride=stride)
 
 
-def _size(constraint: WorkgroupConstraint | WaveConstraint | TilingConstraint) -> Any:
+def _size(constraint: Sizing) -> IndexLike:
     return 1 if constraint.tile_size is None else constraint.tile_size
 
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import reduce, wraps
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn, ParamSpec, TypeAlias, TypeVar
 
 import sympy
 from torch.fx import Graph, Node
@@ -21,7 +21,7 @@ from wave_lang._ir.dtypes import DataType
 from wave_lang._ir.graph import op_of, operands_of, type_of
 from wave_lang._ir.index import Expr
 from wave_lang._ir.types import Buffer, Dims
-from wave_lang._language.annotations import KernelBufferUsage
+from wave_lang._language.annotations import KernelBufferUsage, Memory
 from wave_lang._language.recording import Recording
 from wave_lang._language.symbols import LANE, IndexExpr, NotAnIndexError, Resolver, all_of
 from wave_lang._language.threads import Threads
@@ -30,7 +30,8 @@ from wave_lang._location import Location, caller
 from wave_lang.errors import DTypeError, KernelError, ShapeError, UnsupportedError
 
 ACTIVE: ContextVar[Trace] = ContextVar("trace")
-Operation = TypeVar("Operation", bound=Callable[..., Any])
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def current() -> Trace:
@@ -43,21 +44,21 @@ def current() -> Trace:
     return trace
 
 
-def taggable(operation: Operation) -> Operation:
+def taggable(operation: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Gives the `tag=` of a call to the nodes that it adds, for manual schedules."""
 
     @wraps(operation)
-    def tagging(*args: Any, **kwargs: Any) -> Any:
+    def tagging(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if kwargs.get("tag") is None:
             return operation(*args, **kwargs)
         with current().tagged(kwargs["tag"]):
             return operation(*args, **kwargs)
 
-    return cast(Operation, tagging)
+    return tagging
 
 
 @dataclass(frozen=True)
-class MemoryArgument:
+class MemoryArgument(Memory):
     """What a kernel's function receives for a `Memory` parameter."""
 
     _buffer: Buffer
@@ -75,14 +76,14 @@ class MemoryArgument:
 
 
 def _operator(function: functions.Function, swap: bool = False) -> Callable[..., Tile]:
-    def method(*operands: Any) -> Tile:
+    def method(*operands: Operand) -> Tile:
         return current().apply(function, *(operands[::-1] if swap else operands))
 
     return method
 
 
 def _refused(what: str, cure: str) -> Callable[..., NoReturn]:
-    def method(*_: Any) -> NoReturn:
+    def method(*_: object) -> NoReturn:
         raise UnsupportedError(f"a tile cannot be {what}", cure)
 
     return method
@@ -128,11 +129,15 @@ class Tile:
     __matmul__ = _refused("an operand of @", "use tkw.mma(a, b, acc)")
     __pow__ = __rpow__ = _refused("an operand of **", "multiply, or use tkw.powf or tkw.exp2")
 
-    def __floordiv__(self, other: Any) -> Tile:
+    def __floordiv__(self, other: Operand) -> Tile:
         return current().floor_divide(self, other)
 
-    def __rfloordiv__(self, other: Any) -> Tile:
+    def __rfloordiv__(self, other: Operand) -> Tile:
         return current().floor_divide(other, self)
+
+
+Operand: TypeAlias = Tile | float | IndexExpr
+"""A tile, or a number or an expression of symbols, which takes the dtype of the tiles beside it."""
 
 
 class Trace(Recording):
@@ -162,9 +167,8 @@ class Trace(Recording):
         if isinstance(op, ops.Access) and not op.is_permutation:
             self.mapped.add(op.memory)
         for axis, walk in self.walks.items():
-            op = shifted(op, axis, walk.offset).substitute(
-                {str(base(axis)): base(axis) + walk.offset}
-            )
+            moved_base = {str(base(axis)): base(axis) + walk.offset}
+            op = shifted(op, axis, walk.offset).substitute(moved_base)
         node = self.builder.add(op, *self._with_signed_indices(op, operands))
         is_logic = getattr(op, "function", None) in _LOGIC
         keeps_truth = is_logic or isinstance(op, ops.Broadcast | ops.Squeeze)
@@ -192,27 +196,33 @@ class Trace(Recording):
             op = replace(op, when=all_of([op.when, *applying]))
         for name in sorted(op.variables & self._tile_variables.keys()):
             tile = self._tile_variables[name]
-            allowed = (*op.dims, LANE) if isinstance(op, ops.Access) else ()
-            for dim in (dim for dim in _repeated_dims(tile) if dim not in allowed):
-                if not isinstance(op, ops.Index):
-                    tile = self.add(ops.Reduce(dim, self.extent(dim), functions.MAX), tile)
-            extra = [dim for dim in type_of(tile).dims if dim not in allowed]
-            if extra and not isinstance(op, ops.Index):
-                symbol = name.partition("'")[0].replace("$", "the ")
-                if extra == [LANE]:
-                    raise ShapeError(
-                        f"{symbol} differs between threads, but this {op.name} needs one value",
-                        "compute it without THREAD_0, THREAD_1 and THREAD_2",
-                    )
-                raise ShapeError(
-                    f"{symbol} differs along {extra[0]}, "
-                    f"but this {op.name} needs one value of it there",
-                    f"reduce it along {extra[0]}, or give {extra[0]} tiles of size 1",
-                )
+            if not isinstance(op, ops.Index):
+                tile = self._within_dims_of(op, name, tile)
             position = len(operands) - isinstance(op, ops.Store)
             op = op.substitute({name: ops.operand(position)})
             operands = (*operands[:position], tile, *operands[position:])
         return self.threads.adapted(op, operands) if self.threads.are_named else (op, operands)
+
+    def _within_dims_of(self, op: ops.Op, variable: str, tile: Node) -> Node:
+        """A variable's tile, without the dimensions along which `op` needs one value."""
+        allowed = (*op.dims, LANE) if isinstance(op, ops.Access) else ()
+        for dim in _repeated_dims(tile):
+            if dim not in allowed:
+                tile = self.add(ops.Reduce(dim, self.extent(dim), functions.MAX), tile)
+        extra = [dim for dim in type_of(tile).dims if dim not in allowed]
+        symbol = variable.partition("'")[0].replace("$", "the ")
+        if extra == [LANE]:
+            raise ShapeError(
+                f"{symbol} differs between threads, but this {op.name} needs one value",
+                "compute it without THREAD_0, THREAD_1 and THREAD_2",
+            )
+        if extra:
+            raise ShapeError(
+                f"{symbol} differs along {extra[0]}, "
+                f"but this {op.name} needs one value of it there",
+                f"reduce it along {extra[0]}, or give {extra[0]} tiles of size 1",
+            )
+        return tile
 
     def _dims_in(self, expr: Expr) -> set[str]:
         tiles = (self._tile_variables[name] for name in expr.variables & {*self._tile_variables})
@@ -259,12 +269,12 @@ class Trace(Recording):
         if self.tiling.follows_with_one_element(dim):
             self.unit_dims |= {name}
 
-    def dtype(self, dtype: Any) -> DataType:
+    def dtype(self, dtype: object) -> DataType:
         if not isinstance(dtype, DataType):
             raise DTypeError(f"{dtype!r} is not a dtype of the language", "use one such as tkl.f32")
         return dtype
 
-    def node(self, value: Any, what: str) -> Node:
+    def node(self, value: object, what: str) -> Node:
         """The node of a value that has to be a tile."""
         if isinstance(value, MemoryArgument):
             value._needs_read()
@@ -281,7 +291,7 @@ class Trace(Recording):
             )
         return value._node
 
-    def operands(self, values: Sequence[Any], what: str) -> list[Node]:
+    def operands(self, values: Sequence[Operand], what: str) -> list[Node]:
         """Nodes for tiles and numbers. The numbers take the dtype of the first tile."""
         tile = next((value for value in values if not is_number(value)), None)
         if tile is not None:
@@ -292,7 +302,7 @@ class Trace(Recording):
             dtype = dtypes.f32
         return [self.number(v, dtype) if is_number(v) else self.node(v, what) for v in values]
 
-    def apply(self, function: functions.Function, *values: Any) -> Tile:
+    def apply(self, function: functions.Function, *values: Operand) -> Tile:
         operands = self.operands(values, f"an operand of {function}")
         if function in _LOGIC and any(type_of(x).dtype == dtypes.i1 for x in operands):
             operands = list(map(self.as_condition, operands))
@@ -301,7 +311,7 @@ class Trace(Recording):
             return Tile(self.add(ops.Elementwise(functions.XOR), *operands, true))
         return Tile(self.add(ops.Elementwise(function), *operands))
 
-    def floor_divide(self, *values: Any) -> Tile:
+    def floor_divide(self, *values: Operand) -> Tile:
         operands = self.operands(values, "an operand of //")
         dtype = ops.Elementwise(functions.DIV).result(list(map(type_of, operands))).dtype
         if dtypes.is_float(dtype):
@@ -372,5 +382,5 @@ def _repeated_dims(node: Node) -> list[str]:
     return [dim for dim in op.dims if dim not in used]
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> bool:
     return isinstance(value, numbers.Real | sympy.Basic)

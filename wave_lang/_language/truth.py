@@ -4,8 +4,6 @@ To sympy, every symbol is true and unequal to every number, and its own algorith
 while a kernel is traced its methods are wrapped, and answer by value when the user's code asks.
 """
 
-from __future__ import annotations
-
 import numbers
 import sys
 import threading
@@ -26,12 +24,14 @@ from wave_lang.errors import KernelError, MissingSymbolError
 
 Method = Callable[..., Any]
 
-_VALUES: ContextVar[tuple[Resolver, Mapping[str, Any]] | None] = ContextVar("values", default=None)
+_VALUES: ContextVar[tuple[Resolver, Mapping[str, object]] | None] = ContextVar(
+    "values", default=None
+)
 
 
 @contextmanager
 def by_value(
-    functions: Iterable[object], resolver: Resolver, more: Mapping[str, Any]
+    functions: Iterable[object], resolver: Resolver, more: Mapping[str, object]
 ) -> Iterator[None]:
     """While the functions run, tests take the resolver's values and those in `more`."""
     if all(owner_of(getattr(x, "__globals__", {})) is Owner.COMPILER for x in functions):
@@ -63,7 +63,7 @@ def _is_number(x: object) -> bool:
     return isinstance(x, numbers.Real | sympy.Number | BooleanAtom)
 
 
-def _value(expr: sympy.Basic, frame: FrameType) -> Any:
+def _value(expr: sympy.Basic, frame: FrameType) -> object:
     """A number, which is 0 or 1 for a predicate."""
     values = _VALUES.get()
     assert values is not None
@@ -90,7 +90,7 @@ def _value(expr: sympy.Basic, frame: FrameType) -> Any:
     return _plain(value)
 
 
-def _plain(number: Any) -> Any:
+def _plain(number: object) -> object:
     """sympy's own numbers are unequal to Python's if one is a float and the other is not."""
     if isinstance(number, BooleanAtom):
         return bool(number)
@@ -109,7 +109,7 @@ def _truth(original: Method | None) -> Method:
 
 
 def _comparison(original: Method, is_equality: bool) -> Method:
-    def compare(self: sympy.Basic, other: object) -> Any:
+    def compare(self: sympy.Basic, other: object) -> object:
         if self is not other and (frame := _asker()):
             for expr, number in ((self, other), (other, self)):
                 if _is_number(number) and _is_symbolic(expr):
@@ -122,7 +122,7 @@ def _comparison(original: Method, is_equality: bool) -> Method:
 def _hash(original: Method) -> Method:
     """A set or a dict compares only keys that hash alike, so `N in {1, 2}` needs its value's."""
 
-    def hashed(self: sympy.Basic) -> Any:
+    def hashed(self: sympy.Basic) -> object:
         if (frame := _asker()) and frame is sys._getframe(1) and _is_symbolic(self):
             collection = bytecode.uses_of(frame.f_code).lookups.get(frame.f_lasti)
             keys = list(_leaves(_evaluated(collection, frame)))
@@ -138,7 +138,7 @@ def _leaves(keys: object) -> Iterator[object]:
         yield from _leaves(key) if isinstance(key, tuple) else [key]
 
 
-def _evaluated(term: Term, frame: FrameType) -> Any:
+def _evaluated(term: Term, frame: FrameType) -> object:
     """None, unless it is had without a call."""
     match term:
         case bytecode.Constant(value):
@@ -176,18 +176,23 @@ class _Wrappers:
     def installed(self) -> Iterator[None]:
         with self.lock:
             self.traces += 1
-            for (kind, name), (_, wrapper) in self.methods.items() if self.traces == 1 else ():
-                setattr(kind, name, wrapper)
+            if self.traces == 1:
+                for (kind, name), (_, wrapper) in self.methods.items():
+                    setattr(kind, name, wrapper)
         try:
             yield
         finally:
             with self.lock:
                 self.traces -= 1
-                for (kind, name), (original, _) in () if self.traces else self.methods.items():
-                    if original:
-                        setattr(kind, name, original)
-                    else:
-                        delattr(kind, name)
+                if not self.traces:
+                    self._restore()
+
+    def _restore(self) -> None:
+        for (kind, name), (original, _) in self.methods.items():
+            if original:
+                setattr(kind, name, original)
+            else:
+                delattr(kind, name)
 
 
 _WRAPPERS = _Wrappers()

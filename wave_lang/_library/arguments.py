@@ -1,7 +1,5 @@
 """Checks of the arguments that the templates share."""
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Sequence
 

@@ -4,17 +4,15 @@ B is the batch, H the heads, Q the queries, K the keys, D the depth of queries a
 depth of values.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import sympy
 from torch import Tensor
 
 from wave_lang._ir.dtypes import DataType, i32, to_torch
+from wave_lang._language.annotations import Memory
 from wave_lang._language.constraints import TilingConstraint, WorkgroupConstraint
 from wave_lang._language.ops import tiles
 from wave_lang._language.ops.control import set_symbol
@@ -22,7 +20,7 @@ from wave_lang._language.ops.memory import write
 from wave_lang._language.symbols import get_workgroup_symbol, index_symbol, sym
 from wave_lang._language.tracer import Tile
 from wave_lang._library import flash
-from wave_lang._library.factory import fitted, make_operator
+from wave_lang._library.factory import Declaration, fitted, make_operator
 from wave_lang._library.formula import Inputs, OnTensors, OnTiles, Term
 from wave_lang._library.indexing import at, load
 from wave_lang._torch.operator import KernelOperator
@@ -51,49 +49,47 @@ class Attention:
     def batch(self) -> str:
         return "".join(dim for dim in "BH" if dim in self.out)
 
-    def _skip_hidden_keys(self, ends: Any, dims: str) -> None:
+    def _skip_masked_keys(self, ends: Memory, dims: str) -> None:
         own = [index_symbol(dim) for dim in dims.replace("Q", "T")]
         place = {sym.E: get_workgroup_symbol(0) * _TILE + at(sym.T)}
-        end = load(
-            ends,
-            [sym.T, *(dim for dim in own if dim != sym.T)],
-            place if "Q" in dims else {sym.E: 0},
-        )
+        tile_dims = [sym.T, *(dim for dim in own if dim != sym.T)]
+        end = load(ends, tile_dims, place if "Q" in dims else {sym.E: 0})
         set_symbol(sym.SEEN, tiles.max(end, dim=sym.T))
 
-    def attention(self, out: Any, ends: Any = None, **given: Any) -> None:
-        def factor(term: Term, dims: str) -> Tile:
+    def attention(self, out: Memory, ends: Memory | None = None, **given: Memory) -> None:
+        def operand(term: Term, dims: str) -> Tile:
             values = OnTiles(self.inputs, given, dims[0])
             return values.spread(values(term), dims)
 
         def scores() -> Tile:
-            products = softmax.products(sym.K, factor(self.key, "KD"), queries)
+            products = softmax.qk(sym.K, operand(self.key, "KD"), queries)
             tile: Tile = OnTiles(self.inputs, given, "Q")(self.scores, products)
             if not self.is_causal:
                 return tile
             is_past = tiles.self_index(sym.K, i32) <= tiles.self_index(sym.Q, i32)
-            return flash.hidden_unless(is_past, tile)
+            return flash.masked(is_past, tile)
 
         if self.ends is not None:
-            self._skip_hidden_keys(ends, self.ends)
-        queries = factor(self.query, "QD")
+            assert ends is not None
+            self._skip_masked_keys(ends, self.ends)
+        queries = operand(self.query, "QD")
         softmax = flash.Softmax.begin([*map(index_symbol, self.batch), sym.Q], sym.V, flash.LOG2E)
-        last = softmax.over(sym.K, scores, lambda: factor(self.value, "KV"))
-        write(last.result() if self.is_safe else last.weighed * (1.0 / last.total), out)
+        last = softmax.over(sym.K, scores, lambda: operand(self.value, "KV"))
+        write(last.result() if self.is_safe else last.acc * (1.0 / last.row_sum), out)
 
     def reference(self, ends: Tensor | None = None, **given: Tensor) -> Tensor:
-        def factor(term: Term, dims: str) -> Tensor:
+        def operand(term: Term, dims: str) -> Tensor:
             values = OnTensors(self.inputs, given, self.batch + dims)
             return values.whole(values(term), self.batch + dims)
 
         values = OnTensors(self.inputs, given, self.batch + "QK")
-        scores = values(self.scores, factor(self.query, "QD") @ factor(self.key, "DK"))
+        scores = values(self.scores, operand(self.query, "QD") @ operand(self.key, "DK"))
         if self.is_causal:
             scores = scores.masked_fill(values.coordinate("K") > values.coordinate("Q"), -math.inf)
         weights = scores.softmax(-1)
         if self.is_safe:
             weights = weights.masked_fill(scores.amax(-1, keepdim=True) == -math.inf, 0.0)
-        result: Tensor = weights @ factor(self.value, "KV")
+        result: Tensor = weights @ operand(self.value, "KV")
         order = [(self.batch + "QV").index(dim) for dim in self.out]
         return result.permute(order).to(to_torch(self.dtype))
 
@@ -101,7 +97,7 @@ class Attention:
 @functools.cache
 def attention_operator(form: Attention) -> KernelOperator:
     steps, subs = None, dict(form.inputs.sizes)
-    parameters: dict[str, Any] = dict(form.inputs.parameters())
+    parameters: dict[str, Declaration] = dict(form.inputs.parameters())
     if form.is_causal:
         steps = sympy.Min(get_workgroup_symbol(0) + 1, sympy.ceiling(sym.K / _TILE))
     elif form.ends is not None:

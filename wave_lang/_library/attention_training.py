@@ -1,25 +1,23 @@
 """Flash attention on `[B, H, tokens, depth]` with its backward pass, in linear memory."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 
 import sympy
 import torch
 from torch import Tensor
 
 from wave_lang._ir.dtypes import DataType, f32, i32
+from wave_lang._language.annotations import Memory
 from wave_lang._language.constraints import TilingConstraint, WorkgroupConstraint
 from wave_lang._language.ops import tiles
 from wave_lang._language.ops.control import set_symbol
 from wave_lang._language.ops.elementwise import exp2
 from wave_lang._language.ops.loops import iterate
 from wave_lang._language.ops.memory import read, write
-from wave_lang._language.symbols import get_workgroup_symbol, sym
+from wave_lang._language.symbols import IndexExpr, get_workgroup_symbol, sym
 from wave_lang._language.tracer import Tile
 from wave_lang._library import flash
 from wave_lang._library.factory import fitted, make_operator
@@ -36,29 +34,36 @@ class _Attention:
     scale: float
     is_causal: bool
 
-    def _scores(self, products: Tile, mask: Any) -> Tile:
+    def _scores(self, products: Tile, mask: Memory | None) -> Tile:
         scores = products + wide(mask) if mask else products
         is_past = tiles.self_index(K, i32) <= tiles.self_index(Q, i32)
-        return flash.hidden_unless(is_past, scores) if self.is_causal else scores
+        return flash.masked(is_past, scores) if self.is_causal else scores
 
     def attention(
-        self, query: Any, key: Any, value: Any, out: Any, highest: Any, share: Any, mask: Any = None
+        self,
+        query: Memory,
+        key: Memory,
+        value: Memory,
+        out: Memory,
+        highest: Memory,
+        share: Memory,
+        mask: Memory | None = None,
     ) -> None:
-        """A key weighs `exp(score - highest) * share`. These stay apart, as scores may be huge."""
+        """`highest` is `row_max` and `share` is `1 / row_sum`: apart, as scores may be huge."""
         queries, softmax = wide(query) * self.scale, flash.Softmax.begin([B, H, Q], V, flash.LOG2E)
         last = softmax.over(
             K,
-            lambda: self._scores(softmax.products(K, wide(key), queries), mask),
+            lambda: self._scores(softmax.qk(K, wide(key), queries), mask),
             lambda: wide(value),
         )
         write(last.result(), out)
-        write(last.highest, highest)
-        write(last.share(), share)
+        write(last.row_max, highest)
+        write(last.inverse_sum(), share)
 
-    def attention_backward(self, mask: Any = None, **x: Any) -> None:
+    def attention_backward(self, mask: Memory | None = None, **x: Memory) -> None:
         """A workgroup has a whole head, so that it alone adds to the gradient of its queries."""
 
-        def zeros(*dims: Any) -> Tile:
+        def zeros(*dims: IndexExpr) -> Tile:
             return tiles.register([B, H, *dims], f32, 0.0)
 
         @iterate(K, init_args=[])
@@ -68,21 +73,20 @@ class _Attention:
                 set_symbol(FIRST, tiles.min(tiles.self_index(K, i32), dim=K))
 
             @iterate(Q, init_args=[zeros(K, D), zeros(K, V)])
-            def sums(to_keys: Tile, to_values: Tile) -> tuple[Tile, Tile]:
+            def sums(grad_keys: Tile, grad_values: Tile) -> tuple[Tile, Tile]:
                 queries, gradient = wide(x["query"]), wide(x["grad_out"])
                 scores = self._scores(tiles.mma(queries, keys, zeros(Q, K)), mask)
                 weights = exp2((scores - read(x["highest"])) * flash.LOG2E) * read(x["share"])
-                to_scores = weights * (tiles.mma(gradient, values, zeros(Q, K)) - read(x["mean"]))
-                write(tiles.mma(to_scores, keys, read(x["grad_query"])), x["grad_query"])
-                return tiles.mma(to_scores, queries, to_keys), tiles.mma(
-                    weights, gradient, to_values
-                )
+                grad_scores = weights * (tiles.mma(gradient, values, zeros(Q, K)) - read(x["mean"]))
+                write(tiles.mma(grad_scores, keys, read(x["grad_query"])), x["grad_query"])
+                grad_keys = tiles.mma(grad_scores, queries, grad_keys)
+                return grad_keys, tiles.mma(weights, gradient, grad_values)
 
             write(sums[0] * self.scale, x["grad_key"])
             write(sums[1], x["grad_value"])
 
 
-def attention_mean(out: Any, grad_out: Any, mean: Any) -> None:
+def attention_mean(out: Memory, grad_out: Memory, mean: Memory) -> None:
     """Of the gradients of a row's weights, by those weights."""
     write(tiles.sum(wide(out) * wide(grad_out), dim=V), mean)
 
@@ -102,10 +106,9 @@ def attention_layer(
         None,
         {**given, "out": result, **rows},
         [
-            *(
-                WorkgroupConstraint(*x, axis)
-                for axis, x in enumerate({Q: _TILE, H: 1, B: 1}.items())
-            ),
+            WorkgroupConstraint(Q, _TILE, 0),
+            WorkgroupConstraint(H, 1, 1),
+            WorkgroupConstraint(B, 1, 2),
             TilingConstraint(K, _TILE, iters=steps),
         ],
     )
@@ -124,7 +127,7 @@ def attention_layer(
         ],
     )
 
-    def backward(known: dict[str, Any], wanted: Collection[str]) -> dict[str, Tensor]:
+    def backward(known: dict[str, Tensor], wanted: Collection[str]) -> dict[str, Tensor]:
         zeros = torch.zeros_like(
             known["query"], dtype=torch.float32, memory_format=torch.contiguous_format
         )

@@ -1,30 +1,28 @@
-"""Convolution as a product of filters and patches, which are gathered and never stored."""
-
-from __future__ import annotations
+"""Convolution as an implicit GEMM: the im2col matrix is gathered by tiles, and never stored."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from wave_lang._ir.dtypes import DataType, f32
+from wave_lang._ir.dtypes import DataType
 from wave_lang._jit.kernel import WaveKernel
+from wave_lang._language.annotations import Memory
 from wave_lang._language.constraints import (
     MMAType,
     TilingConstraint,
     WaveConstraint,
     WorkgroupConstraint,
 )
-from wave_lang._language.ops.loops import iterate
-from wave_lang._language.ops.tiles import mma, register
-from wave_lang._language.symbols import sym
+from wave_lang._language.ops.tiles import mma
+from wave_lang._language.symbols import IndexExpr, IndexLike, sym
 from wave_lang._language.tracer import Tile
-from wave_lang._library.factory import hardware, make_kernel, tensor
+from wave_lang._library.factory import Dims, hardware, make_kernel, tensor
+from wave_lang._library.gemms import accumulate
 from wave_lang._library.indexing import at, load, store
 from wave_lang.errors import OptionError
 
 N, C, H, W, NF, HF, WF = sym.N, sym.C, sym.H, sym.W, sym.NF, sym.HF, sym.WF
 
 
-def digits(flat: Any, sizes: Sequence[Any]) -> list[Any]:
+def delinearize(flat: IndexExpr, sizes: Sequence[IndexLike]) -> list[IndexExpr]:
     """The coordinates of a row-major position."""
     coordinates = []
     for size in reversed(sizes[1:]):
@@ -33,8 +31,8 @@ def digits(flat: Any, sizes: Sequence[Any]) -> list[Any]:
     return [flat, *reversed(coordinates)]
 
 
-def _digits(flat: Any, dims: Sequence[Any]) -> dict[Any, Any]:
-    return dict(zip(dims, digits(flat, dims), strict=True))
+def _coordinates(flat: IndexExpr, dims: Dims) -> dict[IndexExpr, IndexExpr]:
+    return dict(zip(dims, delinearize(flat, dims), strict=True))
 
 
 def convolution_kernel(
@@ -49,25 +47,16 @@ def convolution_kernel(
     else:
         raise OptionError(f"layout is {layout!r}", 'choose "nchw_fchw" or "nhwc_hwcf"')
     pixels, taps = N * rows * columns, C * HF * WF
-    pixel, tap = (
-        _digits(at(pixels), [N, rows, columns]),
-        _digits(at(taps), [d for d in filters if d != NF]),
-    )
-    patch = {
-        **pixel,
-        **tap,
-        H: pixel[rows] * stride + tap[HF],
-        W: pixel[columns] * stride + tap[WF],
-    }
+    pixel = _coordinates(at(pixels), [N, rows, columns])
+    tap = _coordinates(at(taps), [d for d in filters if d != NF])
+    row, column = pixel[rows] * stride + tap[HF], pixel[columns] * stride + tap[WF]
+    im2col = {**pixel, **tap, H: row, W: column}
 
-    def conv(x: Any, we: Any, out: Any) -> None:
-        dims = [pixels, NF]
+    def conv(x: Memory, we: Memory, out: Memory) -> None:
+        def step(acc: Tile) -> Tile:
+            return mma(load(x, [pixels, taps], im2col), load(we, [NF, taps], tap), acc)
 
-        @iterate(taps, init_args=[register(dims, f32, 0.0)])
-        def total(acc: Tile) -> Tile:
-            return mma(load(x, [pixels, taps], patch), load(we, [NF, taps], tap), acc)
-
-        store(total, out, dims, pixel)
+        store(accumulate(taps, [pixels, NF], step), out, [pixels, NF], pixel)
 
     constraints = [
         WorkgroupConstraint(NF, sym.BLOCK_N, 0),

@@ -1,10 +1,7 @@
 """Attention in which every sequence of a batch has the same length."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import sympy
 import torch
@@ -12,8 +9,13 @@ import torch
 from wave_lang._ir import dtypes
 from wave_lang._ir.dtypes import DataType, f16, f32, i32
 from wave_lang._jit.kernel import WaveKernel
-from wave_lang._language.annotations import ExactLayout
-from wave_lang._language.constraints import TilingConstraint, WaveConstraint, WorkgroupConstraint
+from wave_lang._language.annotations import ExactLayout, Memory, MemoryType
+from wave_lang._language.constraints import (
+    MMAHint,
+    TilingConstraint,
+    WaveConstraint,
+    WorkgroupConstraint,
+)
 from wave_lang._language.ops.elementwise import cast, select
 from wave_lang._language.ops.memory import read, write
 from wave_lang._language.ops.tiles import self_index
@@ -23,6 +25,7 @@ from wave_lang._library import flash
 from wave_lang._library.arguments import check_counts
 from wave_lang._library.factory import (
     Dims,
+    Parameters,
     any_length,
     block,
     fitted,
@@ -45,7 +48,7 @@ class DenseAttention:
     c: Dims
     queries: IndexExpr
     keys: IndexExpr
-    mma_type: Any
+    mma_type: MMAHint
     bits_per_product: float = 1
     """A product `p` of a query and a key weighs `2 ** (p * bits_per_product)`."""
     dtype: DataType = f16
@@ -57,7 +60,7 @@ class DenseAttention:
     """Where the keys and values of a query head are, if they have heads of their own."""
     quantized: DataType | None = None
     value_scale: float = 1
-    extra: Mapping[str, Any] = field(default_factory=dict)
+    extra: Parameters = field(default_factory=dict)
     """The annotations of parameters that come before the result."""
     adjust: Callable[..., Tile] = lambda scores: scores
     """Takes the scores, and those parameters by keyword."""
@@ -74,22 +77,21 @@ class DenseAttention:
         batch = [dim for dim in self.q[:-1] if dim != self.queries]
         (depth,) = set(self.c) - set(self.q)
 
-        def factor(memory: Any, last: IndexExpr, tag: str) -> Tile:
+        def operand(memory: Memory, last: IndexExpr, tag: str) -> Tile:
             return self._narrowed(load(memory, [*batch, self.keys, last], self.shared_heads, tag))
 
-        def attention(q: Any, k: Any, v: Any, c: Any, **extra: Any) -> None:
+        def attention(q: Memory, k: Memory, v: Memory, c: Memory, **extra: Memory) -> None:
             queries = self._narrowed(read(q, tag="read_q"))
             softmax = flash.Softmax.begin([*batch, self.queries], depth)
 
             def scores() -> Tile:
-                tile = softmax.products(self.keys, factor(k, self.q[-1], "read_k"), queries)
+                tile = softmax.qk(self.keys, operand(k, self.q[-1], "read_k"), queries)
                 tile = tile if self.bits_per_product == 1 else tile * self.bits_per_product
                 return self._masked(self.adjust(tile, **extra))
 
             gain = torch.finfo(dtypes.to_torch(self.quantized)).max if self.quantized else 1
-            result = softmax.over(
-                self.keys, scores, lambda: factor(v, depth, "read_v"), gain
-            ).result()
+            last = softmax.over(self.keys, scores, lambda: operand(v, depth, "read_v"), gain)
+            result = last.result()
             write(result if self.value_scale == 1 else result * self.value_scale, c)
 
         parameters = {
@@ -122,7 +124,7 @@ class DenseAttention:
         is_seen = keys <= queries
         if self.window > 0:
             is_seen &= keys + min(self.window, 2**30) >= queries
-        return flash.hidden_unless(is_seen, scores)
+        return flash.masked(is_seen, scores)
 
     def _visible_keys(self) -> TilingConstraint:
         """Tiles of keys that no query of the workgroup sees are skipped."""
@@ -136,7 +138,7 @@ class DenseAttention:
 
 
 def relative_bias(
-    table: Any,
+    table: Memory,
     queries: IndexExpr,
     keys: IndexExpr,
     reach: int,
@@ -150,6 +152,6 @@ def relative_bias(
     return load(table, [queries, keys], {keys: position})
 
 
-def bias_table(keys: IndexExpr, reach: int) -> Any:
+def bias_table(keys: IndexExpr, reach: int) -> MemoryType:
     check_counts(0, max_rpe_context_length=reach)
     return any_length([keys], f32, ExactLayout([reach + 1]))

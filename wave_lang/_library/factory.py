@@ -1,47 +1,63 @@
 """Makes kernels and operators whose parameters depend on the variant."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
 
 import sympy
 from torch import Tensor
 
 from wave_lang._ir.dtypes import DataType
 from wave_lang._jit.kernel import WaveKernel
-from wave_lang._language.annotations import ExactLayout, Memory, MemoryLayout
-from wave_lang._language.constraints import Constraint, HardwareConstraint, WorkgroupConstraint
+from wave_lang._language.annotations import (
+    Annotation,
+    ExactLayout,
+    Memory,
+    MemoryLayout,
+    MemoryType,
+)
+from wave_lang._language.constraints import (
+    Constraint,
+    HardwareConstraint,
+    MMAHint,
+    WorkgroupConstraint,
+)
 from wave_lang._language.definition import Definition
 from wave_lang._language.symbols import (
     MOST_TILE,
     SHARED_ADDRESS_SPACE,
     IndexExpr,
+    IndexLike,
     index_symbol,
     sym,
 )
 from wave_lang._torch.operator import KernelOperator
 from wave_lang.errors import OptionError
 
-Declaration = tuple[Sequence[Any], DataType]
+Declaration = tuple[Sequence[str | IndexExpr], DataType]
 Dims = Sequence[IndexExpr]
-Subs = dict[Any, Any]
+Subs = dict[IndexExpr, IndexLike]
+Parameters = Mapping[str, Annotation | None]
+"""A kernel's annotations. One that is None is left out."""
 
 
-def tensor(dims: Dims, dtype: DataType, staged: bool = False) -> Any:
+def tensor(dims: Dims, dtype: DataType, staged: bool = False) -> MemoryType:
     """An annotation whose sizes are checked, however the tensor is indexed."""
     return any_length(dims, dtype, ExactLayout(dims), staged)
 
 
-def any_length(dims: Dims, dtype: DataType, shape: Any = None, staged: bool = False) -> Any:
+def any_length(
+    dims: Dims,
+    dtype: DataType,
+    shape: MemoryLayout | Sequence[IndexLike | None] | None = None,
+    staged: bool = False,
+) -> MemoryType:
     """An annotation for a tensor of this shape, but for its first size."""
     layout = shape if isinstance(shape, MemoryLayout) else MemoryLayout(shape or dims)
     space = [sym.ADDRESS_SPACE] * staged
     return Memory.__class_getitem__((*dims, *space, dtype, layout))
 
 
-def plain(dims: Dims, dtype: DataType, staged: bool = False) -> Any:
+def plain(dims: Dims, dtype: DataType, staged: bool = False) -> MemoryType:
     return Memory.__class_getitem__((*dims, *[sym.ADDRESS_SPACE] * staged, dtype))
 
 
@@ -50,7 +66,7 @@ def block(dim: IndexExpr) -> IndexExpr:
     return index_symbol("BLOCK_" + {"N_D": "N_Q"}.get(dim.name, dim.name))
 
 
-def fitted(size: IndexExpr | int, waves: int = 1) -> IndexExpr:
+def fitted(size: IndexLike, waves: int = 1) -> IndexExpr:
     """The tile size, or a smaller one for as many waves where the target has less room."""
     return sympy.Min(size, sympy.ceiling(MOST_TILE / waves) * waves)
 
@@ -59,7 +75,7 @@ def shared_out(*dims: IndexExpr) -> list[Constraint]:
     return [WorkgroupConstraint(dim, block(dim), axis) for axis, dim in enumerate(dims)]
 
 
-def hardware(mma_type: Any, units: Dims = (), threads: int | None = None) -> Constraint:
+def hardware(mma_type: MMAHint, units: Dims = (), threads: int | None = None) -> Constraint:
     last = mma_type[-1] if isinstance(mma_type, tuple | list) else mma_type
     is_narrow = getattr(last, "name", "").startswith(("RDNA", "GFX12"))
     shapes = dict.fromkeys(units, 0)
@@ -67,7 +83,9 @@ def hardware(mma_type: Any, units: Dims = (), threads: int | None = None) -> Con
 
 
 def settings(
-    sizes: Mapping[Any, Any], tiles: Mapping[Any, Any], dynamic: Iterable[Any] = ()
+    sizes: Mapping[IndexExpr, IndexLike | None],
+    tiles: Mapping[IndexExpr, IndexLike],
+    dynamic: Iterable[IndexExpr] = (),
 ) -> Subs:
     """The `subs` of a template."""
     static = {dim: size for dim, size in sizes.items() if dim not in set(dynamic)}
@@ -78,14 +96,11 @@ def settings(
 
 
 def _definition(
-    name: str,
-    body: Callable[..., None],
-    parameters: Mapping[str, Any],
-    constraints: Sequence[Constraint],
+    name: str, body: Callable[..., None], parameters: Parameters, constraints: Sequence[Constraint]
 ) -> Definition:
     present = {name: annotation for name, annotation in parameters.items() if annotation}
 
-    def kernel(*arguments: Any) -> None:
+    def kernel(*arguments: object) -> None:
         body(**dict(zip(present, arguments, strict=True)))
 
     signature = [
@@ -98,15 +113,15 @@ def _definition(
 
 
 def make_kernel(
-    body: Callable[..., None], parameters: Mapping[str, Any], constraints: Sequence[Constraint]
+    body: Callable[..., None], parameters: Parameters, constraints: Sequence[Constraint]
 ) -> WaveKernel:
-    """`body` takes the parameters whose annotations are not None, by keyword."""
+    """`body` takes the parameters by keyword."""
     return WaveKernel(_definition(body.__name__, body, parameters, constraints), {})
 
 
 def make_operator(
     body: Callable[..., None],
-    reference: Callable[..., Any] | None,
+    reference: Callable[..., object] | None,
     parameters: Mapping[str, Declaration | None],
     constraints: Sequence[Constraint] = (),
     *,
@@ -120,12 +135,12 @@ def make_operator(
     A dimension is an expression, or the name of a symbol or of one of the `aliases`.
     """
 
-    def dim(x: Any) -> IndexExpr:
+    def dim(x: str | IndexExpr) -> IndexExpr:
         return (aliases or {}).get(x) or index_symbol(x) if isinstance(x, str) else x
 
     present = {key: plain(list(map(dim, x[0])), x[1]) for key, x in parameters.items() if x}
 
-    def positional_reference(*inputs: Tensor) -> Any:
+    def positional_reference(*inputs: Tensor) -> object:
         assert reference is not None
         return reference(**dict(zip(present, inputs, strict=False)))
 

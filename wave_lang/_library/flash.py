@@ -1,4 +1,4 @@
-"""The flash attention loop: a softmax over the keys, one tile of them at a time."""
+"""The flash attention loop: an online softmax over the keys, one tile of them at a time."""
 
 from __future__ import annotations
 
@@ -24,25 +24,25 @@ _LOWEST = torch.finfo(torch.float32).min
 
 @dataclass(frozen=True)
 class Softmax:
-    """A running softmax of each row's scores, and the sum of values that it weighs."""
+    """The state of an online softmax. `acc` is the weighted sum of values, not yet normalised."""
 
     rows: Sequence[IndexExpr]
-    highest: Tile
-    total: Tile
-    weighed: Tile
+    row_max: Tile
+    row_sum: Tile
+    acc: Tile
     bits_per_unit: float
     """A score of `s` weighs `2 ** (s * bits_per_unit)`."""
 
     @staticmethod
     def begin(rows: Sequence[IndexExpr], depth: IndexExpr, bits_per_unit: float = 1) -> Softmax:
-        highest, total = (tiles.register(rows, f32, x) for x in (_LOWEST, 0.0))
-        weighed = tiles.register([*rows[:-1], depth, rows[-1]], f32, 0.0)
-        return Softmax(rows, highest, total, weighed, bits_per_unit)
+        row_max, row_sum = (tiles.register(rows, f32, x) for x in (_LOWEST, 0.0))
+        acc = tiles.register([*rows[:-1], depth, rows[-1]], f32, 0.0)
+        return Softmax(rows, row_max, row_sum, acc, bits_per_unit)
 
     def _weight(self, score: Tile) -> Tile:
         return exp2(score if self.bits_per_unit == 1 else score * self.bits_per_unit)
 
-    def products(self, axis: IndexExpr, keys: Tile, queries: Tile) -> Tile:
+    def qk(self, axis: IndexExpr, keys: Tile, queries: Tile) -> Tile:
         zeros = tiles.register([*self.rows[:-1], axis, self.rows[-1]], f32, 0.0)
         return tiles.mma(keys, queries, zeros, tag="mma_qk")
 
@@ -58,43 +58,43 @@ class Softmax:
         Weights are rounded to the dtype of the values. A `gain` first spreads them over its range.
         """
 
-        @iterate(axis, init_args=[self.highest, self.total, self.weighed], tag="kv_loop")
-        def state(old_highest: Tile, old_total: Tile, weighed: Tile) -> tuple[Tile, Tile, Tile]:
+        @iterate(axis, init_args=[self.row_max, self.row_sum, self.acc], tag="kv_loop")
+        def state(old_max: Tile, old_sum: Tile, acc: Tile) -> tuple[Tile, Tile, Tile]:
             tile = scores()
-            highest = tiles.max(tile, old_highest, dim=axis)
-            decay, weights = self._weight(old_highest - highest), self._weight(tile - highest)
+            row_max = tiles.max(tile, old_max, dim=axis)
+            rescale = self._weight(old_max - row_max)
+            weights = self._weight(tile - row_max)
             weights = weights if gain == 1 else weights * gain
-            total = tiles.sum(weights, old_total * decay, dim=axis)
-            factor = values()
-            weights = cast(weights, dtype_of(factor))
-            return highest, total, tiles.mma(factor, weights, weighed * decay, tag="mma_pv")
+            row_sum = tiles.sum(weights, old_sum * rescale, dim=axis)
+            value_tile = values()
+            weights = cast(weights, dtype_of(value_tile))
+            return row_max, row_sum, tiles.mma(value_tile, weights, acc * rescale, tag="mma_pv")
 
-        return replace(self, highest=state[0], total=state[1], weighed=state[2])
+        return replace(self, row_max=state[0], row_sum=state[1], acc=state[2])
 
     def result(self) -> Tile:
-        """Zeros for a row that saw no key."""
-        return self.weighed * self.share()
+        return self.acc * self.inverse_sum()
 
-    def share(self) -> Tile:
-        """Of a row's weight, what a key with the highest score has."""
-        return select(self.total == 0.0, 0.0, 1.0 / self.total)
+    def inverse_sum(self) -> Tile:
+        """`1 / row_sum`, or 0 for a row that saw no key."""
+        return select(self.row_sum == 0.0, 0.0, 1.0 / self.row_sum)
 
-    def log_total(self) -> Tile:
-        """The score that weighs as much as all of a row's together."""
-        logarithm = self.highest + log2(self.total) / self.bits_per_unit
-        return select(self.total == 0.0, _LOWEST, logarithm)
+    def logsumexp(self) -> Tile:
+        """In the unit of the scores."""
+        logarithm = self.row_max + log2(self.row_sum) / self.bits_per_unit
+        return select(self.row_sum == 0.0, _LOWEST, logarithm)
 
 
 def dtype_of(tile: Tile) -> DataType:
     return type_of(tile._node).dtype
 
 
-def hidden_unless(is_seen: Tile, scores: Tile) -> Tile:
+def masked(is_seen: Tile, scores: Tile) -> Tile:
     return select(is_seen, scores, -math.inf)
 
 
 def scaled_to_bits(products: Tile, scale: float, cap: float = 0.0) -> Tile:
-    """With a cap, scores are squeezed smoothly to within it."""
+    """Scores in base 2, soft-capped if `cap` is above 0."""
     if cap > 0:
         return tanh(products * (scale / cap)) * (cap * LOG2E)
     return products * (scale * LOG2E)

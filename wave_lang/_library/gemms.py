@@ -1,18 +1,17 @@
 """`c = a @ b.T`, in the forms that the templates offer."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import sympy
 
 from wave_lang._ir.dtypes import DataType, f4e2m1fn, f8e8m0fnu, f16, f32, i8, i32
 from wave_lang._jit.kernel import WaveKernel
+from wave_lang._language.annotations import Memory
 from wave_lang._language.constraints import (
     Constraint,
     GridConstraint,
+    MMAHint,
     ReorderingConstraint,
     TilingConstraint,
     WaveConstraint,
@@ -24,10 +23,12 @@ from wave_lang._language.ops.loops import iterate
 from wave_lang._language.ops.memory import read, write
 from wave_lang._language.ops.packed import bitcast, scaled_mma
 from wave_lang._language.ops.tiles import broadcast, mma, register, scalar
-from wave_lang._language.symbols import IndexExpr, get_workgroup_symbol, sym
+from wave_lang._language.symbols import IndexExpr, IndexLike, get_workgroup_symbol, sym
 from wave_lang._language.tracer import Tile
 from wave_lang._library.arguments import check_counts
 from wave_lang._library.factory import (
+    Dims,
+    Parameters,
     Subs,
     any_length,
     block,
@@ -44,14 +45,20 @@ from wave_lang.errors import OptionError
 
 M, N, K = sym.M, sym.N, sym.K
 SCALE_GROUP_SIZE = 32
+Step = Callable[[Tile], Tile]
 
 
-def sum_over_k(step: Callable[[Tile], Tile], dims: Sequence[IndexExpr] = (M, N)) -> Tile:
-    total: Tile = iterate(K, init_args=[register(dims, f32, 0.0)], tag="k_loop")(step)
-    return total
+def accumulate(axis: IndexExpr, dims: Dims, step: Step, tag: str | None = None) -> Tile:
+    """Takes an f32 accumulator, which begins as zeros, through each tile of `axis`."""
+    acc: Tile = iterate(axis, init_args=[register(dims, f32, 0.0)], tag=tag)(step)
+    return acc
 
 
-def grouped(flat: IndexExpr, group: Any) -> tuple[IndexExpr, IndexExpr]:
+def sum_over_k(step: Step, dims: Dims = (M, N)) -> Tile:
+    return accumulate(K, dims, step, "k_loop")
+
+
+def grouped(flat: IndexExpr, group: IndexLike) -> tuple[IndexExpr, IndexExpr]:
     """The row and column of a tile, in an order that finishes `group` rows at a time."""
     rows, columns = sympy.ceiling(M / block(M)), sympy.ceiling(N / block(N))
     first, within = flat // (group * columns) * group, flat % (group * columns)
@@ -59,7 +66,7 @@ def grouped(flat: IndexExpr, group: Any) -> tuple[IndexExpr, IndexExpr]:
     return first + within % height, within // height
 
 
-def grouped_workgroups(group: Any) -> list[Constraint]:
+def grouped_workgroups(group: IndexLike) -> list[Constraint]:
     flat = get_workgroup_symbol(1) * sympy.ceiling(M / block(M)) + get_workgroup_symbol(0)
     return [ReorderingConstraint(place, axis) for axis, place in enumerate(grouped(flat, group))]
 
@@ -67,7 +74,7 @@ def grouped_workgroups(group: Any) -> list[Constraint]:
 @dataclass(frozen=True)
 class Gemm:
     shape: Sequence[int]
-    mma_type: Any
+    mma_type: MMAHint
     tiles: Sequence[int] = (64, 64, 32)
     waves: Sequence[int] = (2, 2)
     dtype: DataType = f16
@@ -95,11 +102,10 @@ class Gemm:
         return settings(sizes, tiles, dynamic) | ({sym.S: self.splits} if self.splits else {})
 
     def _kernel(
-        self, body: Callable[..., None], inputs: dict[str, Any], *more: Constraint
+        self, body: Callable[..., None], inputs: Parameters, *more: Constraint
     ) -> WaveKernel:
-        steps: list[Constraint] = [
-            TilingConstraint(K, fitted(block(K)) if self.is_fitted else block(K))
-        ]
+        step = fitted(block(K)) if self.is_fitted else block(K)
+        steps: list[Constraint] = [TilingConstraint(K, step)]
         if self.splits:
             count = sympy.ceiling(K / (block(K) * sym.S))
             start = get_workgroup_symbol(2) * count * block(K)
@@ -117,17 +123,17 @@ class Gemm:
         ]
         return make_kernel(body, {**inputs, "c": tensor([M, N], self.output_dtype)}, constraints)
 
-    def _finish(self, total: Tile, c: Any) -> None:
-        (atomic_add if self.splits else write)(total, c)
+    def _epilogue(self, acc: Tile, c: Memory) -> None:
+        (atomic_add if self.splits else write)(acc, c)
 
     def kernel(self, transposed: bool = False) -> WaveKernel:
-        """If `transposed`, K is the first axis of both factors."""
+        """If `transposed`, K is the first axis of both operands."""
 
-        def gemm(a: Any, b: Any, c: Any) -> None:
+        def gemm(a: Memory, b: Memory, c: Memory) -> None:
             def step(acc: Tile) -> Tile:
                 return mma(read(a, tag="read_a"), read(b, tag="read_b"), acc, tag="mma")
 
-            self._finish(sum_over_k(step), c)
+            self._epilogue(sum_over_k(step), c)
 
         a, b = (plain([K, d] if transposed else [d, K], self.dtype, staged=True) for d in (M, N))
         return self._kernel(gemm, {"a": a, "b": b})
@@ -138,23 +144,20 @@ class Gemm:
         tile, top, left = sym.TILE, sym.TOP, sym.LEFT
         count = sympy.ceiling(M / block(M)) * sympy.ceiling(N / block(N))
 
-        def persistent_gemm(a: Any, b: Any, c: Any, **unused: Any) -> None:
+        def persistent_gemm(a: Memory, b: Memory, c: Memory, **unused: Memory) -> None:
             @iterate(tile, [], start=get_workgroup_symbol(0), condition=tile < count)
             def tiles() -> None:
-                for corner, dim, place in zip(
-                    (top, left), (M, N), grouped(tile, group), strict=True
-                ):
-                    set_symbol(corner, scalar(place * block(dim), i32))
+                row, column = grouped(tile, group)
+                set_symbol(top, scalar(row * block(M), i32))
+                set_symbol(left, scalar(column * block(N), i32))
                 set_symbol(M, scalar(M - top, i32))
                 set_symbol(N, scalar(N - left, i32))
                 place = {M: top + at(M), N: left + at(N)}
-                total = sum_over_k(lambda x: mma(load(a, [M, K], place), load(b, [N, K], place), x))
-                store(total, c, [M, N], place)
+                acc = sum_over_k(lambda x: mma(load(a, [M, K], place), load(b, [N, K], place), x))
+                store(acc, c, [M, N], place)
                 set_symbol(tile, scalar(tile + workgroups, i32))
 
-        inputs = {
-            name: tensor([d, K], self.dtype, True) for name, d in zip("ab", (M, N), strict=True)
-        }
+        inputs = {"a": tensor([M, K], self.dtype, True), "b": tensor([N, K], self.dtype, True)}
         if workspace:
             inputs["partial_buffer"] = any_length([sym.NUM_CTAS_SK_TILES, M, N], f32, [None] * 3)
             inputs["lock_buffer"] = any_length([sym.NUM_CTAS_SK_TILES, N], f32, [None] * 2)
@@ -171,23 +174,22 @@ class Gemm:
                 "make K a multiple of 256, and M and N multiples of 32",
             )
 
-        def fetch(name: str, memory: Any) -> Tile:
+        def fetch(name: str, memory: Memory) -> Tile:
             (row, column), is_scale = dims[name], name.endswith("scale")
             if name in shuffled:
-                flat = (_shuffled_scale if is_scale else _shuffled_byte)(
-                    at(row), at(column), column
-                )
+                position = _shuffled_scale if is_scale else _shuffled_byte
+                flat = position(at(row), at(column), column)
                 tile = load(memory, dims[name], {row: flat // column, column: flat % column})
             else:
                 tile = broadcast(read(memory, tag=f"read_{name}"), dims[name])
             return bitcast(tile, f8e8m0fnu if is_scale else f4e2m1fn)
 
-        def scaled_gemm(c: Any, **inputs: Any) -> None:
+        def scaled_gemm(c: Memory, **inputs: Memory) -> None:
             def step(acc: Tile) -> Tile:
                 a, a_scale, b, b_scale = (fetch(name, inputs[name]) for name in dims)
                 return scaled_mma(a, a_scale, b, b_scale, acc, tag="scaled_mma")
 
-            self._finish(sum_over_k(step), c)
+            self._epilogue(sum_over_k(step), c)
 
         inputs = {name: tensor(dims[name], i8, staged=True) for name in dims}
         if one_scale_a_row:
@@ -195,18 +197,18 @@ class Gemm:
         return self._kernel(scaled_gemm, inputs)
 
 
-def _position(*digits: tuple[IndexExpr, Any]) -> IndexExpr:
+def _linearize(*coordinates: tuple[IndexExpr, IndexLike]) -> IndexExpr:
     """The flat position of coordinates, each with the size of its axis."""
     flat = 0
-    for digit, size in digits:
-        flat = flat * size + digit
+    for coordinate, size in coordinates:
+        flat = flat * size + coordinate
     return flat
 
 
 def _shuffled_byte(n: IndexExpr, k: IndexExpr, length: IndexExpr) -> IndexExpr:
-    return _position((n // 16, 1), (k // 16, length / 16), (n % 16, 16), (k % 16, 16))
+    return _linearize((n // 16, 1), (k // 16, length / 16), (n % 16, 16), (k % 16, 16))
 
 
 def _shuffled_scale(m: IndexExpr, k: IndexExpr, length: IndexExpr) -> IndexExpr:
     outer = (m // 32, 1), (k // 8, length / 8)
-    return _position(*outer, (k % 4, 4), (m % 16, 16), (k // 4 % 2, 2), (m // 16 % 2, 2))
+    return _linearize(*outer, (k % 4, 4), (m % 16, 16), (k // 4 % 2, 2), (m // 16 % 2, 2))

@@ -1,19 +1,17 @@
 """Reads and writes at computed coordinates, without a mapping to spell out each time."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import Any
 
 import sympy
 
+from wave_lang._language.annotations import Memory
 from wave_lang._language.mapping import IndexMapping
-from wave_lang._language.ops.memory import read, write
-from wave_lang._language.symbols import IndexExpr, index_symbol
+from wave_lang._language.ops.memory import buffer_of, read, write
+from wave_lang._language.symbols import IndexExpr, IndexLike, index_symbol
 from wave_lang._language.tracer import Tile, current
 from wave_lang._library.factory import Dims
 
-Place = Mapping[IndexExpr, Any]
+Place = Mapping[IndexExpr, IndexLike | Tile]
 """The coordinate, an expression or a tile, along each of a tensor's dimensions that is not `at`."""
 
 
@@ -22,12 +20,14 @@ def at(dim: IndexExpr) -> IndexExpr:
     return index_symbol(f"$at.{dim}")
 
 
-def _mapping(memory: Any, dims: Dims, place: Place, is_write: bool) -> dict[str, Any]:
+def _mapping(
+    memory: Memory, dims: Dims, place: Place, is_write: bool
+) -> tuple[IndexMapping, list[Tile]]:
     tile = {dim: IndexMapping.iterator(i) for i, dim in enumerate(dims)}
     iterators = {at(dim): iterator for dim, iterator in tile.items()}
     values: list[Tile] = []
     coordinates = {}
-    for name in memory._buffer.dims:
+    for name in buffer_of(memory, is_write).dims:
         dim = current().symbolic(name)
         coordinate = place.get(dim, at(dim))
         if isinstance(coordinate, Tile):
@@ -35,13 +35,15 @@ def _mapping(memory: Any, dims: Dims, place: Place, is_write: bool) -> dict[str,
             coordinate = IndexMapping.dynamic_val(len(values) - 1)
         coordinates[dim] = sympy.sympify(coordinate).xreplace(iterators)
     sides = (tile, coordinates) if is_write else (coordinates, tile)
-    return {"mapping": IndexMapping(len(dims), *sides), "mapping_dynamic_vals": values}
+    return IndexMapping(len(dims), *sides), values
 
 
-def load(memory: Any, dims: Dims, place: Place, tag: str | None = None) -> Tile:
+def load(memory: Memory, dims: Dims, place: Place, tag: str | None = None) -> Tile:
     """A tile with these dimensions."""
-    return read(memory, **_mapping(memory, dims, place, False), tag=tag)
+    mapping, values = _mapping(memory, dims, place, is_write=False)
+    return read(memory, mapping=mapping, mapping_dynamic_vals=values, tag=tag)
 
 
-def store(value: Tile, memory: Any, dims: Dims, place: Place) -> None:
-    write(value, memory, **_mapping(memory, dims, place, True))
+def store(value: Tile, memory: Memory, dims: Dims, place: Place) -> None:
+    mapping, values = _mapping(memory, dims, place, is_write=True)
+    write(value, memory, mapping=mapping, mapping_dynamic_vals=values)

@@ -1,23 +1,20 @@
 """PyTorch's functions of the same names, by kernels in both directions."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from wave_lang import _pytorch
 from wave_lang._ir import dtypes
 from wave_lang._library import training
 from wave_lang._library.attention_training import additive, attention_layer
-from wave_lang._torch.operator import overload_named
+from wave_lang._torch.operator import KernelOperator, overload_named
 from wave_lang.errors import ArgumentError
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-_LAYERS: dict[str, Callable[..., Any]] = {
+_LAYERS: dict[str, Callable[..., KernelOperator]] = {
     "linear": training.linear_layer,
     "softmax": training.softmax_layer,
     "norm": training.norm_layer,
@@ -26,17 +23,17 @@ _LAYERS: dict[str, Callable[..., Any]] = {
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _name_of(layer: str, dtype: torch.dtype, *variant: Any) -> str:
+def _name_of(layer: str, dtype: torch.dtype, *variant: float) -> str:
     """`torch.compile` calls this as it is, and does not trace the making of a kernel."""
     return str(_LAYERS[layer](dtypes.FROM_TORCH[dtype], *variant).name)
 
 
-def _require(condition: Any, problem: str, cure: str) -> None:
+def _require(condition: object, problem: str, cure: str) -> None:
     if not condition:
         raise ArgumentError(problem, cure)
 
 
-def _require_floats(least_rank: int, **tensors: Any) -> None:
+def _require_floats(least_rank: int, **tensors: Tensor) -> None:
     for name, x in tensors.items():
         _require(isinstance(x, Tensor), f"argument '{name}' is no tensor", "pass one")
         _require(x.dtype in FLOATS, f"argument '{name}' is {x.dtype}", "pass f32, f16 or bf16")
@@ -47,8 +44,8 @@ def _require_floats(least_rank: int, **tensors: Any) -> None:
         )
 
 
-def _as_autocast(*tensors: Any) -> list[Any]:
-    """In the dtype that autocast gives a product, if it is on."""
+def _as_autocast(*tensors: Tensor) -> list[Tensor]:
+    """In the dtype that autocast gives a matmul, if it is on."""
     device = tensors[0].device.type
     if device == "meta" or not torch.is_autocast_enabled(device):
         return list(tensors)
@@ -75,19 +72,19 @@ def softmax(input: Tensor, dim: int = -1) -> Tensor:
     return y.reshape(x.shape).transpose(dim, -1)
 
 
-def _norm(x: Tensor, shape: Sequence[int], centres: bool, eps: float, **affine: Any) -> Tensor:
+def _norm(
+    x: Tensor, shape: Sequence[int], centres: bool, eps: float, **affine: Tensor | None
+) -> Tensor:
     given = {name: p for name, p in affine.items() if p is not None}
     _require_floats(1, input=x, **given)
+    shapes = [x.shape[-len(shape) :], *(p.shape for p in given.values())]
     _require(
-        len(shape)
-        and all(
-            tuple(own) == tuple(shape)
-            for own in (x.shape[-len(shape) :], *(p.shape for p in given.values()))
-        ),
+        len(shape) and all(tuple(own) == tuple(shape) for own in shapes),
         "normalized_shape is not the shape of the input's last axes, the weight and the bias",
         "make them agree",
     )
-    name = _name_of("norm", x.dtype, centres, "weight" in given, "bias" in given, guard_scalar(eps))
+    eps = _pytorch.guard_scalar(eps)
+    name = _name_of("norm", x.dtype, centres, "weight" in given, "bias" in given, eps)
     rest = [p.reshape(-1).to(x.dtype) for p in given.values()]
     y: Tensor = overload_named(name)(_rows(x, len(shape)), *rest)[0]
     return y.reshape(x.shape)
@@ -136,7 +133,8 @@ def scaled_dot_product_attention(
         tensors.append(additive(attn_mask, q.dtype).expand(*batch, q.shape[-2], k.shape[-2]))
     heads = (math.prod(batch[:-1]), batch[-1] if batch else 1)
     tensors = [x.expand(*batch, *x.shape[-2:]).reshape(*heads, *x.shape[-2:]) for x in tensors]
-    scale = max(guard_scalar(q.shape[-1]), 1) ** -0.5 if scale is None else guard_scalar(scale)
+    known = _pytorch.guard_scalar
+    scale = max(known(q.shape[-1]), 1) ** -0.5 if scale is None else known(scale)
     name = _name_of("attention", q.dtype, scale, is_causal, attn_mask is not None)
     y: Tensor = overload_named(name)(*tensors)[0]
     return y.reshape(*batch, *y.shape[-2:])

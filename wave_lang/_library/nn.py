@@ -1,10 +1,8 @@
 """Wave's own layers: `WaveLinear`, `WaveQuantLinear` and `wave_sdpa`. There is no kernel here."""
 
-from __future__ import annotations
-
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -35,7 +33,7 @@ class _Linear(torch.nn.Module):
         in_features: int,
         out_features: int,
         bias: bool = True,
-        device: Any = None,
+        device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
@@ -87,7 +85,7 @@ class WaveQuantLinear(_Linear):
         out_features: int,
         quant_params: Mapping[str, Any],
         bias: bool = True,
-        device: Any = None,
+        device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
@@ -109,9 +107,8 @@ class WaveQuantLinear(_Linear):
 
     def _operator(self, dtype: DataType) -> KernelOperator:
         scales = (getattr(self, f"_{name}") for name in _SCALES)
-        return quantized_linear_operator(
-            dtype, torch_dtype_to_wave(self.qdtype), *scales, self.bias is not None
-        )
+        narrow = torch_dtype_to_wave(self.qdtype)
+        return quantized_linear_operator(dtype, narrow, *scales, self.bias is not None)
 
 
 def _check_quant_param(name: str, value: Any) -> None:
@@ -127,7 +124,7 @@ def _check_quant_param(name: str, value: Any) -> None:
         )
 
 
-def _scale(name: str, value: Any) -> Tensor:
+def _scale(name: str, value: object) -> Tensor:
     scale = torch.as_tensor(value).detach().clone()
     if scale.numel() != 1 or not 0 < scale.item() < math.inf:
         raise OptionError(f"{name} is {scale}", "give one positive scale for the whole tensor")
@@ -135,13 +132,13 @@ def _scale(name: str, value: Any) -> Tensor:
 
 
 @functools.cache
-def _attention_operator(depth: int, **variant: Any) -> Callable[..., Tensor]:
+def _attention_operator(depth: int, **variant: Hashable) -> Callable[..., Tensor]:
     form = single_head(MMAType.F32_16x16x16_F16, **variant)
     kernel, subs, _ = dense_template(form, AttentionShape(1, 1, depth, 0), {B: 1}, [B, M, N, K2])
     return torch_op(kernel, subs)
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, **variant: Any) -> Tensor:
+def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, **variant: Hashable) -> Tensor:
     inputs = {"query": query, "key": key, "value": value}
     for name, x in inputs.items():
         if not isinstance(x, Tensor) or x.ndim < 2 or x.shape[:-2] != query.shape[:-2]:

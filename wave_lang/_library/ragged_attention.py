@@ -1,20 +1,18 @@
 """Attention over sequences of different lengths, whose tokens lie one after another."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import sympy
 
 from wave_lang._ir.dtypes import DataType, i8, i32, i64
 from wave_lang._jit.kernel import WaveKernel
-from wave_lang._language.annotations import SymbolBind
+from wave_lang._language.annotations import Memory, SymbolBind
 from wave_lang._language.constraints import (
     Constraint,
+    MMAHint,
     TilingConstraint,
     WaveConstraint,
     WorkgroupConstraint,
@@ -24,12 +22,13 @@ from wave_lang._language.ops.elementwise import minimum
 from wave_lang._language.ops.loops import iterate
 from wave_lang._language.ops.memory import read
 from wave_lang._language.ops.tiles import scalar, self_index
-from wave_lang._language.symbols import IndexExpr, get_workgroup_symbol, sym
+from wave_lang._language.symbols import IndexExpr, IndexLike, get_workgroup_symbol, sym
 from wave_lang._language.tracer import Tile
 from wave_lang._library import flash
 from wave_lang._library.arguments import check_counts, check_shape, scale_or_default
 from wave_lang._library.dense_attention import bias_table, relative_bias
 from wave_lang._library.factory import (
+    Parameters,
     Subs,
     any_length,
     block,
@@ -51,7 +50,7 @@ Shape = Sequence[int]
 @dataclass(frozen=True)
 class RaggedAttention:
     shape: AttentionShape
-    mma_type: Any
+    mma_type: MMAHint
     q_shape: Shape
     k_shape: Shape
     v_shape: Shape
@@ -86,13 +85,13 @@ class RaggedAttention:
     def _query_tiles(self, longest: IndexExpr) -> IndexExpr:
         return sympy.Max(sympy.ceiling(longest / self._query_tile), 1)
 
-    def _tokens(self) -> dict[str, Any]:
+    def _tokens(self) -> Parameters:
         return {
             "q": any_length([N_Q, H, D_Q], self.dtype, self.q_shape),
             **self._keys_and_values("k", "v", self.k_shape, self.v_shape),
         }
 
-    def _keys_and_values(self, k: str, v: str, k_shape: Shape, v_shape: Shape) -> dict[str, Any]:
+    def _keys_and_values(self, k: str, v: str, k_shape: Shape, v_shape: Shape) -> Parameters:
         shape = self.shape
         check_shape(f"{k}_shape", k_shape, [0, shape.num_kv_heads, shape.head_size])
         check_shape(f"{v}_shape", v_shape, [0, shape.num_kv_heads, shape.head_size_kv])
@@ -102,7 +101,11 @@ class RaggedAttention:
         }
 
     def _kernel(
-        self, body: Callable[..., None], inputs: dict[str, Any], longest: Any, sequences: Any
+        self,
+        body: Callable[..., None],
+        inputs: Parameters,
+        longest: IndexExpr,
+        sequences: IndexExpr,
     ) -> WaveKernel:
         constraints: list[Constraint] = [
             WorkgroupConstraint(N_Q, self._query_tile, 0, iters=self._query_tiles(longest)),
@@ -118,8 +121,8 @@ class RaggedAttention:
 
     def _sequence(
         self,
-        q: Any,
-        c: Any,
+        q: Memory,
+        c: Memory,
         first: Tile,
         length: Tile,
         longest: IndexExpr,
@@ -146,29 +149,29 @@ class RaggedAttention:
         self,
         softmax: flash.Softmax,
         queries: Tile,
-        keys_and_values: tuple[Any, Any],
+        keys_and_values: tuple[Memory, Memory],
         count: Tile,
-        token: Callable[[], Any] = lambda: FIRST + at(N_KV),
+        token: Callable[[], IndexExpr | Tile] = lambda: FIRST + at(N_KV),
         adjust: Callable[[Tile], Tile] = lambda products: products,
     ) -> flash.Softmax:
         group = flash.heads_per_group(self.shape.num_query_heads, self.shape.num_kv_heads)
         k, v = keys_and_values
 
-        def factor(memory: Any, depth: IndexExpr) -> Tile:
+        def operand(memory: Memory, depth: IndexExpr) -> Tile:
             return load(memory, [H, N_KV, depth], {N_KV: token(), H_KV: at(H) // group})
 
         set_symbol(N_KV, count)
         return softmax.over(
             N_KV,
-            lambda: adjust(softmax.products(N_KV, factor(k, D_Q), queries)),
-            lambda: factor(v, D_KV),
+            lambda: adjust(softmax.qk(N_KV, operand(k, D_Q), queries)),
+            lambda: operand(v, D_KV),
         )
 
     def prefill(self) -> WaveKernel:
         """Each token sees its whole sequence. The queries come scaled to bits."""
 
         def prefill_attention(
-            q: Any, k: Any, v: Any, offsets: Any, sequence_lengths: Any, c: Any
+            q: Memory, k: Memory, v: Memory, offsets: Memory, sequence_lengths: Memory, c: Memory
         ) -> None:
             length = read(sequence_lengths)
             attend = functools.partial(self._through, keys_and_values=(k, v), count=length)
@@ -189,11 +192,11 @@ class RaggedAttention:
         """New tokens see their sequence's cached ones, and then each other."""
         scale = scale_or_default(scale, self.shape.head_size)
 
-        def span(pointers: Any) -> tuple[Tile, Tile]:
+        def span(pointers: Memory) -> tuple[Tile, Tile]:
             first = read(pointers)
             return first, load(pointers, [S], {S: at(S) + 1}) - first
 
-        def extend_attention(q: Any, k: Any, v: Any, c: Any, **more: Any) -> None:
+        def extend_attention(q: Memory, k: Memory, v: Memory, c: Memory, **more: Memory) -> None:
             (first, new), (first_cached, cached) = span(more["qo_indptr"]), span(more["kv_indptr"])
             set_symbol(sym.FIRST_CACHED, first_cached)
             if has_mask:
@@ -203,21 +206,21 @@ class RaggedAttention:
             def cached_token() -> Tile:
                 return load(more["kv_indices"], [N_KV], {N_KV: sym.FIRST_CACHED + at(N_KV)})
 
-            def any_scores(products: Tile, earlier_keys: Any = 0) -> Tile:
+            def any_scores(products: Tile, earlier_keys: IndexLike = 0) -> Tile:
                 scores = flash.scaled_to_bits(products, scale, cap)
                 if not has_mask:
                     return scores
                 row = sym.FIRST_MASK + (SKIPPED + at(N_Q)) * (sym.CACHED + LENGTH)
                 place = row + earlier_keys + at(N_KV)
                 is_seen = load(more["custom_mask"], [N_Q, N_KV], {sym.MASK_LEN: place}) != 0
-                return flash.hidden_unless(is_seen, scores)
+                return flash.masked(is_seen, scores)
 
             def new_scores(products: Tile) -> Tile:
                 scores = any_scores(products, sym.CACHED)
                 if reach is not None:
                     scores += relative_bias(more["rpe"], N_Q, N_KV, reach, SKIPPED) * flash.LOG2E
                 is_past = self_index(N_KV, i32) <= self_index(N_Q, i32) + SKIPPED
-                return flash.hidden_unless(is_past, scores) if is_causal else scores
+                return flash.masked(is_past, scores) if is_causal else scores
 
             def attend(softmax: flash.Softmax, queries: Tile) -> flash.Softmax:
                 caches = more["k_cache"], more["v_cache"]

@@ -1,14 +1,12 @@
-"""Kernels without a product: norms and softmax, lookups, and updates of a cache."""
-
-from __future__ import annotations
+"""Kernels without a matmul: norms and softmax, lookups, and updates of a cache."""
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from wave_lang._ir.dtypes import DataType, i64, to_torch
+from wave_lang._language.annotations import Memory
 from wave_lang._language.ops.memory import read, write
 from wave_lang._language.symbols import index_symbol, sym
 from wave_lang._library.factory import make_operator
@@ -19,9 +17,9 @@ from wave_lang._torch.operator import KernelOperator
 
 @functools.cache
 def rows_operator(inputs: Inputs, result: Term, dtype: DataType) -> KernelOperator:
-    """A matrix `[M, N]`, whose term may fold `N`."""
+    """A matrix `[M, N]`, whose term may reduce `N`."""
 
-    def rows(out: Any, **given: Any) -> None:
+    def rows(out: Memory, **given: Memory) -> None:
         values = OnTiles(inputs, given, "N")
         write(values.spread(values(result), "MN"), out)
 
@@ -37,7 +35,7 @@ def rows_operator(inputs: Inputs, result: Term, dtype: DataType) -> KernelOperat
 def lookup_operator(dtype: DataType) -> KernelOperator:
     """The rows of a table. One that is out of range is zeros."""
 
-    def lookup(table: Any, rows: Any, out: Any) -> None:
+    def lookup(table: Memory, rows: Memory, out: Memory) -> None:
         write(load(table, [sym.M, sym.K], {sym.N: read(rows)}), out)
 
     def reference(table: Tensor, rows: Tensor) -> Tensor:
@@ -54,7 +52,7 @@ def update_operator(inputs: Inputs, values: Term, dims: str, dtype: DataType) ->
     """`index_copy` along the dimension `P`, which changes only the places that it names."""
     stored = dims.replace("P", "L")
 
-    def update(cache: Any, places: Any, **given: Any) -> None:
+    def update(cache: Memory, places: Memory, **given: Memory) -> None:
         tiles = OnTiles(inputs, given, "P")
         new = tiles.spread(tiles(values), dims)
         store(new, cache, list(map(index_symbol, dims)), {sym.L: read(places)})

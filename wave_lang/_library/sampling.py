@@ -1,22 +1,19 @@
 """Speculative sampling over a tree of draft tokens."""
 
-from __future__ import annotations
-
-from typing import Any
-
 import sympy
 
 from wave_lang._ir.dtypes import f32, i32
 from wave_lang._jit.kernel import WaveKernel
+from wave_lang._language.annotations import Memory
 from wave_lang._language.constraints import HardwareConstraint, WorkgroupConstraint
 from wave_lang._language.ops import tiles
 from wave_lang._language.ops.control import conditional, set_symbol
 from wave_lang._language.ops.elementwise import maximum, minimum, select
 from wave_lang._language.ops.loops import iterate
 from wave_lang._language.ops.memory import read, write
-from wave_lang._language.symbols import GET_ITER_ARG, sym
+from wave_lang._language.symbols import GET_ITER_ARG, IndexLike, sym
 from wave_lang._language.tracer import Tile
-from wave_lang._library.factory import make_kernel, tensor
+from wave_lang._library.factory import Parameters, make_kernel, tensor
 from wave_lang._library.indexing import load, store
 
 BATCH, NODES, DEPTH = sym.BATCH_SIZE, sym.NUM_DRAFT_TOKENS, sym.NUM_SPECULATIVE_TOKENS
@@ -24,7 +21,7 @@ VOCABULARY, SEQUENCE = sym.VOCAB_SIZE, sym.SEQ_LEN
 _NODE = sympy.Symbol("NODE", integer=True)
 
 
-def _of(memory: Any, node: Any) -> Tile:
+def _of(memory: Memory, node: IndexLike | Tile) -> Tile:
     return load(memory, [BATCH], {NODES: node})
 
 
@@ -40,8 +37,8 @@ def _sample(weights: Tile, coin: Tile) -> Tile:
 def sampling_kernel(threshold_acc: float, threshold_single: float) -> WaveKernel:
     """Walks down the tree for as long as some child is accepted, then samples one more token."""
 
-    def speculative_sampling(**m: Any) -> None:
-        def keep(node: Any, depth: Any) -> None:
+    def speculative_sampling(num_spec_tokens: Tile, **m: Memory) -> None:
+        def keep(node: IndexLike | Tile, depth: int | Tile) -> None:
             store(_of(m["retrieve_index"], node), m["accept_index"], [BATCH], {DEPTH: depth})
 
         def predict(token: Tile, after: Tile) -> None:
@@ -88,12 +85,12 @@ def sampling_kernel(threshold_acc: float, threshold_single: float) -> WaveKernel
             load(m[name], [BATCH, VOCABULARY], {NODES: last})
             for name in ("target_probs", "draft_probs")
         )
-        draft = select(depth + 1 == m["num_spec_tokens"], 0.0, draft)
+        draft = select(depth + 1 == num_spec_tokens, 0.0, draft)
         coin = read(m["uniform_samples_for_final_sampling"])
         predict(_sample(maximum(target - draft, 0.0), coin), last)
 
     links = ("candidates", "retrieve_index", "retrieve_next_token", "retrieve_next_sibling")
-    parameters = {
+    parameters: Parameters = {
         "uniform_samples": tensor([BATCH, NODES], f32),
         "uniform_samples_for_final_sampling": tensor([BATCH], f32),
         **dict.fromkeys(["target_probs", "draft_probs"], tensor([BATCH, NODES, VOCABULARY], f32)),

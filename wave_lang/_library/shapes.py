@@ -1,7 +1,5 @@
 """The sizes of an attention, and their symbols."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass
 

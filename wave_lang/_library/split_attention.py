@@ -1,28 +1,26 @@
 """Attention in two kernels, for few queries and many keys.
 
-The first gives each split of the keys a workgroup, which writes its own result and the logarithm
-of its weight. The second merges those.
+The first gives each split of the keys a workgroup, which writes its own result and its
+logsumexp. The second merges those.
 """
-
-from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import sympy
 
 from wave_lang._ir.dtypes import i64
 from wave_lang._jit.kernel import WaveKernel
-from wave_lang._language.constraints import Constraint, TilingConstraint
+from wave_lang._language.annotations import Memory
+from wave_lang._language.constraints import Constraint, MMAHint, TilingConstraint
 from wave_lang._language.ops import tiles
 from wave_lang._language.ops.control import set_symbol
 from wave_lang._language.ops.elementwise import minimum
 from wave_lang._language.ops.memory import read, write
-from wave_lang._language.symbols import IndexExpr, sym
+from wave_lang._language.symbols import IndexExpr, IndexLike, sym
 from wave_lang._language.tracer import Tile
 from wave_lang._library import flash
-from wave_lang._library.factory import Dims, block, hardware, make_kernel, shared_out
+from wave_lang._library.factory import Dims, Parameters, block, hardware, make_kernel, shared_out
 from wave_lang._library.indexing import Place, at, load, store
 
 U, GROUP = sym.U, sym.GROUP
@@ -32,22 +30,22 @@ U, GROUP = sym.U, sym.GROUP
 @dataclass(frozen=True)
 class SplitAttention:
     rows: Dims
-    """The dimensions of the queries, less their depth. The last are the rows of the products."""
+    """The dimensions of the queries, less their depth. The last are the rows of the matmuls."""
     keys: IndexExpr
     key_depth: IndexExpr
     value_depth: IndexExpr
-    mma_type: Any
+    mma_type: MMAHint
     adjust: Callable[[Tile], Tile] = lambda products: products
     heads: Place = field(default_factory=dict)
     """A query's head, if `rows` has a head of keys and `GROUP` in its place."""
 
     def split(
         self,
-        q: Any,
-        k: Any,
-        v: Any,
-        output: Any,
-        output_max: Any,
+        q: Memory,
+        k: Memory,
+        v: Memory,
+        output: Memory,
+        output_max: Memory,
         tokens: Callable[[], Place] = dict,
     ) -> None:
         """The body of the first kernel, after `choose_keys`."""
@@ -55,18 +53,20 @@ class SplitAttention:
         queries = load(q, [*rows, self.key_depth], self.heads)
         softmax = flash.Softmax.begin(rows, self.value_depth)
 
-        def factor(memory: Any, depth: IndexExpr) -> Tile:
+        def operand(memory: Memory, depth: IndexExpr) -> Tile:
             return load(memory, [*batch, self.keys, depth], tokens())
 
         softmax = softmax.over(
             self.keys,
-            lambda: self.adjust(softmax.products(self.keys, factor(k, self.key_depth), queries)),
-            lambda: factor(v, self.value_depth),
+            lambda: self.adjust(softmax.qk(self.keys, operand(k, self.key_depth), queries)),
+            lambda: operand(v, self.value_depth),
         )
-        store(softmax.log_total(), output_max, [U, *rows], self.heads)
+        store(softmax.logsumexp(), output_max, [U, *rows], self.heads)
         store(softmax.result(), output, [U, *rows, self.value_depth], self.heads)
 
-    def choose_keys(self, first: Any, end: Any, length: Any = None) -> None:
+    def choose_keys(
+        self, first: IndexLike | Tile, end: IndexLike | Tile, length: IndexExpr | Tile | None = None
+    ) -> None:
         """This workgroup's split of the keys from `first` to `end`: by default, an even share."""
         first, end = (x if isinstance(x, Tile) else tiles.scalar(x, i64) for x in (first, end))
         if length is None:
@@ -75,7 +75,7 @@ class SplitAttention:
         set_symbol(sym.SPLIT_START, start)
         set_symbol(self.keys, minimum(start + length, end))
 
-    def first_kernel(self, body: Callable[..., None], parameters: dict[str, Any]) -> WaveKernel:
+    def first_kernel(self, body: Callable[..., None], parameters: Parameters) -> WaveKernel:
         step = block(self.keys)
         steps = sympy.ceiling((self.keys - sym.SPLIT_START) / step)
         constraints: list[Constraint] = [
@@ -91,11 +91,11 @@ def grouped_heads(kv_heads: IndexExpr) -> IndexExpr:
 
 
 def merging_kernel(
-    parameters: dict[str, Any], rows: Dims, depth: IndexExpr, mma_type: Any
+    parameters: Parameters, rows: Dims, depth: IndexExpr, mma_type: MMAHint
 ) -> WaveKernel:
-    """It is attention again, with the splits as keys and their logarithms as scores."""
+    """It is attention again, with the splits as keys and their logsumexps as scores."""
 
-    def phase_1(logits: Any, logits_max: Any, output: Any, **unused: Any) -> None:
+    def phase_1(logits: Memory, logits_max: Memory, output: Memory, **unused: Memory) -> None:
         softmax = flash.Softmax.begin(rows, depth)
         write(softmax.over(U, lambda: read(logits_max), lambda: read(logits)).result(), output)
 

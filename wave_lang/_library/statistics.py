@@ -1,7 +1,5 @@
 """Means and variances of f32 tiles, which keep their digits when the mean dwarfs the spread."""
 
-from __future__ import annotations
-
 import torch
 
 from wave_lang._ir.dtypes import f32, f64

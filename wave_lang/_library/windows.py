@@ -1,13 +1,10 @@
-"""Convolution and pooling of images whose channels come last, with the work that follows them."""
-
-from __future__ import annotations
+"""Convolution and pooling of images whose channels come last, with a fused epilogue."""
 
 import functools
 import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import sympy
 import torch
@@ -15,13 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from wave_lang._ir.dtypes import DataType, f32, i32, to_torch
+from wave_lang._language.annotations import Memory
 from wave_lang._language.constraints import WorkgroupConstraint
 from wave_lang._language.ops.elementwise import cast, maximum, select
 from wave_lang._language.ops.memory import read, write
 from wave_lang._language.ops.tiles import mma, self_index
-from wave_lang._language.symbols import IndexExpr, index_symbol, sym
+from wave_lang._language.symbols import IndexExpr, IndexLike, index_symbol, sym
 from wave_lang._language.tracer import Tile
-from wave_lang._library.convolution import digits
+from wave_lang._library.convolution import delinearize
 from wave_lang._library.factory import fitted, make_operator
 from wave_lang._library.formula import Inputs, OnTensors, OnTiles, Term
 from wave_lang._library.gemms import sum_over_k
@@ -57,9 +55,21 @@ class Window:
         sides = (side for pad in reversed(self.padding) for side in pad)
         return F.pad(image.float(), (0, 0, *sides), value=filler)
 
-    def place(self, pixel: Sequence[Any], tap: Sequence[Any]) -> dict[IndexExpr, Any]:
+    def place(
+        self, pixel: Sequence[IndexExpr | Tile], tap: Sequence[IndexLike]
+    ) -> dict[IndexExpr, IndexExpr | Tile]:
         axes = zip(self.image, pixel, tap, self.stride, self.padding, self.dilation, strict=True)
         return {n: x * by + i * gap - pad[0] for n, x, i, by, pad, gap in axes}
+
+    def max_pooled(self, image: Tensor) -> Tensor:
+        padded = self.padded(image, -math.inf)
+        (high, wide), (down, across), (y, x) = self.size, self.stride, self.dilation
+        height, width = padded.shape[1] - y * (high - 1), padded.shape[2] - x * (wide - 1)
+        taps = (
+            padded[:, i * y : i * y + height : down, j * x : j * x + width : across]
+            for i, j in itertools.product(range(high), range(wide))
+        )
+        return functools.reduce(torch.maximum, taps)
 
     def convolved(self, image: Tensor, filters: Tensor, groups: int) -> Tensor:
         """With channels last, but for those of the filters."""
@@ -76,35 +86,34 @@ def convolution_operator(
     window: Window,
     channels: int,
     inputs: Inputs,
-    result: Term,
+    epilogue: Term,
     dtype: DataType,
     out_dtype: DataType,
 ) -> KernelOperator:
-    """The result is `[M, G, N]`: pixels, groups and a group's filters, each of `channels`.
+    """An implicit GEMM of the image's im2col matrix and the weight.
 
-    The weight is `[G, N, K]`, with channels last in `K`.
+    The result is `[M, G, N]`: pixels, groups and a group's filters, each of `channels`. The weight
+    is `[G, N, K]`, with channels last in `K`.
     """
     pixels = B * math.prod(window.result)
 
-    def convolution(image: Any, weight: Any, out: Any, **given: Any) -> None:
-        batch, *pixel = digits(at(pixels), [B, *window.result])
-        *tap, channel = digits(at(K), [*window.size, channels])
-        patch = {B: batch, **window.place(pixel, tap), C: at(G) * channels + channel}
+    def convolution(image: Memory, weight: Memory, out: Memory, **given: Memory) -> None:
+        batch, *pixel = delinearize(at(pixels), [B, *window.result])
+        *tap, channel = delinearize(at(K), [*window.size, channels])
+        im2col = {B: batch, **window.place(pixel, tap), C: at(G) * channels + channel}
 
-        def step(total: Tile) -> Tile:
-            patches = load(image, [G, pixels, K], patch)
-            return mma(cast(patches, f32), cast(read(weight), f32), total)
+        def step(acc: Tile) -> Tile:
+            patches = load(image, [G, pixels, K], im2col)
+            return mma(cast(patches, f32), cast(read(weight), f32), acc)
 
-        total = sum_over_k(step, [G, pixels, N])
-        write(OnTiles(inputs, given, "N", {"M": pixels})(result, total), out)
+        acc = sum_over_k(step, [G, pixels, N])
+        write(OnTiles(inputs, given, "N", {"M": pixels})(epilogue, acc), out)
 
     def reference(image: Tensor, weight: Tensor, **given: Tensor) -> Tensor:
         groups, count, _ = weight.shape
         filters = weight.reshape(groups * count, *window.size, channels).movedim(-1, 1)
-        total = (
-            window.convolved(image, filters, groups).flatten(0, -2).unflatten(1, (groups, count))
-        )
-        found: Tensor = OnTensors(inputs, given, "MGN")(result, total)
+        acc = window.convolved(image, filters, groups).flatten(0, -2).unflatten(1, (groups, count))
+        found: Tensor = OnTensors(inputs, given, "MGN")(epilogue, acc)
         return found.to(to_torch(out_dtype))
 
     parameters = {
@@ -120,7 +129,12 @@ def convolution_operator(
 
 @functools.cache
 def channelwise_operator(
-    window: Window, is_max: bool, inputs: Inputs, result: Term, dtype: DataType, out_dtype: DataType
+    window: Window,
+    is_max: bool,
+    inputs: Inputs,
+    epilogue: Term,
+    dtype: DataType,
+    out_dtype: DataType,
 ) -> KernelOperator:
     """Max pooling, or a convolution in which each channel has one filter: a column of the weight.
 
@@ -129,7 +143,9 @@ def channelwise_operator(
     rows, columns = window.result
     dims, aliases = [B, rows, columns, N], {"Y": rows, "X": columns}
 
-    def channelwise(image: Any, out: Any, weight: Any = None, **given: Any) -> None:
+    def channelwise(
+        image: Memory, out: Memory, weight: Memory | None = None, **given: Memory
+    ) -> None:
         parts = []
         for number, tap in enumerate(itertools.product(*map(range, window.size))):
             x = cast(load(image, dims, window.place([at(rows), at(columns)], tap)), f32)
@@ -140,23 +156,16 @@ def channelwise_operator(
                 for size, position in place.items():
                     x = select((position >= 0) & (position < size), x, -math.inf)
             parts.append(x)
-        total = functools.reduce(maximum if is_max else Tile.__add__, parts)
-        write(OnTiles(inputs, given, "N", aliases)(result, total), out)
+        acc = functools.reduce(maximum if is_max else Tile.__add__, parts)
+        write(OnTiles(inputs, given, "N", aliases)(epilogue, acc), out)
 
     def reference(image: Tensor, weight: Tensor | None = None, **given: Tensor) -> Tensor:
         if weight is None:
-            padded = window.padded(image, -math.inf)
-            (high, wide), (down, across), (y, x) = window.size, window.stride, window.dilation
-            height, width = padded.shape[1] - y * (high - 1), padded.shape[2] - x * (wide - 1)
-            parts = (
-                padded[:, i * y : i * y + height : down, j * x : j * x + width : across]
-                for i, j in itertools.product(range(high), range(wide))
-            )
-            total = functools.reduce(torch.maximum, parts)
+            acc = window.max_pooled(image)
         else:
             filters = weight.t().reshape(-1, 1, *window.size)
-            total = window.convolved(image, filters, filters.shape[0])
-        return OnTensors(inputs, given, "BYXN")(result, total).to(to_torch(out_dtype))  # type: ignore[no-any-return]
+            acc = window.convolved(image, filters, filters.shape[0])
+        return OnTensors(inputs, given, "BYXN")(epilogue, acc).to(to_torch(out_dtype))  # type: ignore[no-any-return]
 
     parameters = {
         "image": ([B, *window.image, N], dtype),

@@ -1,7 +1,5 @@
 """Shows what `debug_log` gathered as one HTML file, which needs no network."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Mapping
@@ -28,17 +26,11 @@ def html_viewer(
     print(f"The logs are in {os.fspath(path)}")
 
 
-def _described(label: str, log: Mapping[str, Any]) -> dict[str, Any]:
+def _described(label: str, log: Mapping[str, Any]) -> dict[str, object]:
     """Values are text, which keeps NaN and the integers that JavaScript's numbers cannot hold."""
     tensor = log["value"].detach().cpu()
-    is_float = tensor.is_floating_point()
-    wide = tensor.to(
-        torch.float64
-        if tensor.dtype == torch.float64
-        else torch.float32
-        if is_float
-        else torch.int64
-    )
+    float_type = torch.float64 if tensor.dtype == torch.float64 else torch.float32
+    wide = tensor.to(float_type if tensor.is_floating_point() else torch.int64)
     return {
         "label": str(label),
         "dtype": str(tensor.dtype).removeprefix("torch."),

@@ -1,28 +1,26 @@
 """Operations that combine a tile with memory, one element at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from torch.fx import Node
 
 from wave_lang._ir import functions, ops
 from wave_lang._ir.graph import op_of, operands_of, type_of
+from wave_lang._language.annotations import Memory
 from wave_lang._language.mapping import IndexMapping
 from wave_lang._language.ops.memory import access, add_access, buffer_of, stored_value
-from wave_lang._language.symbols import LANE, dim_name
-from wave_lang._language.tracer import Tile, Trace, current, taggable
+from wave_lang._language.symbols import LANE, IndexLike, dim_name
+from wave_lang._language.tracer import Operand, Tile, Trace, current, taggable
 from wave_lang.errors import MappingError
 
 
 @taggable
 def atomic_add(
-    lhs: Any,
-    rhs: Any,
-    elements_per_thread: Any = None,
+    lhs: Operand,
+    rhs: Memory,
+    elements_per_thread: IndexLike | None = None,
     mapping: IndexMapping | None = None,
     mapping_dynamic_vals: Sequence[Tile] = (),
     *,
@@ -34,9 +32,9 @@ def atomic_add(
 
 @taggable
 def atomic_min(
-    lhs: Any,
-    rhs: Any,
-    elements_per_thread: Any = None,
+    lhs: Operand,
+    rhs: Memory,
+    elements_per_thread: IndexLike | None = None,
     mapping: IndexMapping | None = None,
     mapping_dynamic_vals: Sequence[Tile] = (),
     *,
@@ -47,7 +45,12 @@ def atomic_min(
 
 
 def _atomic(
-    function: functions.Function, value: Any, memory: Any, width: Any, mapping: Any, values: Any
+    function: functions.Function,
+    value: Operand,
+    memory: Memory,
+    width: IndexLike | None,
+    mapping: IndexMapping | None,
+    values: Tile | Sequence[Tile],
 ) -> Tile:
     trace = current()
     buffer_of(memory, is_write=True)
@@ -60,8 +63,8 @@ def _atomic(
 
 
 def _over_indices(
-    trace: Trace, mapping: IndexMapping, indices: Node, value: Any
-) -> tuple[IndexMapping, Any]:
+    trace: Trace, mapping: IndexMapping, indices: Node, value: Operand
+) -> tuple[IndexMapping, Operand]:
     """A histogram's mapping may name its bins where it means its indices. Then those count."""
     tile, have = mapping.output_mapping, type_of(trace.squeezed(indices, ())).dims
     stated = {dim_name(dim) for side in (tile, *mapping._dynamic) for dim in side}
@@ -76,12 +79,12 @@ def _over_indices(
 
 @taggable
 def scatter_add(
-    register_src: Any,
+    register_src: Operand,
     register_idx: Tile,
     dim: int,
-    memory: Any,
+    memory: Memory,
     mapping: IndexMapping | None = None,
-    elements_per_thread: Any = None,
+    elements_per_thread: IndexLike | None = None,
     *,
     tag: str | None = None,
 ) -> None:

@@ -1,17 +1,16 @@
 """`set_symbol`, `conditional` and `check`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
+from torch.fx import Node
 
 from wave_lang._ir import dtypes, index, ops
 from wave_lang._ir.graph import type_of
 from wave_lang._language.ops.loops import first_values, next_values, repeat_while, unpacked
 from wave_lang._language.symbols import LANE, IndexSymbol
-from wave_lang._language.tracer import Tile, current, is_number, taggable
+from wave_lang._language.tracer import Operand, Tile, current, is_number, taggable
 from wave_lang._location import caller
 from wave_lang.errors import DTypeError, KernelError
 
@@ -42,8 +41,8 @@ def set_symbol(symbol: IndexSymbol, register_: Tile, *, tag: str | None = None) 
 
 
 def conditional(
-    condition: Any, else_return: Sequence[Tile] | None = None, *, tag: str | None = None
-) -> Callable[[Callable[[], Any]], Any]:
+    condition: Operand, else_return: Sequence[Tile] | None = None, *, tag: str | None = None
+) -> Callable[[Callable[[], object]], Any]:
     """Run the decorated function where a predicate of symbols, or a tile, is not 0.
 
     With `else_return`, the function's name becomes what it returns, or else those tiles.
@@ -56,8 +55,8 @@ def conditional(
     holds = 1 - index.equal(test, 0)
     defaults = first_values(trace, [] if else_return is None else else_return, "else_return")
 
-    def run(function: Callable[[], Any]) -> Any:
-        def results() -> list[Any]:
+    def run(function: Callable[[], object]) -> Tile | tuple[Tile, ...] | None:
+        def results() -> list[Node]:
             returned = function()
             if returned is not None and not defaults:
                 raise KernelError(
@@ -86,7 +85,7 @@ def conditional(
 
 
 @taggable
-def check(condition: Any, message: str, *, tag: str | None = None) -> None:
+def check(condition: Operand, message: str, *, tag: str | None = None) -> None:
     """Make the call raise `CheckError` if a tile, or a predicate of symbols, is 0 anywhere.
 
     Padding is not checked, nor is what an enclosing conditional leaves out. The kernel runs on to

@@ -1,7 +1,5 @@
 """`debug_log`: a write to a tensor that each call makes, and reports afterwards."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,7 +13,7 @@ from wave_lang._ir.types import Buffer, Log
 from wave_lang._language.annotations import KernelBufferUsage
 from wave_lang._language.mapping import IndexMapping
 from wave_lang._language.ops.memory import access
-from wave_lang._language.symbols import dim_name
+from wave_lang._language.symbols import IndexExpr, dim_name
 from wave_lang._language.tracer import MemoryArgument, Tile, Trace, current
 from wave_lang._location import caller
 from wave_lang.errors import KernelError, MappingError
@@ -24,11 +22,11 @@ from wave_lang.errors import KernelError, MappingError
 def debug_log(
     register_: Tile,
     label: str | None = None,
-    extra_iteration_dimensions: Sequence[tuple[Any, Any, int]] | None = None,
+    extra_iteration_dimensions: Sequence[tuple[IndexExpr, IndexExpr, int]] | None = None,
     mapping: IndexMapping | None = None,
     mapping_dynamic_vals: Sequence[Tile] = (),
-    printer: Callable[[str, Tensor], Any] | None = print,
-    handler: Callable[[dict[str, Any]], Any] | None = None,
+    printer: Callable[[str, Tensor], object] | None = print,
+    handler: Callable[[dict[str, Any]], object] | None = None,
     *,
     tag: str | None = None,
 ) -> None:
@@ -68,7 +66,7 @@ def debug_log(
     trace.logs.append(Log(buffer.name, label, shape, names, printer, handler))
 
 
-def _kept_steps(trace: Trace, item: Any) -> tuple[Any, Expr, Expr]:
+def _kept_steps(trace: Trace, item: object) -> tuple[IndexExpr, Expr, Expr]:
     """The name, the size and the coordinate. The last place takes all the steps left over."""
     if not isinstance(item, Sequence) or len(item) != 3:
         raise MappingError(
@@ -85,7 +83,7 @@ def _kept_steps(trace: Trace, item: Any) -> tuple[Any, Expr, Expr]:
     return name, index.wrap(size), index.minimum(step, size - 1)
 
 
-def report(logs: Sequence[Log], arguments: Mapping[str, Any], found: dict[str, Any]) -> None:
+def report(logs: Sequence[Log], arguments: Mapping[str, object], found: dict[str, Any]) -> None:
     for log in logs:
         found[log.label] = {
             "value": arguments[log.parameter],

@@ -1,26 +1,24 @@
 """Elementwise operations. Operands broadcast by name, and any may be a Python number."""
 
-from __future__ import annotations
-
 import math
-from typing import Any, Protocol
+from typing import Protocol
 
 from wave_lang._ir import functions, ops
 from wave_lang._ir.dtypes import DataType
-from wave_lang._language.tracer import Tile, current, taggable
+from wave_lang._language.tracer import Operand, Tile, current, taggable
 from wave_lang.errors import DTypeError
 
 
 class _Unary(Protocol):
-    def __call__(self, arg: Any, *, tag: str | None = None) -> Tile: ...
+    def __call__(self, arg: Operand, *, tag: str | None = None) -> Tile: ...
 
 
 class _Binary(Protocol):
-    def __call__(self, lhs: Any, rhs: Any, *, tag: str | None = None) -> Tile: ...
+    def __call__(self, lhs: Operand, rhs: Operand, *, tag: str | None = None) -> Tile: ...
 
 
 def _unary(function: functions.Function) -> _Unary:
-    def operation(arg: Any, *, tag: str | None = None) -> Tile:
+    def operation(arg: Operand, *, tag: str | None = None) -> Tile:
         return current().apply(function, arg)
 
     operation.__name__ = operation.__qualname__ = function.name
@@ -28,7 +26,7 @@ def _unary(function: functions.Function) -> _Unary:
 
 
 def _binary(function: functions.Function) -> _Binary:
-    def operation(lhs: Any, rhs: Any, *, tag: str | None = None) -> Tile:
+    def operation(lhs: Operand, rhs: Operand, *, tag: str | None = None) -> Tile:
         return current().apply(function, lhs, rhs)
 
     operation.__name__ = operation.__qualname__ = function.name
@@ -96,7 +94,7 @@ def cast(arg: Tile, dtype: DataType, *, tag: str | None = None) -> Tile:
 
 
 @taggable
-def select(cond: Tile, if_true: Any, if_false: Any, *, tag: str | None = None) -> Tile:
+def select(cond: Tile, if_true: Operand, if_false: Operand, *, tag: str | None = None) -> Tile:
     """`if_true` where the `i1` tile `cond` holds, else `if_false`."""
     trace = current()
     condition = trace.as_condition(trace.node(cond, "the condition of select"))

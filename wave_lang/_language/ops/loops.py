@@ -1,21 +1,19 @@
 """`iterate`, counted or while a condition holds."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from wave_lang._ir import dtypes, index, ops
 from wave_lang._ir.graph import type_of
 from wave_lang._ir.types import TileType, show
 from wave_lang._language.constraints import TilingConstraint
 from wave_lang._language.recording import Walk
-from wave_lang._language.symbols import ITER_ARG, IndexExpr
-from wave_lang._language.tracer import Tile, Trace, current, is_number
+from wave_lang._language.symbols import ITER_ARG, IndexExpr, IndexLike
+from wave_lang._language.tracer import Operand, Tile, Trace, current, is_number
 from wave_lang._location import Location, caller
 from wave_lang.errors import DTypeError, KernelError, ShapeError, UnsupportedError
 
@@ -25,12 +23,12 @@ Body = Callable[[list[Node]], list[Node]]
 def iterate(
     axis: IndexExpr,
     init_args: Sequence[Tile],
-    step: Any = 1,
-    start: Any = None,
-    condition: Any = None,
+    step: IndexLike = 1,
+    start: Operand | None = None,
+    condition: IndexExpr | None = None,
     *,
     tag: str | None = None,
-) -> Callable[[Callable[..., Any]], Any]:
+) -> Callable[[Callable[..., object]], Any]:
     """Run the decorated function for every `step`-th tile of `axis`.
 
     It takes the carried values, which begin as `init_args`, and returns the next ones. Its name
@@ -48,7 +46,7 @@ def iterate(
     first = first_values(trace, init_args, "init_args")
     (name,) = trace.dims([axis], "the axis of iterate")
 
-    def run(function: Callable[..., Any]) -> Any:
+    def run(function: Callable[..., object]) -> Tile | tuple[Tile, ...]:
         if name in (*trace.open_axes, *trace.walks):
             raise KernelError(
                 f"this loop over {name} is inside another", "iterate over another dimension", at
@@ -67,20 +65,19 @@ def iterate(
 
         if start is None:
             stride = trace.resolver.count(step, "the step of iterate", at)
-            results = _counted(trace, name, stride, first, body, tag)
-            return unpacked(results)
+            return unpacked(_counted(trace, name, stride, first, body, tag))
         return unpacked(_while(trace, axis, start, condition, first, body, at))
 
     return run
 
 
-def unpacked(results: Sequence[Node]) -> Any:
+def unpacked(results: Sequence[Node]) -> Tile | tuple[Tile, ...]:
     return Tile(results[0]) if len(results) == 1 else tuple(map(Tile, results))
 
 
 def _loop(
     trace: Trace,
-    make: Callable[[Any], ops.Loop],
+    make: Callable[[Graph], ops.Loop],
     first: Sequence[Node],
     body: Body,
     tag: object = None,
@@ -115,8 +112,8 @@ def _counted(
 def _while(
     trace: Trace,
     axis: IndexExpr,
-    start: Any,
-    condition: Any,
+    start: Operand,
+    condition: IndexExpr,
     first: Sequence[Node],
     body: Body,
     at: Location | None,
@@ -186,14 +183,14 @@ def _single(trace: Trace, node: Node, what: str, at: Location | None) -> Node:
     return node
 
 
-def first_values(trace: Trace, values: Any, what: str) -> list[Node]:
+def first_values(trace: Trace, values: object, what: str) -> list[Node]:
     if not isinstance(values, list | tuple):
         raise DTypeError(f"{what} must be a list of tiles", f"write {what}=[acc]")
     return [trace.node(value, f"an item of {what}") for value in values]
 
 
 def next_values(
-    trace: Trace, returned: Any, slots: Sequence[TileType], at: Location | None
+    trace: Trace, returned: object, slots: Sequence[TileType], at: Location | None
 ) -> list[Node]:
     if not isinstance(returned, list | tuple):
         returned = [] if returned is None else [returned]

@@ -1,11 +1,9 @@
 """`read`, `write` and `allocate`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from enum import IntFlag
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch.fx import Node
 
@@ -15,20 +13,28 @@ from wave_lang._ir.dtypes import DataType
 from wave_lang._ir.graph import type_of
 from wave_lang._ir.index import Expr
 from wave_lang._ir.types import Buffer, show
-from wave_lang._language.annotations import KernelBufferUsage, check_storable
+from wave_lang._language.annotations import KernelBufferUsage, Memory, check_storable
 from wave_lang._language.mapping import (
     IndexMapping,
     apply_mapping,
     dynamic_coordinates,
     with_scaled_keys,
 )
-from wave_lang._language.symbols import SHARED_ADDRESS_SPACE, IndexExpr
-from wave_lang._language.tracer import MemoryArgument, Tile, Trace, current, is_number, taggable
+from wave_lang._language.symbols import SHARED_ADDRESS_SPACE, IndexExpr, IndexLike
+from wave_lang._language.tracer import (
+    MemoryArgument,
+    Operand,
+    Tile,
+    Trace,
+    current,
+    is_number,
+    taggable,
+)
 from wave_lang._location import caller
 from wave_lang.errors import DTypeError, MappingError, ShapeError, SignatureError
 
-Bounds = Mapping[IndexExpr, Any]
-AnyAccess = TypeVar("AnyAccess", bound=ops.Access)
+Bounds = Mapping[IndexExpr, IndexLike]
+AccessOp = TypeVar("AccessOp", bound=ops.Access)
 
 
 class MemoryAccessFlags(IntFlag):
@@ -41,13 +47,13 @@ class MemoryAccessFlags(IntFlag):
 
 @taggable
 def read(
-    memory: Any,
-    elements_per_thread: Any = None,
+    memory: Memory,
+    elements_per_thread: IndexLike | None = None,
     mapping: IndexMapping | None = None,
     mapping_dynamic_vals: Sequence[Tile] = (),
     bounds: Bounds | None = None,
-    source: Sequence[Any] | None = None,
-    target: Sequence[Any] | None = None,
+    source: Sequence[Operand] | None = None,
+    target: Sequence[Operand] | None = None,
     *,
     flags: MemoryAccessFlags = MemoryAccessFlags.NONE,
     tag: str | None = None,
@@ -67,14 +73,14 @@ def read(
 
 @taggable
 def write(
-    register_: Any,
-    memory: Any,
-    elements_per_thread: Any = None,
+    register_: Operand,
+    memory: Memory,
+    elements_per_thread: IndexLike | None = None,
     mapping: IndexMapping | None = None,
     mapping_dynamic_vals: Sequence[Tile] = (),
     bounds: Bounds | None = None,
-    source: Sequence[Any] | None = None,
-    target: Sequence[Any] | None = None,
+    source: Sequence[Operand] | None = None,
+    target: Sequence[Operand] | None = None,
     *,
     flags: MemoryAccessFlags = MemoryAccessFlags.NONE,
     tag: str | None = None,
@@ -88,13 +94,13 @@ def write(
     add_access(trace, op, [*dynamic, stored_value(trace, register_, op)], elements_per_thread)
 
 
-def _is_volatile(flags: Any) -> bool:
+def _is_volatile(flags: object) -> bool:
     if not isinstance(flags, MemoryAccessFlags):
         raise DTypeError(f"flags is {flags!r}", "pass members of tkw.MemoryAccessFlags")
     return MemoryAccessFlags.VOLATILE in flags
 
 
-def stored_value(trace: Trace, register_: Any, op: ops.Store) -> Node:
+def stored_value(trace: Trace, register_: Operand, op: ops.Store) -> Node:
     if is_number(register_):
         return trace.number(register_, op.dtype)
     value = trace.squeezed(trace.node(register_, "the value to write"), op.dims)
@@ -105,9 +111,9 @@ def stored_value(trace: Trace, register_: Any, op: ops.Store) -> Node:
 
 def allocate(
     shape: Sequence[IndexExpr],
-    distributed_shape: Sequence[Any],
+    distributed_shape: Sequence[IndexLike],
     dtype: DataType,
-    address_space: Any = SHARED_ADDRESS_SPACE,
+    address_space: IndexExpr = SHARED_ADDRESS_SPACE,
     padding: int = 0,
     *,
     tag: str | None = None,
@@ -130,14 +136,16 @@ def allocate(
     return MemoryArgument(trace.allocations[name], KernelBufferUsage.TEMPORARY)
 
 
-def add_access(trace: Trace, op: ops.Access, operands: Sequence[Node], lane_width: Any) -> Node:
+def add_access(
+    trace: Trace, op: ops.Access, operands: Sequence[Node], lane_width: IndexLike | None
+) -> Node:
     node = trace.add(op, *operands)
     if lane_width is not None:
         trace.lane_widths.append((node, lane_width))
     return node
 
 
-def buffer_of(memory: Any, is_write: bool) -> Buffer:
+def buffer_of(memory: Memory, is_write: bool) -> Buffer:
     if not isinstance(memory, MemoryArgument):
         raise DTypeError(
             f"{'write' if is_write else 'read'} needs a Memory parameter, "
@@ -156,13 +164,20 @@ def buffer_of(memory: Any, is_write: bool) -> Buffer:
 
 
 def _positional(
-    trace: Trace, memory: Any, mapping: Any, iterators: Any, coordinates: Any, is_write: bool
+    trace: Trace,
+    memory: Memory,
+    mapping: object,
+    iterators: object,
+    coordinates: object,
+    is_write: bool,
 ) -> tuple[IndexMapping, list[Tile]]:
     """`source` and `target` as a mapping and its dynamic values."""
     dims = [trace.symbolic(dim) for dim in buffer_of(memory, is_write).dims]
     tile_side, memory_side = ("source", "target") if is_write else ("target", "source")
-    if mapping is not None or not all(
-        isinstance(x, list | tuple) for x in (iterators, coordinates)
+    if (
+        mapping is not None
+        or not isinstance(iterators, list | tuple)
+        or not isinstance(coordinates, list | tuple)
     ):
         raise MappingError("source and target go together", "pass both as tuples, and no mapping")
     if len(coordinates) != len(dims):
@@ -184,22 +199,21 @@ def _positional(
         if isinstance(coordinate, Tile):
             values.append(coordinate)
             coordinate = IndexMapping.dynamic_val(len(values) - 1)
-        addresses[dim] = (
-            coordinate.xreplace(numbered) if hasattr(coordinate, "xreplace") else coordinate
-        )
+        is_symbolic = hasattr(coordinate, "xreplace")
+        addresses[dim] = coordinate.xreplace(numbered) if is_symbolic else coordinate
     sides = (tile, addresses) if is_write else (addresses, tile)
     return IndexMapping(len(iterators), *sides), values
 
 
 def access(
-    kind: Callable[..., AnyAccess],
+    kind: Callable[..., AccessOp],
     trace: Trace,
-    memory: Any,
+    memory: Memory,
     mapping: IndexMapping | None,
-    dynamic_values: Any,
+    dynamic_values: Tile | Sequence[Tile],
     bounds: Bounds | None,
     is_write: bool,
-) -> tuple[AnyAccess, list[Node]]:
+) -> tuple[AccessOp, list[Node]]:
     """The operation and its dynamic values. `is_write` says which side of a mapping is which."""
     buffer = buffer_of(memory, is_write)
     if isinstance(dynamic_values, Tile):
@@ -210,9 +224,8 @@ def access(
         symbolic, index = apply_mapping(mapping, buffer, is_write, len(dynamic), trace.resolver)
         dims = trace.dims(symbolic, "the mapping")
         for position, node in enumerate(dynamic):
-            where = dynamic_coordinates(
-                mapping, position, type_of(node).dims, is_write, trace.resolver
-            )
+            own = type_of(node).dims
+            where = dynamic_coordinates(mapping, position, own, is_write, trace.resolver)
             dynamic[position] = trace.squeezed(_indexed(trace, node, where), dims)
     elif dynamic:
         raise MappingError("there are mapping_dynamic_vals but no mapping", "pass mapping=")

@@ -1,7 +1,5 @@
 """`bitcast` and `scaled_mma`, in which one element stands for several."""
 
-from __future__ import annotations
-
 from torch.fx import Node
 
 from wave_lang._ir import dtypes, functions, ops

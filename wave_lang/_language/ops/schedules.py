@@ -4,16 +4,14 @@ Its words only describe operations, by tag. The scheduler finds them once it has
 their traffic through shared memory, and it places the barriers itself.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 from wave_lang._codegen.gpu.manual import LoopSchedule, Selection
 from wave_lang._codegen.gpu.ops import Hint
-from wave_lang._language.symbols import GLOBAL_ADDRESS_SPACE, SHARED_ADDRESS_SPACE
+from wave_lang._language.symbols import GLOBAL_ADDRESS_SPACE, SHARED_ADDRESS_SPACE, IndexExpr
 from wave_lang._location import caller
 from wave_lang.errors import KernelError, SignatureError
 
@@ -22,13 +20,13 @@ _LOOPS: ContextVar[dict[str, LoopSchedule]] = ContextVar("loops")
 
 @dataclass(frozen=True)
 class WaveSchedule:
-    function: Callable[[], Any]
+    function: Callable[[], object]
 
 
-def wave_schedule() -> Callable[[Callable[[], Any]], WaveSchedule]:
+def wave_schedule() -> Callable[[Callable[[], object]], WaveSchedule]:
     """Make a schedule of a function, for the third argument of `wave_compile`."""
 
-    def decorate(function: Callable[[], Any]) -> WaveSchedule:
+    def decorate(function: Callable[[], object]) -> WaveSchedule:
         if not callable(function):
             raise SignatureError(f"{function!r} is no schedule", "decorate a function")
         return WaveSchedule(function)
@@ -61,7 +59,7 @@ def _inside(word: str) -> dict[str, LoopSchedule]:
     return loops
 
 
-def _items(word: str, nested: Any) -> Iterator[Selection | Hint]:
+def _items(word: str, nested: object) -> Iterator[Selection | Hint]:
     _inside(word)
     if isinstance(nested, Selection | Hint):
         yield nested
@@ -71,11 +69,11 @@ def _items(word: str, nested: Any) -> Iterator[Selection | Hint]:
         raise KernelError(f"{word} got {nested!r}", "pass what tkw.get_node_by_tag returns")
 
 
-def _selections(word: str, nested: Any) -> list[Selection]:
+def _selections(word: str, nested: object) -> list[Selection]:
     return [item for item in _items(word, nested) if isinstance(item, Selection)]
 
 
-def _loop(word: str, loop: Any) -> LoopSchedule:
+def _loop(word: str, loop: object) -> LoopSchedule:
     found = _selections(word, loop.KERNEL if isinstance(loop, _Pipeline) else loop)
     if len(found) != 1:
         raise KernelError(f"{word} needs one loop", "pass tkw.get_node_by_tag of an iterate's tag")
@@ -99,12 +97,14 @@ def get_node_by_tag(tag: str) -> list[Selection]:
     return [Selection(str(tag), location=caller())]
 
 
-def get_node_by_tag_and_type(tag: str, node_type: Any) -> list[Selection]:
+def get_node_by_tag_and_type(tag: str, node_type: type) -> list[Selection]:
     _inside("get_node_by_tag_and_type")
     return filter_nodes(get_node_by_tag(tag), node_type=node_type)
 
 
-def filter_nodes(nodes: Any, subgraph: Any = None, node_type: Any = None) -> list[Selection]:
+def filter_nodes(
+    nodes: object, subgraph: object = None, node_type: type | None = None
+) -> list[Selection]:
     """A prologue follows its loop's order, so `subgraph` changes nothing."""
     found = _selections("filter_nodes", nodes)
     if node_type is None:
@@ -115,7 +115,9 @@ def filter_nodes(nodes: Any, subgraph: Any = None, node_type: Any = None) -> lis
     return [replace(x, kind=kind) for x in found if x.kind in (None, kind)]
 
 
-def partition_by_address_space(node: Any, address_space: Any) -> tuple[list[Selection], ...]:
+def partition_by_address_space(
+    node: object, address_space: IndexExpr
+) -> tuple[list[Selection], ...]:
     """The accesses to that space, and the others."""
     found = _selections("partition_by_address_space", node)
     if address_space not in (GLOBAL_ADDRESS_SPACE, SHARED_ADDRESS_SPACE):
@@ -130,7 +132,9 @@ def partition_by_address_space(node: Any, address_space: Any) -> tuple[list[Sele
     )
 
 
-def partition_by_dim(nodes: Any, dim: Any, num_partitions: int) -> tuple[list[Selection], ...]:
+def partition_by_dim(
+    nodes: object, dim: IndexExpr, num_partitions: int
+) -> tuple[list[Selection], ...]:
     """Tiles stay whole, so an operation runs where the first of its parts is placed."""
     if not isinstance(num_partitions, int) or num_partitions < 1:
         raise KernelError(f"num_partitions is {num_partitions!r}", "give at least 1")
@@ -148,25 +152,25 @@ class _Pipeline:
     def __exit__(self, *_: object) -> None:
         pass
 
-    def set_stage(self, nodes: Sequence[Any]) -> None:
+    def set_stage(self, nodes: Sequence[object]) -> None:
         """Add a stage that works one step behind the last. Each item is a group of operations."""
         list(_items("set_stage", nodes))
         self._schedule.stages.append([_selections("set_stage", group) for group in nodes])
 
 
-def pipeline(iterate: Any) -> _Pipeline:
+def pipeline(iterate: object) -> _Pipeline:
     return _Pipeline(_loop("pipeline", iterate))
 
 
-def cluster(ops: Any) -> list[Selection | Hint]:
+def cluster(ops: object) -> list[Selection | Hint]:
     return list(_items("cluster", ops))
 
 
-def reorder_graph(loop: Any, clusters: Any) -> None:
+def reorder_graph(loop: object, clusters: object) -> None:
     _loop("reorder_graph", loop).order = list(_items("reorder_graph", clusters))
 
 
-def SchedulingBarrier(operations: Any = ()) -> Hint:
+def SchedulingBarrier(operations: object = ()) -> Hint:
     _inside("SchedulingBarrier")
     return Hint()
 
@@ -178,10 +182,10 @@ def SetWavePrio(priority: int) -> Hint:
     return Hint(int(priority))
 
 
-def _hint(word: str) -> Callable[..., Any]:
+def _hint(word: str) -> Callable[..., list[Selection]]:
     """For a word that places barriers, or that rearranges parts of tiles."""
 
-    def accepted(*args: Any, **kwargs: Any) -> list[Selection]:
+    def accepted(*args: object, **kwargs: object) -> list[Selection]:
         _inside(word)
         return []
 

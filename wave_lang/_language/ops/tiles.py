@@ -1,36 +1,39 @@
 """Operations that make, reshape, reduce and multiply tiles."""
 
-from __future__ import annotations
-
 import builtins
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import sympy
 from torch.fx import Node
 
 from wave_lang._ir import functions, ops
 from wave_lang._ir.dtypes import DataType
+from wave_lang._ir.functions import Reduction
 from wave_lang._ir.graph import type_of
 from wave_lang._ir.types import show
 from wave_lang._language.annotations import split_subscript
-from wave_lang._language.constraints import GenericDot, MMAType, ScaledMMAType, check_mma_type
-from wave_lang._language.symbols import IndexExpr
-from wave_lang._language.tracer import Tile, current, taggable
+from wave_lang._language.constraints import (
+    MMAKind,
+    check_mma_type,
+)
+from wave_lang._language.symbols import IndexExpr, IndexLike
+from wave_lang._language.tracer import Operand, Tile, current, taggable
 from wave_lang.errors import KernelError, ShapeError, UnsupportedError
 
 Shape = Sequence[IndexExpr]
 
 
 @taggable
-def scalar(value: Any, dtype: DataType, *, tag: str | None = None) -> Tile:
+def scalar(value: float | IndexExpr, dtype: DataType, *, tag: str | None = None) -> Tile:
     """A tile without dimensions, from a number or an expression of symbols."""
     return Tile(current().number(value, dtype))
 
 
 @taggable
-def register(shape: Shape, dtype: DataType, value: Any, *, tag: str | None = None) -> Tile:
+def register(
+    shape: Shape, dtype: DataType, value: float | IndexExpr, *, tag: str | None = None
+) -> Tile:
     """A tile filled with a number or an expression of symbols."""
     return broadcast(scalar(value, dtype), shape)
 
@@ -38,7 +41,7 @@ def register(shape: Shape, dtype: DataType, value: Any, *, tag: str | None = Non
 class Register:
     """`Register[*dims, dtype](value)` is a tile filled with `value`. It also annotates tiles."""
 
-    def __class_getitem__(cls, items: Any) -> Callable[..., Tile]:
+    def __class_getitem__(cls, items: object) -> Callable[..., Tile]:
         return partial(register, *split_subscript("Register", items))
 
 
@@ -66,7 +69,7 @@ def permute(arg: Tile, target_shape: Shape, *, tag: str | None = None) -> Tile:
 
 
 def reshape(
-    args: Tile | Sequence[Tile], target_vector_shape: Any, *, tag: str | None = None
+    args: Tile | Sequence[Tile], target_vector_shape: object, *, tag: str | None = None
 ) -> Tile:
     """Regroups a GPU thread's vectors, so on a whole tile it does nothing."""
     tiles = args if isinstance(args, list | tuple) else [args]
@@ -77,7 +80,11 @@ def reshape(
 
 @taggable
 def self_index(
-    dim: IndexExpr, dtype: DataType, elements_per_thread: Any = None, *, tag: str | None = None
+    dim: IndexExpr,
+    dtype: DataType,
+    elements_per_thread: IndexLike | None = None,
+    *,
+    tag: str | None = None,
 ) -> Tile:
     """The coordinates of the current tile along `dim`."""
     trace = current()
@@ -87,7 +94,7 @@ def self_index(
 
 @taggable
 def apply_expr(
-    register_: Tile | Sequence[Tile], expr: Callable[..., Any], *, tag: str | None = None
+    register_: Tile | Sequence[Tile], expr: Callable[..., IndexLike], *, tag: str | None = None
 ) -> Tile:
     """Evaluate `expr`, a function of one symbol per integer tile, for each element.
 
@@ -107,14 +114,15 @@ def apply_expr(
         ) from error
     op = ops.Index(trace.resolver.index(result, bound=bound), type_of(nodes[0]).dtype)
     node = trace.add(op, *nodes)
-    if isinstance(result, sympy.logic.boolalg.Boolean | bool) and not getattr(
-        result, "is_Symbol", 0
-    ):
+    is_boolean = isinstance(result, sympy.logic.boolalg.Boolean | bool)
+    if is_boolean and not isinstance(result, sympy.Symbol):
         trace.predicates.add(node)
     return Tile(node)
 
 
-def operand_and_dim(reduction: object, arg: Tile, init: Any, dim: Any) -> tuple[Node, str]:
+def operand_and_dim(
+    reduction: object, arg: Tile, init: Operand | None, dim: IndexExpr | None
+) -> tuple[Node, str]:
     trace = current()
     node = trace.node(arg, f"the operand of {reduction}")
     dims = type_of(node).dims
@@ -133,12 +141,13 @@ def operand_and_dim(reduction: object, arg: Tile, init: Any, dim: Any) -> tuple[
     return node, name
 
 
-def _reduce(reduction: functions.Reduction, arg: Tile, init: Any, dim: Any, block: bool) -> Tile:
+def _reduce(
+    reduction: Reduction, arg: Tile, init: Operand | None, dim: IndexExpr | None, block: bool
+) -> Tile:
     trace = current()
     node, name = operand_and_dim(reduction, arg, init, dim)
-    result = Tile(
-        trace.add(ops.Reduce(name, trace.extent(name), reduction, block=bool(block)), node)
-    )
+    op = ops.Reduce(name, trace.extent(name), reduction, block=bool(block))
+    result = Tile(trace.add(op, node))
     if isinstance(init, Tile) and name in type_of(init._node).dims:
         raise ShapeError(
             f"the init of {reduction} has the reduced dimension {name}",
@@ -149,7 +158,12 @@ def _reduce(reduction: functions.Reduction, arg: Tile, init: Any, dim: Any, bloc
 
 @taggable
 def sum(
-    arg: Tile, init: Any = None, dim: Any = None, block: bool = False, *, tag: str | None = None
+    arg: Tile,
+    init: Operand | None = None,
+    dim: IndexExpr | None = None,
+    block: bool = False,
+    *,
+    tag: str | None = None,
 ) -> Tile:
     """Add up the tile along `dim`, and add `init`. `block` also joins the workgroup's waves."""
     return _reduce(functions.SUM, arg, init, dim, block)
@@ -157,7 +171,12 @@ def sum(
 
 @taggable
 def max(
-    arg: Tile, init: Any = None, dim: Any = None, block: bool = False, *, tag: str | None = None
+    arg: Tile,
+    init: Operand | None = None,
+    dim: IndexExpr | None = None,
+    block: bool = False,
+    *,
+    tag: str | None = None,
 ) -> Tile:
     """The largest of the tile along `dim` and of `init`. NaN wins."""
     return _reduce(functions.MAX, arg, init, dim, block)
@@ -165,7 +184,12 @@ def max(
 
 @taggable
 def min(
-    arg: Tile, init: Any = None, dim: Any = None, block: bool = False, *, tag: str | None = None
+    arg: Tile,
+    init: Operand | None = None,
+    dim: IndexExpr | None = None,
+    block: bool = False,
+    *,
+    tag: str | None = None,
 ) -> Tile:
     """The smallest of the tile along `dim` and of `init`. NaN wins."""
     return _reduce(functions.MIN, arg, init, dim, block)
@@ -173,7 +197,12 @@ def min(
 
 @taggable
 def cumsum(
-    arg: Tile, init: Any = None, dim: Any = None, block: bool = False, *, tag: str | None = None
+    arg: Tile,
+    init: Operand | None = None,
+    dim: IndexExpr | None = None,
+    block: bool = False,
+    *,
+    tag: str | None = None,
 ) -> Tile:
     """The inclusive prefix sums along `dim`, plus `init`. `block` runs on through the waves."""
     trace = current()
@@ -188,7 +217,7 @@ def mma(
     lhs: Tile,
     rhs: Tile,
     acc: Tile,
-    mma_type: MMAType | ScaledMMAType | GenericDot | None = None,
+    mma_type: MMAKind | None = None,
     *,
     tag: str | None = None,
 ) -> Tile:
@@ -196,8 +225,8 @@ def mma(
     trace = current()
     check_mma_type(mma_type)
     left, right = (trace.node(x, "an operand of mma") for x in (lhs, rhs))
-    total = trace.node(acc, "the accumulator of mma")
-    left_dims, right_dims, dims = (type_of(x).dims for x in (left, right, total))
+    accumulator = trace.node(acc, "the accumulator of mma")
+    left_dims, right_dims, dims = (type_of(x).dims for x in (left, right, accumulator))
     shared = [d for d in left_dims if d in right_dims and d not in dims]
     wide = [d for d in shared if d not in trace.unit_dims]
     if not shared or len(wide) > 1:
@@ -210,4 +239,4 @@ def mma(
     dim = builtins.max(reversed(shared), key=lambda d: (d in wide, d in trace.open_axes))
     left, right = (trace.squeezed(x, (*dims, dim)) for x in (left, right))
     op = ops.Mma(dim, trace.extent(dim), dims, str(mma_type) if mma_type else None)
-    return Tile(trace.add(op, left, right, total))
+    return Tile(trace.add(op, left, right, accumulator))

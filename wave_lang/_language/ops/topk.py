@@ -1,7 +1,5 @@
 """`topk`, as a loop that takes out one maximum at a time."""
 
-from __future__ import annotations
-
 from torch.fx import Node
 
 from wave_lang._ir import dtypes, ops

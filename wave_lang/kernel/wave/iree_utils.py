@@ -1,10 +1,7 @@
 """References to check kernels against. IREE's own code multiplies; PyTorch convolves."""
 
-from __future__ import annotations
-
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -19,7 +16,9 @@ __all__ = ["generate_iree_ref"]
 
 
 @functools.lru_cache(16)
-def _compiled_product(batch: int, m: int, n: int, k: int, element: str) -> Any:
+def _compiled_matmul(
+    batch: int, m: int, n: int, k: int, element: str
+) -> Callable[..., Sequence[Tensor]]:
     from wave_lang._runtime.vm import CPU, Context, device_for, open_module
 
     a, b, c = (f"tensor<{batch}x{x}x{y}x{element}>" for x, y in ((m, k), (k, n), (m, n)))
@@ -32,7 +31,7 @@ def _compiled_product(batch: int, m: int, n: int, k: int, element: str) -> Any:
     return functools.partial(context.call, "product")
 
 
-def _product(a: Tensor, b: Tensor, rounded: torch.dtype | None) -> Tensor:
+def _matmul(a: Tensor, b: Tensor, rounded: torch.dtype | None) -> Tensor:
     """`a @ b.mT`, in 32 bits."""
     wide, element = (torch.float32, "f32") if a.is_floating_point() else (torch.int32, "i32")
     if a.ndim not in (2, 3) or (*a.shape[:-2], a.shape[-1]) != (*b.shape[:-2], b.shape[-1]):
@@ -43,7 +42,7 @@ def _product(a: Tensor, b: Tensor, rounded: torch.dtype | None) -> Tensor:
     shape = (*a.shape[:-1], b.shape[-2])
     a, b = (x.to(rounded or x.dtype).to(wide)[(None,) * (3 - x.ndim)] for x in (a, b))
     zeros = a.new_zeros(*a.shape[:2], b.shape[1])
-    function = _compiled_product(*zeros.shape, a.shape[2], element)
+    function = _compiled_matmul(*zeros.shape, a.shape[2], element)
     result: Tensor = function([a, b.mT, zeros], [wide])[0]
     return result.view(shape)
 
@@ -65,7 +64,7 @@ def generate_iree_ref(
 ) -> None:
     """Fill the output with the result of `mmt`, `bmmt`, `chain_mmt` or `conv_2d_<layout>`.
 
-    With `_f8` after its name, a product first rounds its factors.
+    With `_f8` after its name, a matmul first rounds its operands.
     """
     (out,) = kernel_outputs
     if options and options.run_bench:
@@ -79,10 +78,10 @@ def _fill(kernel_type: str, kernel_inputs: Sequence[Tensor], out: Tensor) -> Non
     kind = kernel_type.removesuffix("_f8")
     rounded = torch.float8_e4m3fnuz if kind != kernel_type else None
     if kind in ("mmt", "bmmt"):
-        out.copy_(_product(kernel_inputs[0], kernel_inputs[1], rounded))
+        out.copy_(_matmul(kernel_inputs[0], kernel_inputs[1], rounded))
     elif kind == "chain_mmt":
         query, key, value = kernel_inputs
-        out.copy_(_product(value, _product(query, key, rounded), rounded or value.dtype))
+        out.copy_(_matmul(value, _matmul(query, key, rounded), rounded or value.dtype))
     elif kernel_type in ("conv_2d_nchw_fchw", "conv_2d_nhwc_hwcf"):
         x, filters = kernel_inputs
         out.copy_(_convolution(kernel_type.removeprefix("conv_2d_"), x, filters, out))

@@ -1,9 +1,6 @@
 """The command line of a benchmark."""
 
-from __future__ import annotations
-
 import argparse
-from typing import Any
 
 __all__ = ["BaseBenchmark"]
 
@@ -15,7 +12,7 @@ class BaseBenchmark:
         self,
         description: str = "Times a kernel",
         epilog: str = "",
-        formatter_class: Any = argparse.RawTextHelpFormatter,
+        formatter_class: type[argparse.HelpFormatter] = argparse.RawTextHelpFormatter,
     ) -> None:
         self.parser = argparse.ArgumentParser(
             description=description, epilog=epilog, formatter_class=formatter_class

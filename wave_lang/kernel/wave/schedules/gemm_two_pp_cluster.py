@@ -1,13 +1,10 @@
 """A GEMM with tags, and a schedule in which two groups of waves take turns."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import Any
 
 from wave_lang._jit.kernel import WaveKernel
 from wave_lang._jit.options import WaveCompileOptions
-from wave_lang._language.constraints import MMAType
+from wave_lang._language.constraints import MMAHint, MMAType
 from wave_lang._language.ops import schedules
 from wave_lang._library.gemms import Gemm
 from wave_lang.kernel.wave.templates._common import gemm_options, prefetch_schedule
@@ -17,7 +14,7 @@ __all__ = ["get_tagged_gemm", "get_two_pp_cluster_schedule"]
 
 def get_tagged_gemm(
     shape: Sequence[int] = (128, 256, 1024),
-    mfma_variant: Any = MMAType.F32_16x16x16_F16,
+    mfma_variant: MMAHint = MMAType.F32_16x16x16_F16,
     compile_to_mlir: bool = False,
 ) -> tuple[WaveKernel, WaveCompileOptions]:
     """Its tags are `k_loop`, `read_a`, `read_b` and `mma`."""

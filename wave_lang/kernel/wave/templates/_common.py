@@ -1,12 +1,12 @@
 """Turns the arguments that several factories share into the library's forms, and into options."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import Any
+
+import torch
 
 from wave_lang._jit.options import SchedulingType, WaveCompileOptions
 from wave_lang._language.annotations import torch_dtype_to_wave
+from wave_lang._language.constraints import MMAHint
 from wave_lang._language.ops import schedules
 from wave_lang._language.symbols import GLOBAL_ADDRESS_SPACE, sym
 from wave_lang._library.gemms import Gemm
@@ -19,7 +19,9 @@ from wave_lang.errors import OptionError
 from wave_lang.kernel.wave.utils.general_utils import get_default_scheduling_params
 
 
-def gemm_template(form: Gemm, dynamic_dims: Any, transposed: bool = False) -> Template:
+def gemm_template(
+    form: Gemm, dynamic_dims: bool | Sequence[bool], transposed: bool = False
+) -> Template:
     flags = dynamic_dims if isinstance(dynamic_dims, Sequence) else [dynamic_dims] * 3
     if len(flags) != 3:
         raise OptionError(f"dynamic_dims is {dynamic_dims!r}", "give one bool, or three")
@@ -27,9 +29,11 @@ def gemm_template(form: Gemm, dynamic_dims: Any, transposed: bool = False) -> Te
     return form.kernel(transposed), form.subs(dynamic) | get_default_scheduling_params(), dynamic
 
 
-def gemm_options(form: Gemm, **more: Any) -> WaveCompileOptions:
+def gemm_options(form: Gemm, compile_to_mlir: bool = False) -> WaveCompileOptions:
     subs = form.subs() | get_default_scheduling_params()
-    return WaveCompileOptions(subs=subs, schedule=SchedulingType.MANUAL, **more)
+    return WaveCompileOptions(
+        subs=subs, schedule=SchedulingType.MANUAL, compile_to_mlir=compile_to_mlir
+    )
 
 
 def prefetch_schedule(staggered: bool) -> schedules.WaveSchedule:
@@ -50,7 +54,11 @@ def prefetch_schedule(staggered: bool) -> schedules.WaveSchedule:
 
 
 def ragged_form(
-    shape: AttentionShape, mfma_variant: Any, shapes: Any, dtypes: Any, waves: int = 4
+    shape: AttentionShape,
+    mfma_variant: MMAHint,
+    shapes: Sequence[Sequence[int]],
+    dtypes: Sequence[torch.dtype],
+    waves: int = 4,
 ) -> RaggedAttention:
     """`shapes` are those of q, k, v and the result; `dtypes` those of inputs, result and sizes."""
     (q, k, v, c), (dtype, output, size) = shapes, map(torch_dtype_to_wave, dtypes)

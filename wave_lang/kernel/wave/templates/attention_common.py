@@ -1,7 +1,5 @@
 """The sizes of an attention, and their symbols."""
 
-from __future__ import annotations
-
 from wave_lang._library.factory import block
 from wave_lang._library.shapes import D_KV, D_Q, H_KV, H_Q, N_KV, N_Q, AttentionShape, H
 

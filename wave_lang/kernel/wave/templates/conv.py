@@ -1,7 +1,5 @@
 """Convolution in two dimensions, without padding."""
 
-from __future__ import annotations
-
 from wave_lang._ir.dtypes import DataType
 from wave_lang._jit.kernel import WaveKernel
 from wave_lang._language.symbols import SHARED_ADDRESS_SPACE, IndexSymbol, sym

@@ -1,15 +1,15 @@
 """Attention in two kernels, with the keys in splits of 32."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import sympy
 
 from wave_lang._ir.dtypes import f16, f32
 from wave_lang._jit.kernel import WaveKernel
+from wave_lang._language.annotations import Memory
+from wave_lang._language.constraints import MMAHint
+from wave_lang._language.symbols import IndexExpr
 from wave_lang._library.factory import Subs, plain, settings
 from wave_lang._library.split_attention import SplitAttention, U, merging_kernel
 from wave_lang._library.templates import K1, K2, B, M, N
@@ -20,8 +20,8 @@ _SPLIT = 32
 
 
 def get_decode_attention_kernels(
-    shape: Sequence[int], mfma_variant: Any, use_dynamic_dims: bool = False
-) -> tuple[WaveKernel, WaveKernel, Subs, Subs, list[Any], list[Any], int]:
+    shape: Sequence[int], mfma_variant: MMAHint, use_dynamic_dims: bool = False
+) -> tuple[WaveKernel, WaveKernel, Subs, Subs, list[IndexExpr], list[IndexExpr], int]:
     """For the shape (B, M, N, K1, K2): both kernels, their `subs`, their dynamic symbols, and U.
 
     Call `phase_0(q, k, v, logits, logits_max)`, then `phase_1(logits, logits_max, output)`.
@@ -29,9 +29,9 @@ def get_decode_attention_kernels(
     """
     form = SplitAttention([B, M], K2, K1, N, mfma_variant)
 
-    def phase_0(**tensors: Any) -> None:
+    def phase_0(q: Memory, k: Memory, v: Memory, output: Memory, output_max: Memory) -> None:
         form.choose_keys(0, K2, sympy.Max(_SPLIT, sympy.ceiling(K2 / U)))
-        form.split(**tensors)
+        form.split(q, k, v, output, output_max)
 
     logits, logits_max = plain([U, B, N, M], f32), plain([U, B, M], f32)
     inputs = {

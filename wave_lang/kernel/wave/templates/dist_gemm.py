@@ -1,14 +1,11 @@
 """A GEMM that may be shared out over devices."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from wave_lang._language.annotations import torch_dtype_to_wave
-from wave_lang._language.constraints import DeviceConstraint
+from wave_lang._language.constraints import DeviceConstraint, MMAHint
 from wave_lang._library.arguments import check_counts
 from wave_lang._library.gemms import Gemm
 from wave_lang._library.templates import M, N, Template
@@ -20,7 +17,7 @@ __all__ = ["get_dist_gemm_kernel"]
 def get_dist_gemm_kernel(
     shape: Sequence[int],
     dynamic_dims: bool | Sequence[bool],
-    mfma_variant: Any,
+    mfma_variant: MMAHint,
     dtype: torch.dtype = torch.float16,
     device_m: int = 1,
     device_n: int = 1,

@@ -1,11 +1,8 @@
 """AlphaFold's attention, with a bias for each key and for each pair."""
 
-from __future__ import annotations
-
-from typing import Any
-
 from wave_lang._ir.dtypes import DataType, f32
 from wave_lang._jit.kernel import WaveKernel
+from wave_lang._language.constraints import MMAHint
 from wave_lang._language.ops.elementwise import cast
 from wave_lang._language.ops.memory import read
 from wave_lang._language.symbols import sym
@@ -26,7 +23,7 @@ def get_evoformer_kernel(
     head_dim: Tiled,
     q_seq_len: Tiled,
     v_dim: Tiled,
-    mfma_variant: Any,
+    mfma_variant: MMAHint,
     datatype: DataType,
 ) -> tuple[WaveKernel, Subs]:
     """`kernel(q, k, v, mask, bias, c)`. Scores are in bits.

@@ -1,12 +1,10 @@
 """Attention of new tokens to cached ones and to each other, over a ragged batch."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
+from wave_lang._language.constraints import MMAHint
 from wave_lang._language.symbols import sym
 from wave_lang._library.shapes import N_KV, N_Q, AttentionShape
 from wave_lang._library.templates import Template
@@ -17,7 +15,7 @@ __all__ = ["get_extend_attention_kernel"]
 
 def get_extend_attention_kernel(
     shape: AttentionShape,
-    mfma_variant: Any,
+    mfma_variant: MMAHint,
     q_shape: Sequence[int],
     k_shape: Sequence[int],
     v_shape: Sequence[int],

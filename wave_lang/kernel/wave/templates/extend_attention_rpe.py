@@ -1,12 +1,10 @@
 """Extend attention with T5's biases among the new tokens."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
+from wave_lang._language.constraints import MMAHint
 from wave_lang._language.symbols import sym
 from wave_lang._library.shapes import N_KV, N_Q, AttentionShape
 from wave_lang._library.templates import Template
@@ -17,7 +15,7 @@ __all__ = ["get_extend_attention_rpe_kernel"]
 
 def get_extend_attention_rpe_kernel(
     shape: AttentionShape,
-    mfma_variant: Any,
+    mfma_variant: MMAHint,
     q_shape: Sequence[int],
     k_shape: Sequence[int],
     v_shape: Sequence[int],
@@ -33,11 +31,8 @@ def get_extend_attention_rpe_kernel(
     max_rpe_context_length: int = 0,
 ) -> Template:
     """Like `get_extend_attention_kernel`, with `rpe` in the place of a mask."""
-    shapes = q_shape, k_shape, v_shape, o_shape
-    form = ragged_form(
-        shape, mfma_variant, shapes, (input_dtype, output_dtype, size_dtype), num_waves
-    )
-    kernel = form.extend(
-        (k_cache_shape, v_cache_shape), is_causal, layer_scaling, reach=max_rpe_context_length
-    )
+    shapes, dtypes = (q_shape, k_shape, v_shape, o_shape), (input_dtype, output_dtype, size_dtype)
+    form = ragged_form(shape, mfma_variant, shapes, dtypes, num_waves)
+    caches = k_cache_shape, v_cache_shape
+    kernel = form.extend(caches, is_causal, layer_scaling, reach=max_rpe_context_length)
     return kernel, form.subs(), [N_Q, N_KV, sym.S]

@@ -1,15 +1,13 @@
 """`c = a @ b.T`, with `c` in f32."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from wave_lang._jit.kernel import WaveKernel
 from wave_lang._language.annotations import torch_dtype_to_wave
+from wave_lang._language.constraints import MMAHint
 from wave_lang._language.symbols import sym
 from wave_lang._library.arguments import check_counts
 from wave_lang._library.factory import Subs
@@ -35,7 +33,7 @@ _LARGE_TILES = (128, 256, 64)
 def get_gemm_kernel(
     shape: Sequence[int],
     dynamic_dims: bool | Sequence[bool],
-    mfma_variant: Any,
+    mfma_variant: MMAHint,
     dtype: torch.dtype = torch.float16,
     threads_per_wave: int = 64,
     block_shape: Sequence[int] | None = None,
@@ -49,22 +47,22 @@ def get_gemm_kernel(
 
 
 def _gemm(
-    shape: Any,
-    mma_type: Any,
+    shape: Sequence[int],
+    mma_type: MMAHint,
     threads: int,
-    tiles: Any,
-    waves: Any,
+    tiles: Sequence[int] | None,
+    waves: Sequence[int] | None,
     dtype: torch.dtype = torch.float16,
 ) -> Gemm:
     tiles, waves = tiles or Gemm.tiles, waves or Gemm.waves
-    more: dict[str, Any] = {"threads_per_wave": threads, "is_fitted": tiles is _LARGE_TILES}
-    return Gemm(shape, mma_type, tiles, waves, torch_dtype_to_wave(dtype), **more)
+    form = Gemm(shape, mma_type, tiles, waves, torch_dtype_to_wave(dtype), threads_per_wave=threads)
+    return replace(form, is_fitted=tiles is _LARGE_TILES)
 
 
 def get_gemm_kernel_transpose_a_b(
     shape: Sequence[int],
     dynamic_dims: bool | Sequence[bool],
-    mfma_variant: Any,
+    mfma_variant: MMAHint,
     dtype: torch.dtype = torch.float16,
     threads_per_wave: int = 64,
 ) -> Template:
@@ -75,7 +73,7 @@ def get_gemm_kernel_transpose_a_b(
 
 def get_scaled_gemm_kernel(
     shape: Sequence[int],
-    mfma_variant: Any,
+    mfma_variant: MMAHint,
     block_shape: Sequence[int] | None = None,
     waves_per_block: Sequence[int] | None = None,
 ) -> tuple[WaveKernel, Subs]:
@@ -87,7 +85,7 @@ def get_scaled_gemm_kernel(
 def get_splitk_gemm_kernel(
     shape: Sequence[int],
     num_splits: int,
-    mfma_variant: Any,
+    mfma_variant: MMAHint,
     dtype: torch.dtype = torch.float16,
     threads_per_wave: int = 64,
     block_shape: Sequence[int] | None = None,
@@ -101,7 +99,7 @@ def get_splitk_gemm_kernel(
 
 def get_persistent_gemm_kernel(
     shape: Sequence[int],
-    mfma_variant: Any,
+    mfma_variant: MMAHint,
     threads_per_wave: int = 64,
     block_shape: Sequence[int] | None = None,
     waves_per_block: Sequence[int] | None = None,
@@ -115,7 +113,7 @@ def get_persistent_gemm_kernel(
 
 def get_persistent_reordering_kernel(
     shape: Sequence[int],
-    mfma_variant: Any,
+    mfma_variant: MMAHint,
     threads_per_wave: int = 64,
     block_shape: Sequence[int] | None = None,
     waves_per_block: Sequence[int] | None = None,
@@ -134,7 +132,7 @@ def get_persistent_reordering_kernel(
 
 def get_streamk_gemm_kernel(
     shape: Sequence[int],
-    mfma_variant: Any,
+    mfma_variant: MMAHint,
     threads_per_wave: int = 64,
     block_shape: Sequence[int] | None = None,
     num_ctas: int | None = None,
@@ -148,7 +146,7 @@ def get_streamk_gemm_kernel(
 
 def get_hybrid_streamk_gemm_kernel(
     shape: Sequence[int],
-    mfma_variant: Any,
+    mfma_variant: MMAHint,
     threads_per_wave: int = 64,
     block_shape: Sequence[int] | None = None,
     num_ctas: int | None = None,

@@ -1,13 +1,12 @@
 """Attention of one token for each sequence, in two kernels, with shared heads."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 from wave_lang._ir.dtypes import f16, f32
 from wave_lang._jit.kernel import WaveKernel
+from wave_lang._language.annotations import Memory
+from wave_lang._language.constraints import MMAHint
 from wave_lang._library import flash
 from wave_lang._library.arguments import check_counts, check_shape, scale_or_default
 from wave_lang._library.factory import Subs, any_length, plain, settings, tensor
@@ -26,7 +25,7 @@ __all__ = ["get_gqa_decode_attention_kernels"]
 
 def get_gqa_decode_attention_kernels(
     shape: AttentionShape,
-    mfma_variant: Any,
+    mfma_variant: MMAHint,
     num_kv_splits: int,
     k_shape: Sequence[int],
     v_shape: Sequence[int],
@@ -43,9 +42,9 @@ def get_gqa_decode_attention_kernels(
         [B, H_KV, GROUP], N_KV, D_Q, D_KV, mfma_variant, adjust, {H_Q: grouped_heads(H_KV)}
     )
 
-    def phase_0(**tensors: Any) -> None:
+    def phase_0(q: Memory, k: Memory, v: Memory, output: Memory, output_max: Memory) -> None:
         form.choose_keys(0, N_KV)
-        form.split(**tensors)
+        form.split(q, k, v, output, output_max)
 
     logits, logits_max = tensor([U, B, D_KV, H_Q], f32), tensor([U, B, H_Q], f32)
     parameters = {
@@ -58,17 +57,9 @@ def get_gqa_decode_attention_kernels(
     merged = {"logits": logits, "logits_max": logits_max, "output": plain([B, H_Q, D_KV], f16)}
     group = flash.heads_per_group(shape.num_query_heads, shape.num_kv_heads)
     sizes = {B: shape.num_seqs, H_Q: shape.num_query_heads, H_KV: shape.num_kv_heads, GROUP: group}
-    sizes |= {
-        N_KV: shape.kv_seq_len,
-        D_Q: shape.head_size,
-        D_KV: shape.head_size_kv,
-        U: num_kv_splits,
-    }
+    sizes |= {N_KV: shape.kv_seq_len, D_Q: shape.head_size, D_KV: shape.head_size_kv}
+    sizes[U] = num_kv_splits
     tiles = {B: 1, H_KV: 1, U: 1, GROUP: group, H_Q: 16, N_KV: 32, D_KV: shape.head_size_kv}
     second = merging_kernel(merged, [B, H_Q], D_KV, mfma_variant)
-    return (
-        form.first_kernel(phase_0, parameters),
-        second,
-        settings(sizes, tiles),
-        settings(sizes, tiles),
-    )
+    first = form.first_kernel(phase_0, parameters)
+    return first, second, settings(sizes, tiles), settings(sizes, tiles)

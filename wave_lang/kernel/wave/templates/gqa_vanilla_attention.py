@@ -1,14 +1,12 @@
 """Attention in which query heads share their keys and values."""
 
-from __future__ import annotations
-
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from wave_lang._ir.dtypes import f8e4m3fnuz
 from wave_lang._language.annotations import torch_dtype_to_wave
+from wave_lang._language.constraints import MMAHint
 from wave_lang._library.shapes import H_KV, AttentionShape, H
 from wave_lang._library.templates import B, Template, dense_template, grouped_query
 
@@ -17,7 +15,7 @@ __all__ = ["get_gqa_bshd_attention_kernel"]
 
 def get_gqa_bshd_attention_kernel(
     shape: AttentionShape,
-    mfma_variant: Any,
+    mfma_variant: MMAHint,
     input_dtype: torch.dtype = torch.float16,
     output_dtype: torch.dtype = torch.float32,
     is_causal: bool = False,

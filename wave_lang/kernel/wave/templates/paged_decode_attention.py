@@ -1,17 +1,16 @@
 """Attention of one token for each sequence to a paged cache, in two kernels."""
 
-from __future__ import annotations
-
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from wave_lang._ir.dtypes import f32, i32
 from wave_lang._jit.kernel import WaveKernel
-from wave_lang._language.annotations import torch_dtype_to_wave
+from wave_lang._language.annotations import Memory, torch_dtype_to_wave
+from wave_lang._language.constraints import MMAHint
 from wave_lang._language.ops.memory import read
-from wave_lang._language.symbols import sym
+from wave_lang._language.symbols import IndexExpr, sym
 from wave_lang._library import flash
 from wave_lang._library.arguments import check_counts, scale_or_default
 from wave_lang._library.factory import Subs, any_length, plain, settings, tensor
@@ -51,13 +50,13 @@ def get_paged_decode_intermediate_arrays_shapes(
 
 def get_paged_decode_attention_kernels(
     shape: paged_decode_attention_shape,
-    mfma_variant: Any,
+    mfma_variant: MMAHint,
     num_kv_splits: int,
     input_dtype: torch.dtype = torch.float16,
     output_dtype: torch.dtype = torch.float16,
     layer_scaling: float | None = None,
     logit_cap: float = 0.0,
-) -> tuple[WaveKernel, WaveKernel, Subs, Subs, list[Any], list[Any]]:
+) -> tuple[WaveKernel, WaveKernel, Subs, Subs, list[IndexExpr], list[IndexExpr]]:
     """Both kernels, their `subs` and their dynamic symbols.
 
     Call `phase_0(q, k, v, request_indices, kv_indices, logits, logits_max)`, then
@@ -70,7 +69,7 @@ def get_paged_decode_attention_kernels(
     adjust = functools.partial(flash.scaled_to_bits, scale=scale, cap=logit_cap)
     form = SplitAttention([S, BH, GROUP], K2, K1, N, mfma_variant, adjust, {B: grouped_heads(BH)})
 
-    def phase_0(request_indices: Any, kv_indices: Any, **tensors: Any) -> None:
+    def phase_0(request_indices: Memory, kv_indices: Memory, **tensors: Memory) -> None:
         form.choose_keys(read(request_indices), load(request_indices, [S], {S: at(S) + 1}))
         form.split(**tensors, tokens=lambda: {N_KV: read(kv_indices)})
 
@@ -98,8 +97,6 @@ def get_paged_decode_attention_kernels(
     # Heads that share nothing go several at a time, which lengthens each visit to a row.
     heads = {BH: 8, K2: 8} if group == 1 else {BH: 1, K2: 32}
     subs = settings(sizes, {S: 1, U: 1, GROUP: group, B: 16, N: shape.head_size_kv, **heads})
-    first, second = (
-        form.first_kernel(phase_0, parameters),
-        merging_kernel(merged, [S, B], N, mfma_variant),
-    )
+    first = form.first_kernel(phase_0, parameters)
+    second = merging_kernel(merged, [S, B], N, mfma_variant)
     return first, second, subs, dict(subs), [K2, N_KV, S], [S]

@@ -1,13 +1,11 @@
 """Attention within each sequence of a ragged batch."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from wave_lang._jit.kernel import WaveKernel
+from wave_lang._language.constraints import MMAHint
 from wave_lang._language.symbols import sym
 from wave_lang._library.factory import Subs, settings
 from wave_lang._library.shapes import N_KV, N_Q, AttentionShape
@@ -18,7 +16,7 @@ __all__ = ["get_prefill_attention_kernel"]
 
 def get_prefill_attention_kernel(
     shape: AttentionShape,
-    mfma_variant: Any,
+    mfma_variant: MMAHint,
     q_shape: Sequence[int],
     k_shape: Sequence[int],
     v_shape: Sequence[int],
@@ -34,6 +32,5 @@ def get_prefill_attention_kernel(
     shapes, dtypes = (q_shape, k_shape, v_shape, o_shape), (input_dtype, output_dtype, size_dtype)
     form = ragged_form(shape, mfma_variant, shapes, dtypes)
     sizes = {sym.S: shape.num_seqs, sym.MAX_SEQ_LEN: shape.max_seq_len}
-    return form.prefill(), form.subs(queries=192) | settings(
-        sizes | {N_Q: q_shape[0], N_KV: k_shape[0]}, {}
-    )
+    sizes |= {N_Q: q_shape[0], N_KV: k_shape[0]}
+    return form.prefill(), form.subs(queries=192) | settings(sizes, {})

@@ -1,12 +1,9 @@
-"""Attention whose products are of 8-bit floats."""
-
-from __future__ import annotations
-
-from typing import Any
+"""Attention whose matmuls are of 8-bit floats."""
 
 import torch
 
 from wave_lang._language.annotations import torch_dtype_to_wave
+from wave_lang._language.constraints import MMAHint
 from wave_lang._language.symbols import sym
 from wave_lang._library import flash
 from wave_lang._library.dense_attention import DenseAttention
@@ -18,7 +15,7 @@ __all__ = ["get_brevitas_pertensor_fp8_attention_kernel"]
 
 def get_brevitas_pertensor_fp8_attention_kernel(
     shape: AttentionShape,
-    mfma_variant: Any,
+    mfma_variant: MMAHint,
     logit_dtype: torch.dtype = torch.float16,
     f8_dtype: torch.dtype = torch.float8_e4m3fnuz,
     dynamic_dims: bool = False,

@@ -1,13 +1,10 @@
 """A GEMM whose workgroups finish a group of rows at a time."""
 
-from __future__ import annotations
-
-from typing import Any
-
 import torch
 
 from wave_lang._jit.kernel import WaveKernel
 from wave_lang._language.annotations import torch_dtype_to_wave
+from wave_lang._language.constraints import MMAHint
 from wave_lang._language.symbols import sym
 from wave_lang._library.arguments import check_counts
 from wave_lang._library.factory import Subs
@@ -25,7 +22,7 @@ def get_reordered_matmul(
     block_n_size: int,
     block_k_size: int,
     group_m_size: int,
-    mfma_variant: Any,
+    mfma_variant: MMAHint,
     input_dtype: torch.dtype = torch.float16,
     output_dtype: torch.dtype = torch.float32,
 ) -> tuple[WaveKernel, Subs]:

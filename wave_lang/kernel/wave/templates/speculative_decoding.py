@@ -1,7 +1,5 @@
 """Speculative sampling over a tree of draft tokens."""
 
-from __future__ import annotations
-
 from wave_lang._language.symbols import sym
 from wave_lang._library.factory import settings
 from wave_lang._library.sampling import sampling_kernel
@@ -24,8 +22,6 @@ def get_speculative_sampling_kernel(
     predicts, accept_token_num, accept_index)`, as in SGLang's tree sampling.
     """
     sizes = {sym.BATCH_SIZE: batch_size, sym.VOCAB_SIZE: vocab_size, sym.SEQ_LEN: seq_len}
-    sizes |= {
-        sym.NUM_DRAFT_TOKENS: num_draft_tokens,
-        sym.NUM_SPECULATIVE_TOKENS: num_speculative_tokens,
-    }
+    sizes[sym.NUM_DRAFT_TOKENS] = num_draft_tokens
+    sizes[sym.NUM_SPECULATIVE_TOKENS] = num_speculative_tokens
     return sampling_kernel(threshold_acc, threshold_single), settings(sizes, {}), []

@@ -1,10 +1,8 @@
 """Grouped-query attention for manual schedules."""
 
-from __future__ import annotations
-
 from dataclasses import replace
-from typing import Any
 
+from wave_lang._language.constraints import MMAHint
 from wave_lang._library.shapes import D_KV, H_KV, N_KV, N_Q, AttentionShape, H
 from wave_lang._library.templates import B, Template, dense_template, grouped_query
 
@@ -13,7 +11,7 @@ __all__ = ["get_tagged_bshd_attention_kernel"]
 
 def get_tagged_bshd_attention_kernel(
     shape: AttentionShape,
-    mfma_variant: Any,
+    mfma_variant: MMAHint,
     dynamic_dims: bool,
     is_causal: bool = False,
     num_waves: int = 8,

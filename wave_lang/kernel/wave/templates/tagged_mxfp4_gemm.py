@@ -3,17 +3,14 @@
 The order of workgroups and `b_address_space` are hints. Each factory returns options.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 from wave_lang._ir.dtypes import DataType, bf16, f32
 from wave_lang._jit.kernel import WaveKernel
 from wave_lang._jit.options import WaveCompileOptions
-from wave_lang._language.constraints import ScaledMMAType
-from wave_lang._language.symbols import SHARED_ADDRESS_SPACE, sym
+from wave_lang._language.constraints import MMAHint, ScaledMMAType
+from wave_lang._language.symbols import SHARED_ADDRESS_SPACE, IndexExpr, sym
 from wave_lang._library.gemms import Gemm
 from wave_lang.kernel.wave.templates._common import gemm_options
 
@@ -33,7 +30,7 @@ _MMA = ScaledMMAType.F32_16x16x128_F8F6F4
 _SCALES = ("a_scale", "b_scale")
 
 
-def _compilable(form: Gemm, shuffled: Sequence[str], address_space: Any) -> Compilable:
+def _compilable(form: Gemm, shuffled: Sequence[str], address_space: IndexExpr) -> Compilable:
     options = gemm_options(form)
     options.subs = {**options.subs, sym.ADDRESS_SPACE: address_space}
     return form.scaled(shuffled), options
@@ -43,9 +40,9 @@ def get_tagged_mxfp4_gemm(
     shape: Sequence[int] = (1024, 1024, 8192),
     block_shape: Sequence[int] = (256, 256, 256),
     wave_shape: Sequence[int] = (2, 2),
-    mfma_variant: Any = _MMA,
-    a_address_space: Any = SHARED_ADDRESS_SPACE,
-    b_address_space: Any = SHARED_ADDRESS_SPACE,
+    mfma_variant: MMAHint = _MMA,
+    a_address_space: IndexExpr = SHARED_ADDRESS_SPACE,
+    b_address_space: IndexExpr = SHARED_ADDRESS_SPACE,
     reorder_workgroups: bool = True,
     group_size_n: int = 32,
     output_dtype: DataType = f32,
@@ -59,8 +56,8 @@ def get_tagged_mxfp4_gemm_preshuffle_scales(
     shape: Sequence[int] = (1024, 1024, 8192),
     block_shape: Sequence[int] = (256, 256, 256),
     wave_shape: Sequence[int] = (2, 2),
-    mfma_variant: Any = _MMA,
-    a_address_space: Any = SHARED_ADDRESS_SPACE,
+    mfma_variant: MMAHint = _MMA,
+    a_address_space: IndexExpr = SHARED_ADDRESS_SPACE,
 ) -> Compilable:
     """Both scales come from `e8m0_shuffle`."""
     form = Gemm(shape, mfma_variant, block_shape, wave_shape)
@@ -71,9 +68,9 @@ def get_tagged_mxfp4_gemm_preshuffle_scales_and_B(
     shape: Sequence[int] = (1024, 1024, 8192),
     block_shape: Sequence[int] = (256, 256, 256),
     wave_shape: Sequence[int] = (2, 2),
-    mfma_variant: Any = _MMA,
-    a_address_space: Any = SHARED_ADDRESS_SPACE,
-    b_address_space: Any = None,
+    mfma_variant: MMAHint = _MMA,
+    a_address_space: IndexExpr = SHARED_ADDRESS_SPACE,
+    b_address_space: IndexExpr | None = None,
     output_dtype: DataType = f32,
 ) -> Compilable:
     """Both scales come from `e8m0_shuffle`, and `b` from `b_preshuffle`."""
@@ -85,8 +82,8 @@ def get_tagged_mxfp4_gemm_preshuffle_b(
     shape: Sequence[int] = (1024, 1024, 8192),
     block_shape: Sequence[int] = (256, 256, 256),
     wave_shape: Sequence[int] = (2, 2),
-    mfma_variant: Any = _MMA,
-    a_address_space: Any = SHARED_ADDRESS_SPACE,
+    mfma_variant: MMAHint = _MMA,
+    a_address_space: IndexExpr = SHARED_ADDRESS_SPACE,
     a_scale_preshuffle: bool = True,
     reorder_workgroups: bool = True,
     group_size_n: int = 32,
@@ -107,8 +104,8 @@ def get_tagged_splitk_mxfp4_gemm(
     num_splits: int = 2,
     block_shape: Sequence[int] = (128, 128, 256),
     wave_shape: Sequence[int] = (2, 2),
-    mfma_variant: Any = _MMA,
-    a_address_space: Any = SHARED_ADDRESS_SPACE,
+    mfma_variant: MMAHint = _MMA,
+    a_address_space: IndexExpr = SHARED_ADDRESS_SPACE,
     output_type: DataType = f32,
 ) -> Compilable:
     """Adds the product to `c`."""
@@ -123,8 +120,8 @@ def get_tagged_splitk_mxfp4_gemm_preshuffle_scales(
     num_splits: int = 2,
     block_shape: Sequence[int] = (128, 128, 256),
     wave_shape: Sequence[int] = (2, 2),
-    mfma_variant: Any = _MMA,
-    a_address_space: Any = SHARED_ADDRESS_SPACE,
+    mfma_variant: MMAHint = _MMA,
+    a_address_space: IndexExpr = SHARED_ADDRESS_SPACE,
     output_type: DataType = f32,
 ) -> Compilable:
     """The same, with both scales from `e8m0_shuffle`."""
@@ -139,8 +136,8 @@ def get_tagged_splitk_mxfp4_gemm_preshuffle_b(
     num_splits: int = 2,
     block_shape: Sequence[int] = (128, 128, 256),
     wave_shape: Sequence[int] = (2, 2),
-    mfma_variant: Any = _MMA,
-    a_address_space: Any = SHARED_ADDRESS_SPACE,
+    mfma_variant: MMAHint = _MMA,
+    a_address_space: IndexExpr = SHARED_ADDRESS_SPACE,
     output_type: DataType = f32,
 ) -> Compilable:
     """The same, with `b` from `b_preshuffle` too."""

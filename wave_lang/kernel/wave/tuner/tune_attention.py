@@ -1,7 +1,5 @@
 """Tunes the vanilla attention template for a shape."""
 
-from __future__ import annotations
-
 import itertools
 import json
 import logging
@@ -20,6 +18,7 @@ from wave_lang._files import replacing
 from wave_lang._jit.compiled import wave_compile
 from wave_lang._jit.options import SchedulingType, WaveCompileOptions
 from wave_lang._jit.tuner import Trial, tune
+from wave_lang._language.constraints import MMAHint
 from wave_lang._language.symbols import sym
 from wave_lang._library.arguments import check_counts
 from wave_lang._library.shapes import AttentionShape
@@ -46,7 +45,7 @@ class AttentionConfig:
     seq_len_k: int
     head_dim: int
     head_dim_kv: int
-    mfma_variant: Any
+    mfma_variant: MMAHint
     enable_scheduling: SchedulingType = SchedulingType.MODULO
     dynamic_dims: bool = False
     num_warmup: int = 10
@@ -69,13 +68,13 @@ def calculate_throughput(
     head_dim: int,
     latency_seconds: float,
 ) -> float:
-    """In TFLOP/s, for attention's two products."""
+    """In TFLOP/s, for attention's two matmuls."""
     return 4e-12 * batch_size * num_heads * seq_len_q * seq_len_k * head_dim / latency_seconds
 
 
 def measure_with_rpd(
-    kernel_fn: Callable[..., Any],
-    *args: Any,
+    kernel_fn: Callable[..., object],
+    *args: object,
     num_warmup: int,
     num_iterations: int,
     output_filename: str | None = None,
@@ -103,7 +102,7 @@ def measure_with_rpd(
     return TimingResult(seconds * 1e3, throughput, output_filename)
 
 
-def _write(path: Path, data: Any) -> None:
+def _write(path: Path, data: object) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as draft:
         draft.write_text(json.dumps(data, indent=2, default=str) + "\n")
@@ -115,10 +114,10 @@ class TuningLogger:
     def __init__(self, logger: logging.Logger, schedules_dir: str | os.PathLike[str]) -> None:
         self.logger, self.schedules_dir = logger, Path(schedules_dir)
         self.best_latency, self.best_iteration, self.current_iteration = math.inf, -1, 0
-        self.history: list[dict[str, Any]] = []
+        self.history: list[Mapping[str, float | None]] = []
 
     def log_iteration(
-        self, iteration: int, schedule: Mapping[Any, Any], latency: float, is_improvement: bool
+        self, iteration: int, schedule: Mapping[str, object], latency: float, is_improvement: bool
     ) -> None:
         """`latency` is in seconds."""
         microseconds = latency * 1e6 if math.isfinite(latency) else None
@@ -132,9 +131,8 @@ class TuningLogger:
         if is_improvement:
             self.best_latency, self.best_iteration = latency, iteration
         chosen = {str(key): value for key, value in schedule.items()}
-        _write(
-            self.schedules_dir / f"schedule_{iteration:04d}.json", {**record, "schedule": chosen}
-        )
+        path = self.schedules_dir / f"schedule_{iteration:04d}.json"
+        _write(path, {**record, "schedule": chosen})
         self.logger.info("candidate %d takes %.2f us", iteration, latency * 1e6)
 
     def log_summary(self) -> None:

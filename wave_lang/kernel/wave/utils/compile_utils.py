@@ -1,12 +1,17 @@
 """Helpers for a `CustomOp` that wraps a kernel's MLIR."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from iree.compiler import ir
 
 __all__ = ["get_kernel_name", "get_wave_module_body_asm"]
 
 
-def get_wave_module_body_asm(module: Any) -> str:
+def get_wave_module_body_asm(module: ir.Module) -> str:
     """The text of the operations in a parsed module, to be put into another."""
     return "\n".join(op.get_asm(use_local_scope=True) for op in module.body.operations)
 

@@ -1,7 +1,5 @@
 """Making, reordering and widening MXFP4 tensors with PyTorch."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 

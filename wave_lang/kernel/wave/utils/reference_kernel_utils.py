@@ -1,7 +1,5 @@
 """References, computed by PyTorch, to check kernels against."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
@@ -27,6 +25,6 @@ def scaled_dot_product_attention_bhsd(
     result = torch.nn.functional.scaled_dot_product_attention(
         query.float(), key.float(), value.float(), seen
     )
-    return (
-        result if custom_mask is None else result.masked_fill(custom_mask[:, None, :, None] != 0, 0)
-    )
+    if custom_mask is None:
+        return result
+    return result.masked_fill(custom_mask[:, None, :, None] != 0, 0)

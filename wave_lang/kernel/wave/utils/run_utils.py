@@ -24,7 +24,7 @@ def get_default_arch() -> str:
 
 
 def get_arch_family() -> str:
-    """Which of AMD's `MMAType`s to name. Every target but RDNA's takes CDNA's as a wish."""
+    """Which of AMD's `MMAType`s to name. Every target but RDNA's takes CDNA's as a hint."""
     return "RDNA" if get_default_arch().startswith("gfx12") else "CDNA"
 
 

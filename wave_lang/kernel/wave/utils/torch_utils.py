@@ -1,7 +1,6 @@
 """Makes tensors on the device that kernels run on."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
@@ -38,7 +37,7 @@ def quantized_tensor(shape: Sequence[int], dtype: torch.dtype, scale: float) -> 
 
 
 def _on_device(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    def make(*args: Any, **kwargs: Any) -> torch.Tensor:
+    def make(*args: object, **kwargs: object) -> torch.Tensor:
         return to_default_device(factory(*args, **kwargs))
 
     return make
