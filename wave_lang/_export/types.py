@@ -1,7 +1,8 @@
-"""MLIR's types for tensors and scalars, as text."""
+"""PyTorch's dtypes and shapes, and MLIR's types for them, as text."""
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -53,6 +54,26 @@ def _signed(dtype: torch.dtype) -> str:
 
 def element_of(dtype: torch.dtype) -> str:
     return _signed(dtype).lstrip("su")
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Narrow floats are computed in f32, and bools and narrow integers in i32."""
+    if dtype.is_floating_point:
+        return torch.float64 if dtype == torch.float64 else torch.float32
+    return torch.int64 if dtype in (torch.int64, torch.uint32) else torch.int32
+
+
+def limits(dtype: torch.dtype) -> tuple[float, float]:
+    if dtype == torch.bool:
+        return False, True
+    if dtype.is_floating_point:
+        return -math.inf, math.inf
+    return torch.iinfo(dtype).min, torch.iinfo(dtype).max
+
+
+def identity_element(combiner: str, dtype: torch.dtype) -> float:
+    low, high = limits(dtype)
+    return {"add": 0, "mul": 1, "maximum": low, "minimum": high}[combiner]
 
 
 def shape_of(sizes: Sequence[int | torch.SymInt]) -> Shape:

@@ -12,10 +12,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from wave_lang import _pytorch
 from wave_lang._pytorch import pytree
 
+Examples = tuple[tuple[object, ...], dict[str, object]]
+"""The positional and the keyword arguments of a call."""
 _MODULES_OWN = frozenset(vars(nn.Module()))
 
 
@@ -41,7 +43,7 @@ def _attributes(root: nn.Module) -> dict[Attribute, Any]:
     return {
         Attribute(f"{path}.{name}".lstrip("."), module, name): value
         for path, module in root.named_modules()
-        for name, value in (vars(module) | module._buffers).items()
+        for name, value in (vars(module) | _pytorch.own_buffers(module)).items()
         if name not in _MODULES_OWN
     }
 
@@ -58,7 +60,9 @@ def _numbers(root: nn.Module) -> dict[Attribute, float]:
 
 
 def _is_alike(old: Tensor, new: Tensor) -> bool:
-    return old.dtype == new.dtype and statically_known_true(sym_eq(old.shape, new.shape))
+    return old.dtype == new.dtype and _pytorch.statically_known_true(
+        _pytorch.sym_eq(old.shape, new.shape)
+    )
 
 
 @contextmanager
@@ -68,11 +72,11 @@ def kept_as_state(root: nn.Module) -> Iterator[Assignments]:
     before: dict[Attribute, list[Tensor]] = {}
     numbers = _numbers(root)
 
-    def finish(_: nn.Module, args: Any, results: Any) -> Any:
+    def finish(_: nn.Module, args: object, results: object) -> object:
         found.numbers = {key: x for key, x in _numbers(root).items() if numbers.get(key, x) != x}
         updates = []
         for attribute, new in _tensors(root).items():
-            old, buffers = before.get(attribute, []), attribute.module._buffers
+            old, buffers = before.get(attribute, []), _pytorch.own_buffers(attribute.module)
             if list(map(id, old)) == list(map(id, new)):
                 continue
             is_alike = len(old) == len(new) == 1 and _is_alike(old[0], new[0])
@@ -111,7 +115,7 @@ def as_buffers(attributes: Collection[Attribute]) -> Iterator[None]:
 
 
 @contextmanager
-def set_to(values: Mapping[Attribute, Any]) -> Iterator[None]:
+def set_to(values: Mapping[Attribute, object]) -> Iterator[None]:
     old = {x: getattr(x.module, x.name) for x in values}
     try:
         for x, value in values.items():
@@ -127,14 +131,14 @@ class _Twice(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, first: Any, second: Any) -> Any:
+    def forward(self, first: Examples, second: Examples) -> object:
         self.model(*first[0], **first[1])
         return self.model(*second[0], **second[1])
 
 
-def remembers_arguments(root: nn.Module, args: Any, kwargs: Any) -> bool:
+def remembers_arguments(root: nn.Module, examples: Examples) -> bool:
     """Whether a second call uses, other than through buffers, what the first made of its own."""
-    first, second = (pytree.tree_map_only(Tensor, torch.clone, (args, kwargs)) for _ in range(2))
+    first, second = (pytree.tree_map_only(Tensor, torch.clone, examples) for _ in range(2))
     program = torch.export.export(_Twice(root), (first, second))
     names = program.graph_signature.user_inputs[: len(pytree.tree_leaves(first))]
     pending = [x for x in program.graph.find_nodes(op="placeholder") if x.name in names]
@@ -150,10 +154,10 @@ def _writes_buffer(node: torch.fx.Node) -> bool:
     """Into a tensor that the model holds, directly or through views and earlier writes."""
 
     def returns_operand(x: torch.fx.Node) -> bool:
-        schema = getattr(x.target, "_schema", None)
+        schema = _pytorch.schema_of(x.target) if isinstance(x.target, _pytorch.OpOverload) else None
         return bool(schema and schema.returns and schema.returns[0].alias_info)
 
-    if not returns_operand(node) or not node.target._schema.is_mutable:  # type: ignore[union-attr]
+    if not returns_operand(node) or not _pytorch.schema_of(node.target).is_mutable:
         return False
     while returns_operand(node):
         node = node.all_input_nodes[0]

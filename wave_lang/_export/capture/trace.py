@@ -7,23 +7,26 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from wave_lang import _pytorch
 from wave_lang._export.capture import assignments
+from wave_lang._export.capture.assignments import Examples
 from wave_lang._export.failures import explained
 from wave_lang._pytorch import pytree
 from wave_lang.errors import ExportError, OptionError
 
+Shapes = dict[str, object] | tuple[object, ...] | list[object] | None
+"""As `dynamic_shapes` of `torch.export`."""
 _SIDE_EFFECTS = "While compiling, we found certain side effects"
 
 
 def capture(
-    module: torch.nn.Module,
-    args: Sequence[Any] | None,
-    kwargs: Mapping[str, Any] | None,
+    module: nn.Module,
+    args: Sequence[object] | None,
+    kwargs: Mapping[str, object] | None,
     dynamic_shapes: Any,
     strict: bool,
 ) -> ExportedProgram:
@@ -33,7 +36,7 @@ def capture(
     with explained("torch.export cannot capture the model"), torch.no_grad():
         if isinstance(dynamic_shapes, ShapesCollection | AdditionalInputs):
             dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *examples)
-        examples = _apart(module, examples)
+        examples = _unaliased(module, examples)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")
             if strict and (program := _strictly(module, examples, dynamic_shapes)):
@@ -41,18 +44,18 @@ def capture(
             return _with_state(module, examples, dynamic_shapes)
 
 
-def _strictly(module: torch.nn.Module, examples: Any, shapes: Any) -> ExportedProgram | None:
+def _strictly(module: nn.Module, examples: Examples, shapes: Shapes) -> ExportedProgram | None:
     """None for a model that passes, but has side effects, which a strict trace drops."""
-    with warnings.catch_warnings(record=True) as said:
+    with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", _SIDE_EFFECTS)
         program = _exported(module, examples, shapes, strict=True)
-    others = [x for x in said if not str(x.message).startswith(_SIDE_EFFECTS)]
+    others = [x for x in caught if not str(x.message).startswith(_SIDE_EFFECTS)]
     for x in others:
         warnings.warn_explicit(x.message, x.category, x.filename, x.lineno)
-    return program if others == said else None
+    return program if others == caught else None
 
 
-def _with_state(module: torch.nn.Module, examples: Any, shapes: Any) -> ExportedProgram:
+def _with_state(module: nn.Module, examples: Examples, shapes: Shapes) -> ExportedProgram:
     """What the model assigns to its attributes for its next call becomes state, or is refused."""
 
     def traced() -> tuple[ExportedProgram, assignments.Assignments]:
@@ -76,7 +79,7 @@ def _with_state(module: torch.nn.Module, examples: Any, shapes: Any) -> Exported
                 )
         if lost.others:
             with assignments.kept_as_state(module):
-                is_lost = assignments.remembers_arguments(module, *examples)
+                is_lost = assignments.remembers_arguments(module, examples)
             if is_lost:
                 raise ExportError(
                     f"the model keeps tensors in {_listed(lost.others)} for its next call, "
@@ -90,7 +93,9 @@ def _listed(attributes: Iterable[assignments.Attribute]) -> str:
     return ", ".join(f"'{x.path}'" for x in attributes)
 
 
-def _exported(module: torch.nn.Module, examples: Any, shapes: Any, strict: bool) -> ExportedProgram:
+def _exported(
+    module: nn.Module, examples: Examples, shapes: Shapes, strict: bool
+) -> ExportedProgram:
     program = torch.export.export(module, *examples, dynamic_shapes=shapes, strict=strict)
     constants = (x for x in program.constants.values() if isinstance(x, Tensor))
     if any(map(_pytorch.is_functorch_wrapped_tensor, constants)):
@@ -99,7 +104,7 @@ def _exported(module: torch.nn.Module, examples: Any, shapes: Any, strict: bool)
     return program
 
 
-def _apart(module: torch.nn.Module, examples: Any) -> Any:
+def _unaliased(module: nn.Module, examples: Examples) -> Examples:
     """PyTorch would take an example for any other, or any weight, whose memory it shares."""
 
     def memory(x: Tensor) -> object:
@@ -115,6 +120,6 @@ def _apart(module: torch.nn.Module, examples: Any) -> Any:
         return x
 
     leaves, tree = pytree.tree_flatten(examples)
-    apart = [own(x) if isinstance(x, Tensor) else x for x in leaves]
-    is_same = all(x is y for x, y in zip(leaves, apart, strict=True))
-    return examples if is_same else tree.unflatten(apart)
+    separate = [own(x) if isinstance(x, Tensor) else x for x in leaves]
+    is_same = all(x is y for x, y in zip(leaves, separate, strict=True))
+    return examples if is_same else tree.unflatten(separate)

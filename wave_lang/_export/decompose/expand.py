@@ -1,31 +1,23 @@
-"""Chooses how an operator is taken apart: by a rule of ours, or else by one of PyTorch's."""
+"""Chooses how an operator is decomposed: by a rule of ours, or else by one of PyTorch's."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from wave_lang import _pytorch
 from wave_lang._export.decompose import primitives
-from wave_lang._export.decompose.rules import RULES, complexes
+from wave_lang._export.decompose.rules import complexes, rule_table
 from wave_lang._export.decompose.sizes import SYMBOLIC, Unsupported
-from wave_lang._export.decompose.tracer import aten, untraced
-from wave_lang._export.emit.operators import scalars
+from wave_lang._export.decompose.tracer import Args, Kwargs, Operator, aten, untraced
 from wave_lang._export.types import shape_of
 from wave_lang._pytorch import pytree
 
-ELEMENTWISE = frozenset(
-    overload
-    for name in scalars.FUNCTIONS - {"copy", "trunc_divide"}
-    for overload in getattr(aten, name).op_overloads()
-    if overload._overloadname.removesuffix("_mode")
-    in ("default", "Tensor", "Scalar", "Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
-    and any(isinstance(x.type, torch.TensorType) for x in overload._schema.arguments)
-)
-BASIC = ELEMENTWISE | {
+_FUNCTIONAL = ("default", "Tensor", "Scalar", "Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
+_OTHER_PRIMITIVES = {
     # Lowered in `emit`
     aten._assert_scalar.default,
     aten._to_copy.default,
@@ -48,54 +40,71 @@ BASIC = ELEMENTWISE | {
 }
 
 
-def _is_empty(x: Any) -> bool:
+@functools.cache
+def _elementwise() -> frozenset[Operator]:
+    return frozenset(
+        overload
+        for name in primitives.ELEMENTWISE
+        for overload in getattr(aten, name).op_overloads()
+        if _pytorch.overload_name(overload).removesuffix("_mode") in _FUNCTIONAL
+        and any(map(_is_tensor, _pytorch.schema_of(overload).arguments))
+    )
+
+
+def _is_tensor(parameter: torch.Argument) -> bool:
+    return isinstance(parameter.type, torch.TensorType)
+
+
+def _is_primitive(func: Operator) -> bool:
+    return func in _OTHER_PRIMITIVES or func in _elementwise()
+
+
+def _is_empty(x: object) -> bool:
     return isinstance(x, Tensor) and 0 in shape_of(x.shape)
 
 
-def _is_complex(x: Any) -> bool:
+def _is_complex(x: object) -> bool:
     return isinstance(x, complex) or (isinstance(x, Tensor) and x.is_complex())
 
 
-def _is_foreign(func: Any) -> bool:
-    is_described = func in _pytorch.decomposition_table or func in (
-        primitives.strided,
-        primitives.strided_scatter,
-    )
+def _is_foreign(func: Operator) -> bool:
+    is_strided = func in (primitives.strided, primitives.strided_scatter)
+    is_described = is_strided or func in _pytorch.decomposition_table
     return func.namespace not in ("aten", "prims") and not is_described
 
 
-def is_settled(func: Any, args: Sequence[Any], values: Sequence[Any]) -> bool:
+def is_legal(func: Operator, args: Args, values: Sequence[object]) -> bool:
     """Whether a node with these operands and results plainly stays as it is."""
     if _is_foreign(func):
         return True
     is_ordinary = not any(_is_empty(x) or _is_complex(x) for x in values)
-    return func in BASIC and func not in RULES and is_ordinary and not _numbers(func, args)
+    is_final = _is_primitive(func) and func not in rule_table()
+    return is_final and is_ordinary and not _numbers(func, args)
 
 
-def is_known(func: Any) -> bool:
+def is_known(func: Operator) -> bool:
     is_composite = func.has_kernel_for_dispatch_key(_pytorch.DispatchKey.CompositeImplicitAutograd)
-    return func in BASIC or func in RULES or func in _pytorch.decomposition_table or is_composite
+    has_rule = func in rule_table() or func in _pytorch.decomposition_table
+    return _is_primitive(func) or has_rule or is_composite
 
 
-def expand(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """NotImplemented for a use of an operator that is basic."""
+def expand(func: Operator, args: Args, kwargs: Kwargs) -> object:
+    """NotImplemented for a use of a primitive that stays."""
     operands = pytree.tree_leaves((args, kwargs))
     if any(isinstance(x, Tensor) and x.layout != torch.strided for x in operands):
         raise Unsupported("on a sparse tensor")
     if (found := _if_empty(func, args, kwargs, operands)) is not None:
         return found
-    is_basic = func in BASIC or func.namespace == "wave_lang"
-    is_complex = any(map(_is_complex, operands)) or getattr(
-        kwargs.get("dtype"), "is_complex", False
-    )
+    gives_complex = getattr(kwargs.get("dtype"), "is_complex", False)
+    is_complex = gives_complex or any(map(_is_complex, operands))
     if is_complex and (found := complexes.expand(func, args, kwargs)) is not NotImplemented:
         return found
-    if func in RULES and (found := RULES[func](*args, **kwargs)) is not NotImplemented:
+    if (rule := rule_table().get(func)) and (found := rule(*args, **kwargs)) is not NotImplemented:
         return found
-    if is_basic:
+    if _is_primitive(func) or func.namespace == "wave_lang":
         if is_complex and func is not primitives.part:
             raise Unsupported("on complex numbers")
-        return _with_tensors(func, args, kwargs) if func in ELEMENTWISE else NotImplemented
+        return _with_tensors(func, args, kwargs) if func in _elementwise() else NotImplemented
     if func.namespace == "prims" and hasattr(func, "impl_aten"):
         return func.impl_aten(*args, **kwargs)
     if func in _pytorch.decomposition_table:
@@ -107,13 +116,10 @@ def expand(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return found
 
 
-def _if_empty(func: Any, args: Any, kwargs: Any, operands: Sequence[Any]) -> Any:
+def _if_empty(func: Operator, args: Args, kwargs: Kwargs, operands: Sequence[object]) -> object:
     """The results, if they have no elements."""
-    if (
-        not any(map(_is_empty, operands))
-        or not func._schema.returns
-        or func is aten.complex.default
-    ):
+    has_empty = any(map(_is_empty, operands))
+    if not has_empty or not _pytorch.schema_of(func).returns or func is aten.complex.default:
         return None
     with untraced():
         found = func(*args, **kwargs)
@@ -122,18 +128,17 @@ def _if_empty(func: Any, args: Any, kwargs: Any, operands: Sequence[Any]) -> Any
     return pytree.tree_map(lambda x: torch.full(x.shape, 0, dtype=x.dtype), found)
 
 
-def _numbers(func: Any, args: Sequence[Any]) -> set[int]:
+def _numbers(func: Operator, args: Args) -> set[int]:
     """Where a number stands for a tensor, but for the commonest uses, which IREE imports well."""
+    pairs = enumerate(zip(_pytorch.schema_of(func).arguments, args, strict=False))
     found = {
-        position
-        for position, (parameter, x) in enumerate(zip(func._schema.arguments, args, strict=False))
-        if isinstance(parameter.type, torch.TensorType) and not isinstance(x, Tensor)
+        i for i, (parameter, x) in pairs if _is_tensor(parameter) and not isinstance(x, Tensor)
     }
     common = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
     return set() if func in common and found == {1} else found
 
 
-def _with_tensors(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _with_tensors(func: Operator, args: Args, kwargs: Kwargs) -> object:
     if not (numbers := _numbers(func, args)):
         return NotImplemented
     dtype = torch.result_type(

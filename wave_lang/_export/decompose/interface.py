@@ -59,7 +59,7 @@ def take_signature(
     return Signature(inputs, outputs, *stored_trees(call.in_spec, structure), parameters, ranges)
 
 
-def _leaf(item: Any, what: str) -> Leaf:
+def _leaf(item: object, what: str) -> Leaf:
     value = item.meta.get("val") if isinstance(item, Node) else item
     if isinstance(value, torch.Tensor):
         if value.layout != torch.strided:
@@ -78,10 +78,13 @@ def _leaf(item: Any, what: str) -> Leaf:
     return {"value": value}
 
 
-def _size(size: Any, program: ExportedProgram, ranges: dict[str, list[int | None]]) -> Any:
+def _size(
+    size: int | torch.SymInt, program: ExportedProgram, ranges: dict[str, list[int | None]]
+) -> int | list[str | int]:
     """A number, or [symbol, factor, offset]."""
-    expr = sympy.Integer(size) if isinstance(size, int) else size.node.expr
-    if expr.is_Integer:
+    if isinstance(size, int):
+        return int(size)
+    if (expr := size.node.expr).is_Integer:
         return int(expr)
     offset, rest = expr.as_coeff_Add()
     factor, symbol = rest.as_coeff_Mul()

@@ -1,4 +1,8 @@
-"""Rewrites a graph until it holds only basic operators, or ones that are marked as refused."""
+"""Legalisation.
+
+Needs a functional graph whose nodes have fake values. Gives one of primitives and custom operators,
+in which any other node is marked `REFUSED` or `UNKNOWN`, or is one that the user keeps whole.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.node import Argument
 
 from wave_lang import _pytorch
 from wave_lang._export.decompose import primitives
-from wave_lang._export.decompose.expand import expand, is_known, is_settled
+from wave_lang._export.decompose.expand import expand, is_known, is_legal
 from wave_lang._export.decompose.sizes import FROM_PYTHON, SYMBOLIC, Unsupported, constant_of
 from wave_lang._export.decompose.strides import STRIDED, resolve_strides
 from wave_lang._export.decompose.tracer import Region, Tracer, aten
@@ -37,10 +41,10 @@ _KEPT_META = ("stack_trace", "nn_module_stack")
 def fake_mode_of(module: GraphModule) -> _pytorch.FakeTensorMode:
     values = pytree.tree_leaves([node.meta.get("val") for node in module.graph.nodes])
     modes = (x.fake_mode for x in values if isinstance(x, _pytorch.FakeTensor))
-    return next(modes, None) or _pytorch.FakeTensorMode(shape_env=ShapeEnv())
+    return next(modes, None) or _pytorch.FakeTensorMode(shape_env=_pytorch.ShapeEnv())
 
 
-def legalise(root: GraphModule, kept: Collection[Any] = ()) -> None:
+def legalise(root: GraphModule, kept: Collection[object] = ()) -> None:
     """In place. The `kept` operators are left to IREE."""
     for module in [x for x in root.modules() if isinstance(x, GraphModule)]:
         graph, mode, region = module.graph, fake_mode_of(module), Region(module)
@@ -52,11 +56,12 @@ def legalise(root: GraphModule, kept: Collection[Any] = ()) -> None:
         with mode, _pytorch.enable_python_dispatcher(), torch.no_grad():
             for node in list(graph.nodes):
                 node.meta.pop("tensor_meta", None)
-                if node.op == "call_function" and not node._erased and node.target not in kept:
+                is_call = node.op == "call_function" and node.target not in kept
+                if is_call and not _pytorch.is_erased(node):
                     region.meta = {k: node.meta[k] for k in _KEPT_META if k in node.meta}
                     with graph.inserting_before(node):
                         _visit(region, node, mode)
-                if not node._erased:
+                if not _pytorch.is_erased(node):
                     region.sizes.note(node)
         # A check waits for its result, so it comes last, and interrupts nothing.
         for node in graph.find_nodes(op="call_function", target=primitives.require):
@@ -91,13 +96,15 @@ def _visit(region: Region, node: Node, mode: _pytorch.FakeTensorMode) -> None:
         if not is_known(node.target) and node.target.namespace == "aten":
             node.meta[UNKNOWN] = ""
             return
-        if is_settled(node.target, values[0], pytree.tree_leaves((values, value))):
+        if is_legal(node.target, values[0], pytree.tree_leaves((values, value))):
             return
         state, region.added = region.sizes.state(), []
         assert mode.shape_env is not None
         try:
             with mode.shape_env.ignore_fresh_unbacked_symbols():
                 _replace(region, node, _traced(region, node))
+        except _pytorch.MissingName:
+            raise
         except Exception as error:
             aot_logger.debug("%s is refused", node.target, exc_info=True)
             node.meta[REFUSED] = str(error) if isinstance(error, Unsupported) else ""
@@ -126,7 +133,7 @@ def _scalar(region: Region, node: Node, value: Any) -> None:
             node.meta[REFUSED] = str(error)
 
 
-def _substitute(node: Node, new: Any) -> None:
+def _substitute(node: Node, new: Argument) -> None:
     for user in list(node.users):
         user.args, user.kwargs = map_arg(
             (user.args, user.kwargs), lambda x: new if x is node else x
@@ -139,20 +146,21 @@ def name_in_messages(node: Node) -> str:
     return str(node.target).split(".")[1] + (f" in '{layer}'" if layer else "")
 
 
-def _traced(region: Region, node: Node) -> Any:
+def _traced(region: Region, node: Node) -> dict[Node, Tensor]:
+    """The new value of the node or, if it has several results, of each `getitem` of it."""
     tracer = Tracer(region, expand, name_in_messages(node))
     args, kwargs = map_arg((node.args, node.kwargs), tracer.stand_in)
     with tracer.running():
         found = tracer.call(node.target, args, kwargs)
         wanted = node.meta.get("val")
         if isinstance(wanted, Tensor):
-            return _conformed(found, wanted)
-        used = [int(user.args[1]) for user in node.users]  # type: ignore[arg-type]
-        if any(position >= len(found) for position in used):
+            return {node: _conformed(found, wanted)}
+        used = {user: int(user.args[1]) for user in node.users}  # type: ignore[arg-type]
+        if any(position >= len(found) for position in used.values()):
             raise Unsupported("with more than its first result")
-        for refusal in (found[i] for i in used if isinstance(found[i], Unsupported)):
+        for refusal in (found[i] for i in used.values() if isinstance(found[i], Unsupported)):
             raise Unsupported(*refusal.args)
-        return {i: _conformed(found[i], wanted[i]) for i in used}  # type: ignore[index]
+        return {user: _conformed(found[i], wanted[i]) for user, i in used.items()}  # type: ignore[index]
 
 
 def _conformed(found: Tensor, wanted: Tensor) -> Tensor:
@@ -161,19 +169,21 @@ def _conformed(found: Tensor, wanted: Tensor) -> Tensor:
     if 0 in shape and shape_of(found.shape) != shape:
         return torch.zeros(wanted.shape, dtype=wanted.dtype)
     if shape_of(found.shape) != shape:
-        if _long(found.shape) != _long(wanted.shape) and found.ndim != wanted.ndim:
+        if (
+            _non_unit_sizes(found.shape) != _non_unit_sizes(wanted.shape)
+            and found.ndim != wanted.ndim
+        ):
             raise Unsupported
         found = found.reshape(wanted.shape)
     return found.to(wanted.dtype)
 
 
-def _long(sizes: Sequence[Any]) -> list[int | None]:
+def _non_unit_sizes(sizes: Sequence[int]) -> list[int | None]:
     return [size for size in shape_of(sizes) if size != 1]
 
 
-def _replace(region: Region, node: Node, found: Any) -> None:
-    olds = {node: found} if isinstance(found, Tensor) else {x: found[x.args[1]] for x in node.users}
-    news = {old: region.node_of(value) for old, value in olds.items()}
+def _replace(region: Region, node: Node, found: dict[Node, Tensor]) -> None:
+    news = {old: region.node_of(value) for old, value in found.items()}
     for old, new in news.items():
         if new in region.added:
             # Later nodes know a size that depends on data by the old symbol.

@@ -1,22 +1,35 @@
-"""Basic operators of our own. Most exist only in graphs, so they have shapes but no kernels."""
+"""Primitives of our own. Most exist only in graphs, so they have shapes but no kernels."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 from torch.fx.node import has_side_effect
 
+from wave_lang import _pytorch
+
 _LIBRARY = torch.library.Library("wave_lang", "FRAGMENT")
+P = ParamSpec("P")
+R = TypeVar("R")
+ELEMENTWISE = (
+    *("add", "sub", "mul", "div", "neg", "abs", "reciprocal", "pow", "maximum", "minimum"),
+    *("fmod", "remainder", "floor_divide", "floor", "ceil", "trunc", "round", "copysign"),
+    *("sqrt", "rsqrt", "exp", "exp2", "log", "log2", "log10", "erf", "sin", "cos", "tanh", "atan2"),
+    *("eq", "ne", "lt", "le", "gt", "ge"),
+    *(f"bitwise_{name}" for name in ("and", "or", "xor", "left_shift", "right_shift")),
+)
+"""The operators of `aten` that are primitives too, and that `emit` computes element by element."""
 
 
-def _primitive(schema: str) -> Callable[[Callable[..., Any]], Any]:
-    def define(result: Callable[..., Any]) -> Any:
-        _LIBRARY.define(result.__name__ + schema)
-        torch.library.register_fake(f"wave_lang::{result.__name__}", result, lib=_LIBRARY)
-        return getattr(torch.ops.wave_lang, result.__name__).default
+def _primitive(schema: str) -> Callable[[Callable[P, R]], _pytorch.OpOverload[P, R]]:
+    def define(fake: Callable[P, R]) -> _pytorch.OpOverload[P, R]:
+        _LIBRARY.define(fake.__name__ + schema)
+        torch.library.register_fake(f"wave_lang::{fake.__name__}", fake, lib=_LIBRARY)
+        op: _pytorch.OpOverload[P, R] = getattr(torch.ops.wave_lang, fake.__name__).default
+        return op
 
     return define
 
@@ -26,8 +39,8 @@ def iota(size: int) -> Tensor:
     return torch.empty([size], dtype=torch.int64)
 
 
-@_primitive("(Tensor x, int[] dims, str how) -> Tensor")
-def reduce(x: Tensor, dims: Sequence[int], how: str) -> Tensor:
+@_primitive("(Tensor x, int[] dims, str combiner) -> Tensor")
+def reduce(x: Tensor, dims: Sequence[int], combiner: str) -> Tensor:
     """By "add", "mul", "maximum" or "minimum"."""
     return x.new_empty([size for dim, size in enumerate(x.shape) if dim not in dims])
 
@@ -35,24 +48,24 @@ def reduce(x: Tensor, dims: Sequence[int], how: str) -> Tensor:
 @_primitive("(Tensor x, int[] dims) -> Tensor")
 def sum_in_double(x: Tensor, dims: Sequence[int]) -> Tensor:
     """Of real floats, with no widened copy of them."""
-    return reduce(x, dims, "add").double()  # type: ignore[no-any-return]
+    return reduce(x, dims, "add").double()
 
 
-@_primitive("(Tensor x, str how) -> Tensor")
-def scan(x: Tensor, how: str) -> Tensor:
+@_primitive("(Tensor x, str combiner) -> Tensor")
+def scan(x: Tensor, combiner: str) -> Tensor:
     """Along the rows of a matrix, of a dtype with 32 or 64 bits."""
     return x.new_empty(x.shape)
 
 
-@_primitive("(Tensor x, Tensor[] places) -> Tensor")
-def take(x: Tensor, places: Sequence[Tensor]) -> Tensor:
-    """There is an index tensor for each axis. They are broadcast, and are not checked."""
-    return x.new_empty(torch.broadcast_shapes(*(place.shape for place in places)))
+@_primitive("(Tensor x, Tensor[] indices) -> Tensor")
+def take(x: Tensor, indices: Sequence[Tensor]) -> Tensor:
+    """A gather. There is an index tensor for each axis. They are broadcast, and are not checked."""
+    return x.new_empty(torch.broadcast_shapes(*(index.shape for index in indices)))
 
 
-@_primitive("(Tensor x, Tensor places, Tensor values, str how) -> Tensor")
-def put(x: Tensor, places: Tensor, values: Tensor, how: str) -> Tensor:
-    """Of vectors, in order, and not checked. `how` may be "copy", which takes any dtype."""
+@_primitive("(Tensor x, Tensor indices, Tensor values, str combiner) -> Tensor")
+def put(x: Tensor, indices: Tensor, values: Tensor, combiner: str) -> Tensor:
+    """A scatter into a vector, in order and unchecked. The combiner "copy" takes any dtype."""
     return x.new_empty(x.shape)
 
 
@@ -63,7 +76,7 @@ def strided(x: Tensor, sizes: Sequence[int], strides: Sequence[int], offset: int
 
 
 @_primitive("(Tensor x, Tensor y, SymInt[] sizes, SymInt[] strides, SymInt offset) -> Tensor")
-def strided_scatter(x: Tensor, y: Tensor, *_: Any) -> Tensor:
+def strided_scatter(x: Tensor, y: Tensor, *_: object) -> Tensor:
     """Likewise for `as_strided_scatter`."""
     return x.new_empty(x.shape)
 
@@ -72,8 +85,8 @@ def _dense(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-_LIBRARY.impl("strided", lambda x, *how: _dense(x).as_strided(*how), "CPU")
-_LIBRARY.impl("strided_scatter", lambda x, *how: _dense(x).as_strided_scatter(*how), "CPU")
+_LIBRARY.impl("strided", lambda x, *layout: _dense(x).as_strided(*layout), "CPU")
+_LIBRARY.impl("strided_scatter", lambda x, *layout: _dense(x).as_strided_scatter(*layout), "CPU")
 
 
 @_primitive("(Tensor x, Tensor count) -> Tensor")
@@ -111,7 +124,7 @@ def item(x: Tensor) -> Any:
 
 
 @_primitive("(str function, Scalar a, Scalar? b=None, Scalar? c=None) -> Scalar")
-def compute(function: str, *operands: Any) -> Any:
+def compute(function: str, *operands: object) -> object:
     """Arithmetic on sizes. Its nodes are given their values, and are never traced."""
     raise AssertionError(function)
 

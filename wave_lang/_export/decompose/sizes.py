@@ -12,10 +12,13 @@ from typing import Any
 import sympy
 import torch
 from torch.fx import Node
+from torch.fx.node import Argument, Target
 
 from wave_lang._export.decompose import primitives
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+_State = tuple[dict[sympy.Basic, Callable[[], Node]], dict[sympy.Basic, Node]]
 
 _SYMPY = {
     "add": "Add",
@@ -32,10 +35,8 @@ _SYMPY = {
     "round": "RoundToInt",
     "trunc": "TruncToInt TruncToFloat",
     "copy": "ToFloat Identity",
-    **{
-        x: f"OpaqueUnaryFn_{x}"
-        for x in ("sqrt", "log", "log2", "exp", "sin", "cos", "tanh", "atan")
-    },
+    **{x: f"OpaqueUnaryFn_{x}" for x in ("sqrt", "log", "log2", "exp")},
+    **{x: f"OpaqueUnaryFn_{x}" for x in ("sin", "cos", "tanh", "atan")},
     "where": "Where",
     "eq": "Equality",
     "ne": "Unequality",
@@ -48,7 +49,7 @@ _SYMPY = {
     "bitwise_xor": "BitwiseFn_bitwise_xor",
 }
 _FROM_SYMPY = {kind: function for function, kinds in _SYMPY.items() for kind in kinds.split()}
-FROM_PYTHON: dict[Any, str] = {
+FROM_PYTHON: dict[Target, str] = {
     **{
         getattr(operator, name): name
         for name in ["add", "sub", "mul", "neg", "abs", "pow", "eq", "ne", "lt", "le", "gt", "ge"]
@@ -81,7 +82,7 @@ class Unsupported(Exception):
     """An operator cannot be lowered. The message, if there is one, says when."""
 
 
-def constant_of(expr: Any) -> Any:
+def constant_of(expr: sympy.Basic) -> float | None:
     """As a Python number, or None."""
     if expr in (sympy.true, sympy.false):
         return bool(expr)
@@ -90,7 +91,7 @@ def constant_of(expr: Any) -> Any:
     return int(expr) if expr.is_Integer else float(expr)
 
 
-def size_node(before: Node, size: Any, call: Callable[..., Node]) -> Any:
+def size_node(before: Node, size: object, call: Callable[..., Node]) -> Any:
     """A number, or a node that PyTorch can run and that needs as little as it can, or None.
 
     `call` adds a node of a target and its arguments.
@@ -123,10 +124,10 @@ def size_node(before: Node, size: Any, call: Callable[..., Node]) -> Any:
 class Sizes:
     """`add` makes a node of a target, its arguments and a value of the right type."""
 
-    def __init__(self, add: Callable[[Any, tuple[Any, ...], Any], Node]) -> None:
+    def __init__(self, add: Callable[[Target, tuple[Argument, ...], object], Node]) -> None:
         self._add = add
-        self._sources: dict[Any, Callable[[], Any]] = {}
-        self.found: dict[Any, Any] = {}
+        self._sources: dict[sympy.Basic, Callable[[], Node]] = {}
+        self._found: dict[sympy.Basic, Node] = {}
 
     def note(self, node: Node) -> None:
         """Nodes are noted in order, so whatever is found is defined by then."""
@@ -138,7 +139,7 @@ class Sizes:
                 read = functools.partial(self._add, torch.ops.aten.sym_size.int, (node, axis), size)
                 self._note(size.node.expr, read)
 
-    def _note(self, expr: Any, read: Callable[[], Any]) -> None:
+    def _note(self, expr: sympy.Basic, read: Callable[[], Node]) -> None:
         self._sources.setdefault(expr, read)
         if isinstance(expr, sympy.Add | sympy.Mul):
             offset, rest = expr.as_coeff_Add()
@@ -151,27 +152,27 @@ class Sizes:
 
                 self._sources.setdefault(symbol, solve)
 
-    def state(self) -> Any:
-        return dict(self._sources), dict(self.found)
+    def state(self) -> _State:
+        return dict(self._sources), dict(self._found)
 
-    def restore(self, state: Any) -> None:
-        self._sources, self.found = state
+    def restore(self, state: _State) -> None:
+        self._sources, self._found = state
 
-    def has(self, expr: Any) -> bool:
+    def has(self, expr: sympy.Basic) -> bool:
         return all(symbol in self._sources for symbol in expr.free_symbols)
 
-    def _compute(self, function: str, like: Any, *operands: Any) -> Node:
+    def _compute(self, function: str, like: float, *operands: Argument) -> Node:
         return self._add(primitives.compute, (function, *operands), like)
 
-    def of(self, expr: Any) -> Any:
+    def of(self, expr: sympy.Basic) -> Node | float:
         if (number := constant_of(expr)) is not None:
             return number
-        if expr not in self.found:
+        if expr not in self._found:
             read = self._sources.get(expr)
-            self.found[expr] = read() if read else self._build(expr)
-        return self.found[expr]
+            self._found[expr] = read() if read else self._build(expr)
+        return self._found[expr]
 
-    def _build(self, expr: Any) -> Node:
+    def _build(self, expr: sympy.Basic) -> Node:
         kind = type(expr).__name__
         if kind == "Not":
             return self._compute("eq", False, self.of(expr.args[0]), 0)

@@ -1,34 +1,34 @@
-"""Makes `as_strided` independent of layouts, which kernels and IREE choose for themselves."""
+"""Makes `as_strided` independent of layouts, which kernels and IREE choose for themselves.
+
+Needs the nodes' values to have PyTorch's strides. Gives a graph that indexes contiguous tensors,
+except where the tensor has gaps.
+"""
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
-from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_known_true
+from torch.fx.node import Argument
 
 from wave_lang import _pytorch
 from wave_lang._export.decompose import primitives
 from wave_lang._export.decompose.sizes import size_node
+from wave_lang._export.decompose.tracer import Kwargs, aten
 
-aten = torch.ops.aten
 _READS = (aten.as_strided.default, aten.as_strided_copy.default)
 STRIDED = (*_READS, aten.as_strided_scatter.default)
 
 
 def resolve_strides(graph: Graph, keeps_arguments: bool = False) -> None:
-    """Needs the nodes' values to have PyTorch's strides. A use on a tensor with gaps stays.
-
-    With `keeps_arguments`, so does one on an argument, whose memory may go on beyond it.
-    """
+    """With `keeps_arguments`, a use on an argument stays, as its memory may go on beyond it."""
     for node in [x for x in graph.nodes if x.target in STRIDED]:
-        names = (x.name for x in node.target._schema.arguments)
-        given: dict[str, Any] = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+        names = (x.name for x in _pytorch.schema_of(node.target).arguments)
+        given: Kwargs = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
         base = _base_of(given["self"]) if node.target in _READS else given["self"]
         stored = _value(base)
         is_kept = keeps_arguments and base.op == "placeholder"
@@ -42,7 +42,7 @@ def resolve_strides(graph: Graph, keeps_arguments: bool = False) -> None:
             graph.erase_node(node)
 
 
-def _value(x: Any) -> Any:
+def _value(x: object) -> Any:
     return x.meta["val"] if isinstance(x, Node) else x
 
 
@@ -55,12 +55,12 @@ def _base_of(node: Node) -> Node:
     return node
 
 
-def _outermost_first(strides: Sequence[Any]) -> list[int]:
-    return sorted(range(len(strides)), key=lambda axis: -optimization_hint(strides[axis]))
+def _outermost_first(strides: Sequence[int]) -> list[int]:
+    return sorted(range(len(strides)), key=lambda axis: -_pytorch.optimization_hint(strides[axis]))
 
 
-def _resolved(node: Node, base: Node, given: dict[str, Any]) -> Node | None:
-    def call(target: Any, *args: Any) -> Node:
+def _resolved(node: Node, base: Node, given: Kwargs) -> Node | None:
+    def call(target: Callable[..., object], *args: Argument) -> Node:
         new = node.graph.call_function(target, args)
         new.meta = {**node.meta, "val": target(*map_arg(args, _value))}
         return new
@@ -84,7 +84,7 @@ def _resolved(node: Node, base: Node, given: dict[str, Any]) -> Node | None:
             call(primitives.strided_scatter, memory, given["src"], sizes, strides, offset), order
         )
     result: Tensor = _value(node)
-    is_whole = statically_known_true(math.prod(result.shape) == _value(base).numel())
+    is_whole = _pytorch.statically_known_true(math.prod(result.shape) == _value(base).numel())
     if offset == 0 and is_whole and _pytorch.is_non_overlapping_and_dense_or_false(result):
         order = _outermost_first(list(map(_value, strides)))
         return from_order(call(aten.reshape.default, memory, [sizes[i] for i in order]), order)

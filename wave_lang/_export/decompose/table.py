@@ -13,19 +13,21 @@ import torch
 from wave_lang import _pytorch
 from wave_lang.errors import OptionError
 
-_Table = dict[Any, Callable[..., Any]]
-_ACTIVE: ContextVar[tuple[_Table, frozenset[Any]] | None] = ContextVar("table", default=None)
+_Table = dict[Any, Callable[..., object]]
+_ACTIVE: ContextVar[tuple[_Table, frozenset[_pytorch.OpOverload]] | None] = ContextVar(
+    "table", default=None
+)
 """With the operators that were removed."""
 
 
 @functools.cache
 def _default() -> _Table:
-    from wave_lang._export.decompose.rules import RULES
+    from wave_lang._export.decompose.rules import rule_table
 
-    table = torch.export.default_decompositions().materialize()
+    table, ours = torch.export.default_decompositions().materialize(), rule_table()
     # The rewrites look for what these two come to.
     early = (torch.ops.aten.transpose.int, torch.ops.aten._unsafe_view.default)
-    return {op: function for op, function in table.items() if op not in RULES or op in early}
+    return {op: function for op, function in table.items() if op not in ours or op in early}
 
 
 def current_aot_decompositions() -> _Table:
@@ -33,12 +35,14 @@ def current_aot_decompositions() -> _Table:
     return dict((_ACTIVE.get() or (_default(),))[0])
 
 
-def _table_and_kept(table: Mapping[Any, Any] | None) -> tuple[_Table, frozenset[Any]]:
+def _table_and_kept(
+    table: Mapping[Any, Callable[..., object]] | None,
+) -> tuple[_Table, frozenset[_pytorch.OpOverload]]:
     kept = (_ACTIVE.get() or ({}, frozenset()))[1]
     return current_aot_decompositions() if table is None else dict(table), kept
 
 
-def _overloads(operators: Iterable[Any]) -> Iterator[Any]:
+def _overloads(operators: Iterable[object]) -> Iterator[_pytorch.OpOverload]:
     for operator in operators:
         if isinstance(operator, _pytorch.OpOverloadPacket):
             yield from operator.op_overloads()
@@ -52,8 +56,8 @@ def _overloads(operators: Iterable[Any]) -> Iterator[Any]:
 def extend_aot_decompositions(
     *,
     from_current: bool = True,
-    add_ops: Iterable[Any] | None = None,
-    remove_ops: Iterable[Any] | None = None,
+    add_ops: Iterable[object] | None = None,
+    remove_ops: Iterable[object] | None = None,
 ) -> Iterator[_Table]:
     """An operator that is removed stays whole in the module, for IREE to lower."""
     table, kept = _table_and_kept(None) if from_current else ({}, frozenset())

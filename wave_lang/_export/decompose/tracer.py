@@ -1,4 +1,4 @@
-"""Runs a rule on fake tensors, and records the basic operators that it comes down to.
+"""Runs a rule on fake tensors, and records the primitives that it comes down to.
 
 Every tensor here is dense and has memory of its own, as in MLIR, so strides never matter.
 """
@@ -6,14 +6,15 @@ Every tensor here is dense and has memory of its own, as in MLIR, so strides nev
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx.node import Argument, Target
 
 from wave_lang import _pytorch
 from wave_lang._export.decompose import primitives
@@ -21,13 +22,17 @@ from wave_lang._export.decompose.sizes import SYMBOLIC, Sizes, Unsupported
 from wave_lang._pytorch import pytree
 
 aten = torch.ops.aten
-Expansion = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
+Operator: TypeAlias = "_pytorch.OpOverload"
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
+"""The types of an operator's arguments are known only to its schema."""
+Expansion = Callable[[Operator, Args, Kwargs], object]
 _CURRENT: ContextVar[Tracer] = ContextVar("tracer")
-_DEEPEST = 40
-_SAME = (aten.detach.default, aten.lift_fresh.default, aten.lift_fresh_copy.default)
+_MAX_DEPTH = 40
+_IDENTITIES = (aten.detach.default, aten.lift_fresh.default, aten.lift_fresh_copy.default)
 
 
-def attach(module: GraphModule, stem: str, value: Any) -> str:
+def attach(module: GraphModule, stem: str, value: object) -> str:
     name = next(f"{stem}_{n}" for n in range(10**9) if not hasattr(module, f"{stem}_{n}"))
     setattr(module, name, value)
     return name
@@ -39,26 +44,28 @@ class Region:
     def __init__(self, module: GraphModule, parent: Region | None = None) -> None:
         self.module, self.graph, self.parent = module, module.graph, parent
         self.sizes = Sizes(self.add)
-        self.meta: dict[str, Any] = dict(parent.meta) if parent else {}
+        self.meta: dict[str, object] = dict(parent.meta) if parent else {}
         self.added: list[Node] = []
         self.captured: dict[Node, Node] = {}
         self._nodes: dict[int, tuple[Tensor, Node]] = {}
 
-    def add(self, target: Any, args: tuple[Any, ...], value: Any, **kwargs: Any) -> Node:
+    def add(
+        self, target: Target, args: tuple[Argument, ...], value: object, **kwargs: Argument
+    ) -> Node:
         kind = "get_attr" if isinstance(target, str) else "call_function"
         node = self.graph.create_node(kind, target, args, kwargs)
         node.meta = {**self.meta, "val": value}
         self.added.append(node)
         return node
 
-    def parameter(self, value: Any) -> Node:
+    def parameter(self, value: object) -> Node:
         known = self.graph.find_nodes(op="placeholder")
         with self.graph.inserting_after(known[-1]) if known else self.graph.inserting_before():
             node = self.graph.placeholder(f"p{len(known)}")
         node.meta["val"] = value
         return node
 
-    def bind(self, value: Any, node: Node) -> None:
+    def bind(self, value: object, node: Node) -> None:
         if isinstance(value, Tensor):
             self._nodes[id(value)] = value, node
         if isinstance(value, list | tuple):
@@ -68,7 +75,7 @@ class Region:
         else:
             self.sizes.note(node)
 
-    def node_of(self, value: Any) -> Any:
+    def node_of(self, value: object) -> Any:
         if isinstance(value, Tensor) and id(value) in self._nodes:
             return self._nodes[id(value)][1]
         if not isinstance(value, (Tensor, *SYMBOLIC)):
@@ -83,21 +90,20 @@ class Region:
         return self.captured[outer] if isinstance(outer, Node) else outer
 
 
-class Tracer(_pytorch.TorchDispatchMode):
-    """`expand` gives an operator's results by calling others, or NotImplemented for a basic one."""
+class Tracer:
+    """`expand` gives an operator's results by calling others, or NotImplemented for a primitive."""
 
     def __init__(self, region: Region, expand: Expansion, subject: str = "") -> None:
-        super().__init__()
         self.region, self._expand, self.subject = region, expand, subject
         """`subject` names the model's operator, for messages."""
-        self._stack: list[Any] = []
+        self._mode, self._depth = _pytorch.dispatch_mode(self._dispatch), 0
         self._aliased: dict[int, Tensor] = {}
 
     @contextmanager
     def running(self) -> Iterator[None]:
         token = _CURRENT.set(self)
         try:
-            with _pytorch.AutoDispatchBelowADInplaceOrView(), self:
+            with _pytorch.AutoDispatchBelowADInplaceOrView(), self._mode:
                 yield
         finally:
             _CURRENT.reset(token)
@@ -109,23 +115,22 @@ class Tracer(_pytorch.TorchDispatchMode):
             self.region.bind(value := _fresh(value), node)
         return value
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def _dispatch(self, func: Operator, args: Args, kwargs: Kwargs) -> object:
         if func.namespace == "prim" or func.__name__.startswith(("sym_", "is_contiguous")):
             return func(*args, **kwargs)
-        if func in _SAME:
+        if func in _IDENTITIES:
             x = args[0]
             return self._renamed(x) if isinstance(x, _pytorch.FakeTensor) else self._constant(x)
-        if func._schema.is_mutable and func._schema.name.endswith("_"):
+        if (schema := _pytorch.schema_of(func)).is_mutable and schema.name.endswith("_"):
             return self._in_place(func, args, kwargs)
-        if len(self._stack) > _DEEPEST:
+        if self._depth > _MAX_DEPTH:
             raise Unsupported
-        self._stack.append(func)
+        self._depth += 1
         try:
-            with self:
+            with self._mode:
                 result = self._expand(func, args, kwargs)
         finally:
-            self._stack.pop()
+            self._depth -= 1
         if result is NotImplemented:
             result = self._record(func, args, kwargs)
         given = {id(x) for x in pytree.tree_leaves((args, kwargs))}
@@ -136,10 +141,10 @@ class Tracer(_pytorch.TorchDispatchMode):
             self._aliased.update({id(x): x for x in pytree.tree_leaves((args[0], result))})
         return result
 
-    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def call(self, func: Target, args: Args, kwargs: Kwargs) -> Any:
         """Not through the dispatcher, so a rule may leave results out, or give an `Unsupported`."""
         with untraced():
-            return self.__torch_dispatch__(func, (), args, kwargs)
+            return self._mode.__torch_dispatch__(func, (), args, kwargs)
 
     def _renamed(self, x: Tensor) -> Tensor:
         self.region.bind(other := _fresh(x), self.region.node_of(x))
@@ -150,19 +155,19 @@ class Tracer(_pytorch.TorchDispatchMode):
         self.region.bind(value := _fresh(data), self.region.add(name, (), value))
         return value
 
-    def _in_place(self, func: Any, args: Any, kwargs: Any) -> Tensor:
+    def _in_place(self, func: Operator, args: Args, kwargs: Kwargs) -> Tensor:
         target: Tensor = args[0]
         pure = getattr(aten, func.overloadpacket.__name__.removesuffix("_"), None)
         if pure is None or id(target) in self._aliased:
             raise Unsupported
-        with self:
+        with self._mode:
             result = pure(*args, **kwargs).to(target.dtype)
         if result.ndim != target.ndim:
             raise Unsupported
         self.region.bind(target, self.region.node_of(result))
         return target
 
-    def _record(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _record(self, func: Operator, args: Args, kwargs: Kwargs) -> object:
         value = pytree.tree_map_only(Tensor, _fresh, func(*args, **kwargs))
         args, kwargs = pytree.tree_map(self.region.node_of, (args, kwargs))
         self.region.bind(value, self.region.add(func, tuple(args), value, **kwargs))
@@ -177,7 +182,7 @@ def current() -> Tracer:
     return _CURRENT.get()
 
 
-def producer_of(x: Tensor) -> tuple[Any, Sequence[Any]]:
+def producer_of(x: Tensor) -> tuple[Target, Args]:
     """The operator that made a tensor, and its arguments."""
     tracer = current()
     node = tracer.region.node_of(x)
@@ -197,9 +202,11 @@ def require(condition: Tensor, problem: str) -> None:
     primitives.require(condition.all(), problem.format(current().subject))
 
 
-def repeat(step: Callable[..., Sequence[Tensor]], going: Tensor, *first: Tensor) -> list[Tensor]:
-    """While `going`, a bool. `step` takes the other values, and gives it and them anew."""
-    tracer, carried = current(), (going, *first)
+def while_loop(
+    step: Callable[..., Sequence[Tensor]], condition: Tensor, *first: Tensor
+) -> list[Tensor]:
+    """`step` takes the loop-carried values, and gives the next `condition` and then theirs."""
+    tracer, carried = current(), (condition, *first)
     outer = tracer.region
     body, test = (Region(GraphModule(torch.nn.Module(), Graph()), outer) for _ in range(2))
     with untraced():
@@ -213,8 +220,8 @@ def repeat(step: Callable[..., Sequence[Tensor]], going: Tensor, *first: Tensor)
     finally:
         tracer.region = outer
     body.graph.eliminate_dead_code()
-    places = [test.parameter(x.meta["val"]) for x in body.graph.find_nodes(op="placeholder")]
-    test.graph.output(places[:1])
+    parameters = [test.parameter(x.meta["val"]) for x in body.graph.find_nodes(op="placeholder")]
+    test.graph.output(parameters[:1])
     functions = (outer.add(attach(outer.module, "_loop", x.module), (), None) for x in (test, body))
     operands = tuple(map(outer.node_of, carried)), tuple(body.captured)
     loop = outer.add(torch.ops.higher_order.while_loop, (*functions, *operands), tuple(results))
@@ -222,7 +229,7 @@ def repeat(step: Callable[..., Sequence[Tensor]], going: Tensor, *first: Tensor)
     return results[1:]
 
 
-def steps(count: Any, step: Callable[..., Sequence[Tensor]], *first: Tensor) -> list[Tensor]:
+def for_loop(count: int, step: Callable[..., Sequence[Tensor]], *first: Tensor) -> list[Tensor]:
     """`step(i, *values)` for each `i` below `count`. `i` is a tensor."""
     if isinstance(count, int) and count == 0:
         return list(first)
@@ -231,4 +238,4 @@ def steps(count: Any, step: Callable[..., Sequence[Tensor]], *first: Tensor) -> 
         return [i + 1 < count, i + 1, *step(i, *values)]
 
     zero = torch.zeros([], dtype=torch.int64)
-    return repeat(counted, zero < count, zero, *first)[1:]
+    return while_loop(counted, zero < count, zero, *first)[1:]

@@ -6,7 +6,6 @@ import itertools
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from iree.compiler import ir
 
@@ -16,8 +15,12 @@ __all__ = ["ir"]
 
 
 def create(
-    name: str, operands: Sequence[Any] = (), results: Sequence[Any] = (), /, **attributes: Any
-) -> Any:
+    name: str,
+    operands: Sequence[ir.Value] = (),
+    results: Sequence[ir.Type | str] = (),
+    /,
+    **attributes: ir.Attribute | str,
+) -> ir.Operation:
     """Types and attributes may be given as text."""
     types = [ir.Type.parse(x) if isinstance(x, str) else x for x in results]
     parsed = {k: ir.Attribute.parse(v) if isinstance(v, str) else v for k, v in attributes.items()}
@@ -28,41 +31,41 @@ def quoted(text: str) -> str:
     return str(ir.StringAttr.get(text))
 
 
-def segments(*groups: Sequence[Any]) -> dict[str, Any]:
+def segments(*groups: Sequence[ir.Value]) -> dict[str, ir.Attribute]:
     return {"operandSegmentSizes": ir.DenseI32ArrayAttr.get(list(map(len, groups)))}
 
 
-def index(number: int) -> Any:
+def index(number: int) -> ir.Value:
     return create("arith.constant", [], ["index"], value=f"{number} : index").result
 
 
-def size_of(tensor: Any, axis: int) -> Any:
+def size_of(tensor: ir.Value, axis: int) -> ir.Value:
     return create("tensor.dim", [tensor, index(axis)], ["index"]).result
 
 
-def dynamic_sizes(tensor: Any) -> list[Any]:
+def dynamic_sizes(tensor: ir.Value) -> list[ir.Value]:
     kind = tensor.type
     return [size_of(tensor, axis) for axis in range(kind.rank) if kind.is_dynamic_dim(axis)]
 
 
-def cast(tensor: Any, kind: Any) -> Any:
+def cast(tensor: ir.Value, kind: ir.Type | str) -> ir.Value:
     kind = ir.Type.parse(kind) if isinstance(kind, str) else kind
     return tensor if tensor.type == kind else create("tensor.cast", [tensor], [kind]).result
 
 
-def barrier(value: Any) -> Any:
+def barrier(value: ir.Value) -> ir.Value:
     """IREE knows nothing of its result but the shape, and the host waits for its operand."""
     sizes = dynamic_sizes(value) if isinstance(value.type, ir.RankedTensorType) else []
     found = create("util.optimization_barrier", [value], [value.type]).result
     return create("flow.tensor.tie_shape", [found, *sizes], [value.type]).result if sizes else found
 
 
-def trace_tensors(key: str, tensors: Sequence[Any]) -> None:
+def trace_tensors(key: str, tensors: Sequence[ir.Value]) -> None:
     sizes = [size for tensor in tensors for size in dynamic_sizes(tensor)]
     create("flow.tensor.trace", [*tensors, *sizes], key=quoted(key), **segments(tensors, sizes))
 
 
-def call(function: Any, operands: Sequence[Any]) -> list[Any]:
+def call(function: ir.Operation, operands: Sequence[ir.Value]) -> list[ir.Value]:
     """Of a `func.func` or a `util.func`."""
     function = function.operation
     name, kind = function.attributes["sym_name"].value, function.attributes["function_type"].value
@@ -70,7 +73,9 @@ def call(function: Any, operands: Sequence[Any]) -> list[Any]:
     return list(create(f"{dialect}.call", operands, kind.results, callee=callee).results)
 
 
-def new_function(name: str, inputs: Sequence[Any], is_public: bool) -> tuple[Any, Any]:
+def new_function(
+    name: str, inputs: Sequence[ir.Type | str], is_public: bool
+) -> tuple[ir.Operation, ir.Block]:
     """A function and its block, which `finish` gives results."""
     types = [ir.Type.parse(x) if isinstance(x, str) else x for x in inputs]
     attributes = {
@@ -83,7 +88,7 @@ def new_function(name: str, inputs: Sequence[Any], is_public: bool) -> tuple[Any
     return function, ir.Block.create_at_start(function.regions[0], types)
 
 
-def finish(function: Any, results: Sequence[Any]) -> None:
+def finish(function: ir.Operation, results: Sequence[ir.Value]) -> None:
     block = function.regions[0].blocks[0]
     with ir.InsertionPoint(block):
         create("func.return", results)
@@ -97,23 +102,23 @@ def promise(device: object, queues: Sequence[object] | None = None) -> str:
 
 
 @contextmanager
-def inside(place: Any) -> Iterator[None]:
+def inside(place: ir.Block | ir.Operation) -> Iterator[None]:
     """At the end of a block, or before an operation."""
     owner = place.owner if isinstance(place, ir.Block) else place
     with owner.context, owner.location, ir.InsertionPoint(place):
         yield
 
 
-def attribute(op: Any, name: str) -> Any:
+def attribute(op: ir.Operation, name: str) -> ir.Attribute | None:
     """None if it is absent."""
     return op.attributes[name] if name in op.attributes else None  # noqa: SIM401
 
 
-def body_of(op: Any) -> Any:
+def body_of(op: ir.Operation) -> ir.Block:
     return op.operation.regions[0].blocks[0]
 
 
-def nested(op: Any) -> Iterator[Any]:
+def nested(op: ir.Operation) -> Iterator[ir.Operation]:
     """Kernels are not entered."""
     for region in op.regions:
         for block in region.blocks:
@@ -123,13 +128,17 @@ def nested(op: Any) -> Iterator[Any]:
                     yield from nested(inner)
 
 
-def defined_by(value: Any, name: str) -> Any:
-    """The operation of that name whose result the value is, or None."""
-    is_result = isinstance(value, ir.OpResult) and value.owner.operation.name == name
-    return value.owner.operation if is_result else None
+def defining_op(value: ir.Value) -> ir.Operation | None:
+    return value.owner.operation if isinstance(value, ir.OpResult) else None
 
 
-def symbol_names(module: Any) -> set[str]:
+def defined_by(value: ir.Value, name: str) -> ir.Operation | None:
+    """The operation of that name whose result the value is."""
+    op = defining_op(value)
+    return op if op is not None and op.name == name else None
+
+
+def symbol_names(module: ir.Operation) -> set[str]:
     named = (op.attributes for op in body_of(module).operations)
     return {x["sym_name"].value for x in named if "sym_name" in x}
 
@@ -139,7 +148,7 @@ def free_name(taken: set[str], stem: str) -> str:
     return next(name for name in names if name not in taken)
 
 
-def parse(text: str | bytes, context: Any, what: str) -> Any:
+def parse(text: str | bytes, context: ir.Context, what: str) -> ir.Operation:
     """A module. The error shows the text, as its author may never have seen it whole."""
     try:
         return ir.Module.parse(text, context).operation

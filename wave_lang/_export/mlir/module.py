@@ -8,13 +8,14 @@ import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from wave_lang._export.mlir.building import (
     attribute,
     body_of,
     call,
     create,
+    defining_op,
     inside,
     ir,
     nested,
@@ -24,6 +25,9 @@ from wave_lang._export.mlir.weights import Weights
 from wave_lang._export.types import TorchType
 from wave_lang._location import Location, users_line
 from wave_lang.errors import CompileError
+
+if TYPE_CHECKING:
+    from iree.compiler.api import Output, Session
 
 MARK = "wave_lang.kernel"
 """On a function, the library operator whose work it does."""
@@ -60,10 +64,10 @@ class Use:
     """Each is an `Operand`, a Python constant, or a tuple of those."""
     operand_types: tuple[TorchType, ...]
     result_types: tuple[TorchType, ...]
-    op: Any
+    op: ir.Operation
 
     @property
-    def operands(self) -> list[Any]:
+    def operands(self) -> list[ir.Value]:
         return _read(self.op)[1]
 
     @property
@@ -72,38 +76,37 @@ class Use:
         return users_line([Location(file, int(line)) for file, line in frames])
 
 
-def _argument(value: Any, operands: list[Any]) -> Any:
-    owner = value.owner.operation if isinstance(value, ir.OpResult) else None
+def _argument(value: ir.Value, operands: list[ir.Value]) -> object:
+    owner = defining_op(value)
     name = owner.name if owner else ""
     if owner and name == "torch.prim.ListConstruct":
         return tuple(_argument(item, operands) for item in owner.operands)
     if name == "torch.constant.none":
         return None
-    constant = (
-        owner.attributes["value"].value if owner and name.startswith("torch.constant.") else None
-    )
+    is_constant = name.startswith("torch.constant.")
+    constant = owner.attributes["value"].value if owner and is_constant else None
     if not isinstance(constant, str):
         operands.append(value)
     return Operand(len(operands) - 1) if constant is None else constant
 
 
-def _read(op: Any) -> tuple[tuple[Any, ...], list[Any]]:
+def _read(op: ir.Operation) -> tuple[tuple[object, ...], list[ir.Value]]:
     """The arguments and the operands. The latter dangle once their producers are replaced."""
-    operands: list[Any] = []
+    operands: list[ir.Value] = []
     return tuple(_argument(value, operands) for value in op.operands), operands
 
 
-def _types(values: Sequence[Any]) -> tuple[TorchType, ...]:
-    return tuple(TorchType(str(value.type)) for value in values)
+def _types(values: Sequence[ir.Value]) -> tuple[TorchType, ...]:
+    return tuple(map(TorchType.of, values))
 
 
 class Module:
-    def __init__(self, operation: Any, weights: Weights | None = None) -> None:
+    def __init__(self, operation: ir.Operation, weights: Weights | None = None) -> None:
         self.operation, self.weights = operation.operation, weights or Weights()
         self._numbers = itertools.count()
 
     @staticmethod
-    def new(name: str, context: Any = None) -> Module:
+    def new(name: str, context: ir.Context | None = None) -> Module:
         if context is None:
             context = ir.Context()
             # Its threads would come from a pool of the process, which a forked child lacks.
@@ -115,11 +118,11 @@ class Module:
     def clone(self) -> Module:
         return Module(self.operation.clone(ip=False), self.weights)
 
-    def members(self, *names: str) -> list[Any]:
+    def members(self, *names: str) -> list[ir.Operation]:
         found = (op.operation for op in body_of(self.operation).operations)
         return [op for op in found if op.name in names]
 
-    def symbols(self, *names: str) -> dict[str, Any]:
+    def symbols(self, *names: str) -> dict[str, ir.Operation]:
         return {op.attributes["sym_name"].value: op for op in self.members(*names)}
 
     def unused_names(self, stem: str) -> Iterator[str]:
@@ -130,7 +133,7 @@ class Module:
         functions = self.symbols("func.func").items()
         return {name: x.attributes[MARK].value for name, x in functions if MARK in x.attributes}
 
-    def uses(self, wanted: Callable[[str], Any]) -> list[Use]:
+    def uses(self, wanted: Callable[[str], object]) -> list[Use]:
         """The uses of the operators that are `wanted`, by name. A marked function's call is one."""
         marked = self._marked()
         found = []
@@ -151,7 +154,7 @@ class Module:
         for op in list(parsed.body.operations):
             body_of(self.operation).append(op)
 
-    def redirect(self, use: Use, function: str, operands: Sequence[Any] | None = None) -> None:
+    def redirect(self, use: Use, function: str, operands: Sequence[ir.Value] | None = None) -> None:
         """Call `function` instead."""
         with inside(use.op):
             types, callee = [x.type for x in use.op.results], ir.FlatSymbolRefAttr.get(function)
@@ -161,7 +164,7 @@ class Module:
                     new.attributes[name] = kept
             replace(use.op, new.results)
 
-    def call_at_load(self, functions: Sequence[Any]) -> None:
+    def call_at_load(self, functions: Sequence[ir.Operation]) -> None:
         """By way of a `util.func` each, since IREE leaves PyTorch's types in an initializer."""
         calls = []
         for function, name in zip(functions, self.unused_names("at_load"), strict=False):
@@ -177,7 +180,7 @@ class Module:
                 create("util.call", [], [], callee=callee)
 
     def remove_unused(self) -> None:
-        """Drops the constants and the plain bodies that nothing refers to any more."""
+        """Drops the constants and the reference implementations that nothing refers to any more."""
         pure = ("torch.vtensor.literal", "torch.constant.", "torch.prim.ListConstruct")
         marked, called = self._marked(), set()
         for op in reversed(list(nested(self.operation))):
@@ -190,15 +193,11 @@ class Module:
             if name in marked and name not in called:
                 function.erase()
 
-    def reflections(self, key: str) -> list[tuple[Any, str]]:
+    def reflections(self, key: str) -> list[tuple[ir.Operation, str]]:
         """Each function that has the reflection attribute, and its value."""
         functions = self.members("func.func", "util.func")
-        found = (
-            (x, x.attributes["iree.reflection"])
-            for x in functions
-            if "iree.reflection" in x.attributes
-        )
-        return [(function, entries[key].value) for function, entries in found if key in entries]
+        found = ((x, attribute(x, "iree.reflection")) for x in functions)
+        return [(x, own[key].value) for x, own in found if own is not None and key in own]
 
     def set_attribute(self, name: str, text: str) -> None:
         self.operation.attributes[name] = ir.Attribute.parse(text, self.operation.context)
@@ -232,30 +231,30 @@ class Module:
             self.operation.print(file=file, binary=True)
 
 
-def replace(op: Any, results: Sequence[Any]) -> None:
+def replace(op: ir.Operation, results: Sequence[ir.Value]) -> None:
     for old, new in zip(op.results, results, strict=True):
         old.replace_all_uses_with(new)
     op.erase()
 
 
-def mark_overwrites(op: Any, positions: Sequence[int]) -> None:
+def mark_overwrites(op: ir.Operation, positions: Sequence[int]) -> None:
     op.attributes[OVERWRITES] = ir.DenseI32ArrayAttr.get(list(positions), op.context)
 
 
-def reflect(function: Any, key: str, text: str) -> None:
+def reflect(function: ir.Operation, key: str, text: str) -> None:
     own = function.attributes
     entries = {x.name: x.attr for x in own["iree.reflection"]} if "iree.reflection" in own else {}
     with function.context:
         own["iree.reflection"] = ir.DictAttr.get(entries | {key: ir.StringAttr.get(text)})
 
 
-def new_session() -> Any:
+def new_session() -> Session:
     from iree.compiler.api import Session
 
     return Session()
 
 
-def memory_output(data: bytes) -> Any:
+def memory_output(data: bytes) -> Output:
     """IREE's `Output`, holding the data."""
     from iree.compiler.api import Output
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,11 +29,11 @@ class Global:
     type: str
     is_mutable: bool
 
-    def load(self) -> Any:
+    def load(self) -> ir.Value:
         named = {"global": ir.FlatSymbolRefAttr.get(self.symbol)}
         return create("util.global.load", [], [self.type], **named).result
 
-    def store(self, value: Any) -> None:
+    def store(self, value: ir.Value) -> None:
         create("util.global.store", [value], **{"global": ir.FlatSymbolRefAttr.get(self.symbol)})
 
 
@@ -42,14 +41,14 @@ class Weights:
     """Holds each tensor that it has seen, so that its address stays its own."""
 
     def __init__(self) -> None:
-        self.data: dict[Any, Tensor] = {}
+        self.data: dict[ir.Attribute, Tensor] = {}
         """By the attribute that holds it."""
         self.derived: dict[Hashable, Tensor] = {}
         """What compiles have made of the data, by how."""
         self.globals: dict[Hashable, tuple[Tensor, Global]] = {}
         self.zeroed: set[Hashable] = set()
         """The tensors whose globals start as zeros, and so have no data."""
-        self._attributes: dict[tuple[Hashable, object], tuple[Tensor, Any]] = {}
+        self._attributes: dict[tuple[Hashable, object], tuple[Tensor, ir.Attribute]] = {}
 
     def is_frozen(self, tensor: Tensor) -> bool:
         return (identity_of(tensor), None) in self._attributes
@@ -59,7 +58,7 @@ class Weights:
         tensor: Tensor,
         prepare: Callable[[Tensor], Tensor] = _copied,
         is_signed: bool = True,
-    ) -> Any:
+    ) -> ir.Attribute:
         """Holds `prepare(tensor)`, which must have the same elements."""
         key = identity_of(tensor), None if is_signed or tensor.is_floating_point() else "signless"
         if key not in self._attributes:
@@ -69,11 +68,8 @@ class Weights:
             # IREE puts a small constant into its kernel, and cannot widen a resource there.
             is_narrow = data.itemsize < 4 and data.nbytes <= 1024
             if data.numel() <= 1 or data.dtype == torch.bool or is_narrow:
-                listed = (
-                    str(data.tolist()).lower()
-                    if data.dtype == torch.bool
-                    else f'"0x{raw.tobytes().hex()}"'
-                )
+                is_bool = data.dtype == torch.bool
+                listed = str(data.tolist()).lower() if is_bool else f'"0x{raw.tobytes().hex()}"'
                 found = ir.Attribute.parse(f"dense<{listed if data.numel() else ''}> : {kind}")
             else:
                 name = f"torch_tensor_{'_'.join(map(str, data.shape))}_{data.dtype}"
@@ -90,14 +86,12 @@ class Weights:
             return torch.zeros_like(tensor.detach())
         known = self._attributes.get((key, None)) or self._attributes.get((key, "signless"))
         data = self.data[known[1]] if known else tensor.detach()
-        return (
-            data
-            if data.stride() == tensor.stride()
-            else torch.empty_like(tensor.detach()).copy_(data)
-        )
+        if data.stride() == tensor.stride():
+            return data
+        return torch.empty_like(tensor.detach()).copy_(data)
 
-    def literal(self, tensor: Tensor, *how: Any) -> Any:
-        attribute = self.attribute(tensor, *how)
+    def literal(self, tensor: Tensor, prepare: Callable[[Tensor], Tensor] = _copied) -> ir.Value:
+        attribute = self.attribute(tensor, prepare)
         kind = TorchType.tensor(self.data[attribute].shape, tensor.dtype).text
         return create("torch.vtensor.literal", [], [kind], value=attribute).result
 
@@ -110,13 +104,13 @@ def external(scope: str, key: str, kind: str) -> str:
 
 
 def add_global(
-    module: Any,
+    module: ir.Operation,
     name: str,
     kind: str,
-    value: Any,
+    value: ir.Attribute | str | None,
     is_mutable: bool,
     aliases: Sequence[str] = (),
-    **more: Any,
+    **more: ir.Attribute | str,
 ) -> Global:
     """After the other globals, and before all functions. `value` is an attribute or its text."""
     symbol = free_name(symbol_names(module), name)

@@ -1,9 +1,12 @@
-"""Brings a function's accesses to state into one block, with one load and one store of each."""
+"""Inlining, and store-to-load forwarding of state.
+
+Needs a public function, whose private callees may access globals. Gives it with those accesses in
+its first block, and at most one load and one store of each global that nothing else touches.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
 
 from wave_lang._export.mlir.building import body_of, ir, nested
 from wave_lang._export.mlir.module import MARK, Module, replace
@@ -11,16 +14,16 @@ from wave_lang._export.mlir.module import MARK, Module, replace
 LOAD, STORE = "util.global.load", "util.global.store"
 
 
-def global_of(op: Any) -> str | None:
+def global_of(op: ir.Operation) -> str | None:
     return op.attributes["global"].value if op.name in (LOAD, STORE) else None
 
 
-def operations(function: Any) -> list[Any]:
+def operations(function: ir.Operation) -> list[ir.Operation]:
     """Those of its first block."""
     return [op.operation for op in body_of(function).operations]
 
 
-def reachable(module: Module, function: Any) -> Iterator[Any]:
+def reachable(module: Module, function: ir.Operation) -> Iterator[ir.Operation]:
     """The operations of the function, and of all that it calls."""
     callees = module.symbols("func.func", "util.func")
     pending = [function]
@@ -31,7 +34,9 @@ def reachable(module: Module, function: Any) -> Iterator[Any]:
                 pending.append(callees.pop(op.attributes["callee"].value))
 
 
-def inline_calls(module: Module, function: Any, matters: Callable[[Any], bool]) -> None:
+def inline_calls(
+    module: Module, function: ir.Operation, matters: Callable[[ir.Operation], bool]
+) -> None:
     """Inlines the private functions that have an operation that `matters`."""
     functions = module.symbols("func.func")
     wanted: dict[str, bool] = {}
@@ -47,7 +52,7 @@ def inline_calls(module: Module, function: Any, matters: Callable[[Any], bool]) 
             _inline(op, callee)
 
 
-def _inline(call: Any, callee: Any) -> None:
+def _inline(call: ir.Operation, callee: ir.Operation) -> None:
     values = dict(zip(body_of(callee).arguments, call.operands, strict=True))
     *work, ending = operations(callee)
     for op in work:
@@ -59,13 +64,13 @@ def _inline(call: Any, callee: Any) -> None:
     replace(call, [values[x] for x in ending.operands])
 
 
-def forward_state(module: Module, function: Any, state: Collection[str]) -> set[str]:
+def forward_state(module: Module, function: ir.Operation, state: Collection[str]) -> set[str]:
     """Gives the globals that now have at most a load and then a store, and no other access."""
     own = operations(function)
     first_block = set(own)
     local = set(state) - {global_of(x) for x in reachable(module, function) if x not in first_block}
-    values: dict[str, Any] = {}
-    stores: dict[str, Any] = {}
+    values: dict[str, ir.Value] = {}
+    stores: dict[str, ir.Operation] = {}
     for op in own:
         if (name := global_of(op)) not in local or name is None:
             continue

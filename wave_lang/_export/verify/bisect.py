@@ -1,4 +1,4 @@
-"""Finds the first layer that a compiled model gets wrong, by compiling ever shorter beginnings."""
+"""Finds the first layer that a compiled model gets wrong, by compiling prefixes of its graph."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def _is_tensor(node: Node) -> bool:
     return node.op == "call_function" and isinstance(node.meta.get("val"), Tensor)
 
 
-class _Beginning(torch.nn.Module):
+class _Prefix(torch.nn.Module):
     """The graph up to `last`. It returns what the rest would need."""
 
     def __init__(self, entry: Captured, last: Node, weight: Callable[[Tensor], Tensor]) -> None:
@@ -33,22 +33,24 @@ class _Beginning(torch.nn.Module):
             copies[node] = graph.node_copy(node, copies.__getitem__)
         live = (x for x in copies if _is_tensor(x) and any(user > last for user in x.users))
         graph.output([copies[x] for x in dict.fromkeys([*live, last])])
-        self.body, self.places = GraphModule(entry.graph, graph), entry.arguments
+        self.body, self.arguments = GraphModule(entry.graph, graph), entry.arguments
         self.count = len(entry.inputs)
         for position, x in enumerate(entry.inputs):
             if position not in entry.arguments:
                 self.register_buffer(f"weight{position}", weight(x))
 
-    def forward(self, *args: Any) -> Any:
-        given = dict(zip(self.places, args, strict=True))
-        places = range(self.count)
-        return self.body(*(given[i] if i in given else getattr(self, f"weight{i}") for i in places))
+    def forward(self, *args: object) -> object:
+        given = dict(zip(self.arguments, args, strict=True))
+        positions = range(self.count)
+        return self.body(
+            *(given[i] if i in given else getattr(self, f"weight{i}") for i in positions)
+        )
 
 
 def first_difference(
     found: Disagreement,
     weight: Callable[[Tensor], Tensor],
-    differs: Callable[[torch.nn.Module, tuple[Any, ...], Any], bool],
+    differs: Callable[[torch.nn.Module, tuple[object, ...], object], bool],
 ) -> str:
     """A line for the error. `differs` exports and checks a module with examples and shapes."""
     entry = found.entry
@@ -58,8 +60,8 @@ def first_difference(
 
     def is_wrong(last: Node) -> bool:
         try:
-            beginning = _Beginning(entry, last, weight)
-            return differs(beginning, tuple(entry.examples()), (shapes,) if any(shapes) else None)
+            prefix = _Prefix(entry, last, weight)
+            return differs(prefix, tuple(entry.examples()), (shapes,) if any(shapes) else None)
         except Exception:
             aot_logger.debug("the model up to %s cannot be checked", last, exc_info=True)
             return False
@@ -68,13 +70,13 @@ def first_difference(
     if position < len(nodes):
         return f"The first layer that differs is {_described(nodes[position])}"
     outputs: Any = entry.graph.graph.output_node().args[0]
-    results = [x for x, place in zip(outputs, entry.outputs, strict=True) if place is None]
+    results = [x for x, updated in zip(outputs, entry.outputs, strict=True) if updated is None]
     result = dict(enumerate(results)).get(-1 if found.position is None else found.position)
     source = f"; that result comes from {_described(result)}" if isinstance(result, Node) else ""
     return f"No part of the model differs when it is compiled alone{source}"
 
 
-def _dynamic(value: Any) -> Any:
+def _dynamic(value: object) -> object:
     if not isinstance(value, Tensor):
         return Dim.AUTO if isinstance(value, torch.SymInt) else None
     return {axis: Dim.AUTO for axis, size in enumerate(shape_of(value.shape)) if size is None}

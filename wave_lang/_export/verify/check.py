@@ -19,7 +19,7 @@ from wave_lang import _pytorch
 from wave_lang._export.compile import deployment
 from wave_lang._export.compile.target import Target
 from wave_lang._export.mlir.module import Module
-from wave_lang._export.verify.reference import Captured, Noise, Reference, output_places
+from wave_lang._export.verify.reference import Captured, Noise, Reference, copy_of, updated_inputs
 from wave_lang._export.verify.tolerance import Comparison
 from wave_lang._pytorch import pytree
 from wave_lang._runtime import host
@@ -70,17 +70,14 @@ class Evidence:
         structure = program.call_spec.in_spec
         arguments = [i for i, x in enumerate(specs) if x.kind == InputKind.USER_INPUT]
         inputs = [tensors.get(x.target or "") for x in specs]
-        for position, x in zip(
-            arguments, structure.flatten_up_to(program.example_inputs), strict=True
-        ):
-            inputs[position] = x.detach().clone() if isinstance(x, Tensor) else x
-        places = output_places(program)
-        self.entries.append(
-            Captured(name, program.graph_module, inputs, arguments, structure, places)
-        )
+        examples = structure.flatten_up_to(program.example_inputs)
+        for position, x in zip(arguments, examples, strict=True):
+            inputs[position] = copy_of(x)
+        graph, outputs = program.graph_module, updated_inputs(program)
+        self.entries.append(Captured(name, graph, inputs, arguments, structure, outputs))
 
 
-def _has_data(x: Any) -> bool:
+def _has_data(x: object) -> bool:
     return not isinstance(x, Tensor) or not (x.is_meta or isinstance(x, _pytorch.FakeTensor))
 
 
@@ -96,9 +93,8 @@ def find_disagreement(
     if evidence.obstacle or not evidence.entries:
         raise Unverifiable(evidence.obstacle or "; ".join(evidence.gaps) or "it has no functions")
     inputs = (x for entry in evidence.entries for x in entry.inputs)
-    if not all(map(_has_data, inputs)) or not all(
-        isinstance(x, Tensor) and _has_data(x) for x in externals
-    ):
+    are_tensors = all(isinstance(x, Tensor) for x in externals)
+    if not are_tensors or not all(map(_has_data, (*inputs, *externals))):
         raise Unverifiable("its weights or examples have no data, as on the meta device")
     if module.digest() != evidence.digest:
         raise Unverifiable("its MLIR has been edited")
@@ -116,9 +112,9 @@ def find_disagreement(
         check = functools.partial(_compare, module, evidence.quantises, load, machines_faults)
         found = check(evidence.entries * rounds, len(evidence.entries))
         # An example from `torch.empty` can hold anything, and then says nothing of the model.
-        tamed = list(map(_tamed, evidence.entries)) if found else []
-        if any(tamed):
-            entries = [new or old for new, old in zip(tamed, evidence.entries, strict=True)]
+        sanitised = list(map(_sanitised, evidence.entries)) if found else []
+        if any(sanitised):
+            entries = [new or old for new, old in zip(sanitised, evidence.entries, strict=True)]
             found = check(entries * rounds, len(entries))
     return found
 
@@ -129,14 +125,17 @@ def _isolated() -> Iterator[None]:
         yield
 
 
-def _tamed(entry: Captured) -> Captured | None:
+def _sanitised(entry: Captured) -> Captured | None:
     """With 1 for each float of the examples that is NaN or of an extreme size, if there is one."""
     inputs, is_changed = list(entry.inputs), False
     for position in entry.arguments:
         if isinstance(x := inputs[position], Tensor) and x.is_floating_point() and x.itemsize > 1:
             sizes = x.double().abs()
-            is_tame = (sizes == 0) | ((sizes > 1e-12) & (sizes < 1e12))
-            inputs[position], is_changed = x.where(is_tame, 1), is_changed or not is_tame.all()
+            is_moderate = (sizes == 0) | ((sizes > 1e-12) & (sizes < 1e12))
+            inputs[position], is_changed = (
+                x.where(is_moderate, 1),
+                is_changed or not is_moderate.all(),
+            )
     return replace(entry, inputs=inputs) if is_changed else None
 
 
@@ -157,7 +156,7 @@ def weights_of(module: Module) -> Callable[[Tensor], Tensor]:
 
 def _run_reference(
     module: Module, calls: Sequence[Captured], noise: Noise | None
-) -> Iterator[list[Any]]:
+) -> Iterator[list[object]]:
     reference = Reference(weights_of(module), noise)
     return map(reference.call, calls)
 
@@ -171,7 +170,7 @@ def _compare(
     least: int,
 ) -> Disagreement | None:
     """PyTorch must be able to make the `least` first calls. Later, a cache may be full."""
-    loaded, expected = load(), list[list[Any]]()
+    loaded, expected = load(), list[list[object]]()
     try:
         for results in _run_reference(module, calls, None):
             expected.append(results)

@@ -5,23 +5,32 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import GraphModule, Interpreter, Node
+from torch.fx.node import Target
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from wave_lang import _pytorch
+from wave_lang._export.decompose.tracer import Args, Kwargs, aten
 from wave_lang._pytorch import pytree
 
-aten = torch.ops.aten
-_PRODUCTS = (aten.linear, aten.addmm, aten.mm, aten.matmul)
+T = TypeVar("T")
+_MATMULS = (aten.linear, aten.addmm, aten.mm, aten.matmul)
 _UNINITIALISED = [aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted]
 _UNINITIALISED += [aten.new_empty, aten.new_empty_strided]
 _CHOOSE_AMONG_EQUALS = (aten.kthvalue, aten.median, aten.mode, aten.nanmedian)
+_MUTATIONS = (
+    OutputKind.BUFFER_MUTATION,
+    OutputKind.PARAMETER_MUTATION,
+    OutputKind.USER_INPUT_MUTATION,
+)
 _SCATTERS = ("index_copy.default", "index_put.default", "put.default", "scatter.src")
-# Functions of f32 and f64 are right to a dozen last bits, and sums to as many.
+# Functions of f32 and f64 are right to a dozen ulps, and sums to as many.
 _ROUNDING = {torch.float32: 2e-6, torch.float64: 1e-13}
 
 
@@ -46,35 +55,30 @@ class Captured:
     inputs: list[Any]
     """For each placeholder, a weight, or else an example."""
     arguments: list[int]
-    """The places of the examples among the inputs."""
-    structure: Any
+    """The positions of the examples among the inputs."""
+    structure: _pytorch.TreeSpec
     outputs: list[int | None]
     """For each result of the graph, the input that it is the new value of, or None."""
 
-    def examples(self) -> list[Any]:
-        return [_copy(self.inputs[position]) for position in self.arguments]
+    def examples(self) -> list[object]:
+        return [copy_of(self.inputs[position]) for position in self.arguments]
 
 
-def _copy(x: Any) -> Any:
+def copy_of(x: T) -> T | Tensor:
     return x.detach().clone() if isinstance(x, Tensor) else x
 
 
-def output_places(program: Any) -> list[int | None]:
+def updated_inputs(program: ExportedProgram) -> list[int | None]:
     specs = program.graph_signature
-    places = {x.target or x.arg.name: i for i, x in enumerate(specs.input_specs)}
-    kinds = (
-        OutputKind.BUFFER_MUTATION,
-        OutputKind.PARAMETER_MUTATION,
-        OutputKind.USER_INPUT_MUTATION,
-    )
-    return [places[x.target] if x.kind in kinds else None for x in specs.output_specs]
+    positions = {x.target or x.arg.name: i for i, x in enumerate(specs.input_specs)}
+    return [positions[x.target] if x.kind in _MUTATIONS else None for x in specs.output_specs]
 
 
 class Unspecified:
     """In the place of a result that is random, or that came through an overflow."""
 
 
-def _tensors(values: Any) -> list[Tensor]:
+def _tensors(values: object) -> list[Tensor]:
     return [x for x in pytree.tree_leaves(values) if isinstance(x, Tensor)]
 
 
@@ -90,30 +94,30 @@ class Reference:
         self._generator = torch.Generator().manual_seed(noise.seed if noise else 0)
         self._unspecified: set[StorageWeakRef] = set()
 
-    def call(self, entry: Captured) -> list[Any]:
+    def call(self, entry: Captured) -> list[object]:
         """The flat results, and then the arguments as the call left them."""
         examples = dict(zip(entry.arguments, map(self.rounded, entry.examples()), strict=True))
-        inputs = [
+        inputs: list[Any] = [
             examples[i] if i in examples else self._weight(x) for i, x in enumerate(entry.inputs)
         ]
         run = _Run(entry.graph, self)
         found, nodes = run.run(*inputs), entry.graph.graph.output_node().args[0]
         results, updates = [], []
-        for x, node, place in zip(found, nodes, entry.outputs, strict=True):  # type: ignore[arg-type]
+        for x, node, position in zip(found, nodes, entry.outputs, strict=True):  # type: ignore[arg-type]
             is_known = not self.is_unspecified(x) and node not in run.unspecified_numbers
-            if place is None:
-                results.append(_copy(x) if is_known else Unspecified())
+            if position is None:
+                results.append(copy_of(x) if is_known else Unspecified())
             else:
-                updates.append((inputs[place], _copy(x), is_known))
+                updates.append((inputs[position], copy_of(x), is_known))
         for target, x, is_known in updates:
             target.copy_(x)
             self.mark([] if is_known else target)
         return results + [Unspecified() if self.is_unspecified(x) else x for x in examples.values()]
 
-    def mark(self, values: Any) -> None:
+    def mark(self, values: object) -> None:
         self._unspecified.update(map(_memory, _tensors(values)))
 
-    def is_unspecified(self, values: Any) -> bool:
+    def is_unspecified(self, values: object) -> bool:
         known = self._unspecified
         return bool(known) and any(_memory(x) in known for x in _tensors(values))
 
@@ -127,13 +131,12 @@ class Reference:
 
     def _errors(self, like: Tensor) -> Tensor:
         assert self._noise is not None
-        dtype = (
-            torch.promote_types(like.dtype, torch.float32) if like.itemsize > 1 else torch.float32
-        )
+        dtype = torch.float32
+        dtype = torch.promote_types(like.dtype, dtype) if like.itemsize > 1 else dtype
         errors = torch.empty_like(like, dtype=dtype).normal_(generator=self._generator)
         return errors.mul_(self._noise.scale)
 
-    def rounded(self, x: Any) -> Any:
+    def rounded(self, x: object) -> object:
         """Whole numbers, such as masks and positions, are taken to be exact."""
         if self._noise is None or self.is_exact or not isinstance(x, Tensor):
             return x
@@ -149,14 +152,18 @@ class Reference:
         moved = (wide + errors.mul_(size) * scale).to(x.dtype)
         return torch.where(moved.to(errors.dtype).isfinite(), moved, x)
 
-    def operands(self, target: Any, args: Sequence[Any]) -> list[Any]:
-        """A product's weight is off by what rounding its rows to int8 would do."""
+    def operands(self, target: Target, args: Args) -> list[object]:
+        """A matmul's weight is off by what rounding its rows to int8 would do."""
         args, packet = list(args), getattr(target, "overloadpacket", None)
-        if self._noise and self._noise.quantises and packet in _PRODUCTS:
-            place = 2 if packet is aten.addmm else 1
-            if (weight := args[place]).ndim == 2 and weight.is_floating_point() and weight.numel():
+        if self._noise and self._noise.quantises and packet in _MATMULS:
+            position = 2 if packet is aten.addmm else 1
+            if (
+                (weight := args[position]).ndim == 2
+                and weight.is_floating_point()
+                and weight.numel()
+            ):
                 steps = weight.abs().amax(int(packet is aten.linear), keepdim=True) / 127
-                args[place] = (weight + self._errors(weight) * steps / 3).to(weight.dtype)
+                args[position] = (weight + self._errors(weight) * steps / 3).to(weight.dtype)
         return args
 
 
@@ -166,13 +173,13 @@ class _Run(Interpreter):
         self._reference, self.extra_traceback = reference, False
         self.unspecified_numbers: set[Node] = set()
 
-    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
-        found = self.fetch_attr(target)
+    def get_attr(self, target: Target, args: Args, kwargs: Kwargs) -> object:
+        found = self.fetch_attr(str(target))
         if not isinstance(found, GraphModule):
             return found
         return lambda *operands: _Run(found, self._reference).run(*operands)
 
-    def run_node(self, n: Node) -> Any:
+    def run_node(self, n: Node) -> object:
         if n.op != "call_function":
             return super().run_node(n)
         reference, (args, kwargs) = self._reference, self.fetch_args_kwargs_from_env(n)
@@ -210,32 +217,32 @@ class _Run(Interpreter):
         return found
 
 
-def _is_pure(target: Any) -> bool:
+def _is_pure(target: Target) -> bool:
     is_pytorchs = getattr(target, "namespace", None) == "aten"
-    return is_pytorchs and not any(x.alias_info for x in target._schema.arguments)
+    return is_pytorchs and not any(x.alias_info for x in _pytorch.schema_of(target).arguments)
 
 
-def _writes_twice(target: Any, args: Sequence[Any]) -> bool:
+def _writes_twice(target: Target, args: Args) -> bool:
     """Whether a scatter has two values for one element, of which either may stay."""
     name = getattr(target, "__name__", "").replace("_.", ".")
     if name not in _SCATTERS:
         return False
-    places = torch.arange(args[0].numel()).view(args[0].shape)
+    positions = torch.arange(args[0].numel()).view(args[0].shape)
     match name, args[1:]:
         case "index_copy.default", (axis, index, _):
-            places = places.index_select(axis, index)
+            positions = positions.index_select(axis, index)
         case "scatter.src", (axis, index, _):
-            places = places.gather(axis, index)
+            positions = positions.gather(axis, index)
         case "index_put.default", (indices, _) | (indices, _, False):
-            places = aten.index(places, indices)
+            positions = aten.index(positions, indices)
         case "put.default", (index, _) | (index, _, False):
-            places = places.take(index)
+            positions = positions.take(index)
         case _:  # It accumulates.
             return False
-    return bool(places.unique().numel() < places.numel())
+    return bool(positions.unique().numel() < positions.numel())
 
 
-def _in_f64(function: Any, args: Any, kwargs: Any, usual: Any) -> Any:
+def _in_f64(function: Callable[..., object], args: Args, kwargs: Kwargs, usual: object) -> object:
     """The `usual` results again, rounded only once, if the operator takes f64."""
 
     def widened(x: Tensor) -> Tensor:
@@ -249,7 +256,7 @@ def _in_f64(function: Any, args: Any, kwargs: Any, usual: Any) -> Any:
     return pytree.tree_map(lambda x, y: y.to(x.dtype) if isinstance(x, Tensor) else x, usual, found)
 
 
-def _overflows(given: Sequence[Tensor], found: Any) -> bool:
+def _overflows(given: Sequence[Tensor], found: object) -> bool:
     """In f16, where a kernel that fuses the operator computes in f32, and does not."""
     results = [x for x in _tensors(found) if x.dtype == torch.float16]
     return (
@@ -261,7 +268,7 @@ def _overflows(given: Sequence[Tensor], found: Any) -> bool:
 
 def _stable_topk(
     x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
-) -> Any:
+) -> tuple[Tensor, ...]:
     """Of the orders that PyTorch allows, the one that an export gives."""
     found = x.sort(stable=True, dim=dim, descending=largest)
     return tuple(y.narrow(dim, 0, k).contiguous() if x.ndim else y for y in found)

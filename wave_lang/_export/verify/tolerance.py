@@ -11,12 +11,12 @@ from torch import Tensor
 from wave_lang._export.verify.reference import Unspecified
 
 _ALLOWANCE = {torch.float32: 2e-4, torch.float64: 1e-8}
-"""Relative to an element and to the mean size of all. A narrower float gets four last bits."""
+"""Relative to an element and to the mean size of all. A narrower float gets four ulps."""
 _MARGIN = 4
 """On what noise was seen to do."""
 
 
-def _as_tensor(x: Any) -> Any:
+def _as_tensor(x: object) -> Any:
     is_number = isinstance(x, int | float)
     return (
         torch.tensor(x, dtype=torch.float32 if isinstance(x, float) else None) if is_number else x
@@ -30,18 +30,18 @@ def _wide(x: Tensor) -> Tensor:
 class Comparison:
     """Of our result with PyTorch's. `widen` takes PyTorch's results under noise."""
 
-    def __init__(self, found: Any, expected: Any) -> None:
+    def __init__(self, found: object, expected: object) -> None:
         self._found, self._expected = _as_tensor(found), _as_tensor(expected)
-        self._is_open = isinstance(expected, Unspecified)
+        self._is_unspecified = isinstance(expected, Unspecified)
         self._spread = 0.0
         """How far noise has moved a float, or how many other elements it has changed."""
 
-    def widen(self, noisy: Any) -> None:
+    def widen(self, noisy: object) -> None:
         noisy, expected = _as_tensor(noisy), self._expected
-        if self._is_open or not isinstance(expected, Tensor):
+        if self._is_unspecified or not isinstance(expected, Tensor):
             return
         if isinstance(noisy, Unspecified) or noisy.shape != expected.shape:
-            self._is_open = True
+            self._is_unspecified = True
         elif self._is_discrete:
             self._spread = max(self._spread, int((noisy != expected).sum()))
         else:
@@ -61,7 +61,7 @@ class Comparison:
 
     def problem(self) -> str | None:
         found, expected = self._found, self._expected
-        if self._is_open:
+        if self._is_unspecified:
             return None
         if not isinstance(found, Tensor) or not isinstance(expected, Tensor):
             is_same = type(found) is type(expected) and found == expected

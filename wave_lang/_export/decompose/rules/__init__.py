@@ -1,10 +1,11 @@
 """PyTorch's operators in terms of simpler ones, where its own decompositions do not serve.
 
 A rule is plain PyTorch code, which `tracer.py` records. It returns NotImplemented to leave a use to
-PyTorch's decomposition, or as it is if the operator is basic.
+PyTorch's decomposition, or as it is if the operator is a primitive. As in PyTorch's own signatures,
+an `int` may be a `SymInt`, and a `float` any scalar.
 """
 
-from wave_lang._export.decompose.rules import (
+from wave_lang._export.decompose.rules import (  # noqa: F401
     convolution,
     factorisations,
     indexing,
@@ -18,20 +19,6 @@ from wave_lang._export.decompose.rules import (
     special,
     spectral,
 )
-from wave_lang._export.decompose.rules.common import RULES
+from wave_lang._export.decompose.rules.common import rule_table
 
-__all__ = [
-    "RULES",
-    "convolution",
-    "factorisations",
-    "indexing",
-    "linalg",
-    "pointwise",
-    "pooling",
-    "reductions",
-    "sampling",
-    "shapes",
-    "sorting",
-    "special",
-    "spectral",
-]
+__all__ = ["rule_table"]

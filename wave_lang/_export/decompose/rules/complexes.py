@@ -5,18 +5,18 @@ A complex tensor is then left only where the model takes or returns one.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from wave_lang import _pytorch
 from wave_lang._export.decompose import primitives
 from wave_lang._export.decompose.rules.common import aten, number
-from wave_lang._export.decompose.tracer import producer_of, untraced
+from wave_lang._export.decompose.tracer import Args, Kwargs, Operator, producer_of, untraced
 from wave_lang._pytorch import pytree
 
-Parts = tuple[Any, Any]
+Parts = tuple[Tensor, Tensor]
 
 # These do the same to each part.
 _LINEAR = {
@@ -26,7 +26,7 @@ _LINEAR = {
 }
 
 
-def _parts(x: Any, dtype: torch.dtype | None = None) -> Parts:
+def _parts(x: Tensor | complex, dtype: torch.dtype | None = None) -> Parts:
     if not isinstance(x, Tensor):
         found = (x.real, x.imag) if isinstance(x, complex) else (x, 0)
         return number(found[0], dtype or torch.float64), number(found[1], dtype or torch.float64)
@@ -39,35 +39,35 @@ def _parts(x: Any, dtype: torch.dtype | None = None) -> Parts:
     return real.to(dtype or real.dtype), imaginary.to(dtype or real.dtype)
 
 
-def _product(times: Callable[..., Tensor], a: Parts, b: Parts) -> Parts:
+def _multiply(times: Callable[..., Tensor], a: Parts, b: Parts) -> Parts:
     return times(a[0], b[0]) - times(a[1], b[1]), times(a[0], b[1]) + times(a[1], b[0])
 
 
-def _sum(a: Parts, b: Parts, alpha: Any = 1) -> Parts:
+def _sum(a: Parts, b: Parts, alpha: float = 1) -> Parts:
     return a[0] + alpha * b[0], a[1] + alpha * b[1]
 
 
-def _difference(a: Parts, b: Parts, alpha: Any = 1) -> Parts:
+def _difference(a: Parts, b: Parts, alpha: float = 1) -> Parts:
     return _sum(a, b, -alpha)
 
 
 def _quotient(a: Parts, b: Parts) -> Parts:
     size = torch.hypot(*b)
-    real, imaginary = _product(torch.mul, a, (b[0] / size, -b[1] / size))
+    real, imaginary = _multiply(torch.mul, a, (b[0] / size, -b[1] / size))
     return real / size, imaginary / size
 
 
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
+_ARITHMETIC: dict[str, Callable[..., Tensor | Parts]] = {
     "add": _sum,
     "sub": _difference,
-    "mul": lambda a, b: _product(torch.mul, a, b),
-    "mm": lambda a, b: _product(torch.mm, a, b),
-    "bmm": lambda a, b: _product(torch.bmm, a, b),
+    "mul": lambda a, b: _multiply(torch.mul, a, b),
+    "mm": lambda a, b: _multiply(torch.mm, a, b),
+    "bmm": lambda a, b: _multiply(torch.bmm, a, b),
     "div": _quotient,
     "eq": lambda a, b: (a[0] == b[0]) & (a[1] == b[1]),
     "ne": lambda a, b: (a[0] != b[0]) | (a[1] != b[1]),
 }
-_UNARY: dict[str, Callable[..., Any]] = {
+_UNARY: dict[str, Callable[..., Tensor | Parts]] = {
     "abs": torch.hypot,
     "angle": lambda x, y: torch.atan2(y, x),
     "exp": lambda x, y: (x.exp() * y.cos(), x.exp() * y.sin()),
@@ -79,22 +79,28 @@ _UNARY: dict[str, Callable[..., Any]] = {
 }
 
 
-def _each(func: Any, args: Any, kwargs: Any, is_split: Callable[[Any], bool], dtype: Any) -> Parts:
+def _each(
+    func: Operator,
+    args: Args,
+    kwargs: Kwargs,
+    is_split: Callable[[object], bool],
+    dtype: torch.dtype | None,
+) -> Parts:
     leaves, tree = pytree.tree_flatten(list(args))
     pairs = [_parts(x, dtype) if is_split(x) else (x, x) for x in leaves]
     real, imaginary = (func(*tree.unflatten([x[i] for x in pairs]), **kwargs) for i in (0, 1))
     return real, imaginary
 
 
-def _is_complex(x: Any) -> bool:
+def _is_complex(x: object) -> bool:
     return isinstance(x, Tensor) and x.is_complex()
 
 
-def _apart(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _on_parts(func: Operator, args: Args, kwargs: Kwargs) -> object:
     name, first = func.overloadpacket.__name__, args[0]
     if name in _UNARY:
         return _UNARY[name](*_parts(first))
-    if name in _ARITHMETIC and func._overloadname in ("default", "Tensor", "Scalar"):
+    if name in _ARITHMETIC and _pytorch.overload_name(func) in ("default", "Tensor", "Scalar"):
         dtype = torch.result_type(*args[:2]).to_real()
         if name in ("mul", "div") and not isinstance(args[1], complex) and not _is_complex(args[1]):
             return tuple(func(x, args[1]) for x in _parts(first, dtype))
@@ -114,15 +120,13 @@ def _apart(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         with untraced():
             dtype = func(*args, **kwargs).dtype.to_real()
         return _each(func, args, kwargs, lambda x: isinstance(x, Tensor) and x is not first, dtype)
-    is_sum = func in (primitives.reduce, primitives.scan, primitives.put) and args[-1] in (
-        "add",
-        "copy",
-    )
+    combines = func in (primitives.reduce, primitives.scan, primitives.put)
+    is_sum = combines and args[-1] in ("add", "copy")
     return _each(func, args, kwargs, _is_complex, None) if is_sum or func in _LINEAR else None
 
 
-def expand(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    found = _apart(func, args, kwargs)
+def expand(func: Operator, args: Args, kwargs: Kwargs) -> object:
+    found = _on_parts(func, args, kwargs)
     if isinstance(found, tuple):
         return torch.complex(*torch.broadcast_tensors(*found))
     return NotImplemented if found is None else found

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -18,7 +16,7 @@ from wave_lang._export.decompose.rules.common import (
     take_along,
 )
 from wave_lang._export.decompose.sizes import Unsupported
-from wave_lang._export.decompose.tracer import repeat, steps
+from wave_lang._export.decompose.tracer import for_loop, while_loop
 
 
 def rows_of(x: Tensor) -> Tensor:
@@ -41,11 +39,12 @@ def diagonal(x: Tensor) -> Tensor:
     return x.diagonal(0, -2, -1)
 
 
-def shorter(x: Tensor) -> Any:
-    return torch.sym_min(*x.shape[-2:])
+def shorter(x: Tensor) -> int:
+    size: int = torch.sym_min(*x.shape[-2:])
+    return size
 
 
-def identity(like: Tensor, rows: Any, columns: Any) -> Tensor:
+def identity(like: Tensor, rows: int, columns: int) -> Tensor:
     ones = (iota(rows, 0, 2) == iota(columns)).to(like.dtype)
     return ones.expand([*like.shape[:-2], rows, columns])
 
@@ -59,13 +58,15 @@ def first_fault(is_bad: Tensor) -> Tensor:
 
 @rule(aten.linalg_cholesky_ex.default)
 @in_double
-def cholesky(x: Tensor, *, upper: bool = False, check_errors: bool = False) -> Any:
+def cholesky(
+    x: Tensor, *, upper: bool = False, check_errors: bool = False
+) -> tuple[Tensor, Tensor]:
     def step(k: Tensor, a: Tensor) -> list[Tensor]:
         own = torch.where(rows_of(a) >= k, column(a, k) * torch.rsqrt(row(column(a, k), k)), 0)
         rest = torch.where(columns_of(a) > k, a - own * own.mT, a)
         return [torch.where(columns_of(a) == k, own, rest)]
 
-    (lower,) = steps(x.shape[-1], step, x.mT if upper else x)
+    (lower,) = for_loop(x.shape[-1], step, x.mT if upper else x)
     info = first_fault(~(diagonal(lower) > 0))
     if check_errors:
         aten._linalg_check_errors(info, "linalg.cholesky_ex", is_matrix=x.ndim == 2)
@@ -80,20 +81,22 @@ def swapped(x: Tensor, k: Tensor, other: Tensor) -> Tensor:
 
 @rule(aten.linalg_lu_factor_ex.default)
 @in_double
-def lu_factor(x: Tensor, *, pivot: bool = True, check_errors: bool = False) -> Any:
+def lu_factor(
+    x: Tensor, *, pivot: bool = True, check_errors: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
     def step(k: Tensor, a: Tensor, pivots: Tensor) -> list[Tensor]:
         best = torch.where(rows_of(a) >= k, column(a, k).abs(), -1).argmax(-2, keepdim=True)
         best = best if pivot else k.expand(best.shape)
         a = swapped(a, k, best)
         lead = row(column(a, k), k)
-        factors = column(a, k) / torch.where(lead == 0, 1, lead)
-        rest = torch.where(columns_of(a) > k, a - factors * row(a, k), a)
-        a = torch.where(rows_of(a) > k, torch.where(columns_of(a) == k, factors, rest), a)
+        multipliers = column(a, k) / torch.where(lead == 0, 1, lead)
+        rest = torch.where(columns_of(a) > k, a - multipliers * row(a, k), a)
+        a = torch.where(rows_of(a) > k, torch.where(columns_of(a) == k, multipliers, rest), a)
         return [a, torch.where(iota(shorter(a)) == k, best[..., 0] + 1, pivots)]
 
     pivots = torch.zeros([*x.shape[:-2], shorter(x)], dtype=torch.int32)
     if not is_true(x.numel() == 0):
-        x, pivots = steps(shorter(x), step, x, pivots)
+        x, pivots = for_loop(shorter(x), step, x, pivots)
     info = first_fault(diagonal(x) == 0)
     if check_errors:
         aten._linalg_check_errors(info, "linalg.lu_factor_ex", is_matrix=x.ndim == 2)
@@ -102,10 +105,10 @@ def lu_factor(x: Tensor, *, pivot: bool = True, check_errors: bool = False) -> A
 
 @rule(aten.geqrf.default)
 @in_double
-def reflectors(x: Tensor) -> Any:
+def reflectors(x: Tensor) -> tuple[Tensor, Tensor]:
     """Householder's, with LAPACK's signs."""
 
-    def step(k: Tensor, a: Tensor, scales: Tensor) -> list[Tensor]:
+    def step(k: Tensor, a: Tensor, tau: Tensor) -> list[Tensor]:
         lead, below = row(column(a, k), k), torch.where(rows_of(a) > k, column(a, k), 0)
         rest = (below * below).sum(-2, keepdim=True)
         length = torch.where(rest == 0, lead, -torch.copysign(torch.sqrt(lead * lead + rest), lead))
@@ -113,46 +116,48 @@ def reflectors(x: Tensor) -> Any:
         v = torch.where(rows_of(a) == k, 1, below / torch.where(rest == 0, 1, lead - length))
         own = torch.where(rows_of(a) > k, v, torch.where(rows_of(a) == k, length, a))
         a = torch.where(columns_of(a) > k, a - scale * v * (v * a).sum(-2, keepdim=True), a)
-        scales = torch.where(iota(shorter(a)) == k, scale[..., 0], scales)
-        return [torch.where(columns_of(a) == k, own, a), scales]
+        tau = torch.where(iota(shorter(a)) == k, scale[..., 0], tau)
+        return [torch.where(columns_of(a) == k, own, a), tau]
 
-    scales = x.new_zeros([*x.shape[:-2], shorter(x)])
-    return (x, scales) if is_true(x.numel() == 0) else tuple(steps(shorter(x), step, x, scales))
+    tau = x.new_zeros([*x.shape[:-2], shorter(x)])
+    if not is_true(x.numel() == 0):
+        x, tau = for_loop(shorter(x), step, x, tau)
+    return x, tau
 
 
-def reflected(packed: Tensor, scales: Tensor, y: Tensor, transposed: bool = False) -> Tensor:
+def reflected(packed: Tensor, tau: Tensor, y: Tensor, transposed: bool = False) -> Tensor:
     """Q, or its transpose, times `y`."""
 
     def step(i: Tensor, y: Tensor) -> list[Tensor]:
-        k = i if transposed else (scales.shape[-1] - 1) - i
+        k = i if transposed else (tau.shape[-1] - 1) - i
         v = torch.where(rows_of(packed) > k, column(packed, k), rows_of(packed) == k)
-        return [y - column(scales[..., None, :], k) * v * (v * y).sum(-2, keepdim=True)]
+        return [y - column(tau[..., None, :], k) * v * (v * y).sum(-2, keepdim=True)]
 
-    return y if is_true(y.numel() == 0) else steps(scales.shape[-1], step, y)[0]
+    return y if is_true(y.numel() == 0) else for_loop(tau.shape[-1], step, y)[0]
 
 
 @rule(aten.linalg_householder_product)
 @in_double
-def householder_product(packed: Tensor, scales: Tensor) -> Tensor:
-    return reflected(packed, scales, identity(packed, *packed.shape[-2:]))
+def householder_product(packed: Tensor, tau: Tensor) -> Tensor:
+    return reflected(packed, tau, identity(packed, *packed.shape[-2:]))
 
 
 @rule(aten.ormqr)
 @in_double
 def ormqr(
-    packed: Tensor, scales: Tensor, y: Tensor, left: Any = True, transpose: Any = False
-) -> Any:
+    packed: Tensor, tau: Tensor, y: Tensor, left: bool = True, transpose: bool = False
+) -> Tensor:
     if left:
-        return reflected(packed, scales, y, transpose)
-    return reflected(packed, scales, y.mT, not transpose).mT
+        return reflected(packed, tau, y, transpose)
+    return reflected(packed, tau, y.mT, not transpose).mT
 
 
 @rule(aten.linalg_qr.default)
 @in_double
 def qr(x: Tensor, mode: str = "reduced") -> tuple[Tensor, Tensor]:
-    packed, scales = reflectors(x)
+    packed, tau = reflectors(x)
     count = x.shape[-2] if mode == "complete" else shorter(x)
-    q = reflected(packed, scales, identity(x, x.shape[-2], count))
+    q = reflected(packed, tau, identity(x, x.shape[-2], count))
     return x.new_zeros([0]) if mode == "r" else q, packed[..., :count, :].triu()
 
 
@@ -180,7 +185,7 @@ def orthogonal_columns(x: Tensor, carried: int = 0) -> Tensor:
         return [(quiet < size) & (count < 60 * size), count + 1, quiet, a]
 
     zero = number(0, torch.int64)
-    return x if is_true(x.numel() == 0) else repeat(turn, zero == 0, zero, zero, x)[-1]
+    return x if is_true(x.numel() == 0) else while_loop(turn, zero == 0, zero, zero, x)[-1]
 
 
 _VECTORS = Unsupported("with its vectors, whose signs would not be LAPACK's")
@@ -188,7 +193,9 @@ _VECTORS = Unsupported("with its vectors, whose signs would not be LAPACK's")
 
 @rule(aten._linalg_svd.default)
 @in_double
-def singular_values(x: Tensor, full: Any = False, compute_uv: bool = True, **_: Any) -> Any:
+def singular_values(
+    x: Tensor, full: bool = False, compute_uv: bool = True, **_: object
+) -> tuple[Unsupported, Tensor, Unsupported]:
     tall = x if x.shape[-2] >= x.shape[-1] else x.mT
     values = torch.linalg.vector_norm(orthogonal_columns(tall), 2, -2)
     return _VECTORS, values.sort(-1, descending=True)[0], _VECTORS
@@ -201,7 +208,9 @@ def symmetric(x: Tensor, upper: bool = False) -> Tensor:
 
 @rule(aten._linalg_eigh.default)
 @in_double
-def eigenvalues(x: Tensor, triangle: str = "L", compute_v: bool = True) -> Any:
+def eigenvalues(
+    x: Tensor, triangle: str = "L", compute_v: bool = True
+) -> tuple[Tensor, Unsupported]:
     """Shifted until none is negative, they are the singular values."""
     x = symmetric(x, triangle.upper() == "U")
     shift = torch.linalg.vector_norm(x, 2, (-2, -1), keepdim=True)

@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,18 +14,17 @@ from wave_lang import _pytorch
 from wave_lang._export.decompose import primitives
 from wave_lang._export.decompose.rules.common import (
     aten,
+    collapse,
     coordinates,
     iota,
     is_true,
-    limits,
-    merged,
     number,
     pick,
     put_at,
     rule,
 )
 from wave_lang._export.decompose.tracer import require
-from wave_lang._export.emit.operators.scalars import working
+from wave_lang._export.types import compute_dtype, identity_element
 
 Indices = Sequence[Tensor | None]
 _COMBINATIONS = {
@@ -39,7 +37,7 @@ _COMBINATIONS = {
 }
 
 
-def checked(indices: Tensor, size: Any, wraps: bool = False) -> Tensor:
+def checked(indices: Tensor, size: int, wraps: bool = False) -> Tensor:
     """A bad index becomes 0, and fails the call. If it `wraps`, a negative one counts back."""
     indices = indices.long()
     indices = torch.where(indices < 0, indices + size, indices) if wraps else indices
@@ -50,25 +48,25 @@ def checked(indices: Tensor, size: Any, wraps: bool = False) -> Tensor:
 
 
 @rule(primitives.take)
-def basic_take(x: Tensor, places: Sequence[Tensor]) -> Any:
+def primitive_take(x: Tensor, coords: Sequence[Tensor]) -> object:
     if x.ndim == 0:
         return x
     if not is_true(x.numel() == 0):
         return NotImplemented
-    return x.new_zeros(torch.broadcast_shapes(*(place.shape for place in places)))
+    return x.new_zeros(torch.broadcast_shapes(*(place.shape for place in coords)))
 
 
 @rule(primitives.put)
-def basic_put(x: Tensor, places: Tensor, values: Tensor, how: str) -> Any:
-    if is_true(places.shape[0] == 0):
+def primitive_put(x: Tensor, coords: Tensor, values: Tensor, combiner: str) -> object:
+    if is_true(coords.shape[0] == 0):
         return x
-    wide = working(x.dtype)
-    if how == "copy" or x.dtype == wide:
+    wide = compute_dtype(x.dtype)
+    if combiner == "copy" or x.dtype == wide:
         return NotImplemented
-    return primitives.put(x.to(wide), places, values.to(wide), how).to(x.dtype)
+    return primitives.put(x.to(wide), coords, values.to(wide), combiner).to(x.dtype)
 
 
-def _places(x: Tensor, indices: Indices, is_checked: bool) -> list[Tensor]:
+def _coords(x: Tensor, indices: Indices, is_checked: bool) -> list[Tensor]:
     """An index tensor for each axis, broadcast as NumPy has it."""
     given: list[Tensor | None] = []
     for item in indices:
@@ -83,18 +81,18 @@ def _places(x: Tensor, indices: Indices, is_checked: bool) -> list[Tensor]:
     rank = max(item.ndim for item in given if item is not None)
     first = axes[0] if axes[-1] - axes[0] + 1 == len(axes) else 0
     others = [axis for axis in range(x.ndim) if axis not in axes]
-    places = {
+    coords = {
         axis: iota(x.shape[axis], n if n < first else n + rank, len(others) + rank)
         for n, axis in enumerate(others)
     }
     for axis, item in enumerate(given):
         if item is not None:
-            places[axis] = item[(..., *[None] * (len(others) - first))]
-    return [places[axis] for axis in range(x.ndim)]
+            coords[axis] = item[(..., *[None] * (len(others) - first))]
+    return [coords[axis] for axis in range(x.ndim)]
 
 
-def _index(is_checked: bool, x: Tensor, indices: Indices) -> Any:
-    return primitives.take(x, _places(x, indices, is_checked))
+def _index(is_checked: bool, x: Tensor, indices: Indices) -> Tensor:
+    return primitives.take(x, _coords(x, indices, is_checked))
 
 
 def _index_put(
@@ -105,7 +103,7 @@ def _index_put(
         value = values.reshape([]).to(x.dtype)
         mask = mask[(..., *[None] * (x.ndim - mask.ndim))]
         return torch.where(mask, x + value if accumulate else value, x)
-    return put_at(x, _places(x, indices, is_checked), values, "add" if accumulate else "copy")
+    return put_at(x, _coords(x, indices, is_checked), values, "add" if accumulate else "copy")
 
 
 rule(aten.index.Tensor)(partial(_index, True))
@@ -119,7 +117,7 @@ def _vector(x: Tensor) -> Tensor:
 
 
 @rule(aten.embedding)
-def embedding(table: Tensor, indices: Tensor, *_: Any) -> Tensor:
+def embedding(table: Tensor, indices: Tensor, *_: object) -> Tensor:
     return pick(table, 0, checked(indices, table.shape[0]))
 
 
@@ -130,29 +128,27 @@ def index_select(x: Tensor, dim: int, indices: Tensor) -> Tensor:
 
 
 def _along(x: Tensor, dim: int, indices: Tensor) -> list[Tensor]:
-    places = coordinates(_vector(indices).shape)
-    places[dim] = checked(indices, _vector(x).shape[dim])
-    return places
+    coords = coordinates(_vector(indices).shape)
+    coords[dim] = checked(indices, _vector(x).shape[dim])
+    return coords
 
 
 @rule(aten.gather.default)
-def gather(x: Tensor, dim: int, indices: Tensor, *, sparse_grad: bool = False) -> Any:
-    places = _along(x, dim, _vector(indices))
-    return primitives.take(_vector(x), places).reshape(indices.shape)
+def gather(x: Tensor, dim: int, indices: Tensor, *, sparse_grad: bool = False) -> Tensor:
+    coords = _along(x, dim, _vector(indices))
+    return primitives.take(_vector(x), coords).reshape(indices.shape)
 
 
 def _combine(
-    x: Tensor, places: Sequence[Tensor], values: Tensor, reduce: str, include_self: bool = True
+    x: Tensor, coords: Sequence[Tensor], values: Tensor, reduce: str, include_self: bool = True
 ) -> Tensor:
-    shape, x, how = x.shape, _vector(x), _COMBINATIONS.get(reduce, reduce)
+    shape, x, combiner = x.shape, _vector(x), _COMBINATIONS.get(reduce, reduce)
     if not include_self:
-        low, high = limits(x.dtype)
-        neutral = {"add": 0, "mul": 1, "maximum": low, "minimum": high}[how]
-        x = put_at(x, places, number(neutral, x.dtype))
-    found = put_at(x, places, values, how)
+        x = put_at(x, coords, number(identity_element(combiner, x.dtype), x.dtype))
+    found = put_at(x, coords, values, combiner)
     if reduce == "mean":
         counts = torch.full(x.shape, int(include_self))
-        counts = put_at(counts, places, number(1, torch.int64), "add").clamp(min=1)
+        counts = put_at(counts, coords, number(1, torch.int64), "add").clamp(min=1)
         found = found / counts if x.is_floating_point() else found // counts
     return found.reshape(shape).to(x.dtype)
 
@@ -162,7 +158,7 @@ def scatter(
     x: Tensor,
     dim: int,
     indices: Tensor,
-    values: Any,
+    values: Tensor | float,
     reduce: str = "copy",
     *,
     include_self: bool = True,
@@ -171,9 +167,8 @@ def scatter(
         return x
     indices, values = _vector(indices), number(values, x.dtype)
     for axis, size in enumerate(indices.shape if values.ndim else ()):
-        values = (
-            values if is_true(values.shape[axis] == size) else aten.slice(values, axis, 0, size)
-        )
+        if not is_true(values.shape[axis] == size):
+            values = aten.slice(values, axis, 0, size)
     return _combine(x, _along(x, dim, indices), values, reduce, include_self)
 
 
@@ -184,11 +179,11 @@ rule(aten.scatter_add)(partial(scatter, reduce="add"))
 def index_reduce(
     x: Tensor, dim: int, indices: Tensor, values: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
-    places = coordinates(_vector(x).shape)
-    dim %= len(places)
+    coords = coordinates(_vector(x).shape)
+    dim %= len(coords)
     indices = checked(_vector(indices), _vector(x).shape[dim])
-    places[dim] = indices[(..., *[None] * (len(places) - dim - 1))]
-    return _combine(x, places, values, reduce, include_self)
+    coords[dim] = indices[(..., *[None] * (len(coords) - dim - 1))]
+    return _combine(x, coords, values, reduce, include_self)
 
 
 rule(aten.index_copy)(partial(index_reduce, reduce="copy"))
@@ -196,65 +191,60 @@ rule(aten.index_add)(lambda x, dim, at, y, alpha=1: index_reduce(x, dim, at, y *
 
 
 @rule(aten.take)
-def take(x: Tensor, indices: Tensor) -> Any:
-    return aten.index(merged(x, 0, x.ndim), [indices])
+def take(x: Tensor, indices: Tensor) -> object:
+    return aten.index(collapse(x, 0, x.ndim), [indices])
 
 
 @rule(aten.put)
-def put(x: Tensor, indices: Tensor, values: Tensor, accumulate: bool = False) -> Any:
-    flat, indices, values = (merged(y, 0, y.ndim) for y in (x, indices, values))
+def put(x: Tensor, indices: Tensor, values: Tensor, accumulate: bool = False) -> object:
+    flat, indices, values = (collapse(y, 0, y.ndim) for y in (x, indices, values))
     return aten.index_put(flat, [indices], values, accumulate).reshape(x.shape)
 
 
 @rule(aten.masked_scatter)
 def masked_scatter(x: Tensor, mask: Tensor, values: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)
-    order = merged(mask, 0, mask.ndim).cumsum(0).reshape(x.shape) - 1
+    order = collapse(mask, 0, mask.ndim).cumsum(0).reshape(x.shape) - 1
     require(order < values.numel(), "{} has fewer values than its mask has places")
     order = order.clamp(0, values.numel() - 1)
-    return torch.where(mask, pick(merged(values, 0, values.ndim), 0, order), x)
+    return torch.where(mask, pick(collapse(values, 0, values.ndim), 0, order), x)
 
 
-def _true_places(mask: Tensor, room: Any, otherwise: int) -> Tensor:
+def _compacted(mask: Tensor, room: int, otherwise: int) -> Tensor:
     """The flat positions that are true, at the start of a vector that has one spare element."""
-    flat = merged(mask, 0, mask.ndim)
+    flat = collapse(mask, 0, mask.ndim)
     slots = torch.where(flat, flat.cumsum(0) - 1, room).clamp(max=room)
     return put_at(torch.full([room + 1], otherwise), [slots], iota(flat.shape[0]))
 
 
-def _unravelled(flat: Tensor, shape: Sequence[Any]) -> Tensor:
+def _unravel_index(flat: Tensor, shape: Sequence[int]) -> Tensor:
     if not shape:
         return flat.new_zeros([flat.shape[0], 0])
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    return torch.stack(
-        [
-            flat // torch.sym_max(k, 1) % torch.sym_max(n, 1)
-            for k, n in zip(strides, shape, strict=True)
-        ],
-        1,
-    )
+    axes = zip(strides, shape, strict=True)
+    return torch.stack([flat // torch.sym_max(k, 1) % torch.sym_max(n, 1) for k, n in axes], 1)
 
 
 @rule(aten.nonzero)
 def nonzero(x: Tensor) -> Tensor:
     mask = x.bool()
-    return _unravelled(primitives.leading(_true_places(mask, x.numel(), 0), mask.sum()), x.shape)
+    return _unravel_index(primitives.leading(_compacted(mask, x.numel(), 0), mask.sum()), x.shape)
 
 
 @rule(aten.nonzero_static)
-def nonzero_static(x: Tensor, *, size: Any, fill_value: int = -1) -> Tensor:
-    flat = _true_places(x.bool(), size, -1)[:size]
-    return torch.where(flat[:, None] < 0, fill_value, _unravelled(flat, x.shape))
+def nonzero_static(x: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
+    flat = _compacted(x.bool(), size, -1)[:size]
+    return torch.where(flat[:, None] < 0, fill_value, _unravel_index(flat, x.shape))
 
 
 @rule(aten.masked_select)
 def masked_select(x: Tensor, mask: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)
-    places = primitives.leading(_true_places(mask, x.numel(), 0), mask.sum())
-    return pick(merged(x, 0, x.ndim), 0, places)
+    coords = primitives.leading(_compacted(mask, x.numel(), 0), mask.sum())
+    return pick(collapse(x, 0, x.ndim), 0, coords)
 
 
-def _segments(starts: Tensor, count: Any) -> Tensor:
+def _segments(starts: Tensor, count: int) -> Tensor:
     """For each position below `count`, the last of the rising `starts` that is not after it."""
     marks = torch.zeros([count + 1], dtype=torch.int64)
     marks = put_at(marks, [starts.long().clamp(0, count)], number(1, torch.int64), "add")
@@ -262,17 +252,17 @@ def _segments(starts: Tensor, count: Any) -> Tensor:
 
 
 @rule(aten.repeat_interleave.Tensor)
-def repeat_interleave(counts: Tensor, *, output_size: Any = None) -> Tensor:
+def repeat_interleave(counts: Tensor, *, output_size: int | None = None) -> Tensor:
     require(counts >= 0, "{} has a negative count")
+    size: int = primitives.item(counts.sum().clamp(min=0)) if output_size is None else output_size
     if output_size is None:
-        output_size = primitives.item(counts.sum().clamp(min=0))
-        _pytorch.check(output_size >= 0)
-    require(counts.sum() == output_size, "the counts of {} do not add up to output_size")
-    return _segments(counts.cumsum(0) - counts, output_size).to(counts.dtype)
+        _pytorch.check(size >= 0)
+    require(counts.sum() == size, "the counts of {} do not add up to output_size")
+    return _segments(counts.cumsum(0) - counts, size).to(counts.dtype)
 
 
 @rule(aten.bincount)
-def bincount(x: Tensor, weights: Tensor | None = None, minlength: Any = 0) -> Tensor:
+def bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
     size = primitives.item(torch.cat([x.long() + 1, torch.full([1], minlength)]).amax())
     _pytorch.check(size >= 0)
     weights = number(1, torch.int64) if weights is None else weights
@@ -282,14 +272,14 @@ def bincount(x: Tensor, weights: Tensor | None = None, minlength: Any = 0) -> Te
 
 
 @rule(aten.histc)
-def histc(x: Tensor, bins: int = 100, low: Any = 0, high: Any = 0) -> Tensor:
-    x = merged(x, 0, x.ndim)
+def histc(x: Tensor, bins: int = 100, low: Tensor | float = 0, high: Tensor | float = 0) -> Tensor:
+    x = collapse(x, 0, x.ndim)
     if low == high and not is_true(x.numel() == 0):
         low, high = x.amin(), x.amax()
         low, high = low - (low == high).int(), high + (low == high).int()
-    places = ((x - low) * bins / (high - low)).long().clamp(0, bins - 1)
+    coords = ((x - low) * bins / (high - low)).long().clamp(0, bins - 1)
     counts = torch.zeros(bins, dtype=torch.int64)
-    return put_at(counts, [places], (x >= low) & (x <= high), "add").to(x.dtype)
+    return put_at(counts, [coords], (x >= low) & (x <= high), "add").to(x.dtype)
 
 
 @rule(aten._embedding_bag, aten._embedding_bag_forward_only)
@@ -311,21 +301,19 @@ def embedding_bag(
     bags = _segments(offsets, indices.shape[0])
     bags = torch.where((bags < 0) | (indices == padding_idx), count, bags)
     totals = table.new_zeros([count + 1, table.shape[1]])
-    places = [bags[:, None], iota(table.shape[1])]
-    return (_combine(totals, places, rows, ("sum", "mean", "amax")[mode], False)[:count],)
+    coords = [bags[:, None], iota(table.shape[1])]
+    return (_combine(totals, coords, rows, ("sum", "mean", "amax")[mode], False)[:count],)
 
 
+@rule(aten.embedding_renorm)
 def _renormalised(table: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
     norms = torch.linalg.vector_norm(table, norm_type, 1)
-    places = [checked(indices, table.shape[0], True)]
-    is_used = put_at(torch.zeros_like(norms), places, number(1, table.dtype)) != 0
+    coords = [checked(indices, table.shape[0], True)]
+    is_used = put_at(torch.zeros_like(norms), coords, number(1, table.dtype)) != 0
     return table * torch.where(is_used & (norms > max_norm), max_norm / (norms + 1e-7), 1)[:, None]
 
 
-rule(aten.embedding_renorm)(_renormalised)
-
-
-def _source(grid: Tensor, size: Any, padding: int, aligns: bool) -> Any:
+def _source(grid: Tensor, size: int, padding: int, aligns: bool) -> Tensor:
     """From -1 to 1, to a place on the axis. The paddings are zeros, border and reflection."""
     at = (grid + 1) / 2 * (size - 1) if aligns else ((grid + 1) * size - 1) / 2
     if padding == 2:
@@ -336,7 +324,7 @@ def _source(grid: Tensor, size: Any, padding: int, aligns: bool) -> Any:
 
 
 @rule(aten.grid_sampler_3d)
-def grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, aligns: bool) -> Any:
+def grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, aligns: bool) -> object:
     taps = []
     for axis, size in enumerate(x.shape[2:]):
         at = _source(grid[:, None, ..., 2 - axis], size, padding, aligns)

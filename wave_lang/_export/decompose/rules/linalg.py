@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,7 +26,7 @@ from wave_lang._export.decompose.rules.factorisations import (
     rows_of,
 )
 from wave_lang._export.decompose.rules.indexing import checked
-from wave_lang._export.decompose.tracer import repeat, steps
+from wave_lang._export.decompose.tracer import for_loop, while_loop
 
 
 @rule(aten._linalg_check_errors)
@@ -45,7 +44,7 @@ def _batched_like(x: Tensor, *others: Tensor) -> Tensor:
 @in_double
 def solve_triangular(
     a: Tensor, b: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
-) -> Any:
+) -> Tensor:
     if not left:
         return solve_triangular(a.mT, b.mT, upper=not upper, unitriangular=unitriangular).mT
 
@@ -57,13 +56,13 @@ def solve_triangular(
         return [torch.where(rows_of(x) == k, solved, rest)]
 
     b = _batched_like(b, a)
-    return b if is_true(b.numel() == 0) else steps(a.shape[-1], step, b)[0]
+    return b if is_true(b.numel() == 0) else for_loop(a.shape[-1], step, b)[0]
 
 
 @rule(aten.triangular_solve.default)
 def triangular_solve(
     b: Tensor, a: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
-) -> Any:
+) -> tuple[Tensor, ...]:
     matrix = a.mT if transpose else a
     x = solve_triangular(matrix, b, upper=upper != transpose, unitriangular=unitriangular)
     return x, _batched_like(a, b)
@@ -71,7 +70,7 @@ def triangular_solve(
 
 @rule(aten.cholesky_solve)
 @in_double
-def cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Any:
+def cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Tensor:
     lower = factor.mT if upper else factor
     return solve_triangular(lower.mT, solve_triangular(lower, b, upper=False), upper=True)
 
@@ -85,17 +84,21 @@ if hasattr(aten, "cholesky"):  # PyTorch 2.14 lacks it
     )
 
 
-def _row_order(pivots: Tensor, size: Any) -> Tensor:
+def _row_order(pivots: Tensor, size: int) -> Tensor:
     """As a column for each matrix."""
     order = iota(size, 0, 2).expand([*pivots.shape[:-1], size, 1])
     if is_true(pivots.numel() == 0):
         return order
     others = checked(pivots - 1, size)[..., None]
-    return steps(pivots.shape[-1], lambda k, x: [factors.swapped(x, k, row(others, k))], order)[0]
+    return for_loop(pivots.shape[-1], lambda k, x: [factors.swapped(x, k, row(others, k))], order)[
+        0
+    ]
 
 
 @rule(aten.lu_unpack.default)
-def lu_unpack(lu: Tensor, pivots: Tensor, with_data: bool = True, with_pivots: bool = True) -> Any:
+def lu_unpack(
+    lu: Tensor, pivots: Tensor, with_data: bool = True, with_pivots: bool = True
+) -> tuple[Tensor, ...]:
     size, count = lu.shape[-2], factors.shorter(lu)
     permutation = (_row_order(pivots, size).mT == iota(size, 0, 2)).to(lu.dtype)
     lower = lu[..., :count].tril(-1) + identity(lu, size, count)
@@ -110,7 +113,7 @@ rule(aten.linalg_lu.default)(
 @rule(aten.linalg_lu_solve)
 def lu_solve(
     lu: Tensor, pivots: Tensor, b: Tensor, *, left: bool = True, adjoint: bool = False
-) -> Any:
+) -> Tensor:
     if not left:
         return lu_solve(lu, pivots, b.mT, adjoint=not adjoint).mT
     dtype, lu, b = b.dtype, lu.double(), _batched_like(b, lu).double()
@@ -125,7 +128,9 @@ def lu_solve(
 
 @rule(aten._linalg_solve_ex.default)
 @in_double
-def solve(a: Tensor, b: Tensor, *, left: bool = True, check_errors: bool = False) -> Any:
+def solve(
+    a: Tensor, b: Tensor, *, left: bool = True, check_errors: bool = False
+) -> tuple[Tensor, ...]:
     is_vector = b.ndim == 1 or (b.ndim == a.ndim - 1 and b.shape == a.shape[:-1])
     lu, pivots, info = factors.lu_factor(a, check_errors=check_errors)
     x = lu_solve(lu, pivots, b[..., None] if is_vector else b, left=left)
@@ -133,7 +138,7 @@ def solve(a: Tensor, b: Tensor, *, left: bool = True, check_errors: bool = False
 
 
 @rule(aten.linalg_inv_ex.default)
-def inverse(a: Tensor, *, check_errors: bool = False) -> Any:
+def inverse(a: Tensor, *, check_errors: bool = False) -> tuple[Tensor, ...]:
     return solve(a, identity(a, *a.shape[-2:]), check_errors=check_errors)[::3]
 
 
@@ -144,20 +149,22 @@ def _determinant_parts(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 @rule(aten._linalg_det.default)
 @in_double
-def determinant(a: Tensor) -> Any:
+def determinant(a: Tensor) -> tuple[Tensor, ...]:
     parts, lu, pivots = _determinant_parts(a)
     return parts.prod(-1), lu, pivots
 
 
 @rule(aten._linalg_slogdet.default)
 @in_double
-def log_determinant(a: Tensor) -> Any:
+def log_determinant(a: Tensor) -> tuple[Tensor, ...]:
     parts, lu, pivots = _determinant_parts(a)
     return parts.sign().prod(-1), parts.abs().log().sum(-1), lu, pivots
 
 
 @rule(aten.linalg_pinv.atol_rtol_tensor)
-def pseudoinverse(a: Tensor, *, atol: Any = None, rtol: Any = None, hermitian: bool = False) -> Any:
+def pseudoinverse(
+    a: Tensor, *, atol: Tensor | None = None, rtol: Tensor | None = None, hermitian: bool = False
+) -> Tensor:
     height, width = a.shape[-2:]
     if height < width:
         return pseudoinverse(a.mT, atol=atol, rtol=rtol).mT
@@ -174,14 +181,14 @@ def pseudoinverse(a: Tensor, *, atol: Any = None, rtol: Any = None, hermitian: b
 
 @rule(aten.linalg_matrix_exp)
 @in_double
-def matrix_exp(a: Tensor) -> Any:
+def matrix_exp(a: Tensor) -> Tensor:
     """A series of the matrix halved until it is small, then squared as often."""
     norm = a.abs().sum(-2, keepdim=True).amax(-1, keepdim=True)
     halvings = torch.where(norm < math.inf, (torch.log2(norm).ceil() + 1).clamp(min=0), 0)
     small, one = a * torch.exp2(-halvings), identity(a, *a.shape[-2:])
-    (series,) = steps(16, lambda k, total: [one + small @ total / (16 - k)], one)
+    (series,) = for_loop(16, lambda k, total: [one + small @ total / (16 - k)], one)
 
     def square(left: Tensor, x: Tensor) -> list[Tensor]:
         return [(left > 1).any(), left - 1, torch.where(left > 0, x @ x, x)]
 
-    return repeat(square, (halvings > 0).any(), halvings, series)[-1]
+    return while_loop(square, (halvings > 0).any(), halvings, series)[-1]

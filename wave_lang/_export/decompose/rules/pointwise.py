@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-import operator
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,19 +23,16 @@ from wave_lang._export.decompose.tracer import producer_of, require
 
 
 @rule(aten._to_copy)
-def to_copy(x: Tensor, *, dtype: Any = None, **more: Any) -> Any:
+def to_copy(x: Tensor, *, dtype: torch.dtype | None = None, **more: object) -> object:
     if dtype in (None, x.dtype):
         return x
-    return (
-        aten._to_copy(x, dtype=dtype)
-        if any(v is not None for v in more.values())
-        else NotImplemented
-    )
+    has_options = any(option is not None for option in more.values())
+    return aten._to_copy(x, dtype=dtype) if has_options else NotImplemented
 
 
 @rule(aten.clone, aten.alias, aten.detach, aten.lift_fresh, aten.lift_fresh_copy, aten.contiguous)
 @rule(aten.alias_copy, aten.resolve_conj, aten.resolve_neg, aten._conj, aten._conj_physical)
-def same(x: Tensor, **_: Any) -> Tensor:
+def same(x: Tensor, **_: object) -> Tensor:
     return x
 
 
@@ -46,14 +42,14 @@ def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
 
 
 @rule(aten.view.dtype)
-def view_as_dtype(x: Tensor, dtype: torch.dtype) -> Any:
+def view_as_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype.itemsize != x.itemsize or torch.bool in (dtype, x.dtype):
         raise Unsupported("to a dtype of another width")
     return x if dtype == x.dtype else primitives.bitcast(x, dtype)
 
 
 @rule(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar)
-def where(condition: Tensor, a: Any, b: Any) -> Any:
+def where(condition: Tensor, a: Tensor | float, b: Tensor | float) -> object:
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return NotImplemented
     dtype = torch.result_type(a, b)
@@ -61,11 +57,11 @@ def where(condition: Tensor, a: Any, b: Any) -> Any:
 
 
 @rule(aten.masked_fill)
-def masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
+def masked_fill(x: Tensor, mask: Tensor, value: Tensor | float) -> Tensor:
     return torch.where(mask, number(value, x.dtype), x)
 
 
-def _logical(function: Any, a: Tensor, b: Tensor) -> Any:
+def _logical(function: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
     return function(a.bool(), b.bool())
 
 
@@ -99,7 +95,9 @@ rule(aten.ldexp)(in_single(lambda x, n: x * torch.exp2(n)))
 
 
 @rule(aten.clamp)
-def clamp(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
+def clamp(
+    x: Tensor, low: Tensor | float | None = None, high: Tensor | float | None = None
+) -> Tensor:
     for bound, function in ((low, torch.maximum), (high, torch.minimum)):
         if bound is not None:
             x = function(x, number(bound, torch.result_type(x, bound)))
@@ -111,7 +109,9 @@ rule(aten.clamp_max)(lambda x, high: clamp(x, None, high))
 
 
 @rule(aten.div.Tensor_mode, aten.div.Scalar_mode, aten.floor_divide, aten.remainder, aten.fmod)
-def checked_division(a: Any, b: Any, *, rounding_mode: str | None = "floor") -> Any:
+def checked_division(
+    a: Tensor | float, b: Tensor | float, *, rounding_mode: str | None = "floor"
+) -> object:
     floats = (
         x.is_floating_point() if isinstance(x, Tensor) else isinstance(x, float | torch.SymFloat)
         for x in (a, b)
@@ -126,26 +126,23 @@ def checked_division(a: Any, b: Any, *, rounding_mode: str | None = "floor") -> 
 
 
 @rule(aten.pow.Tensor_Scalar)
-def power(x: Tensor, exponent: Any) -> Any:
+def power(x: Tensor, exponent: float) -> object:
     if exponent in (0.5, -0.5):
         return torch.sqrt(x) if exponent > 0 else torch.rsqrt(x)
     if not isinstance(exponent, int | float) or exponent not in range(-4, 9):
         return NotImplemented
     dtype = torch.result_type(x, exponent)
     wide = x.to(torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype)
-    total = (
-        math.prod([wide] * (abs(int(exponent)) - 1), start=wide)
-        if exponent
-        else torch.ones_like(wide)
-    )
+    rest = [wide] * (abs(int(exponent)) - 1)
+    total = math.prod(rest, start=wide) if exponent else torch.ones_like(wide)
     return (torch.reciprocal(total) if exponent < 0 else total).to(dtype)
 
 
 @rule(aten.round.decimals)
 @in_single
 def round_to(x: Tensor, *, decimals: int) -> Tensor:
-    there, back = (operator.mul, operator.truediv)[:: 1 if decimals >= 0 else -1]
-    return back(torch.round(there(x, 10.0 ** abs(decimals))), 10.0 ** abs(decimals))  # type: ignore[no-any-return]
+    scale = 10.0 ** abs(decimals)
+    return torch.round(x * scale) / scale if decimals >= 0 else torch.round(x / scale) * scale
 
 
 @rule(aten.log1p)
@@ -231,7 +228,7 @@ rule(aten.polar)(lambda size, angle: torch.complex(size * angle.cos(), size * an
 
 
 @rule(aten.complex)
-def complex_(real: Tensor, imaginary: Tensor) -> Any:
+def complex_(real: Tensor, imaginary: Tensor) -> object:
     if real.itemsize < 4:
         raise Unsupported("on narrow floats")
     return NotImplemented

@@ -1,11 +1,10 @@
-"""Reductions, scans and matrix products."""
+"""Reductions, scans and matmuls."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,30 +12,31 @@ from torch import Tensor
 from wave_lang._export.decompose import primitives
 from wave_lang._export.decompose.rules.common import (
     aten,
+    collapse,
     in_single,
     iota,
     is_true,
-    merged,
     number,
     rule,
     take_along,
 )
-from wave_lang._export.decompose.tracer import repeat
-from wave_lang._export.emit.operators.scalars import working
+from wave_lang._export.decompose.tracer import while_loop
+from wave_lang._export.types import compute_dtype
 
+Dims = Sequence[int] | int | None
 _FEW_TERMS = 16  # whose sum in order is as accurate in f32 as any other
-# The depths up to which a product is left whole, and the least depth of the blocks of another.
-_SHALLOW = {torch.float32: 1 << 14, torch.float16: 1 << 16, torch.bfloat16: 1 << 16}
+# The K up to which a matmul is left whole, and the least K of the blocks of a split one.
+_MAX_UNSPLIT_K = {torch.float32: 1 << 14, torch.float16: 1 << 16, torch.bfloat16: 1 << 16}
 _BLOCK = 1024
 _MANY_USES = 32
 
 
-def _axes(x: Tensor, dims: Sequence[int] | int | None) -> list[int]:
+def _axes(x: Tensor, dims: Dims) -> list[int]:
     dims = [dims] if isinstance(dims, int) else dims
     return sorted(dim % x.ndim for dim in dims) if dims and x.ndim else list(range(x.ndim))
 
 
-def _count(x: Tensor, dims: Any) -> Any:
+def _count(x: Tensor, dims: Dims) -> int:
     return math.prod(x.shape[axis] for axis in _axes(x, dims))
 
 
@@ -46,17 +46,17 @@ def _with_axes(x: Tensor, axes: Sequence[int], keepdim: bool) -> Tensor:
     return x
 
 
-def _reduce(how: str, x: Tensor, dims: Any = None, keepdim: bool = False) -> Tensor:
+def _reduce(combiner: str, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
     axes = _axes(x, dims)
     if is_true(_count(x, dims) == 0):
         sizes = [n for axis, n in enumerate(x.shape) if axis not in axes]
-        x = torch.full(sizes, int(how in ("mul", "minimum")), dtype=x.dtype)
+        x = torch.full(sizes, int(combiner in ("mul", "minimum")), dtype=x.dtype)
     elif axes:
-        x = primitives.reduce(x, axes, how)
+        x = primitives.reduce(x, axes, combiner)
     return _with_axes(x, axes, keepdim)
 
 
-def _sum_in_double(x: Tensor, dims: Any = None, keepdim: bool = False) -> Tensor:
+def _sum_in_double(x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
     """IREE adds in order, so in f32 the error would grow with the number of terms."""
     axes = _axes(x, dims)
     if x.is_complex():
@@ -71,7 +71,9 @@ def _as_summed(x: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 
 @rule(aten.sum)
-def total(x: Tensor, dims: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+def total(
+    x: Tensor, dims: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None
+) -> Tensor:
     x = _as_summed(x, dtype)
     if not (x.is_floating_point() or x.is_complex()) or is_true(_count(x, dims) <= _FEW_TERMS):
         return _reduce("add", x, dims, keepdim)
@@ -79,29 +81,33 @@ def total(x: Tensor, dims: Any = None, keepdim: bool = False, dtype: Any = None)
 
 
 @rule(aten.prod)
-def product(x: Tensor, dims: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+def product(
+    x: Tensor, dims: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None
+) -> Tensor:
     return _reduce("mul", _as_summed(x, dtype), dims, keepdim)
 
 
-def _truth(how: str, x: Tensor, dims: Any = None, keepdim: bool = False) -> Tensor:
-    found = x.bool() if dims == [] else _reduce(how, x.bool(), dims, keepdim)
+def _any_or_all(combiner: str, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
+    found = x.bool() if dims == [] else _reduce(combiner, x.bool(), dims, keepdim)
     return found.to(torch.uint8) if x.dtype == torch.uint8 else found
 
 
 rule(aten.amax, aten.max.default)(partial(_reduce, "maximum"))
 rule(aten.amin, aten.min.default)(partial(_reduce, "minimum"))
-rule(aten.any)(partial(_truth, "maximum"))
-rule(aten.all)(partial(_truth, "minimum"))
+rule(aten.any)(partial(_any_or_all, "maximum"))
+rule(aten.all)(partial(_any_or_all, "minimum"))
 
 
 @rule(aten.mean)
-def mean(x: Tensor, dims: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+def mean(
+    x: Tensor, dims: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Tensor:
     x = x.to(dtype or x.dtype)
     return (_sum_in_double(x, dims, keepdim) / _count(x, dims)).to(x.dtype)
 
 
 def _variance(
-    x: Tensor, dims: Any = None, *, correction: Any = None, keepdim: bool = False
+    x: Tensor, dims: Dims = None, *, correction: float | None = None, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
     """Equal elements have exactly their value for a mean, and no variance."""
     count = _count(x, dims)
@@ -123,7 +129,9 @@ rule(aten.var.correction)(in_single(lambda *args, **kwargs: _variance(*args, **k
 
 
 @rule(aten.var_mean.dim)
-def variance_and_mean(x: Tensor, dims: Any, unbiased: bool = True, keepdim: bool = False) -> Any:
+def variance_and_mean(
+    x: Tensor, dims: Dims, unbiased: bool = True, keepdim: bool = False
+) -> object:
     """The norms come to this, and PyTorch's decomposition of it rounds the mean twice."""
     return aten.var_mean.correction(x, dims, correction=int(unbiased), keepdim=keepdim)
 
@@ -133,14 +141,14 @@ def group_norm(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
-    batch: Any,
-    channels: Any,
-    pixels: Any,
+    batch: int,
+    channels: int,
+    pixels: int,
     groups: int,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """PyTorch's decomposition scales `x` before it centres it, which cancels digits."""
-    rows = x.to(working(x.dtype)).reshape(batch, groups, channels // groups, pixels)
+    rows = x.to(compute_dtype(x.dtype)).reshape(batch, groups, channels // groups, pixels)
     variance, centre = _variance(rows, [2, 3], correction=0, keepdim=True)
     factor = torch.rsqrt(variance + eps)
     y = (rows - centre) * (factor if weight is None else factor * weight.reshape(groups, -1, 1))
@@ -153,33 +161,35 @@ def is_at(x: Tensor, extreme: Tensor) -> Tensor:
     return (x == extreme) | (x != x)
 
 
-def _extreme(how: str, x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+def _extreme(combiner: str, x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     if not x.ndim:
         return x, number(0, torch.int64)
-    best, size = _reduce(how, x, dim, True), x.shape[dim]
-    places = torch.where(is_at(x, best), iota(size, dim, x.ndim), size - 1)
-    return best if keepdim else best.squeeze(dim), places.amin(dim, keepdim)
+    best, size = _reduce(combiner, x, dim, True), x.shape[dim]
+    indices = torch.where(is_at(x, best), iota(size, dim, x.ndim), size - 1)
+    return best if keepdim else best.squeeze(dim), indices.amin(dim, keepdim)
 
 
-def _place(how: str, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+def _arg_extreme(combiner: str, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     if dim is not None:
-        return _extreme(how, x, dim, keepdim)[1]
-    return _extreme(how, merged(x, 0, x.ndim), 0)[1].reshape([1] * x.ndim * keepdim)
+        return _extreme(combiner, x, dim, keepdim)[1]
+    return _extreme(combiner, collapse(x, 0, x.ndim), 0)[1].reshape([1] * x.ndim * keepdim)
 
 
 rule(aten.max.dim)(partial(_extreme, "maximum"))
 rule(aten.min.dim)(partial(_extreme, "minimum"))
-rule(aten.argmax)(partial(_place, "maximum"))
-rule(aten.argmin)(partial(_place, "minimum"))
+rule(aten.argmax)(partial(_arg_extreme, "maximum"))
+rule(aten.argmin)(partial(_arg_extreme, "minimum"))
 
 
-def scan(how: str, x: Tensor, dim: int) -> Tensor:
+def scan(combiner: str, x: Tensor, dim: int) -> Tensor:
     if not x.ndim:
         return x
     rows = x.movedim(dim, -1)
-    is_double = how in ("add", "mul") and x.is_floating_point()  # as PyTorch accumulates
-    wide = rows if x.is_complex() else rows.to(torch.float64 if is_double else working(x.dtype))
-    found: Tensor = primitives.scan(merged(wide, 0, x.ndim - 1), how)
+    is_double = combiner in ("add", "mul") and x.is_floating_point()  # as PyTorch accumulates
+    wide = (
+        rows if x.is_complex() else rows.to(torch.float64 if is_double else compute_dtype(x.dtype))
+    )
+    found = primitives.scan(collapse(wide, 0, x.ndim - 1), combiner)
     return found.reshape(rows.shape).to(x.dtype).movedim(-1, dim)
 
 
@@ -187,17 +197,16 @@ rule(aten.cumsum.default)(lambda x, dim, dtype=None: scan("add", _as_summed(x, d
 rule(aten.cumprod.default)(lambda x, dim, dtype=None: scan("mul", _as_summed(x, dtype), dim))
 
 
-def _running(how: str, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+def _cumulative(combiner: str, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     if not x.ndim:
         return x, number(0, torch.int64)
-    best = scan(how, x, dim)
-    return best, scan(
-        "maximum", torch.where(is_at(x, best), iota(x.shape[dim], dim, x.ndim), 0), dim
-    )
+    best = scan(combiner, x, dim)
+    indices = torch.where(is_at(x, best), iota(x.shape[dim], dim, x.ndim), 0)
+    return best, scan("maximum", indices, dim)
 
 
-rule(aten.cummax.default)(partial(_running, "maximum"))
-rule(aten.cummin.default)(partial(_running, "minimum"))
+rule(aten.cummax.default)(partial(_cumulative, "maximum"))
+rule(aten.cummin.default)(partial(_cumulative, "minimum"))
 
 
 @rule(aten.logcumsumexp.default)
@@ -212,37 +221,37 @@ def logcumsumexp(x: Tensor, dim: int) -> Tensor:
         both = torch.logaddexp(y, take_along(y, dim, back.clamp(min=0)))
         return [reach * 2 < x.shape[dim], reach * 2, torch.where(back < 0, y, both)]
 
-    return repeat(step, number(True, torch.bool), number(1, torch.int64), x)[1]
+    return while_loop(step, number(True, torch.bool), number(1, torch.int64), x)[1]
 
 
 @rule(aten.mm.default, aten.bmm.default)
-def multiply(a: Tensor, b: Tensor) -> Any:
+def matmul(a: Tensor, b: Tensor) -> object:
     if is_true(a.shape[-1] == 0):
         return a.new_zeros([*a.shape[:-1], b.shape[-1]])
-    if _is_split(a, b):
-        return _in_blocks(a, b)
+    if _splits_k(a, b):
+        return _split_k(a, b)
     if a.is_floating_point() or a.dtype in (torch.int32, torch.int64):
         return NotImplemented
     return (a.int() @ b.int()).to(a.dtype)
 
 
-def _is_split(a: Tensor, b: Tensor) -> bool:
-    """A dynamic depth is most often short, so a batch of products is split only if that is cheap.
+def _splits_k(a: Tensor, b: Tensor) -> bool:
+    """A dynamic K is most often short, so a batched matmul is split only if that is cheap.
 
-    Splitting copies the factors, which matters little if each element is used many times.
+    Splitting copies the operands, which matters little if each element is used many times.
     """
-    if a.dtype not in _SHALLOW or is_true(a.shape[-1] <= _SHALLOW[a.dtype]):
+    if a.dtype not in _MAX_UNSPLIT_K or is_true(a.shape[-1] <= _MAX_UNSPLIT_K[a.dtype]):
         return False
     sides = a.shape[-2], b.shape[-1]
     is_cheap = all(isinstance(side, int) and side >= _MANY_USES for side in sides)
     return isinstance(a.shape[-1], int) or a.ndim == 2 or is_cheap
 
 
-def _in_blocks(a: Tensor, b: Tensor) -> Tensor:
-    """IREE adds along the depth in order, so a deep product is split, as BLAS splits it."""
+def _split_k(a: Tensor, b: Tensor) -> Tensor:
+    """IREE adds along K in order, so a long reduction is split, as BLAS splits it."""
     *batch, rows, depth = a.shape
-    columns, limit = b.shape[-1], _SHALLOW[torch.float32]
-    # With blocks as deep as the shorter side, their products take no more room than the factors.
+    columns, limit = b.shape[-1], _MAX_UNSPLIT_K[torch.float32]
+    # With blocks as long as the shorter side, the partial sums take no more room than the operands.
     shorter = min(n if isinstance(n, int) else limit for n in (rows, columns, limit))
     most = max(shorter, _BLOCK)
     # Neither size is 1 for any example, or PyTorch would assume that it always is.
@@ -251,11 +260,11 @@ def _in_blocks(a: Tensor, b: Tensor) -> Tensor:
     block = iota(math.prod(batch) * count, 0, 3)
 
     def blocks(x: Tensor, axis: int) -> Tensor:
-        """`axis` is that of the depth, from the end."""
+        """`axis` is that of K, from the end."""
         along = block % count * length + iota(length, axis, 3)
-        places = [iota(x.shape[i], i, 3) for i in (-2, -1)]
-        places[axis] = along.clamp(max=depth - 1)
-        found = primitives.take(x, [block // count] * len(batch) + places)
+        indices = [iota(x.shape[i], i, 3) for i in (-2, -1)]
+        indices[axis] = along.clamp(max=depth - 1)
+        found = primitives.take(x, [block // count] * len(batch) + indices)
         return torch.where(along < depth, found.float(), 0)
 
     parts = torch.bmm(blocks(a, -1), blocks(b, -2)).reshape(*batch, count, rows, columns)
@@ -270,34 +279,35 @@ rule(aten.mv)(lambda a, b: (a @ b[:, None])[:, 0])
 def dot(a: Tensor, b: Tensor) -> Tensor:
     if not a.is_floating_point():
         return (a[None] @ b[:, None])[0, 0]
-    return (a.to(working(a.dtype)) * b).sum().to(a.dtype)
+    return (a.to(compute_dtype(a.dtype)) * b).sum().to(a.dtype)
 
 
 @rule(aten.addbmm)
-def addbmm(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
-    rows, columns = merged(a.transpose(0, 1), 1, 3), merged(b, 0, 2)
+def addbmm(x: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    rows, columns = collapse(a.transpose(0, 1), 1, 3), collapse(b, 0, 2)
     return torch.addmm(x, rows, columns, beta=beta, alpha=alpha)
 
 
 @rule(aten._trilinear)
 def trilinear(a: Tensor, b: Tensor, c: Tensor, *axes: Sequence[int], unroll_dim: int = 1) -> Tensor:
-    factors = []
+    operands = []
     for x, missing in zip((a, b, c), axes, strict=False):
         for axis in sorted(missing):
             x = x.unsqueeze(axis)
-        factors.append(x)
-    return (factors[0] * factors[1] * factors[2]).sum(list(axes[3]))
+        operands.append(x)
+    return (operands[0] * operands[1] * operands[2]).sum(list(axes[3]))
 
 
 @rule(aten._cdist_forward)
-def distances(a: Tensor, b: Tensor, p: float, mode: Any) -> Any:
+def distances(a: Tensor, b: Tensor, p: float, mode: int | None) -> Tensor:
     differences = a.unsqueeze(-2) - b.unsqueeze(-3)
     if is_true(a.shape[-1] == 0):
         return differences.sum(-1)
-    return torch.linalg.vector_norm(differences, p, -1)
+    norms: Tensor = torch.linalg.vector_norm(differences, p, -1)
+    return norms
 
 
 @rule(aten._pdist_forward)
-def pairwise_distances(x: Tensor, p: float = 2) -> Any:
+def pairwise_distances(x: Tensor, p: float = 2) -> Tensor:
     rows, columns = torch.triu_indices(x.shape[0], x.shape[0], 1)
     return primitives.take(distances(x, x, p, None), [rows, columns])

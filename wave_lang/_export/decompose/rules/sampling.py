@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -13,8 +13,8 @@ from wave_lang._export.decompose.rules.common import aten, iota, is_true, rule
 from wave_lang._export.decompose.tracer import require
 
 
-def _like(func: Any) -> Any:
-    def draw(x: Tensor, *, dtype: Any = None, **_: Any) -> Any:
+def _like(func: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def draw(x: Tensor, *, dtype: torch.dtype | None = None, **_: object) -> Tensor:
         return func(x.shape, dtype=dtype or x.dtype)
 
     return draw
@@ -33,7 +33,7 @@ def _hashed(x: Tensor) -> Tensor:
 
 
 @rule(aten.rand.default)
-def rand(sizes: Any, *, dtype: Any = None, **_: Any) -> Any:
+def rand(sizes: Sequence[int], *, dtype: torch.dtype | None = None, **_: object) -> Tensor:
     """With as many bits as the dtype holds below 1."""
     dtype = dtype or torch.get_default_dtype()
     if is_true(math.prod(sizes) == 0):
@@ -42,13 +42,12 @@ def rand(sizes: Any, *, dtype: Any = None, **_: Any) -> Any:
         return torch.complex(*(torch.rand(sizes, dtype=dtype.to_real()) for _ in range(2)))
     count = 1 - round(math.log2(torch.finfo(dtype).eps))
     bits = _top_bits(_hashed(_hashed(primitives.next_seed()) + iota(math.prod(sizes))), count)
-    return (
-        (bits.to(torch.promote_types(dtype, torch.float32)) * 2.0**-count).to(dtype).reshape(sizes)
-    )
+    fractions = bits.to(torch.promote_types(dtype, torch.float32)) * 2.0**-count
+    return fractions.to(dtype).reshape(sizes)
 
 
 @rule(aten.randn.default)
-def randn(sizes: Any, *, dtype: Any = None, **_: Any) -> Tensor:
+def randn(sizes: Sequence[int], *, dtype: torch.dtype | None = None, **_: object) -> Tensor:
     """As Box and Muller have it."""
     radius, turn = (torch.rand(sizes, dtype=torch.float64) for _ in range(2))
     found = torch.sqrt(-2 * torch.log(1 - radius)) * torch.cos(2 * math.pi * turn)
@@ -56,7 +55,9 @@ def randn(sizes: Any, *, dtype: Any = None, **_: Any) -> Tensor:
 
 
 @rule(aten.normal)
-def normal(mean: Any, deviation: Any = 1.0, sizes: Any = None, **_: Any) -> Any:
+def normal(
+    mean: Tensor | float, deviation: Tensor | float = 1.0, sizes: Sequence[int] = (), **_: object
+) -> Tensor:
     tensors = [x for x in (mean, deviation) if isinstance(x, Tensor)]
     sizes = torch.broadcast_shapes(*(x.shape for x in tensors)) if tensors else sizes
     return torch.randn(sizes, dtype=torch.float64) * deviation + mean
@@ -69,17 +70,19 @@ rule(aten.randn_like.default)(_like(torch.randn))
 
 
 @rule(aten.uniform.default)
-def uniform(x: Tensor, low: float = 0.0, high: float = 1.0, **_: Any) -> Tensor:
+def uniform(x: Tensor, low: float = 0.0, high: float = 1.0, **_: object) -> Tensor:
     return torch.rand_like(x) * (high - low) + low
 
 
 @rule(aten.bernoulli.default, aten.bernoulli.p, aten.bernoulli.Tensor)
-def bernoulli(x: Tensor, p: Any = None, **_: Any) -> Any:
+def bernoulli(x: Tensor, p: Tensor | float | None = None, **_: object) -> Tensor:
     return (torch.rand(x.shape) < (x if p is None else p)).to(x.dtype)
 
 
 @rule(aten.randint.low)
-def randint(low: Any, high: Any, sizes: Any, *, dtype: Any = None, **_: Any) -> Any:
+def randint(
+    low: int, high: int, sizes: Sequence[int], *, dtype: torch.dtype | None = None, **_: object
+) -> Tensor:
     found = (torch.rand(sizes, dtype=torch.float64) * (high - low)).long().clamp(max=high - low - 1)
     return (found + low).to(dtype or torch.int64)
 
@@ -88,7 +91,7 @@ rule(aten.randint.default)(lambda high, sizes, **options: randint(0, high, sizes
 
 
 @rule(aten.randint_like.default, aten.randint_like.low_dtype)
-def randint_like(x: Tensor, *bounds: Any, dtype: Any = None, **_: Any) -> Any:
+def randint_like(x: Tensor, *bounds: int, dtype: torch.dtype | None = None, **_: object) -> Tensor:
     return randint(bounds[0] if len(bounds) > 1 else 0, bounds[-1], x.shape, dtype=dtype or x.dtype)
 
 
@@ -96,7 +99,7 @@ rule(aten.randperm.default)(lambda n, **_: torch.rand([n], dtype=torch.float64).
 
 
 @rule(aten.multinomial.default)
-def multinomial(weights: Tensor, count: int, replacement: bool = False, **_: Any) -> Tensor:
+def multinomial(weights: Tensor, count: int, replacement: bool = False, **_: object) -> Tensor:
     """Each outcome waits an exponential time, at the rate of its weight. The first wins."""
     require((weights >= 0) & (weights.sum(-1, keepdim=True) > 0), "{} has no valid distribution")
     sizes = [*weights.shape[:-1], count if replacement else 1, weights.shape[-1]]

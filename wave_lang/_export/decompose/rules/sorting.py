@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,9 +10,9 @@ from torch import Tensor
 from wave_lang._export.decompose import primitives
 from wave_lang._export.decompose.rules.common import (
     aten,
+    collapse,
     iota,
     is_true,
-    merged,
     number,
     pick,
     put_along,
@@ -21,7 +20,7 @@ from wave_lang._export.decompose.rules.common import (
     take_along,
 )
 from wave_lang._export.decompose.rules.reductions import scan
-from wave_lang._export.decompose.tracer import repeat
+from wave_lang._export.decompose.tracer import while_loop
 
 _LONGEST_COUNTED = 256
 """Up to this length, comparing all pairs in one dispatch beats a loop of them."""
@@ -56,7 +55,7 @@ def _order(x: Tensor, descending: bool) -> Tensor:
         return [~is_last | (block < size), *following, keys, order]
 
     first = (number(n, torch.int64) for n in (2, 1))
-    return repeat(exchange, number(True, torch.bool), *first, x, own.expand(x.shape))[-1]
+    return while_loop(exchange, number(True, torch.bool), *first, x, own.expand(x.shape))[-1]
 
 
 @rule(aten.sort.default, aten.sort.stable)
@@ -70,11 +69,15 @@ def sort(
 
 
 @rule(aten.topk)
-def topk(x: Tensor, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+def topk(
+    x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> tuple[Tensor, ...]:
     return tuple(aten.slice(y, dim, 0, k) if x.ndim else y for y in sort(x, dim, largest))
 
 
-def _chosen(ordered: tuple[Tensor, Tensor], dim: int, at: Tensor, keepdim: bool) -> Any:
+def _chosen(
+    ordered: tuple[Tensor, Tensor], dim: int, at: Tensor, keepdim: bool
+) -> tuple[Tensor, ...]:
     if not ordered[0].ndim:
         return ordered
     found = (take_along(y, dim, at) for y in ordered)
@@ -82,15 +85,17 @@ def _chosen(ordered: tuple[Tensor, Tensor], dim: int, at: Tensor, keepdim: bool)
 
 
 @rule(aten.kthvalue.default)
-def kthvalue(x: Tensor, k: Any, dim: int = -1, keepdim: bool = False) -> Any:
+def kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]:
     return _chosen(sort(x, dim), dim, torch.full([1] * x.ndim, k - 1), keepdim)
 
 
-def _median(skips_nan: bool, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+def _median(
+    skips_nan: bool, x: Tensor, dim: int | None = None, keepdim: bool = False
+) -> Tensor | tuple[Tensor, ...]:
     if dim is None:
         if is_true(x.numel() == 0):
             return number(torch.nan if x.is_floating_point() else torch.iinfo(x.dtype).min, x.dtype)
-        return _median(skips_nan, merged(x, 0, x.ndim), 0)[0]
+        return _median(skips_nan, collapse(x, 0, x.ndim), 0)[0]
     count = (x == x).sum(dim, keepdim=True)
     middle = (count - 1).clamp(min=0) // 2
     at = middle if skips_nan or not x.ndim else torch.where(count < x.shape[dim], count, middle)
@@ -102,8 +107,8 @@ rule(aten.nanmedian.default, aten.nanmedian.dim)(partial(_median, True))
 
 
 @rule(aten.mode.default)
-def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> Any:
-    """The last place of the smallest of the commonest values."""
+def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]:
+    """The last index of the smallest of the commonest values."""
     values, order = sort(x, dim)
     if not x.ndim:
         return values, order
@@ -116,7 +121,7 @@ def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> Any:
 @rule(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
 def searchsorted(
     edges: Tensor,
-    x: Any,
+    x: Tensor | float,
     *,
     out_int32: bool = False,
     right: bool = False,
@@ -140,7 +145,7 @@ def searchsorted(
             count = halve(number(1 << bit, torch.int64), count)[-1]
     else:
         reach = torch.exp2(torch.log2(number(size + 1, torch.float64)).ceil()).long()
-        count = repeat(halve, number(size, torch.int64) > 0, reach, count)[-1]
+        count = while_loop(halve, number(size, torch.int64) > 0, reach, count)[-1]
     return count.int() if out_int32 else count
 
 
@@ -159,23 +164,25 @@ def _runs(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 @rule(aten._unique2)
-def unique(x: Tensor, *_: Any) -> Any:
-    ordered, order = sort(merged(x, 0, x.ndim))
+def unique(x: Tensor, *_: object) -> tuple[Tensor, ...]:
+    ordered, order = sort(collapse(x, 0, x.ndim))
     values, run, lengths = _runs(ordered)
     return values, put_along(order, 0, order, run).reshape(x.shape), lengths
 
 
 @rule(aten.unique_consecutive)
 def unique_consecutive(
-    x: Tensor, inverse: Any = False, counts: Any = False, dim: Any = None
-) -> Any:
+    x: Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None
+) -> object:
     if dim is not None:
         return NotImplemented
-    values, run, lengths = _runs(merged(x, 0, x.ndim))
+    values, run, lengths = _runs(collapse(x, 0, x.ndim))
     return values, run.reshape(x.shape), lengths
 
 
 @rule(aten.isin)
-def isin(x: Any, members: Any, *, assume_unique: bool = False, invert: bool = False) -> Any:
+def isin(
+    x: Tensor | float, members: Tensor | float, *, assume_unique: bool = False, invert: bool = False
+) -> Tensor:
     x, members = (number(y, torch.result_type(x, members)) for y in (x, members))
-    return (x[..., None] == merged(members, 0, members.ndim)).any(-1) ^ invert
+    return (x[..., None] == collapse(members, 0, members.ndim)).any(-1) ^ invert

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from wave_lang._export.decompose import primitives
 from wave_lang._export.decompose.rules.common import aten, in_double, iota, number, polynomial, rule
-from wave_lang._export.decompose.tracer import repeat, steps
+from wave_lang._export.decompose.tracer import for_loop, while_loop
 
+Step = Callable[..., Tensor]
 # The Bernoulli numbers from the second, every other one.
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
 _SHIFT = 12
@@ -48,7 +49,7 @@ def _inverse_erfc(y: Tensor) -> Tensor:
         scaled = erfcx(x)
         return [x + (torch.log(scaled) - x * x - target) * scaled * (math.pi**0.5 / 2)]
 
-    return torch.where(y == 0, math.inf, steps(6, improve, torch.sqrt(-target))[0])
+    return torch.where(y == 0, math.inf, for_loop(6, improve, torch.sqrt(-target))[0])
 
 
 @rule(aten.erfinv)
@@ -101,7 +102,7 @@ def _hurwitz(s: Tensor, q: Tensor) -> Tensor:
         return [(z < _SHIFT).any(), total, z]
 
     first = torch.where(is_sound, q, _SHIFT)
-    total, z = repeat(add_term, number(True, torch.bool), torch.zeros_like(q), first)
+    total, z = while_loop(add_term, number(True, torch.bool), torch.zeros_like(q), first)
     tail, factor = z / (s - 1) + 0.5, s / z
     for k, b in enumerate(_BERNOULLI, 1):
         tail = tail + factor * (b / math.factorial(2 * k))
@@ -118,7 +119,7 @@ rule(aten.special_zeta)(
 
 @rule(aten.polygamma)
 @in_double
-def polygamma(n: int, x: Tensor) -> Any:
+def polygamma(n: int, x: Tensor) -> Tensor:
     if n == 0:
         return digamma(x)
     return _hurwitz(number(n + 1, x.dtype), x) * float((-1) ** (n + 1) * math.factorial(n))
@@ -204,7 +205,9 @@ def _incomplete_gamma(a: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         return [n > 1, n - 1, 1 + series * x / (a + n), fraction]
 
     depth = (100 + 10 * torch.where(a < 1e8, a, 0).clamp(min=0).amax().sqrt()).ceil()
-    _, series, fraction = repeat(level, depth > 0, depth, torch.ones_like(x), x + 2 * depth + 1 - a)
+    _, series, fraction = while_loop(
+        level, depth > 0, depth, torch.ones_like(x), x + 2 * depth + 1 - a
+    )
     part = torch.exp(a * torch.log(x) - x - lgamma(a)) * torch.where(
         is_low, series / a, 1 / fraction
     )
@@ -218,18 +221,20 @@ rule(aten.igamma)(in_double(lambda a, x: _incomplete_gamma(a, x)[0]))
 rule(aten.igammac)(in_double(lambda a, x: _incomplete_gamma(a, x)[1]))
 
 
-def _recurrence(first: Any, following: Any, x: Any, n: Any) -> Tensor:
-    """The polynomial of degree `n`. That of degree 0 is 1, and a negative degree gives 0."""
-    x, n = torch.broadcast_tensors(number(x, torch.float64), number(n, torch.int64))
+def _recurrence(
+    first: Step, following: Step, point: Tensor | float, degree: Tensor | int
+) -> Tensor:
+    """The polynomial of degree 0 is 1, and a negative degree gives 0."""
+    x, n = torch.broadcast_tensors(number(point, torch.float64), number(degree, torch.int64))
 
     def step(k: Tensor, older: Tensor, old: Tensor) -> list[Tensor]:
         return [k + 1 < n.amax(), k + 1, old, torch.where(k < n, following(k, x, old, older), old)]
 
-    found = repeat(step, n.amax() > 1, number(1, torch.int64), torch.ones_like(x), first(x))[-1]
+    found = while_loop(step, n.amax() > 1, number(1, torch.int64), torch.ones_like(x), first(x))[-1]
     return torch.where(n > 0, found, n == 0)
 
 
-_POLYNOMIALS: dict[str, tuple[Any, Any]] = {
+_POLYNOMIALS: dict[str, tuple[Step, Step]] = {
     "hermite_polynomial_h": (lambda x: 2 * x, lambda k, x, p, q: 2 * x * p - 2 * k * q),
     "hermite_polynomial_he": (lambda x: x, lambda k, x, p, q: x * p - k * q),
     "laguerre_polynomial_l": (

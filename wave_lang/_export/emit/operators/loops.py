@@ -45,25 +45,25 @@ def _run(
 def scatter(
     host: TensorCode,
     target: TensorValue,
-    places: TensorValue,
+    indices: TensorValue,
     values: TensorValue,
     element: str,
     combine: Combine | None,
 ) -> TensorValue:
     """Of vectors, in order. `element` is how their memory is read."""
 
-    def body(code: Code, output: MemRef, where: MemRef, what: MemRef, count: Expr) -> None:
+    def body(code: Code, output: MemRef, offsets: MemRef, updates: MemRef, count: Expr) -> None:
         def step(i: Expr, _: Sequence[Value]) -> None:
             at, x = (
-                code.to_index(code.load(where, code.index(i), 0)),
-                code.load(what, code.index(i), 0),
+                code.to_index(code.load(offsets, code.index(i), 0)),
+                code.load(updates, code.index(i), 0),
             )
             code.store(output, at, combine(code, code.load(output, at, 0), x) if combine else x)
 
         code.loop(count, step)
 
-    tensors = (target, element), (places, "i64"), (values, element)
-    return _run(host, tensors, [host.tensor_size(places, 0)], host.index(1), body)
+    tensors = (target, element), (indices, "i64"), (values, element)
+    return _run(host, tensors, [host.tensor_size(indices, 0)], host.index(1), body)
 
 
 def scan(host: TensorCode, x: TensorValue, combine: Combine) -> TensorValue:

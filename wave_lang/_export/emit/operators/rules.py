@@ -1,21 +1,21 @@
-"""The basic operators that we lower ourselves, as IREE lacks them or gets some input wrong."""
+"""The primitives that we lower ourselves, as IREE lacks them or gets some input wrong."""
 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
 from wave_lang._codegen.mlir.code import Value
 from wave_lang._codegen.mlir.host import TensorValue
+from wave_lang._export.decompose import primitives
 from wave_lang._export.emit.operators import host, loops, scalars, seeds
-from wave_lang._export.emit.operators.scalars import apply, convert, working
+from wave_lang._export.emit.operators.scalars import apply, convert
 from wave_lang._export.emit.operators.tensors import TensorCode
-from wave_lang._export.types import Shape, TorchType, element_of
+from wave_lang._export.types import Shape, TorchType, compute_dtype, element_of, identity_element
 from wave_lang._ir import index
 
 
@@ -27,7 +27,7 @@ class Given:
     dtype: torch.dtype
 
     @staticmethod
-    def of(value: Any, kind: TorchType) -> Given:
+    def of(value: TensorValue | Value, kind: TorchType) -> Given:
         is_truth = kind.shape is None and kind.dtype == torch.bool
         return Given(value, torch.int64 if is_truth else kind.dtype)
 
@@ -36,6 +36,8 @@ class Given:
         return isinstance(self.value, TensorValue)
 
 
+Operand = Given | float
+Size = Given | int
 Rule = Callable[..., TensorValue | Value | None]
 """Takes the code, the result's type, and the operator's arguments."""
 RULES: dict[str, Rule] = {}
@@ -49,44 +51,46 @@ def _lowers(*names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def _constant(code: TensorCode, number: Any, dtype: torch.dtype) -> Value:
-    """In the working type, but rounded or wrapped as the dtype would have it."""
+def _constant(code: TensorCode, number: float, dtype: torch.dtype) -> Value:
+    """In the compute dtype, but rounded or wrapped as the dtype would have it."""
     exact = torch.tensor(number, dtype=torch.float64 if isinstance(number, float) else torch.int64)
-    return code.constant(exact.to(dtype).item(), element_of(working(dtype)))
+    return code.constant(exact.to(dtype).item(), element_of(compute_dtype(dtype)))
 
 
-def _operand(code: TensorCode, x: Any, element: Value | None, dtype: torch.dtype) -> Value:
+def _operand(code: TensorCode, x: Operand, element: Value | None, dtype: torch.dtype) -> Value:
     if not isinstance(x, Given):
         return _constant(code, x, dtype)
     value = convert(code, element or code.inside(x.value), x.dtype, dtype)
-    return convert(code, value, dtype, working(dtype))
+    return convert(code, value, dtype, compute_dtype(dtype))
 
 
-def _is_tensor(x: Any) -> bool:
+def _is_tensor(x: Operand) -> TypeGuard[Given]:
     return isinstance(x, Given) and x.is_tensor
 
 
 def _pointwise(
     code: TensorCode,
     result: TorchType,
-    operands: Sequence[tuple[Any, torch.dtype]],
+    operands: Sequence[tuple[Operand, torch.dtype]],
     function: Callable[..., Value],
 ) -> TensorValue:
-    """`function` gets each operand in the working type of its dtype."""
+    """`function` gets each operand in the compute dtype for its own."""
 
     def body(*elements: Value) -> Value:
         rest = iter(elements)
         y = function(
             *(_operand(code, x, next(rest) if _is_tensor(x) else None, t) for x, t in operands)
         )
-        return y if y.element == "i1" else convert(code, y, working(result.dtype), result.dtype)
+        return (
+            y if y.element == "i1" else convert(code, y, compute_dtype(result.dtype), result.dtype)
+        )
 
     tensors = [x.value for x, _ in operands if _is_tensor(x)]
     return code.map(tensors, result.shape or (), result.element, body)
 
 
-def _common_dtype(a: Any, b: Any) -> torch.dtype:
-    def stand_in(x: Any) -> Any:
+def _common_dtype(a: Operand, b: Operand) -> torch.dtype:
+    def stand_in(x: Operand) -> torch.Tensor | float:
         if _is_tensor(x):
             return torch.empty([1] * len(x.value.shape), dtype=x.dtype)
         return (0.0 if x.dtype.is_floating_point else 0) if isinstance(x, Given) else x
@@ -94,11 +98,13 @@ def _common_dtype(a: Any, b: Any) -> torch.dtype:
     return torch.result_type(stand_in(a), stand_in(b))
 
 
-def _function(name: str, code: TensorCode, result: TorchType, *given: Any) -> TensorValue:
+def _function(name: str, code: TensorCode, result: TorchType, *given: Operand) -> TensorValue:
     dtype = _common_dtype(*given) if name in scalars.COMPARISONS else result.dtype
     # PyTorch does not round a number to a narrow float before arithmetic.
     is_exact = dtype.is_floating_point and name in ("add", "sub", "mul", "div")
-    operands = [(x, working(dtype) if is_exact and not _is_tensor(x) else dtype) for x in given]
+    operands = [
+        (x, compute_dtype(dtype) if is_exact and not _is_tensor(x) else dtype) for x in given
+    ]
 
     def function(*values: Value) -> Value:
         if name in ("add", "sub") and len(values) == 3:
@@ -109,23 +115,26 @@ def _function(name: str, code: TensorCode, result: TorchType, *given: Any) -> Te
     return _pointwise(code, result, operands, function)
 
 
-RULES.update({f"aten.{name}": functools.partial(_function, name) for name in scalars.FUNCTIONS})
-del RULES["aten.copy"], RULES["aten.trunc_divide"]
+RULES.update({f"aten.{x}": functools.partial(_function, x) for x in primitives.ELEMENTWISE})
 RULES["wave_lang.scaled_erfc"] = functools.partial(_function, "scaled_erfc")
 
 
 @_lowers("aten.div")
-def _divide(code: TensorCode, result: TorchType, a: Any, b: Any, mode: Any = None) -> TensorValue:
+def _divide(
+    code: TensorCode, result: TorchType, a: Operand, b: Operand, mode: str | None = None
+) -> TensorValue:
     return _function(f"{mode}_divide" if mode else "div", code, result, a, b)
 
 
 @_lowers("aten._to_copy")
-def _to_copy(code: TensorCode, result: TorchType, x: Given, *_: Any) -> TensorValue:
+def _to_copy(code: TensorCode, result: TorchType, x: Given, *_: object) -> TensorValue:
     return _function("copy", code, result, x)
 
 
 @_lowers("aten.where")
-def _where(code: TensorCode, result: TorchType, condition: Any, a: Any, b: Any) -> TensorValue:
+def _where(
+    code: TensorCode, result: TorchType, condition: Operand, a: Operand, b: Operand
+) -> TensorValue:
     operands = [(condition, torch.bool), (a, result.dtype), (b, result.dtype)]
     return _pointwise(
         code, result, operands, lambda c, x, y: code.select(code.compare("ne", c, 0), x, y)
@@ -154,12 +163,12 @@ def _part(code: TensorCode, result: TorchType, x: Given, name: str) -> TensorVal
     return code.map([x.value], x.value.shape, result.element, body)
 
 
-def _index(code: TensorCode, size: Any) -> Value:
+def _index(code: TensorCode, size: Size) -> Value:
     return code.to_index(size.value) if isinstance(size, Given) else code.index(size)
 
 
-def _made(
-    code: TensorCode, result: TorchType, sizes: Sequence[Any], element: Callable[[], Value]
+def _generate(
+    code: TensorCode, result: TorchType, sizes: Sequence[Size], element: Callable[[], Value]
 ) -> TensorValue:
     shape = result.shape or ()
     output = code.empty(shape, result.element, lambda axis: _index(code, sizes[axis]))
@@ -167,22 +176,25 @@ def _made(
 
 
 @_lowers("aten.full")
-def _full(code: TensorCode, result: TorchType, sizes: Any, fill: Any, *_: Any) -> TensorValue:
+def _full(
+    code: TensorCode, result: TorchType, sizes: Sequence[Size], fill: Operand, *_: object
+) -> TensorValue:
     dtype = result.dtype
     if 0 in (result.shape or ()):
         lengths = [_index(code, size) for size in sizes]
         return code.new_tensor(result.shape or (), result.element, lengths, zeroed=False)
-    return _made(
-        code,
-        result,
-        sizes,
-        lambda: convert(code, _operand(code, fill, None, dtype), working(dtype), dtype),
-    )
+
+    def element() -> Value:
+        return convert(code, _operand(code, fill, None, dtype), compute_dtype(dtype), dtype)
+
+    return _generate(code, result, sizes, element)
 
 
 @_lowers("wave_lang.iota")
-def _iota(code: TensorCode, result: TorchType, size: Any) -> TensorValue:
-    return _made(code, result, [size], lambda: code.convert("index_cast", code.position(0), "i64"))
+def _iota(code: TensorCode, result: TorchType, size: Size) -> TensorValue:
+    return _generate(
+        code, result, [size], lambda: code.convert("index_cast", code.position(0), "i64")
+    )
 
 
 @_lowers("wave_lang.next_seed")
@@ -191,22 +203,24 @@ def _next_seed(code: TensorCode, result: TorchType) -> TensorValue:
 
 
 @_lowers("aten.expand")
-def _expand(code: TensorCode, result: TorchType, x: Given, sizes: Any, *_: Any) -> TensorValue:
+def _expand(
+    code: TensorCode, result: TorchType, x: Given, sizes: Sequence[Size], *_: object
+) -> TensorValue:
     shape, own = result.shape or (), x.value.shape
     first = len(shape) - len(own)
     axes = [None if n == 1 != shape[loop] else loop for loop, n in enumerate(own, first)]
 
     def size(loop: int) -> Value:
-        return (
-            code.tensor_size(x.value, loop - first) if loop in axes else _index(code, sizes[loop])
-        )
+        if loop in axes:
+            return code.tensor_size(x.value, loop - first)
+        return _index(code, sizes[loop])
 
     output = code.empty(shape, result.element, size), range(len(shape))
     return code.generic([(x.value, axes)], output, len(shape), lambda element, _: element)
 
 
 @_lowers("aten.reshape", "aten.view", "aten._unsafe_view")
-def _reshape(code: TensorCode, result: TorchType, x: Given, given: Any) -> TensorValue:
+def _reshape(code: TensorCode, result: TorchType, x: Given, given: Sequence[Size]) -> TensorValue:
     """IREE's own lowering guesses which dynamic sizes pair up, and can silently take one for 1."""
     old = [code.variable(code.tensor_size(x.value, axis)) for axis in range(len(x.value.shape))]
     new = [code.variable(_index(code, size), signed=True) for size in given]
@@ -222,17 +236,16 @@ def _slice_scatter(
     x: Given,
     values: Given,
     dim: int,
-    start: Any,
-    _: Any,
-    step: Any,
+    start: Size | None,
+    _: object,
+    step: Size,
 ) -> TensorValue:
     axis = dim % len(x.value.shape)
     size = x.value.shape[axis] or code.variable(code.tensor_size(x.value, axis))
-    at = (
-        code.variable(_index(code, start), signed=True)
-        if isinstance(start, Given)
-        else index.wrap(start or 0)
-    )
+    if isinstance(start, Given):
+        at = code.variable(_index(code, start), signed=True)
+    else:
+        at = index.wrap(start or 0)
     at = index.minimum(index.select(index.less(at, 0), index.maximum(at + size, 0), at), size)
     return code.insert(x.value, values.value, axis, code.index(at), _index(code, step))
 
@@ -241,15 +254,15 @@ def _combination(name: str) -> loops.Combine:
     return lambda code, old, new: apply(code, name, old, new)
 
 
-def _reduce(name: str, code: TensorCode, result: TorchType, x: Given, dims: Any) -> TensorValue:
-    rank, dtype = len(x.value.shape), working(result.dtype)
+@_lowers("wave_lang.reduce", "wave_lang.sum_in_double")
+def _reduce(
+    code: TensorCode, result: TorchType, x: Given, dims: Sequence[int], name: str = "add"
+) -> TensorValue:
+    rank, dtype = len(x.value.shape), compute_dtype(result.dtype)
     kept = [axis for axis in range(rank) if axis not in dims]
-    limits = torch.iinfo(dtype) if not dtype.is_floating_point else None
-    low, high = (limits.min, limits.max) if limits else (-math.inf, math.inf)
-    first = {"add": 0, "mul": 1, "maximum": low, "minimum": high}[name]
     shape: Shape = tuple(x.value.shape[axis] for axis in kept)
     output = code.empty(shape, element_of(dtype), lambda i: code.tensor_size(x.value, kept[i]))
-    output = code.fill(output, code.constant(first, output.element))
+    output = code.fill(output, code.constant(identity_element(name, dtype), output.element))
 
     def body(element: Value, total: Value) -> Value:
         element = convert(code, element, x.dtype, dtype)
@@ -266,22 +279,12 @@ def _reduce(name: str, code: TensorCode, result: TorchType, x: Given, dims: Any)
     return code.map([total], shape, result.element, lambda y: convert(code, y, dtype, result.dtype))
 
 
-@_lowers("wave_lang.reduce")
-def _reduction(code: TensorCode, result: TorchType, x: Given, dims: Any, how: str) -> TensorValue:
-    return _reduce(how, code, result, x, dims)
-
-
-@_lowers("wave_lang.sum_in_double")
-def _sum_in_double(code: TensorCode, result: TorchType, x: Given, dims: Any) -> TensorValue:
-    return _reduce("add", code, result, x, dims)
-
-
 @_lowers("wave_lang.scan")
-def _scan(code: TensorCode, result: TorchType, x: Given, how: str) -> TensorValue:
-    return loops.scan(code, x.value, _combination(how))
+def _scan(code: TensorCode, result: TorchType, x: Given, combiner: str) -> TensorValue:
+    return loops.scan(code, x.value, _combination(combiner))
 
 
-def _require_elements(code: TensorCode, x: TensorValue, places: Sequence[TensorValue]) -> None:
+def _require_elements(code: TensorCode, x: TensorValue, indices: Sequence[TensorValue]) -> None:
     """A bad index has been made 0, but in an empty tensor even that is no address."""
 
     def count(y: TensorValue) -> index.Expr:
@@ -291,33 +294,30 @@ def _require_elements(code: TensorCode, x: TensorValue, places: Sequence[TensorV
         )
 
     if None in x.shape:
-        is_unused = index.equal(functools.reduce(index.minimum, map(count, places)), 0)
+        is_unused = index.equal(functools.reduce(index.minimum, map(count, indices)), 0)
         code.require(index.maximum(count(x), is_unused), "an empty tensor is indexed")
 
 
 @_lowers("wave_lang.take")
-def _take(code: TensorCode, result: TorchType, x: Given, places: Any) -> TensorValue:
+def _take(code: TensorCode, result: TorchType, x: Given, indices: Sequence[Given]) -> TensorValue:
     # IREE cannot gather from a slice with a step, which it would fuse in.
     source = code.settled(x.value)
 
     def body(*at: Value) -> Value:
         return code.element(source, list(map(code.to_index, at)))
 
-    _require_elements(code, x.value, [place.value for place in places])
-    return code.map([place.value for place in places], result.shape or (), result.element, body)
+    _require_elements(code, x.value, [i.value for i in indices])
+    return code.map([i.value for i in indices], result.shape or (), result.element, body)
 
 
 @_lowers("wave_lang.put")
 def _put(
-    code: TensorCode, result: TorchType, x: Given, places: Given, values: Given, how: str
+    code: TensorCode, result: TorchType, x: Given, indices: Given, values: Given, combiner: str
 ) -> TensorValue:
-    _require_elements(code, x.value, [places.value])
-    element, combine = (
-        (f"i{8 * x.dtype.itemsize}", None)
-        if how == "copy"
-        else (x.value.element, _combination(how))
-    )
-    return loops.scatter(code, x.value, places.value, values.value, element, combine)
+    _require_elements(code, x.value, [indices.value])
+    combine = None if combiner == "copy" else _combination(combiner)
+    element = x.value.element if combine else f"i{8 * x.dtype.itemsize}"
+    return loops.scatter(code, x.value, indices.value, values.value, element, combine)
 
 
 @_lowers("wave_lang.leading")
@@ -328,15 +328,17 @@ def _leading(code: TensorCode, result: TorchType, x: Given, count: Given) -> Ten
 @_lowers("wave_lang.item")
 def _item(code: TensorCode, result: TorchType, x: Given) -> Value:
     # The host has no narrow floats.
-    wide = _function("copy", code, TorchType.tensor(x.value.shape, working(x.dtype)), x)
-    source, dtype = (wide, working(x.dtype)) if x.dtype.is_floating_point else (x.value, x.dtype)
+    wide = _function("copy", code, TorchType.tensor(x.value.shape, compute_dtype(x.dtype)), x)
+    source, dtype = (
+        (wide, compute_dtype(x.dtype)) if x.dtype.is_floating_point else (x.value, x.dtype)
+    )
     return convert(code, code.only_element(source), dtype, result.dtype)
 
 
 @_lowers("wave_lang.compute")
-def _compute(code: TensorCode, result: TorchType, name: str, *given: Any) -> Value:
+def _compute(code: TensorCode, result: TorchType, name: str, *optional: Operand | None) -> Value:
     """Arithmetic on sizes and other scalars."""
-    given = tuple(x for x in given if x is not None)
+    given = [x for x in optional if x is not None]
     floats = (
         x.dtype.is_floating_point if isinstance(x, Given) else isinstance(x, float) for x in given
     )
@@ -350,7 +352,7 @@ def _compute(code: TensorCode, result: TorchType, name: str, *given: Any) -> Val
 
 
 @_lowers("wave_lang.require", "aten._assert_scalar")
-def _require(code: TensorCode, result: None, condition: Any, message: str) -> None:
+def _require(code: TensorCode, result: None, condition: Operand, message: str) -> None:
     truth = condition.value if isinstance(condition, Given) else code.index(int(condition))
     truth = code.only_element(truth) if isinstance(truth, TensorValue) else truth
     code.require(code.variable(code.to_index(truth)), message)

@@ -1,7 +1,4 @@
-"""Elementwise operators on one element, with PyTorch's meaning.
-
-Narrow floats are computed in f32, and bools and narrow integers in i32.
-"""
+"""Elementwise operators on one element, with PyTorch's meaning."""
 
 from __future__ import annotations
 
@@ -14,17 +11,11 @@ import torch
 from wave_lang._codegen.mlir import arithmetic, vector_math
 from wave_lang._codegen.mlir.code import Code, Value
 from wave_lang._export.emit.operators import doubles
-from wave_lang._export.types import element_of
+from wave_lang._export.types import compute_dtype, element_of
 from wave_lang._ir import dtypes
 
 Rule = Callable[..., Value]
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-
-
-def working(dtype: torch.dtype) -> torch.dtype:
-    if dtype.is_floating_point:
-        return torch.float64 if dtype == torch.float64 else torch.float32
-    return torch.int64 if dtype in (torch.int64, torch.uint32) else torch.int32
 
 
 def _narrowed(code: Code, x: Value, target: torch.dtype) -> Value:
@@ -40,17 +31,17 @@ def convert(code: Code, x: Value, source: torch.dtype, target: torch.dtype) -> V
     element = element_of(target)
     if source == target:
         return x
-    if source != working(source):
+    if source != compute_dtype(source):
         widen = "extf" if source.is_floating_point else "extsi" if source.is_signed else "extui"
-        x, source = code.convert(widen, x, element_of(working(source))), working(source)
+        x, source = code.convert(widen, x, element_of(compute_dtype(source))), compute_dtype(source)
     if target == torch.bool:
         return code.compare("une" if source.is_floating_point else "ne", x, 0)
     if target.is_floating_point:
         name = "truncf" if source == torch.float64 else "extf"
         name = name if source.is_floating_point else "sitofp"
-        return _narrowed(code, code.convert(name, x, element_of(working(target))), target)
+        return _narrowed(code, code.convert(name, x, element_of(compute_dtype(target))), target)
     if source.is_floating_point:
-        source = working(target)
+        source = compute_dtype(target)
         # Out of range, LLVM's result is poison, and x86's is the lowest integer.
         limit = 2.0 ** (8 * source.itemsize - 1)
         fits = code.compare("olt", code.op("math.absf", x), limit)
@@ -198,10 +189,9 @@ _INTEGER: dict[str, Rule] = {
     "pow": _power,
 }
 _DOUBLE["scaled_erfc"] = doubles.scaled_erfc
-FUNCTIONS = frozenset([*_SINGLE, *_INTEGER])
 
 
 def apply(code: Code, function: str, *operands: Value) -> Value:
-    """The operands have one working type, and so has the result, unless it is a comparison's."""
+    """The operands have one compute dtype, and so has the result, unless it is a comparison's."""
     table = {"f32": _SINGLE, "f64": _DOUBLE}.get(operands[0].element, _INTEGER)
     return table[function](code, *operands)
