@@ -115,7 +115,7 @@ def _attribute(owner: object, name: str) -> Any:
 
 
 def _reader(name: str) -> Callable[[object], Any]:
-    return functools.partial(_attribute, name=name)
+    return lambda owner: _attribute(owner, name)
 
 
 schema_of: Callable[[object], torch.FunctionSchema] = _reader("_schema")

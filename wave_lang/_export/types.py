@@ -11,38 +11,14 @@ from typing import TYPE_CHECKING
 import sympy
 import torch
 
-from wave_lang.errors import ExportError
+from wave_lang._runtime.element_types import DTYPES, SIGNED
+from wave_lang.errors import ArgumentError, ExportError
 
 if TYPE_CHECKING:
     from iree.compiler import ir
 
 Shape = tuple[int | None, ...]
 
-SIGNED = {
-    torch.bool: "i1",
-    torch.uint8: "ui8",
-    torch.uint16: "ui16",
-    torch.uint32: "ui32",
-    torch.int8: "si8",
-    torch.int16: "si16",
-    torch.int32: "si32",
-    torch.int64: "si64",
-    torch.float16: "f16",
-    torch.bfloat16: "bf16",
-    torch.float32: "f32",
-    torch.float64: "f64",
-    torch.complex64: "complex<f32>",
-    torch.complex128: "complex<f64>",
-    torch.float8_e4m3fn: "f8E4M3FN",
-    torch.float8_e4m3fnuz: "f8E4M3FNUZ",
-    torch.float8_e5m2: "f8E5M2",
-    torch.float8_e5m2fnuz: "f8E5M2FNUZ",
-    torch.float8_e8m0fnu: "f8E8M0FNU",
-}
-"""The torch dialect's element types. The builtin ones are the same without a sign."""
-DTYPES = {text.lstrip("s"): dtype for dtype, text in SIGNED.items()} | {
-    text: dtype for dtype, text in SIGNED.items()
-}
 SCALARS = {"!torch.int": torch.int64, "!torch.float": torch.float64, "!torch.bool": torch.bool}
 
 
@@ -136,3 +112,14 @@ class TorchType:
     @property
     def element(self) -> str:
         return element_of(self.dtype)
+
+    def as_builtin(self, signless: bool = True) -> str:
+        if match := re.fullmatch(r"!torch\.v?tensor<\[(.*)\],(.*)>", self.text):
+            sizes = "".join(f"{size}x" for size in match[1].split(",") if size)
+            return f"tensor<{sizes}{TorchType(match[2]).as_builtin(signless)}>"
+        element = SIGNED[SCALARS[self.text]] if self.text in SCALARS else self.text
+        if element.startswith("!"):
+            raise ArgumentError(
+                f"{element} has no builtin type", "give a ranked tensor or a number"
+            )
+        return re.sub(r"^[su]i", "i", element) if signless else element

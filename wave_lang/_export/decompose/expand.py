@@ -131,9 +131,7 @@ def _if_empty(func: Operator, args: Args, kwargs: Kwargs, operands: Sequence[obj
 def _numbers(func: Operator, args: Args) -> set[int]:
     """Where a number stands for a tensor, but for the commonest uses, which IREE imports well."""
     pairs = enumerate(zip(_pytorch.schema_of(func).arguments, args, strict=False))
-    found = {
-        i for i, (parameter, x) in pairs if _is_tensor(parameter) and not isinstance(x, Tensor)
-    }
+    found = {i for i, (formal, x) in pairs if _is_tensor(formal) and not isinstance(x, Tensor)}
     common = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
     return set() if func in common and found == {1} else found
 
@@ -141,8 +139,7 @@ def _numbers(func: Operator, args: Args) -> set[int]:
 def _with_tensors(func: Operator, args: Args, kwargs: Kwargs) -> object:
     if not (numbers := _numbers(func, args)):
         return NotImplemented
-    dtype = torch.result_type(
-        *(x.node.pytype() if isinstance(x, SYMBOLIC) else x for x in args[:2])
-    )
+    stand_ins = (x.node.pytype() if isinstance(x, SYMBOLIC) else x for x in args[:2])
+    dtype = torch.result_type(*stand_ins)
     tensors = (torch.full([], x, dtype=dtype) if i in numbers else x for i, x in enumerate(args))
     return func(*tensors, **kwargs)

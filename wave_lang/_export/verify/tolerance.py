@@ -17,10 +17,8 @@ _MARGIN = 4
 
 
 def _as_tensor(x: object) -> Any:
-    is_number = isinstance(x, int | float)
-    return (
-        torch.tensor(x, dtype=torch.float32 if isinstance(x, float) else None) if is_number else x
-    )
+    dtype = torch.float32 if isinstance(x, float) else None
+    return torch.tensor(x, dtype=dtype) if isinstance(x, int | float) else x
 
 
 def _wide(x: Tensor) -> Tensor:

@@ -77,13 +77,8 @@ def convolution(
         y = plain(x.float(), weight.float(), stride, padding, dilation)
     elif any(excess):
         # IREE miscounts the image where a filter fits once, with some to spare.
-        y = plain(
-            _padded(x, [(p, p) for p in padding])[(..., *(slice(-n or None) for n in excess))],
-            weight,
-            stride,
-            [0] * rank,
-            dilation,
-        )
+        trimmed = _padded(x, [(p, p) for p in padding])[(..., *(slice(-n or None) for n in excess))]
+        y = plain(trimmed, weight, stride, [0] * rank, dilation)
     elif bias is not None or flags or any(len(y) != rank for y in given):
         y = plain(x, weight, stride, padding, dilation)
     else:

@@ -224,7 +224,7 @@ rule(aten.igammac)(in_double(lambda a, x: _incomplete_gamma(a, x)[1]))
 def _recurrence(
     first: Step, following: Step, point: Tensor | float, degree: Tensor | int
 ) -> Tensor:
-    """The polynomial of degree 0 is 1, and a negative degree gives 0."""
+    """By its three-term recurrence. The polynomial of degree 0 is 1, and of a negative degree 0."""
     x, n = torch.broadcast_tensors(number(point, torch.float64), number(degree, torch.int64))
 
     def step(k: Tensor, older: Tensor, old: Tensor) -> list[Tensor]:

@@ -28,9 +28,8 @@ def apply(code: Code, function: str, *operands: Value) -> Value:
         return code.select(is_negative, code.op("math.ceil", x), code.op("math.floor", x))
     if function == "floor_divide":
         rest = apply(code, "remainder", *operands)
-        return apply(
-            code, "round", code.op("arith.divf", code.op("arith.subf", x, rest), operands[1])
-        )
+        multiple = code.op("arith.subf", x, rest)
+        return apply(code, "round", code.op("arith.divf", multiple, operands[1]))
     if function == "remainder":
         rest, divisor = code.op("arith.remf", *operands), operands[1]
         is_opposed = code.compare("olt", code.op("arith.mulf", rest, divisor), 0.0)

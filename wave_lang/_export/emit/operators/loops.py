@@ -54,10 +54,8 @@ def scatter(
 
     def body(code: Code, output: MemRef, offsets: MemRef, updates: MemRef, count: Expr) -> None:
         def step(i: Expr, _: Sequence[Value]) -> None:
-            at, x = (
-                code.to_index(code.load(offsets, code.index(i), 0)),
-                code.load(updates, code.index(i), 0),
-            )
+            at = code.to_index(code.load(offsets, code.index(i), 0))
+            x = code.load(updates, code.index(i), 0)
             code.store(output, at, combine(code, code.load(output, at, 0), x) if combine else x)
 
         code.loop(count, step)

@@ -55,14 +55,11 @@ class TensorCode(HostCode):
 
         def body(element: Value) -> Value:
             kind = element.element
-            is_complex = kind.startswith("complex")
-            zero = (
-                self.fixed(
-                    f"complex.constant [0.0 : {kind[8:-1]}, 0.0 : {kind[8:-1]}] : {kind}", kind
-                )
-                if is_complex
-                else self.fixed(f"arith.constant {'0' if kind[0] == 'i' else '0.0'} : {kind}", kind)
-            )
+            if kind.startswith("complex"):
+                constant = f"complex.constant [0.0 : {kind[8:-1]}, 0.0 : {kind[8:-1]}]"
+            else:
+                constant = f"arith.constant {'0' if kind[0] == 'i' else '0.0'}"
+            zero = self.fixed(f"{constant} : {kind}", kind)
             return self.fixed(f"arith.select {is_true}, {element}, {zero} : {kind}", kind)
 
         return self.map([x], x.shape, x.element, body)
@@ -122,17 +119,13 @@ class TensorCode(HostCode):
         self, x: TensorValue, values: TensorValue, axis: int, start: Value, step: Value
     ) -> TensorValue:
         x, values = self.settled(x), self.settled(values)
-        sizes = [
-            self.tensor_size(values, i) if n is None else n for i, n in enumerate(values.shape)
-        ]
-        starts, steps = (
-            [own if i == axis else usual for i in range(len(sizes))]
-            for own, usual in ((start, 0), (step, 1))
-        )
+        axes = list(enumerate(values.shape))
+        sizes = [self.tensor_size(values, i) if n is None else n for i, n in axes]
+        starts = [start if i == axis else 0 for i, _ in axes]
+        steps = [step if i == axis else 1 for i, _ in axes]
         where = " ".join(f"[{', '.join(map(str, part))}]" for part in (starts, sizes, steps))
-        text = (
-            f"tensor.insert_slice {values.name} into {x.name}{where} : {values.type} into {x.type}"
-        )
+        types = f"{values.type} into {x.type}"
+        text = f"tensor.insert_slice {values.name} into {x.name}{where} : {types}"
         return self.settled(self.tensor(text, x.shape, x.element))
 
     def leading(self, x: TensorValue, count: Value) -> TensorValue:
