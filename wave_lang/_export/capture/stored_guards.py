@@ -59,7 +59,7 @@ def _functions() -> dict[type | str, Callable[..., sympy.Basic]]:
 def stored_guards(program: ExportedProgram) -> list[sympy.Basic]:
     """As sympy's conditions on the sizes of the program's arguments."""
     arguments, found = _arguments(program), []
-    for text in program._guards_code:
+    for text in _pytorch.guards_code(program):
         try:
             found.append(_evaluated(ast.parse(text, mode="eval").body, arguments))
         except (SyntaxError, LookupError, AttributeError, TypeError, ValueError):
