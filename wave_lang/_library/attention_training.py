@@ -127,10 +127,10 @@ def attention_layer(
         ],
     )
 
-    def backward(known: dict[str, Tensor], wanted: Collection[str]) -> dict[str, Tensor]:
-        zeros = torch.zeros_like(
-            known["query"], dtype=torch.float32, memory_format=torch.contiguous_format
-        )
+    def backward(known: dict[str, object], wanted: Collection[str]) -> dict[str, Tensor]:
+        query = known["query"]
+        assert isinstance(query, Tensor)
+        zeros = torch.zeros_like(query, dtype=torch.float32, memory_format=torch.contiguous_format)
         return main.call({**known, **mean.call(known), "grad_query": zeros})
 
     forward.backward, forward.saved = backward, {*given, *rows, "out"}
