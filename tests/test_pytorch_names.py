@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import adder
 
 from wave_lang import _pytorch, aot
 from wave_lang.errors import WaveError
@@ -18,7 +19,7 @@ SOURCES = {
     for path in sorted(PACKAGE.rglob("*.py"))
 }
 OTHERS = {name: nodes for name, nodes in SOURCES.items() if name != "_pytorch.py"}
-PRIVATE_PATH = re.compile(r"functorch\b|torch(?!\.ops\.)(\.\w+)*\.(_(?!_)|experimental\b)")
+PRIVATE_PATH = re.compile(r"functorch\b|torch(?!\.ops\.|\.aten\.)(\.\w+)*\.(_(?!_)|experimental\b)")
 
 
 @pytest.fixture(scope="module")
@@ -111,6 +112,13 @@ def test_an_export_names_what_is_missing(name, monkeypatch):
     monkeypatch.setitem(_pytorch._PLACES, name, ("torch._gone", name))
     with pytest.raises(WaveError, match=rf"this needs torch\._gone\.{name}, which PyTorch"):
         aot.export(torch.nn.Softplus(), args=(torch.ones(2),))
+
+
+def test_a_direct_call_names_what_is_missing(monkeypatch):
+    monkeypatch.delitem(vars(_pytorch), "is_tracing", raising=False)
+    monkeypatch.delattr(torch._C, "_is_tracing")
+    with pytest.raises(WaveError, match=r"this needs torch\._C\._is_tracing, which PyTorch"):
+        adder()(torch.ones(2, 3), torch.ones(2, 3), torch.ones(2, 3))
 
 
 WITH_NO_NAMES = """
