@@ -43,7 +43,7 @@ def _symbols(signature: Signature, wished: dict[str, int]) -> dict[str, int]:
 def _argument(leaf: Leaf, symbols: dict[str, int]) -> Any:
     """Integers are 1, which is a fair index and a fair mask."""
 
-    def size(x: Any) -> int:
+    def size(x: int | tuple[str, int, int]) -> int:
         return x if isinstance(x, int) else max(symbols[x[0]] * x[1] + x[2], 0)
 
     if "dtype" not in leaf:

@@ -9,7 +9,7 @@ import subprocess
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import torch
 from torch import Tensor
@@ -22,8 +22,13 @@ from wave_lang._runtime.signature import Signature
 from wave_lang.aot import ParameterArchiveBuilder
 from wave_lang.errors import LaunchError, OptionError
 
-Event = Mapping[str, Any]
 _WAITING = "(the runtime)", "between dispatches"
+
+
+class Event(TypedDict):
+    key: str
+    start_host_time_ns: int
+    end_host_time_ns: int
 
 
 def _run(tool: str, *arguments: str) -> str:
@@ -33,7 +38,7 @@ def _run(tool: str, *arguments: str) -> str:
     return done.stdout
 
 
-def _input(x: Any, path: Path) -> str:
+def _input(x: object, path: Path) -> str:
     if not isinstance(x, Tensor):
         return f"--input={int(x) if isinstance(x, bool) else x}"
     path.write_bytes(vm.bytes_of(x).tobytes())
@@ -55,7 +60,7 @@ def record(
     file: str,
     name: str,
     facts: Signature,
-    inputs: Sequence[Any],
+    inputs: Sequence[object],
     parameters: Sequence[str],
     runs: int,
 ) -> list[Event]:

@@ -75,7 +75,7 @@ def from_pretrained(model: Any) -> ExportedProgram:
             text,
         )
 
-    def tensors(model: Any, *given: Tensor) -> dict[str, Tensor]:
+    def tensors(model: torch.nn.Module, *given: Tensor) -> dict[str, Tensor]:
         """A plain dict, so that loading needs no class of `transformers`."""
         results = model(**dict(zip(inputs, given, strict=True)))
         return {name: x for name, x in results.items() if isinstance(x, Tensor)}

@@ -14,10 +14,14 @@ from wave_lang._runtime.signature import Caller, Signature
 from wave_lang.errors import ArgumentError, LaunchError, LoadError
 
 if TYPE_CHECKING:
+    import iree.runtime as rt
+
     from wave_lang._runtime.parameters.snapshot import Snapshot
 
 
-def open_vmfb(data: bytes | memoryview | Path, what: str) -> tuple[Any, dict[str, Signature]]:
+def open_vmfb(
+    data: bytes | memoryview | Path, what: str
+) -> tuple[rt.VmModule, dict[str, Signature]]:
     """IREE's module, and the signature of each function. None of its code runs."""
     from wave_lang._runtime import vm
 
@@ -31,7 +35,9 @@ def open_vmfb(data: bytes | memoryview | Path, what: str) -> tuple[Any, dict[str
 class _Instance:
     """A module with its weights and its state."""
 
-    def __init__(self, module: Any, facts: Signature, weights: Snapshot | None, what: str) -> None:
+    def __init__(
+        self, module: rt.VmModule, facts: Signature, weights: Snapshot | None, what: str
+    ) -> None:
         self._module, self._facts, self._weights, self._what = module, facts, weights, what
         self._has_changed = False
         self._start()
@@ -55,7 +61,7 @@ class _Instance:
             self._weights.release_pages()
             host.release_free_memory()
 
-    def call(self, name: str, caller: Caller, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, name: str, caller: Caller, /, *args: object, **kwargs: object) -> object:
         from wave_lang._runtime import vm
 
         inputs, updated = caller.flatten(args, kwargs)
@@ -81,7 +87,9 @@ class LoadedModel:
     `functions` has each entry point by its name, and so has an attribute. They share their state.
     """
 
-    def __init__(self, data: bytes | memoryview | Path, what: str, parameters: Any = None) -> None:
+    def __init__(
+        self, data: bytes | memoryview | Path, what: str, parameters: object = None
+    ) -> None:
         from wave_lang._runtime import vm
         from wave_lang._runtime.parameters.binding import snapshot_of
 
@@ -109,7 +117,7 @@ class LoadedModel:
             raise AttributeError(f"the model has no function '{name}', only {', '.join(functions)}")
         return functions[name]  # type: ignore[no-any-return]
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         first, *others = self.functions
         if others and "main" not in self.functions:
             raise ArgumentError(
@@ -120,7 +128,7 @@ class LoadedModel:
 
 
 def load(
-    source: str | os.PathLike[str] | bytes | memoryview, *, parameters: Any = None
+    source: str | os.PathLike[str] | bytes | memoryview, *, parameters: object = None
 ) -> LoadedModel:
     """Load a VMFB that `export(...).compile(...)` wrote, from a path or from memory.
 

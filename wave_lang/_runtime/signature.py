@@ -11,7 +11,7 @@ import json
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import torch
 from torch import Tensor
@@ -29,6 +29,14 @@ _INTEGER_BITS = {"index": 63, "i64": 63, "i32": 31}
 Leaf = dict[str, Any]
 
 
+class ExternalWeight(TypedDict):
+    scope: str
+    names: list[str]
+    shape: list[int]
+    element: str
+    dtype: NotRequired[str]
+
+
 @dataclass
 class Signature:
     inputs: list[Leaf]
@@ -43,8 +51,7 @@ class Signature:
     scratch_bytes: int = 0
     gpu: str = ""
     driver: str = "local-task"
-    weights: list[dict[str, Any]] = field(default_factory=list)
-    """The external ones."""
+    weights: list[ExternalWeight] = field(default_factory=list)
     has_state: bool = False
     format: int = FORMAT_VERSION
 
@@ -95,8 +102,8 @@ class Caller:
         self.dtypes = signature.result_dtypes
 
     def flatten(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[list[Any], dict[int, Tensor]]:
+        self, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> tuple[list[Tensor | int | float], dict[int, Tensor]]:
         """The function's arguments, and by position those that it changes."""
         usage = f"call it with ({', '.join(self._names)})"
         given = dict(zip(self._names, args, strict=False))
@@ -159,7 +166,7 @@ class Caller:
         ):
             raise ArgumentError(f"{what}, but must be {wanted}", "pass such a value")
 
-    def _check(self, leaf: Leaf, value: Any, sizes: dict[str, tuple[int, str]]) -> None:
+    def _check(self, leaf: Leaf, value: object, sizes: dict[str, tuple[int, str]]) -> None:
         what = f"argument '{leaf['name']}'"
         if "scalar" in leaf:
             self._check_scalar(leaf, value, sizes)
@@ -191,7 +198,11 @@ class Caller:
                 )
 
     def _mismatch(
-        self, declared: Any, size: int, name: str, sizes: dict[str, tuple[int, str]]
+        self,
+        declared: int | tuple[str, int, int],
+        size: int,
+        name: str,
+        sizes: dict[str, tuple[int, str]],
     ) -> str | None:
         """What the size should have been, if it is wrong."""
         if isinstance(declared, int):
@@ -210,17 +221,15 @@ class Caller:
             return f"at least {factor * low + offset}"
         return f"at most {factor * high + offset}" if high is not None and value > high else None
 
-    def unflatten(self, values: Sequence[Any]) -> Any:
+    def unflatten(self, values: Sequence[object]) -> object:
         results = iter(values)
-        leaves = [
-            leaf["value"]
-            if "value" in leaf
-            else bool(next(results))
-            if leaf.get("scalar") == "i1"
-            else next(results)
-            for leaf in self.signature.outputs
-        ]
-        return self._outputs.unflatten(leaves)
+
+        def restored(leaf: Leaf) -> object:
+            if "value" in leaf:
+                return leaf["value"]
+            return bool(next(results)) if leaf.get("scalar") == "i1" else next(results)
+
+        return self._outputs.unflatten(list(map(restored, self.signature.outputs)))
 
 
 def dtype_of(leaf: Leaf) -> torch.dtype:

@@ -24,19 +24,19 @@ _REGISTERING = threading.Lock()
 @dataclass
 class _Named:
     context: list[str]
-    values: list[Any]
+    values: list[object]
 
 
 @functools.cache
-def _class_like(name: str, *fields: str) -> Any:
+def _class_like(name: str, *fields: str) -> type:
     return collections.namedtuple(name or "Arguments", fields, rename=True)
 
 
-def _fields(kind: Any) -> list[str]:
+def _fields(kind: type) -> list[str]:
     return list(getattr(kind, "_fields", None) or getattr(kind, "__match_args__", ()))
 
 
-def _rebuilt(values: Iterable[Any], context: Sequence[str]) -> Any:
+def _rebuilt(values: Iterable[object], context: Sequence[str]) -> object:
     """Of the original class if this process has it. Nothing is imported."""
     module, name, *fields = context
     kind: Any = getattr(sys.modules.get(module), name, None)
@@ -89,13 +89,13 @@ def loaded_tree(text: str) -> _pytorch.TreeSpec:
     return pytree.treespec_loads(text)
 
 
-def by_fields(value: Any) -> Any:
+def by_fields(value: object) -> Any:
     """For `flatten_up_to` of a stored tree, which takes any named tuple with the same fields."""
 
-    def is_named(x: Any) -> bool:
+    def is_named(x: object) -> bool:
         return isinstance(x, tuple) and bool(_fields(type(x)))
 
-    def named(x: Any) -> Any:
+    def named(x: Iterable[object]) -> object:
         return _Named(["", "", *_fields(type(x))], list(map(by_fields, x))) if is_named(x) else x
 
     return pytree.tree_map(named, value, is_leaf=is_named)

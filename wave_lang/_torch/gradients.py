@@ -14,8 +14,16 @@ from wave_lang._codegen.interpreter.grid import interpret
 from wave_lang._ir import dtypes, ops
 from wave_lang._ir.graph import location_of, op_of, operands_of, type_of, walk
 from wave_lang._ir.kernel import Kernel
+from wave_lang._ir.types import Buffer, Parameter
 from wave_lang._torch.implementations import attach
-from wave_lang._torch.pure import NAMESPACE, PureOperator, declared_inputs, floats
+from wave_lang._torch.pure import (
+    NAMESPACE,
+    PureOperator,
+    Results,
+    declared_inputs,
+    floats,
+    unpacked,
+)
 from wave_lang.errors import KernelWarning, SignatureError, UnsupportedError
 
 _WIDE = (dtypes.f16, dtypes.bf16, dtypes.f32, dtypes.f64)
@@ -27,9 +35,11 @@ def _cure(operator: PureOperator, wanted: Collection[str]) -> str:
 
 
 def register(operator: PureOperator, derived: Callable[[], Derived]) -> None:
-    def keep(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    def keep(ctx: Any, inputs: Sequence[object], output: Results) -> None:
         results = output if isinstance(output, tuple) else [output] * len(operator.results)
-        known = dict(zip((p.name for p in operator.results), results, strict=True))
+        known: dict[str, object] = dict(
+            zip((p.name for p in operator.results), results, strict=True)
+        )
         # Of a tensor that is updated, the value before.
         known |= dict(zip((p.name for p in operator.inputs), inputs, strict=True))
         kept = operator.saved or [p.name for p in operator.inputs]
@@ -54,6 +64,10 @@ def register(operator: PureOperator, derived: Callable[[], Derived]) -> None:
     torch.library.register_autograd(operator.overload, backward, setup_context=keep)
 
 
+def _rank(p: Parameter) -> int:
+    return len(p.dims) if isinstance(p, Buffer) else 0
+
+
 def use_kernels(operator: PureOperator, steps: Sequence[PureOperator]) -> None:
     """A step's parameters are matched by name with the operator's, and with earlier results."""
     own = {p.name: p for p in (*operator.inputs, *operator.results)}
@@ -69,9 +83,7 @@ def use_kernels(operator: PureOperator, steps: Sequence[PureOperator]) -> None:
                     p.location,
                 )
         for p in (*step.inputs, *step.results):
-            if p.name in like and len(getattr(p, "dims", ())) != len(
-                getattr(like[p.name], "dims", ())
-            ):
+            if _rank(p) != _rank(like.get(p.name, p)):
                 raise SignatureError(
                     f"'{p.name}' of {step.definition.name} has another rank than in "
                     f"{operator.definition.name}",
@@ -80,7 +92,7 @@ def use_kernels(operator: PureOperator, steps: Sequence[PureOperator]) -> None:
                 )
         known |= {p.name: p for p in step.results}
 
-    def backward(given: dict[str, Any], wanted: Collection[str]) -> dict[str, Tensor]:
+    def backward(given: dict[str, object], wanted: Collection[str]) -> dict[str, Tensor]:
         needed, chosen = set(wanted), []
         found: dict[str, Tensor] = {}
         for step in reversed(steps):
@@ -108,19 +120,18 @@ class Derived:
         custom = torch.library.custom_op(
             f"{NAMESPACE}::{name}", self._run, mutates_args=(), schema=schema
         )
-        custom.register_fake(self._empty)
+        custom.register_fake(lambda *args: unpacked(self._empty(args)))
         self.overload = attach(NAMESPACE, name, self)
 
-    def backward(self, known: dict[str, Any], wanted: Collection[str]) -> dict[str, Tensor]:
+    def backward(self, known: dict[str, object], wanted: Collection[str]) -> dict[str, Tensor]:
         names = [*(p.name for p in self.operator.inputs), *(f"grad_{p.name}" for p in self.given)]
         found = self.overload(*(known[name] for name in names))
         found = found if isinstance(found, tuple) else (found,)
         return {f"grad_{p.name}": x for p, x in zip(self.found, found, strict=True)}
 
-    def _empty(self, *args: Any) -> Any:
+    def _empty(self, args: Sequence[object]) -> list[Tensor]:
         like = (x for p, x in zip(self.operator.inputs, args, strict=False) if p in self.found)
-        found = tuple(x.new_empty(x.shape) for x in like)
-        return found[0] if len(found) == 1 else found
+        return [x.new_empty(x.shape) for x in like if isinstance(x, Tensor)]
 
     def _require_smooth(self, kernel: Kernel) -> None:
         for node in walk(kernel.body):
@@ -140,7 +151,7 @@ class Derived:
                     location_of(node),
                 )
 
-    def _run(self, *args: Any) -> Any:
+    def _run(self, *args: Any) -> Results:
         operator, count = self.operator, len(self.operator.inputs)
         arguments, sizes = operator.bind(args[:count])
         self._require_smooth(kernel := operator.graph(sizes))
@@ -174,7 +185,7 @@ class Derived:
                 if live
                 else map(torch.zeros_like, leaves)
             )
-        fresh = self._empty(*args)
-        for target, x in zip(fresh if isinstance(fresh, tuple) else [fresh], found, strict=True):
+        fresh = self._empty(args)
+        for target, x in zip(fresh, found, strict=True):
             target.copy_(x)
-        return fresh
+        return unpacked(fresh)

@@ -33,7 +33,7 @@ _MOST_PLANS = 256
 _numbers: dict[str, Iterator[int]] = defaultdict(itertools.count)
 
 Results = Tensor | tuple[Tensor, ...] | None
-Backward = Callable[[dict[str, object], Collection[str]], Mapping[str, Tensor]]
+Backward = Callable[[dict[str, Any], Collection[str]], Mapping[str, Tensor]]
 """From the inputs, results and `grad_` results by name, to the `grad_` inputs that are wanted."""
 
 
@@ -47,9 +47,9 @@ class PureOperator(ABC):
     def __init__(
         self,
         definition: Definition,
-        subs: Mapping[str, Any],
+        subs: Mapping[str, object],
         largest: Mapping[str, int] | None = None,
-        reference: Callable[..., Any] | None = None,
+        reference: Callable[..., object] | None = None,
         updated: Collection[str] = (),
     ) -> None:
         self.definition, self.subs, self.reference = definition, subs, reference
@@ -117,13 +117,13 @@ class PureOperator(ABC):
         """As a direct call with these sizes has it."""
         return self._kernel._graph(sizes)
 
-    def bind(self, args: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    def bind(self, args: Sequence[object]) -> tuple[dict[str, Any], dict[str, int]]:
         name = self.definition.name
         arguments = checks.bind(name, self.inputs, args, {}, self._kernel._signed)
         return arguments, checks.check_shapes(name, self.inputs, arguments)
 
     def empty(
-        self, buffer: Buffer, arguments: Mapping[str, Any], sizes: Mapping[str, Any]
+        self, buffer: Buffer, arguments: Mapping[str, Any], sizes: Mapping[str, int]
     ) -> Tensor:
         if buffer.name in arguments:
             shape = arguments[buffer.name].shape
@@ -137,11 +137,11 @@ class PureOperator(ABC):
         devices = (x.device for x in arguments.values() if isinstance(x, Tensor))
         return torch.empty(shape, dtype=dtypes.to_torch(buffer.dtype), device=next(devices, "cpu"))
 
-    def _empty_results(self, *args: Any) -> Any:
+    def _empty_results(self, *args: object) -> Results:
         arguments, sizes = self.bind(args)
         return unpacked([self.empty(buffer, arguments, sizes) for buffer in self.results])
 
-    def _plan(self, args: Sequence[Any]) -> list[Callable[[], Tensor]]:
+    def _plan(self, args: Sequence[object]) -> list[Callable[[], Tensor]]:
         """What makes each result. The launcher checks the arguments of all calls but the first."""
         shapes = (
             (x.shape, x.device) if isinstance(x, Tensor) else x if isinstance(x, int) else None
@@ -160,7 +160,7 @@ class PureOperator(ABC):
             self._plans[key] = plan
         return plan
 
-    def run(self, *args: Any, in_place: bool = False) -> Any:
+    def run(self, *args: Any, in_place: bool = False) -> Results:
         """With `in_place`, the arguments that are updated change, and are not among the results."""
         plan, results = self._plan(args), []
         arguments = {p.name: x for p, x in zip(self.inputs, args, strict=True)}
@@ -178,14 +178,14 @@ class PureOperator(ABC):
     def _static_kernel(self) -> WaveKernel:
         return WaveKernel(self.definition, self.subs, fixes_sizes=True)
 
-    def static_runner(self) -> Callable[..., Any]:
+    def static_runner(self) -> Callable[..., Results]:
         """Like `run`, but compiled and planned for sizes, and a kernel, that never change."""
         if self.updated:
             return self.run
         kernel, plan = self._static_kernel, list[Callable[[], Tensor]]()
         order = [[*self.inputs, *self.results].index(p) for p in self.outline.parameters]
 
-        def run(*args: Any) -> Any:
+        def run(*args: object) -> Results:
             if not plan:
                 plan[:] = self._plan(args)
             results = [make() for make in plan]
@@ -209,7 +209,7 @@ class PureOperator(ABC):
         declared = parameter.declared if isinstance(parameter, Buffer) else ()
         return declared.index(index.var(symbol)) if index.var(symbol) in declared else None
 
-    def splits(self, shapes: Mapping[str, Sequence[Any]]) -> dict[str, dict[str, Share]]:
+    def splits(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, dict[str, Share]]:
         """For each size that the work can be cut along, what a piece has of each result."""
         sizes = {s: int(n) for s, (n, _) in checks.read_sizes(self.inputs, shapes).items()}
         fixed = {s: n for s, n in sizes.items() if s in self.outline.fixed}
@@ -231,7 +231,7 @@ class PureOperator(ABC):
         return self._covered[key]
 
 
-def unpacked(results: Sequence[Tensor]) -> Any:
+def unpacked(results: Sequence[Tensor]) -> Results:
     return results[0] if len(results) == 1 else tuple(results) or None
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from wave_lang import _pytorch
 from wave_lang._codegen.passes.splitting import Share
@@ -16,21 +17,23 @@ from wave_lang._language.symbols import dim_name
 from wave_lang._torch.operator import KernelOperator
 from wave_lang.errors import ConstraintError, OptionError
 
+_Placements = list[Placement | None]
 
-def _shapes(operator: KernelOperator, args: Sequence[Any]) -> dict[str, Any]:
+
+def _shapes(operator: KernelOperator, args: Sequence[Any]) -> dict[str, torch.Size]:
     pairs = zip(operator.inputs, args, strict=False)
     return {p.name: x.shape for p, x in pairs if isinstance(p, Buffer)}
 
 
-def _placed(operator: KernelOperator, p: Parameter, symbol: str, otherwise: Any) -> Any:
-    if not isinstance(p, Buffer):
-        return None
+def _placement(
+    operator: KernelOperator, p: Parameter, symbol: str, otherwise: Placement
+) -> Placement:
     axis = operator.axis_of(p, symbol)
     return otherwise if axis is None else Shard(axis)
 
 
 def _ways(
-    operator: KernelOperator, args: Sequence[Any]
+    operator: KernelOperator, args: Sequence[object]
 ) -> Iterator[tuple[str, Mapping[str, Share]]]:
     yield "", dict.fromkeys((p.name for p in operator.results), Share.WHOLE)
     yield from operator.splits(_shapes(operator, args)).items()
@@ -39,27 +42,26 @@ def _ways(
 def register(operator: KernelOperator) -> None:
     """DTensor takes the cheapest of the ways, on each axis of its mesh."""
 
-    def each(parameters: Sequence[Parameter], symbol: str, otherwise: Any) -> list[Any]:
-        return [_placed(operator, p, symbol, otherwise) for p in parameters]
-
-    def forward(*args: Any) -> list[Any]:
+    def each(parameters: Sequence[Parameter], symbol: str, otherwise: Placement) -> _Placements:
         return [
-            (
-                [
-                    _placed(
-                        operator,
-                        p,
-                        symbol,
-                        Partial() if shares[p.name] == Share.TERM else Replicate(),
-                    )
-                    for p in operator.results
-                ],
-                each(operator.inputs, symbol, Replicate()),
-            )
+            _placement(operator, p, symbol, otherwise) if isinstance(p, Buffer) else None
+            for p in parameters
+        ]
+
+    def results(symbol: str, shares: Mapping[str, Share]) -> _Placements:
+        is_summed = {name: share == Share.TERM for name, share in shares.items()}
+        return [
+            _placement(operator, p, symbol, Partial() if is_summed[p.name] else Replicate())
+            for p in operator.results
+        ]
+
+    def forward(*args: object) -> list[tuple[_Placements, _Placements]]:
+        return [
+            (results(symbol, shares), each(operator.inputs, symbol, Replicate()))
             for symbol, shares in _ways(operator, args)
         ]
 
-    def backward(*args: Any) -> list[Any]:
+    def backward(*args: object) -> list[tuple[_Placements, _Placements]]:
         derived = operator.derived
         return [
             (
@@ -75,7 +77,7 @@ def register(operator: KernelOperator) -> None:
         _pytorch.register_sharding(operator.derived.overload)(backward)
 
 
-def split_dims(constraints: Sequence[Any], mesh: Any) -> dict[int, DeviceConstraint]:
+def split_dims(constraints: Sequence[object], mesh: object) -> dict[int, DeviceConstraint]:
     """By the mesh's axis."""
     if not isinstance(mesh, DeviceMesh):
         raise OptionError(f"mesh is of type {type(mesh).__name__}", "use init_device_mesh")
@@ -97,7 +99,7 @@ def split_dims(constraints: Sequence[Any], mesh: Any) -> dict[int, DeviceConstra
 
 def over_mesh(
     operator: KernelOperator, mesh: DeviceMesh, split: Mapping[int, DeviceConstraint]
-) -> Callable[..., Any]:
+) -> Callable[..., object]:
     """A plain tensor is taken to be the same in each process. With only those, results are too."""
     symbols = [dim_name(split[axis].dim) if axis in split else "" for axis in range(mesh.ndim)]
 
@@ -107,9 +109,9 @@ def over_mesh(
         whole = (
             x if isinstance(x, DTensor) else DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim)
         )
-        return whole.redistribute(mesh, [_placed(operator, p, s, Replicate()) for s in symbols])
+        return whole.redistribute(mesh, [_placement(operator, p, s, Replicate()) for s in symbols])
 
-    def call(*args: Any) -> Any:
+    def call(*args: object) -> object:
         operator.bind(args)
         possible = operator.splits(_shapes(operator, args))
         for axis, constraint in split.items():
@@ -123,10 +125,8 @@ def over_mesh(
         found = operator.overload(*map(distributed, operator.inputs, args))
         if any(isinstance(x, DTensor) for x in args):
             return found
-        return (
-            found.full_tensor()
-            if isinstance(found, DTensor)
-            else tuple(x.full_tensor() for x in found)
-        )
+        if isinstance(found, DTensor):
+            return found.full_tensor()
+        return tuple(x.full_tensor() for x in found)
 
     return call

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -14,7 +14,10 @@ from wave_lang._jit.options import named_subs
 from wave_lang._language.symbols import dim_name
 from wave_lang._torch import gradients, transforms
 from wave_lang._torch.operator import LIBRARY, KernelOperator, overload_named
-from wave_lang._torch.pure import schema_of, unpacked
+from wave_lang._torch.pure import Results, schema_of, unpacked
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 
 def torch_op(
@@ -22,7 +25,7 @@ def torch_op(
     subs: Mapping[Any, Any] | None = None,
     *,
     backward: WaveKernel | Sequence[WaveKernel] | None = None,
-    mesh: Any = None,
+    mesh: DeviceMesh | None = None,
 ) -> Callable[..., Any]:
     """Register the kernel as an operator, which models can call and `aot.export` compiles in.
 
@@ -46,7 +49,7 @@ def torch_op(
         steps = [KernelOperator(definition_of(x, "backward"), named) for x in kernels]
         gradients.use_kernels(pure, steps)
     make_shardable(pure, *steps)
-    if split:
+    if mesh is not None:
         return _with_updates(pure, sharding.over_mesh(pure, mesh, split))
     return _in_place(pure) if pure.updated else pure.overload
 
@@ -59,11 +62,11 @@ def make_shardable(*operators: KernelOperator) -> None:
             sharding.register(operator)
 
 
-def _with_updates(pure: KernelOperator, function: Callable[..., Any]) -> Callable[..., Any]:
+def _with_updates(pure: KernelOperator, function: Callable[..., Any]) -> Callable[..., Results]:
     """Copies the new values of what is updated into the arguments."""
     names = [p.name for p in pure.inputs]
 
-    def update(*args: Any) -> Any:
+    def update(*args: Any) -> Results:
         # The backward pass needs the values as they were.
         saves = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in args)
         pairs = zip([*names, *[""] * len(args)], args, strict=False)
@@ -79,7 +82,7 @@ def _with_updates(pure: KernelOperator, function: Callable[..., Any]) -> Callabl
     return update
 
 
-def _is_ordinary(x: Any) -> bool:
+def _is_ordinary(x: object) -> bool:
     """Whether nothing records what is done to it."""
     if not isinstance(x, Tensor):
         return isinstance(x, int | float)
@@ -88,10 +91,10 @@ def _is_ordinary(x: Any) -> bool:
     return type(x) in (Tensor, torch.nn.Parameter) and not (is_tracked or is_wrapped or x.is_meta)
 
 
-def _in_place(pure: KernelOperator) -> Any:
+def _in_place(pure: KernelOperator) -> _pytorch.OpOverload:
     by_copy = _with_updates(pure, pure.overload)
 
-    def update(*args: Any) -> Any:
+    def update(*args: object) -> Results:
         is_watched = _pytorch.len_torch_dispatch_stack() or _pytorch.is_tracing()
         if is_watched or not all(map(_is_ordinary, args)):
             return by_copy(*args)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -12,24 +12,33 @@ from wave_lang import _pytorch
 from wave_lang._codegen.passes.splitting import Share
 from wave_lang._ir import dtypes
 from wave_lang._ir.types import Buffer, Parameter
-from wave_lang._torch.pure import PureOperator
+from wave_lang._torch.pure import PureOperator, Results
 
 _AUTOCAST = ("AutocastCPU", "AutocastCUDA")
 
 
+class _VmapInfo(Protocol):
+    batch_size: int
+
+
 def register_autocast(
-    library: Any, name: str, overload: Any, inputs: Sequence[Parameter], updated: Collection[str]
+    library: torch.library.Library,
+    name: str,
+    overload: _pytorch.OpOverload,
+    inputs: Sequence[Parameter],
+    updated: Collection[str],
 ) -> None:
     """Floats are converted to the dtypes that the kernel declares."""
-    keys = _pytorch.DispatchKeySet(_pytorch.DispatchKey.AutocastCPU) | _pytorch.DispatchKeySet(
-        _pytorch.DispatchKey.AutocastCUDA
-    )
+    cpu, cuda = (_pytorch.DispatchKeySet(getattr(_pytorch.DispatchKey, key)) for key in _AUTOCAST)
+    keys = cpu | cuda
 
-    def converted(p: Parameter, x: Any) -> Any:
-        is_float = isinstance(x, Tensor) and x.is_floating_point() and dtypes.is_float(p.dtype)
-        return x.to(dtypes.to_torch(p.dtype)) if is_float and p.name not in updated else x
+    def converted(p: Parameter, x: object) -> object:
+        is_wanted = dtypes.is_float(p.dtype) and p.name not in updated
+        if is_wanted and isinstance(x, Tensor) and x.is_floating_point():
+            return x.to(dtypes.to_torch(p.dtype))
+        return x
 
-    def call(*args: Any) -> Any:
+    def call(*args: object) -> object:
         with _pytorch.ExcludeDispatchKeyGuard(keys):
             return overload(*map(converted, inputs, args))
 
@@ -37,7 +46,9 @@ def register_autocast(
         library.impl(name, call, key)
 
 
-def each_in_turn(overload: Any, info: Any, axes: Sequence[int | None], *args: Any) -> Any:
+def each_in_turn(
+    overload: _pytorch.OpOverload, info: _VmapInfo, axes: Sequence[int | None], *args: Any
+) -> tuple[Results, object]:
     """A rule for `vmap`."""
     pairs = list(zip(args, axes, strict=True))
     if not info.batch_size:
@@ -57,7 +68,9 @@ def each_in_turn(overload: Any, info: Any, axes: Sequence[int | None], *args: An
     return stacked, (0,) * len(stacked)
 
 
-def batched(operator: PureOperator, info: Any, axes: Sequence[int | None], *args: Any) -> Any:
+def batched(
+    operator: PureOperator, info: _VmapInfo, axes: Sequence[int | None], *args: Any
+) -> tuple[Results, object]:
     """In one launch, if the batch can join a dimension that just the batched arguments have."""
     pairs, size = list(zip(args, axes, strict=True)), info.batch_size
     shapes = {
@@ -75,13 +88,9 @@ def batched(operator: PureOperator, info: Any, axes: Sequence[int | None], *args
             x if axis is None else x.movedim(axis, place).flatten(place, place + 1)
             for (x, axis), place in zip(pairs, [x or 0 for x in places], strict=True)
         )
-        found, own = (
-            operator.overload(*joined),
-            [operator.axis_of(p, symbol) for p in operator.results],
-        )
+        found = operator.overload(*joined)
+        own = tuple(operator.axis_of(p, symbol) for p in operator.results)
         if isinstance(found, Tensor):
             return found.unflatten(own[0], (size, -1)), own[0]
-        return tuple(x.unflatten(i, (size, -1)) for x, i in zip(found, own, strict=True)), tuple(
-            own
-        )
+        return tuple(x.unflatten(i, (size, -1)) for x, i in zip(found, own, strict=True)), own
     return each_in_turn(operator.overload, info, axes, *args)

@@ -75,12 +75,12 @@ class GlobalsDef:
         )
         abstractify(tree)
 
-    def _leaves(self) -> Iterator[tuple[str, Any]]:
+    def _leaves(self) -> Iterator[tuple[str, object]]:
         for path, leaf in pytree.tree_leaves_with_path(self._tree):
             steps = (astuple(step)[0] for step in path)  # type: ignore[call-overload]
             yield ".".join(map(str, steps)) or self._prefix or "global", leaf
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         return self._tree[key]
 
 
@@ -89,7 +89,7 @@ class export_global_tree(GlobalsDef):
 
 
 class export_global(GlobalsDef):
-    def __init__(self, value: Any, *, name: str = "global", **options: Any) -> None:
+    def __init__(self, value: Tensor | Abstract, *, name: str = "global", **options: Any) -> None:
         if not isinstance(value, Tensor | Abstract):
             raise ArgumentError(
                 f"export_global got a {type(value).__name__}",
@@ -99,7 +99,7 @@ class export_global(GlobalsDef):
         self._prefix = name
 
 
-def _module(nn_module: Any) -> torch.nn.Module:
+def _module(nn_module: object) -> torch.nn.Module:
     if not isinstance(nn_module, torch.nn.Module):
         raise ArgumentError(
             f"the module is of type {type(nn_module).__name__}", "give an nn.Module"
@@ -117,10 +117,10 @@ class export_buffers(GlobalsDef):
         super().__init__(dict(_module(nn_module).named_buffers()), **options)
 
 
-def abstractify(tree: Any) -> Any:
+def abstractify(tree: object) -> Any:
     """The same structure, with an abstract value for each tensor."""
 
-    def abstract(leaf: Any) -> Any:
+    def abstract(leaf: object) -> object:
         if isinstance(leaf, GlobalsDef):
             return abstractify(leaf._tree)
         if isinstance(leaf, Tensor):

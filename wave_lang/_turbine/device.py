@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -15,6 +15,9 @@ from wave_lang._jit.devices import driver_of, machine_of
 from wave_lang._runtime import vm
 from wave_lang.errors import OptionError
 from wave_lang.support.exceptions import MismatchedDeviceSetClearError, NoCurrentDeviceError
+
+if TYPE_CHECKING:
+    import iree.runtime as rt
 
 _SCRATCH_BYTES = 8 << 20
 """Enough for any kernel, as nothing says what a foreign module needs."""
@@ -29,7 +32,7 @@ class _PerThread(threading.local):
 _CURRENT_THREAD = _PerThread()
 
 
-def get_vm_instance() -> Any:
+def get_vm_instance() -> rt.VmInstance:
     return vm.instance()
 
 
@@ -37,11 +40,16 @@ class DeviceState:
     """`driver` is a name such as "local-task". Without a `device`, the driver's own is opened."""
 
     def __init__(
-        self, *, driver: str, device: Any = None, torch_device: torch.device | None = None, **_: Any
+        self,
+        *,
+        driver: str,
+        device: rt.HalDevice | None = None,
+        torch_device: torch.device | None = None,
+        **others: object,
     ) -> None:
         if not isinstance(driver, str):
             raise OptionError(f"the driver is {driver!r}", 'give its name, such as "local-task"')
-        for name, value in _.items():
+        for name, value in others.items():
             if value is not None and not (name == "vm_instance" and value is get_vm_instance()):
                 raise OptionError(f"DeviceState cannot honour {name}", "leave it out")
         is_hosted = driver.startswith(("local", "vulkan"))
@@ -67,7 +75,7 @@ class DeviceState:
         return self._given or vm.device_for(self.driver_name, _SCRATCH_BYTES, number)
 
     @property
-    def device(self) -> Any:
+    def device(self) -> rt.HalDevice:
         return self._open().hal
 
 
@@ -98,11 +106,11 @@ class Device:
         return gpu_named("vulkan") if is_vulkan else machine_of(self._state.torch_device)
 
     @property
-    def hal_device(self) -> Any:
+    def hal_device(self) -> rt.HalDevice:
         return self._opened.hal
 
     @property
-    def vm_instance(self) -> Any:
+    def vm_instance(self) -> rt.VmInstance:
         return self._state.instance
 
     @property
@@ -125,13 +133,13 @@ class Device:
         key = f"{self.type_cache_key} {getattr(self._machine, 'name', '')}"
         return hasher(key) if hasher else hashlib.sha256(key.encode()).hexdigest()
 
-    def create_hal_module(self) -> Any:
+    def create_hal_module(self) -> rt.VmModule:
         return vm.hal_module(self._opened)
 
-    def import_torch_tensor(self, t: Tensor) -> Any:
+    def import_torch_tensor(self, t: Tensor) -> rt.HalBufferView:
         return self._opened.take(t)
 
-    def export_torch_tensor(self, bv: Any, like: Tensor) -> Tensor:
+    def export_torch_tensor(self, bv: rt.HalBufferView, like: Tensor) -> Tensor:
         return self._opened.give(bv, like.dtype).to(self._state.torch_device)
 
     @staticmethod

@@ -30,11 +30,19 @@ from wave_lang._turbine.compiled_module import ExportTargetDef
 from wave_lang.errors import LoadError, OptionError
 
 _FORMAT_VERSION = 1
-_TRAITS: dict[str, Any] = {"external": ExternalTensorTrait, "device": DeviceTensorTrait}
+_TRAITS: dict[str, type[ExternalTensorTrait | DeviceTensorTrait]] = {
+    "external": ExternalTensorTrait,
+    "device": DeviceTensorTrait,
+}
 
 
 def _tables(program: ExportedProgram) -> dict[str, dict[str, Any]]:
     return {"state_dict": program.state_dict, "constants": program.constants}
+
+
+def _empty_like(tensor: Tensor) -> Tensor:
+    empty = torch.empty(0)
+    return torch.nn.Parameter(empty) if isinstance(tensor, torch.nn.Parameter) else empty
 
 
 class FxPrograms:
@@ -61,17 +69,12 @@ class FxPrograms:
                         first = seen.setdefault(identity_of(tensor), place)
                         if first[0] != name:
                             shared.append([place, first])
-                            table[key] = (
-                                torch.nn.Parameter(torch.empty(0))
-                                if isinstance(tensor, torch.nn.Parameter)
-                                else torch.empty(0)
-                            )
+                            table[key] = _empty_like(tensor)
                         else:
                             found = ((label, trait.get(tensor)) for label, trait in _TRAITS.items())
                             traits += [[place, label, astuple(x)] for label, x in found if x]
-                with drafts.enter_context(replacing(path.with_name(files[name]))).open(
-                    "wb"
-                ) as file:
+                draft = drafts.enter_context(replacing(path.with_name(files[name])))
+                with draft.open("wb") as file:
                     torch.export.save(program, file)
             devices = {
                 name: [[position, *astuple(x)] for position, x in (member.arg_device or {}).items()]
@@ -132,11 +135,11 @@ class FxProgramsBuilder(FxPrograms):
 
     def export_program(
         self,
-        f: Callable[..., Any] | None = None,
+        f: Callable[..., object] | None = None,
         *,
-        args: Sequence[Any] | None = None,
-        kwargs: Mapping[str, Any] | None = None,
-        dynamic_shapes: Any = None,
+        args: Sequence[object] | None = None,
+        kwargs: Mapping[str, object] | None = None,
+        dynamic_shapes: object = None,
         strict: bool = False,
         name: str | None = None,
         arg_device: Mapping[int, DeviceAffinity] | None = None,
@@ -147,7 +150,11 @@ class FxProgramsBuilder(FxPrograms):
         from wave_lang._export.fuse.model import decomposed
 
         if f is None:
-            settings = {"args": args, "kwargs": kwargs, "dynamic_shapes": dynamic_shapes}
+            settings: dict[str, Any] = {
+                "args": args,
+                "kwargs": kwargs,
+                "dynamic_shapes": dynamic_shapes,
+            }
             return functools.partial(
                 self.export_program, **settings, strict=strict, name=name, arg_device=arg_device
             )
@@ -161,10 +168,10 @@ class FxProgramsBuilder(FxPrograms):
         return program
 
 
-def _entry(root: torch.nn.Module, function: Callable[..., Any]) -> torch.nn.Module:
+def _entry(root: torch.nn.Module, function: Callable[..., object]) -> torch.nn.Module:
     """A module that holds the root, and whose `forward` has the function's parameters."""
 
-    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: torch.nn.Module, /, *args: object, **kwargs: object) -> object:
         return function(self.root, *args, **kwargs)
 
     forward.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]

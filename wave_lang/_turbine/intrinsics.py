@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -21,7 +21,11 @@ from wave_lang._turbine.traced import (
     type_of,
 )
 
+if TYPE_CHECKING:
+    from iree.compiler import ir
+
 Size = int | TracedScalar
+Operand = torch.Tensor | TracedTensor
 
 
 def _static(size: Size) -> int | None:
@@ -31,7 +35,7 @@ def _static(size: Size) -> int | None:
 
 
 def _result(
-    name: str, groups: Sequence[Sequence[Any]], sizes: Sequence[Size], dtype: torch.dtype
+    name: str, groups: Sequence[Sequence[ir.Value]], sizes: Sequence[Size], dtype: torch.dtype
 ) -> TracedTensor:
     """An operation of `flow`, whose last operands are the dynamic sizes of its result."""
     from wave_lang._export.mlir.building import create, segments
@@ -76,7 +80,7 @@ class _Intrinsics:
     """A size or a position is an int, or a traced integer that is checked at run time."""
 
     def tensor_dim(
-        self, source: Any, index: int, *, dtype: torch.dtype | None = None
+        self, source: Operand, index: int, *, dtype: torch.dtype | None = None
     ) -> TracedScalar:
         source = tensor(source, "the source of tensor_dim")
         if index not in range(-source.rank, source.rank):
@@ -92,11 +96,13 @@ class _Intrinsics:
         tracing("tensor_empty")
         return _result("empty", [], dims, dtype)
 
-    def tensor_splat(self, *dims: Size, value: Any, dtype: torch.dtype) -> TracedTensor:
+    def tensor_splat(
+        self, *dims: Size, value: float | TracedScalar, dtype: torch.dtype
+    ) -> TracedTensor:
         tracing("tensor_splat")
         return _result("splat", [[scalar(value, element_of(dtype))]], dims, dtype)
 
-    def tensor_reshape(self, source: Any, *result_dims: Size) -> TracedTensor:
+    def tensor_reshape(self, source: Operand, *result_dims: Size) -> TracedTensor:
         source = tensor(source, "the source of tensor_reshape")
         own = [_size_of(source, axis) for axis in range(source.rank)]
         had, wanted = (functools.reduce(lambda a, b: a * b, x, 1) for x in (own, result_dims))
@@ -109,7 +115,7 @@ class _Intrinsics:
             "reshape", [[source.ir_value], source._dynamic_sizes()], result_dims, source.dtype
         )
 
-    def tensor_slice(self, source: Any, *indices: Size | tuple[Size, Size]) -> TracedTensor:
+    def tensor_slice(self, source: Operand, *indices: Size | tuple[Size, Size]) -> TracedTensor:
         """Each index is a start, for a length of 1, or a start and a length."""
         source = tensor(source, "the source of tensor_slice")
         pairs = [x if isinstance(x, tuple | list) else (x, 1) for x in indices]
@@ -125,10 +131,11 @@ class _Intrinsics:
         ]
         return _result("slice", groups, lengths, source.dtype)
 
-    def tensor_update(self, target: Any, update: Any, *start_indices: Size) -> TracedTensor:
+    def tensor_update(self, target: Operand, update: Operand, *start_indices: Size) -> TracedTensor:
         from wave_lang._export.mlir.building import create, segments
 
-        target, update = (tensor(x, "an operand of tensor_update") for x in (target, update))
+        target = tensor(target, "an operand of tensor_update")
+        update = tensor(update, "an operand of tensor_update")
         if target.dtype != update.dtype:
             raise TraceError(
                 f"the update has dtype {update.dtype}", f"convert it to {target.dtype}"
@@ -149,7 +156,7 @@ class _Intrinsics:
         found._sizes = dict(target._sizes)
         return found
 
-    def tensor_trace(self, key: str, *ts: Any) -> None:
+    def tensor_trace(self, key: str, *ts: Operand) -> None:
         from wave_lang._export.mlir.building import trace_tensors
 
         tracing("tensor_trace")

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from wave_lang._turbine.device import Device
+
+if TYPE_CHECKING:
+    import iree.runtime as rt
 
 
 def invoke_vm_function(
     device: Device,
     is_async: bool,
-    vm_context: Any,
-    vm_function: Any,
-    arg_list: Any,
-    ret_list: Any,
+    vm_context: rt.VmContext,
+    vm_function: rt.VmFunction,
+    arg_list: rt.VmVariantList,
+    ret_list: rt.VmVariantList,
     *,
     timer: Callable[[], float] = lambda: 0.0,
 ) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -30,14 +31,14 @@ class _Trace(CustomOp):
         kb.yield_results()
 
 
-def _marker(name: str, operation: str, has_device: bool) -> Any:
+def _marker(name: str, operation: str, has_device: bool) -> Callable[..., Tensor]:
     """An operator that gives its tensor back, through one of IREE's."""
 
     class Marker(CustomOp):
         signature = f"{name}({'str moniker, ' * has_device}Tensor tensor) -> Tensor"
 
-        def eager_execute(self, *args: Any) -> Tensor:
-            return args[-1].clone()  # type: ignore[no-any-return]
+        def eager_execute(self, *args: Tensor) -> Tensor:
+            return args[-1].clone()
 
         def select(self, sel: KernelSelection) -> None:
             if has_device:
@@ -52,7 +53,8 @@ def _marker(name: str, operation: str, has_device: bool) -> Any:
             made = building.create(operation, [x, *building.dynamic_sizes(x)], [x.type], **where)
             kb.yield_results(made.result)
 
-    return _register(Marker)
+    operator: Callable[..., Tensor] = _register(Marker)
+    return operator
 
 
 trace_tensor = _register(_Trace)

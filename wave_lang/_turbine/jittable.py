@@ -26,11 +26,11 @@ class jittable:
 
     def __init__(
         self,
-        wrapped_f: Callable[..., Any],
+        wrapped_f: Callable[..., object],
         *,
-        decompose_ops: Iterable[Any] | None = None,
-        decomposition_table: Mapping[Any, Any] | None = None,
-        dynamic_shapes: Any = None,
+        decompose_ops: Iterable[object] | None = None,
+        decomposition_table: Mapping[_pytorch.OpOverload, Callable[..., object]] | None = None,
+        dynamic_shapes: object = None,
         function_name: str | None = None,
         passes: Sequence[str] = ("functorch_functionalize",),
     ) -> None:
@@ -51,7 +51,7 @@ class jittable:
     def __repr__(self) -> str:
         return f"<jittable {self.function_name}>"
 
-    def __call__(self, *args: Any, dynamic_shapes: Any = None, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, dynamic_shapes: object = None, **kwargs: object) -> Any:
         trace = tracing(f"the jittable {self.function_name}")
         return trace.call_jittable(self, args, kwargs, dynamic_shapes or self.dynamic_shapes)
 
@@ -73,9 +73,9 @@ class _Flat(torch.nn.Module):
 
     def __init__(
         self,
-        function: Callable[..., Any],
-        leaves: Sequence[Any],
-        tree: Any,
+        function: Callable[..., object],
+        leaves: Sequence[object],
+        tree: _pytorch.TreeSpec,
         state: Sequence[Tensor],
     ) -> None:
         super().__init__()
@@ -86,7 +86,7 @@ class _Flat(torch.nn.Module):
         for position, tensor in enumerate(state):
             _pytorch.own_buffers(self)[f"state{position}"] = tensor
 
-    def forward(self, *tensors: Tensor) -> Any:
+    def forward(self, *tensors: Tensor) -> object:
         (function, leaves, tree), rest = self.call, iter(tensors)
         # A change to an argument is not seen by the caller, whose values are not memory.
         flat = [next(rest).clone() if isinstance(x, AbstractTensor) else x for x in leaves]
@@ -97,7 +97,7 @@ class _Flat(torch.nn.Module):
 
 
 def _dims_by_leaf(
-    function: jittable, given: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    function: jittable, given: Any, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> list[Any]:
     """`given` may go by position, by a parameter's name, or by `arg<position of the leaf>_1`."""
     target = getattr(function.wrapped_f, "forward", function.wrapped_f)
@@ -119,9 +119,9 @@ def _dims_by_leaf(
 
 def capture_call(
     function: jittable,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    dynamic_shapes: Any,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    dynamic_shapes: object,
     state: Sequence[Tensor],
 ) -> ExportedProgram:
     """Each `AbstractTensor` among the arguments is an input of the program."""

@@ -7,18 +7,22 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from wave_lang._files import replacing, scratch_folder
+from wave_lang._runtime import signature as _signature
 from wave_lang._runtime import vm
 from wave_lang._turbine.device import Device, get_device_from_torch
 from wave_lang.errors import ArgumentError, LaunchError, LoadError, OptionError
 from wave_lang.support.logging import runtime_logger
 
-_Loader = Callable[[Device], tuple[str, Any]]
+if TYPE_CHECKING:
+    import iree.runtime as rt
+    from iree.compiler import ir
+
 _Folder = str | os.PathLike[str]
 
 
@@ -34,7 +38,10 @@ class Launchable:
     """
 
     def __init__(
-        self, loader: _Loader, parameter_providers: Sequence[Any] = (), is_async: bool | None = None
+        self,
+        loader: Callable[[Device], tuple[str, rt.VmModule]],
+        parameter_providers: Sequence[rt.ParameterProvider] = (),
+        is_async: bool | None = None,
     ) -> None:
         self._loader, self._providers = loader, list(parameter_providers)
         self._is_async = is_async
@@ -43,25 +50,22 @@ class Launchable:
 
     @staticmethod
     def jit_compile(
-        source: Any,
+        source: str | bytes | ir.Operation,
         *,
-        parameter_providers: Sequence[Any] = (),
+        parameter_providers: Sequence[rt.ParameterProvider] = (),
         entry_point: str = "main$async",
         file_cache_dir: _Folder | None = None,
     ) -> Launchable:
         """`source` is MLIR: text, bytecode or an operation."""
         data = _serialised(source)
 
-        def module_for(device: Device) -> Any:
+        def module_for(device: Device) -> rt.VmModule:
             if file_cache_dir is None:
                 return vm.open_module(_compile(data, device))
             path = _cached_path(file_cache_dir, device)
             stamp = path.with_suffix(".sha256")
-            if (
-                path.exists()
-                and stamp.exists()
-                and stamp.read_bytes() == _digest(data, vmfb := path.read_bytes())
-            ):
+            is_cached = path.exists() and stamp.exists()
+            if is_cached and stamp.read_bytes() == _digest(data, vmfb := path.read_bytes()):
                 runtime_logger.debug("Loading vmfb from cache: %s", path)
                 return vm.open_module(vmfb)
             vmfb = _compile(data, device)
@@ -79,7 +83,7 @@ class Launchable:
     def from_file_cache_only(
         file_cache_dir: _Folder,
         *,
-        parameter_providers: Sequence[Any] = (),
+        parameter_providers: Sequence[rt.ParameterProvider] = (),
         entry_point: str = "main$async",
     ) -> Launchable:
         if not Path(file_cache_dir).is_dir():
@@ -87,7 +91,7 @@ class Launchable:
                 f"{file_cache_dir} is no folder", "give the file_cache_dir of jit_compile"
             )
 
-        def module_for(device: Device) -> Any:
+        def module_for(device: Device) -> rt.VmModule:
             path = _cached_path(file_cache_dir, device)
             if not path.exists():
                 raise LoadError(
@@ -101,9 +105,9 @@ class Launchable:
 
     @staticmethod
     def from_vm_module(
-        vm_module_callback: Callable[[Device], Any],
+        vm_module_callback: Callable[[Device], rt.VmModule],
         *,
-        parameter_providers: Sequence[Any] = (),
+        parameter_providers: Sequence[rt.ParameterProvider] = (),
         entry_point: str = "main$async",
     ) -> Launchable:
         return Launchable(
@@ -141,7 +145,7 @@ class Launchable:
                     ) from None
             return self._loaded[key]
 
-    def _entry_point(self, name: str, module: Any) -> str:
+    def _entry_point(self, name: str, module: rt.VmModule) -> str:
         """The form of the function that `is_async` asks for, where the compiler has made both."""
         plain = name.removesuffix("$async")
         if self._is_async is None or f"{plain}$async" not in module.function_names:
@@ -183,15 +187,11 @@ class Launchable:
         return results[0] if len(results) == 1 else results or None
 
 
-def _facts(module: Any, name: str) -> tuple[list[Any], list[int]]:
+def _facts(module: rt.VmModule, name: str) -> tuple[list[torch.dtype | None], list[int]]:
     """If `aot.export` made the function: its results' dtypes, and the arguments that it changes."""
-    from wave_lang._runtime import signature as _signature
-
-    text = module.lookup_function(
-        name.removesuffix("$async")
-        if name.removesuffix("$async") in module.function_names
-        else name
-    ).reflection.get(_signature.ATTRIBUTE)
+    plain = name.removesuffix("$async")
+    function = module.lookup_function(plain if plain in module.function_names else name)
+    text = function.reflection.get(_signature.ATTRIBUTE)
     if text is None:
         return [], []
     signature = _signature.parse(text, name)
@@ -207,7 +207,7 @@ def _digest(source: bytes, vmfb: bytes) -> bytes:
     return " ".join(hashlib.sha256(x).hexdigest() for x in (source, vmfb)).encode()
 
 
-def _serialised(source: Any) -> bytes:
+def _serialised(source: str | bytes | ir.Operation) -> bytes:
     if hasattr(source, "operation"):
         return bytes(source.operation.get_asm(binary=True, enable_debug_info=True))
     if not isinstance(source, str | bytes | bytearray | memoryview):

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 from wave_lang._export.mlir.building import body_of, free_name, ir, nested, symbol_names
 
 
-def _constant_key(op: Any) -> tuple[Any, Any] | None:
+def _constant_key(op: ir.Operation) -> tuple[ir.Attribute, ir.Attribute] | None:
     own = op.attributes
     if op.name != "util.global" or "is_mutable" in own or "initial_value" not in own:
         return None
     return own["initial_value"], own["type"]
 
 
-def _rename_entry_points(operations: Sequence[Any], renamed: Collection[str]) -> None:
+def _rename_entry_points(operations: Sequence[ir.Operation], renamed: Collection[str]) -> None:
     """Kernels are linked into one library, so the function of a renamed one is renamed too."""
     names = set()
     for op in operations:
@@ -39,11 +38,11 @@ class Merger:
 
     def __init__(
         self,
-        source_module: Any,
-        target_module: Any,
+        source_module: ir.Operation | ir.Module,
+        target_module: ir.Operation | ir.Module,
         *,
         user_rename_map: Mapping[str, str] | None = None,
-        target_symbol_table: Any = None,
+        target_symbol_table: ir.SymbolTable | None = None,
     ) -> None:
         self._source, self._target = source_module.operation, target_module.operation
         self._wished, self._table = dict(user_rename_map or {}), target_symbol_table

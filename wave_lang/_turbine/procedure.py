@@ -44,11 +44,11 @@ from wave_lang._turbine.traced import (
 class _Slot:
     """A leaf of a tree of globals."""
 
-    def __init__(self, target: Global, abstract: Any) -> None:
+    def __init__(self, target: Global, abstract: Abstract) -> None:
         self.target, self.abstract = target, abstract
 
 
-def _read(tree: Any) -> Any:
+def _read(tree: object) -> object:
     """The globals' values now, in containers that store what is assigned to them."""
     if isinstance(tree, _Slot):
         return traced(tree.target.load(), tree.abstract, tree.target)
@@ -59,7 +59,7 @@ def _read(tree: Any) -> Any:
     return pytree.tree_map(_read, tree)
 
 
-def _write(tree: Any, value: Any) -> None:
+def _write(tree: object, value: object) -> None:
     slots, structure = pytree.tree_flatten(tree)
     try:
         values = structure.flatten_up_to(_plain(value))
@@ -72,37 +72,40 @@ def _write(tree: Any, value: Any) -> None:
 
 
 class _Storing:
-    def __init__(self, slots: Any, values: Any) -> None:
+    def __init__(self, slots: Any, values: object) -> None:
         super().__init__(values)  # type: ignore[call-arg]
         self._slots = slots
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         _write(self._slots[key], value)
         super().__setitem__(key, _read(self._slots[key]))  # type: ignore[misc]
 
 
-class _StoringDict(_Storing, dict[Any, Any]):
+class _StoringDict(_Storing, dict[object, object]):
     pass
 
 
-class _StoringList(_Storing, list[Any]):
+class _StoringList(_Storing, list[object]):
     pass
 
 
-def _plain(tree: Any) -> Any:
-    def unwrap(x: Any) -> Any:
+def _plain(tree: object) -> Any:
+    def unwrap(x: dict[object, object] | list[object]) -> object:
         return _plain(dict(x) if isinstance(x, dict) else list(x))
 
-    return pytree.tree_map_only(_Storing, unwrap, tree)
+    return pytree.tree_map_only((_StoringDict, _StoringList), unwrap, tree)
 
 
 class _Self:
     """What a traced function gets for `self`."""
 
-    def __init__(self, members: Mapping[str, Any], trees: Mapping[str, Any]) -> None:
+    __members: Mapping[str, object]
+    __trees: Mapping[str, object]
+
+    def __init__(self, members: Mapping[str, object], trees: Mapping[str, object]) -> None:
         vars(self).update(_Self__members=members, _Self__trees=trees)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name in self.__trees:
             return _read(self.__trees[name])
         if name not in self.__members:
@@ -112,7 +115,7 @@ class _Self:
             )
         return self.__members[name]
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name not in self.__trees:
             raise AttributeError(f"'{name}' is not a global of this module, so it cannot be set")
         _write(self.__trees[name], value)
@@ -132,10 +135,10 @@ class _Trace:
     def call_jittable(
         self,
         function: jittable,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        dynamic_shapes: Any,
-    ) -> Any:
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        dynamic_shapes: object,
+    ) -> object:
         args, kwargs = pytree.tree_map(self._as_argument, _plain((args, kwargs)))
         tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, TracedTensor)]
         args, kwargs = pytree.tree_map_only(TracedTensor, lambda x: x._abstract, (args, kwargs))
@@ -152,7 +155,7 @@ class _Trace:
             )
         return _call(*self._owner.jitted[key], tensors)
 
-    def _as_argument(self, x: Any) -> Any:
+    def _as_argument(self, x: object) -> object:
         """PyTorch gets a traced scalar as a tensor of rank 0."""
         if isinstance(x, Tensor):
             return self.constant(x)
@@ -165,7 +168,7 @@ class _Trace:
         )
 
 
-def _call(program: Program, function: Any, given: Sequence[Any]) -> Any:
+def _call(program: Program, function: ir.Operation, given: Sequence[object]) -> object:
     signature, name = program.signature, function.attributes["sym_name"].value
     leaves = [leaf for leaf in signature.inputs if "value" not in leaf]
     operands = []
@@ -183,7 +186,7 @@ def _call(program: Program, function: Any, given: Sequence[Any]) -> Any:
     return loaded_tree(signature.output_tree).unflatten(found)
 
 
-def _from_torch(value: Any) -> Traced:
+def _from_torch(value: ir.Value) -> Traced:
     kind = TorchType.of(value)
     is_scalar = kind.shape is None
     abstract = (
@@ -192,11 +195,11 @@ def _from_torch(value: Any) -> Traced:
     return traced(conversion.to_native(value), abstract)
 
 
-def _private_program(program: Program, function: Any) -> Callable[..., Any]:
+def _private_program(program: Program, function: ir.Operation) -> Callable[..., object]:
     tree = loaded_tree(program.signature.input_tree)
     leaves = program.signature.inputs
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         args, kwargs = _plain((args, kwargs))
         # iree-turbine hands a program its positional arguments as one list.
         for attempt in (args, (list(args),)):
@@ -245,7 +248,7 @@ def _leaf(abstract: Abstract) -> Leaf:
     return {"dtype": str(abstract.dtype).removeprefix("torch.")}
 
 
-def parameters_of(name: str, function: Callable[..., Any]) -> dict[str, Any]:
+def parameters_of(name: str, function: Callable[..., object]) -> dict[str, object]:
     """The abstract value of each but the first."""
     found = {}
     for parameter in list(inspect.signature(function).parameters.values())[1:]:
@@ -263,9 +266,9 @@ class Procedures:
 
     def __init__(self, export: Export, reserved: Sequence[str]) -> None:
         self.export, self._reserved = export, set(reserved)
-        self.jitted: dict[object, tuple[Program, Any]] = {}
-        self._trees: dict[str, Any] = {}
-        self.callables: dict[str, Any] = {}
+        self.jitted: dict[object, tuple[Program, ir.Operation]] = {}
+        self._trees: dict[str, object] = {}
+        self.callables: dict[str, object] = {}
 
     def names(self) -> set[str]:
         return self._reserved | building.symbol_names(self.export.module.operation)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 import torch
 
@@ -14,6 +14,8 @@ from wave_lang._turbine.abstract import SCALARS, Abstract, AbstractScalar, Abstr
 from wave_lang.errors import ExportError
 
 if TYPE_CHECKING:
+    from iree.compiler import ir
+
     from wave_lang._export.mlir.weights import Global
 
 TRACE: ContextVar[Trace] = ContextVar("trace")
@@ -52,12 +54,12 @@ def type_of(abstract: Abstract) -> str:
 class Traced:
     """`source` is the global that it was loaded from."""
 
-    def __init__(self, value: Any, abstract: Any, source: Global | None = None) -> None:
+    def __init__(self, value: ir.Value, abstract: Any, source: Global | None = None) -> None:
         self._value, self._abstract, self._source = value, abstract, source
         self._trace = tracing("a traced value")
 
     @property
-    def ir_value(self) -> Any:
+    def ir_value(self) -> ir.Value:
         if self._trace is not tracing("a traced value"):
             raise TraceError("a value comes from another function", "keep it in a mutable global")
         return self._value
@@ -69,7 +71,7 @@ class Traced:
     def __bool__(self) -> bool:
         raise TraceError("a traced value is not known yet", "branch with torch.cond in a jittable")
 
-    def set(self, value: Any) -> None:
+    def set(self, value: object) -> None:
         """Store to the global that this was read from."""
         if self._source is None:
             raise TraceError("only a global can be set", "call set on self.<global>")
@@ -77,9 +79,11 @@ class Traced:
 
 
 class TracedTensor(Traced):
-    def __init__(self, value: Any, abstract: AbstractTensor, source: Global | None = None) -> None:
+    def __init__(
+        self, value: ir.Value, abstract: AbstractTensor, source: Global | None = None
+    ) -> None:
         super().__init__(value, abstract, source)
-        self._sizes: dict[int, Any] = {}
+        self._sizes: dict[int, ir.Value] = {}
 
     @property
     def rank(self) -> int:
@@ -89,25 +93,27 @@ class TracedTensor(Traced):
     def _shape(self) -> Shape:
         return self._abstract.size  # type: ignore[no-any-return]
 
-    def _size(self, axis: int) -> Any:
+    def _size(self, axis: int) -> ir.Value:
         from wave_lang._export.mlir import building
 
         if axis not in self._sizes:
             self._sizes[axis] = building.size_of(self.ir_value, axis)
         return self._sizes[axis]
 
-    def _dynamic_sizes(self) -> list[Any]:
+    def _dynamic_sizes(self) -> list[ir.Value]:
         return [self._size(axis) for axis, size in enumerate(self._shape) if size is None]
 
     @classmethod
-    def __torch_function__(cls, func: Any, *_: Any, **__: Any) -> Any:
+    def __torch_function__(cls, func: object, *_: object, **__: object) -> NoReturn:
         raise TraceError("PyTorch cannot compute with a traced tensor", "do that in a jittable")
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __matmul__ = __torch_function__
 
 
-def _arithmetic(name: str, is_reflected: bool = False) -> Callable[[Any, Any], TracedScalar]:
-    def apply(self: TracedScalar, other: Any) -> TracedScalar:
+def _arithmetic(
+    name: str, is_reflected: bool = False
+) -> Callable[[TracedScalar, object], TracedScalar]:
+    def apply(self: TracedScalar, other: object) -> TracedScalar:
         from wave_lang._export.mlir.building import create
 
         own = self._abstract.type
@@ -128,13 +134,13 @@ class TracedScalar(Traced):
     __mul__, __rmul__ = _arithmetic("mul"), _arithmetic("mul", True)
 
 
-def traced(value: Any, abstract: Abstract, source: Global | None = None) -> Traced:
+def traced(value: ir.Value, abstract: Abstract, source: Global | None = None) -> Traced:
     if isinstance(abstract, AbstractTensor):
         return TracedTensor(value, abstract, source)
     return TracedScalar(value, abstract, source)
 
 
-def scalar(x: Any, kind: str) -> Any:
+def scalar(x: object, kind: str) -> ir.Value:
     """A Python number or a traced scalar, as a value of a builtin type."""
     from wave_lang._export.mlir.building import create, ir
 
@@ -159,21 +165,14 @@ def scalar(x: Any, kind: str) -> Any:
         name = "index_castui" if own in ("index", "i1") else "index_cast"
     elif is_float and not own.startswith("f"):
         name = "uitofp" if own == "i1" else "sitofp"
+    elif ir.Type.parse(kind).width <= value.type.width:
+        name = "truncf" if is_float else "trunci"
     else:
-        widens = ir.Type.parse(kind).width > value.type.width
-        name = (
-            ("extf" if widens else "truncf")
-            if is_float
-            else "trunci"
-            if not widens
-            else "extui"
-            if own == "i1"
-            else "extsi"
-        )
+        name = "extf" if is_float else "extui" if own == "i1" else "extsi"
     return create(f"arith.{name}", [value], [kind]).result
 
 
-def tensor(x: Any, what: str) -> TracedTensor:
+def tensor(x: object, what: str) -> TracedTensor:
     """A PyTorch tensor is a constant, or the global that it was exported as."""
     if isinstance(x, torch.Tensor):
         return tracing(what).constant(x)
@@ -182,7 +181,7 @@ def tensor(x: Any, what: str) -> TracedTensor:
     return x
 
 
-def conformed(x: Any, wanted: AbstractTensor, what: str) -> Any:
+def conformed(x: object, wanted: AbstractTensor, what: str) -> ir.Value:
     """The tensor's value, with the wanted type. Sizes that may differ are checked at run time."""
     from wave_lang._export.mlir import building
 
@@ -199,20 +198,16 @@ def conformed(x: Any, wanted: AbstractTensor, what: str) -> Any:
     return building.cast(x.ir_value, type_of(wanted))
 
 
-def require(predicate: str, a: Any, b: Any, message: str) -> None:
+def require(predicate: str, a: ir.Value, b: ir.Value, message: str) -> None:
     """A check in the module, of two indices. `predicate` is "eq" or "sle"."""
     from wave_lang._export.mlir.building import create, quoted
 
-    holds = create(
-        "arith.cmpi",
-        [a, b],
-        ["i1"],
-        predicate=f"{('eq', 'ne', 'slt', 'sle').index(predicate)} : i64",
-    )
+    number = ("eq", "ne", "slt", "sle").index(predicate)
+    holds = create("arith.cmpi", [a, b], ["i1"], predicate=f"{number} : i64")
     create("cf.assert", [holds.result], msg=quoted(message))
 
 
-def store(target: Global, abstract: Abstract, x: Any) -> Any:
+def store(target: Global, abstract: Abstract, x: object) -> ir.Value:
     if not target.is_mutable:
         raise TraceError(f"the global {target.symbol} is a constant", "export it with mutable=True")
     if isinstance(abstract, AbstractScalar):

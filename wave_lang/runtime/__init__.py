@@ -1,7 +1,7 @@
 """Running whole modules on PyTorch's tensors, and operators that are written in MLIR."""
 
 import importlib
-from typing import Any
+from types import ModuleType
 
 from wave_lang.runtime.device import Device, DeviceState, get_vm_instance
 from wave_lang.runtime.invoke import invoke_vm_function
@@ -10,7 +10,7 @@ from wave_lang.runtime.launch import Launchable
 __all__ = ["Device", "DeviceState", "Launchable", "get_vm_instance", "invoke_vm_function"]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> ModuleType:
     """`op_reg` needs IREE's compiler, which the rest can do without."""
     if name == "op_reg":
         return importlib.import_module(f"{__name__}.op_reg")

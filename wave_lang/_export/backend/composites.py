@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.node import Argument
 
 from wave_lang._export.fuse.editing import arguments, aten, tensor_of
 from wave_lang._export.fuse.regions import is_first_result
@@ -16,7 +17,9 @@ DECOMPOSITIONS = {
 }
 
 
-def _composite(node: Node) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | None:
+def _composite(
+    node: Node,
+) -> tuple[Callable[..., object], tuple[Argument, ...], dict[str, Argument]] | None:
     if node.target == aten.native_layer_norm.default:
         return aten.layer_norm.default, node.args, dict(node.kwargs)
     if node.target == aten._scaled_dot_product_flash_attention_for_cpu.default:

@@ -26,7 +26,7 @@ from wave_lang.errors import CompileError, KernelError, OptionError
 logger = logging.getLogger("wave_lang.backend")
 
 
-def backend(module: GraphModule, examples: Sequence[Any], **settings: Any) -> Any:
+def backend(module: GraphModule, examples: Sequence[object], **settings: object) -> object:
     for name in (name for name, given in settings.items() if given):
         raise OptionError(f"the backend wave has no use for {name}=", "leave it out")
     if torch.is_grad_enabled():
@@ -39,11 +39,11 @@ def backend(module: GraphModule, examples: Sequence[Any], **settings: Any) -> An
     return compiler(module, examples)
 
 
-def _compile(module: GraphModule, examples: Sequence[Any]) -> Any:
+def _compile(module: GraphModule, examples: Sequence[object]) -> object:
     values = pytree.tree_leaves([value(node) for node in module.graph.nodes])
     tensors = [x for x in values if isinstance(x, Tensor)]
     if all(x.device.type == "cpu" and x.layout == torch.strided for x in tensors):
-        traced = [value(x) for x in module.graph.output_node().args[0]]  # type: ignore[union-attr]
+        traced = [value(x) for x in _results(module.graph)]
         restore_composites(module.graph)
         rewrite_graph(module.graph)
         _join_reshapes(module.graph)
@@ -65,6 +65,10 @@ def _compile(module: GraphModule, examples: Sequence[Any]) -> Any:
     return _pytorch.make_boxed_func(module.forward)
 
 
+def _results(graph: Graph) -> list[Any]:
+    return list(graph.output_node().args[0])  # type: ignore[arg-type]
+
+
 def _join_reshapes(graph: Graph) -> None:
     """Each costs a call of PyTorch's, so one of another starts from the first's source."""
     for node in graph.find_nodes(op="call_function", target=aten.reshape.default):
@@ -77,10 +81,10 @@ def _join_reshapes(graph: Graph) -> None:
     graph.eliminate_dead_code()
 
 
-def _restore_copies(graph: Graph, traced: Sequence[Any]) -> None:
+def _restore_copies(graph: Graph, traced: Sequence[object]) -> None:
     """The rewrites look through copies, but a result shares memory only where PyTorch's does."""
     output = graph.output_node()
-    results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
+    results = _results(graph)
     owners = {x: value(x) for x in graph.find_nodes(op="placeholder")}
     for position, x in enumerate(traced):
         if not isinstance(x, Tensor):
@@ -92,10 +96,10 @@ def _restore_copies(graph: Graph, traced: Sequence[Any]) -> None:
     output.args = (tuple(results),)
 
 
-def _restore_strides(graph: Graph, traced: Sequence[Any]) -> None:
+def _restore_strides(graph: Graph, traced: Sequence[object]) -> None:
     """Results are laid out as PyTorch would have them, which later views rely on."""
     output = graph.output_node()
-    results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
+    results = _results(graph)
     for position, x in enumerate(traced):
         if (
             isinstance(x, Tensor)
@@ -119,13 +123,13 @@ def _is_static(node: Node) -> bool:
     return all(isinstance(x, Tensor) and is_fixed(*x.shape) for x in values)
 
 
-def _launcher(operator: KernelOperator, is_static: bool) -> Callable[..., Any]:
+def _launcher(operator: KernelOperator, is_static: bool) -> Callable[..., object]:
     """It skips PyTorch's dispatcher. A library kernel that cannot be compiled gives way."""
-    function: Callable[..., Any] = (
+    function: Callable[..., object] = (
         operator.static_runner() if is_static and operator.reference else operator.run
     )
 
-    def launch(*args: Any) -> Any:
+    def launch(*args: object) -> object:
         nonlocal function
         try:
             return function(*args)

@@ -1,12 +1,12 @@
 """Before autograd sees a graph, puts in the library's layers, which have backward kernels.
 
-Products are left: both of their directions are products, which the rewrites take later.
+Matmuls are left: both of their directions are matmuls, which the rewrites take later.
 """
 
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -20,8 +20,14 @@ _LONGEST_ROW = 1 << 16
 _DEEPEST = 256
 
 
-def _attends(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, dropout_p: Any, scale: Any, **_: Any
+def _fits_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: object,
+    dropout_p: object,
+    scale: object,
+    **_: object,
 ) -> bool:
     depths = query.shape[-1], value.shape[-1]
     is_plain = (
@@ -33,22 +39,27 @@ def _attends(
     return is_plain and is_shallow and not getattr(attn_mask, "requires_grad", False)
 
 
-def _normalises(input: Tensor, normalized_shape: Any, eps: Any, **_: Any) -> bool:
-    is_plain = isinstance(normalized_shape, list | tuple) and isinstance(eps, float | None)
-    row = input.shape[-len(normalized_shape) :] if is_plain else ()
-    return is_plain and is_fixed(*row) and torch.Size(row).numel() <= _LONGEST_ROW
+def _fits_norm(input: Tensor, normalized_shape: object, eps: object, **_: object) -> bool:
+    if not isinstance(normalized_shape, list | tuple) or not isinstance(eps, float | None):
+        return False
+    row = input.shape[-len(normalized_shape) :]
+    return is_fixed(*row) and row.numel() <= _LONGEST_ROW
 
 
-def _softens(input: Tensor, dim: Any) -> bool:
+def _fits_softmax(input: Tensor, dim: object) -> bool:
     is_last = input.ndim > 0 and dim in (-1, input.ndim - 1)
     return is_last and is_fixed(input.shape[-1]) and input.shape[-1] <= _LONGEST_ROW
 
 
-_LAYERS: dict[Any, Any] = {
-    F.scaled_dot_product_attention: (layers.scaled_dot_product_attention, _attends),
-    **dict.fromkeys([F.layer_norm, torch.layer_norm], (layers.layer_norm, _normalises)),
-    **dict.fromkeys([F.rms_norm, torch.rms_norm], (layers.rms_norm, _normalises)),
-    **dict.fromkeys([F.softmax, torch.softmax, "softmax"], (layers.softmax, _softens)),
+_LAYERS: dict[object, tuple[Callable[..., Tensor], Callable[..., bool]]] = {
+    F.scaled_dot_product_attention: (layers.scaled_dot_product_attention, _fits_attention),
+    F.layer_norm: (layers.layer_norm, _fits_norm),
+    torch.layer_norm: (layers.layer_norm, _fits_norm),
+    F.rms_norm: (layers.rms_norm, _fits_norm),
+    torch.rms_norm: (layers.rms_norm, _fits_norm),
+    F.softmax: (layers.softmax, _fits_softmax),
+    torch.softmax: (layers.softmax, _fits_softmax),
+    "softmax": (layers.softmax, _fits_softmax),
 }
 
 

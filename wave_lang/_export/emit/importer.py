@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
 
 import torch
 from iree.compiler.extras import fx_importer
 from torch import Tensor
+from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from wave_lang import _pytorch
@@ -34,11 +34,11 @@ from wave_lang.errors import ExportError
 
 
 class _Types(fx_importer.ContextCache):  # type: ignore[misc]
-    def get_vtensor_type(self, shape: Any, dtype: torch.dtype, **_: Any) -> Any:
+    def get_vtensor_type(self, shape: torch.Size, dtype: torch.dtype, **_: object) -> ir.Type:
         """A symbolic size that has turned out to be a number is static."""
         return ir.Type.parse(TorchType.tensor(shape_of(shape), dtype).text, self._c)
 
-    def value_info_to_type(self, val: Any, **more: Any) -> Any:
+    def value_info_to_type(self, val: object, **more: object) -> ir.Type:
         if isinstance(val, Tensor):
             return self.get_vtensor_type(val.shape, val.dtype)
         return super().value_info_to_type(val, **more)
@@ -47,18 +47,18 @@ class _Types(fx_importer.ContextCache):  # type: ignore[misc]
 class _Nodes(fx_importer.GraphNodeImporter):  # type: ignore[misc]
     owner: Importer
 
-    def _values(self, location: Any, items: Sequence[Any]) -> list[Any]:
+    def _values(self, location: ir.Location, items: Sequence[object]) -> list[ir.Value]:
         return [self._import_argument(location, item) for item in items]
 
-    def _function(self, node: Node) -> Any:
+    def _function(self, node: Node) -> ir.Operation:
         return self.owner.subgraph(operator.attrgetter(str(node.target))(node.graph.owning_module))
 
-    def _bind_all(self, node: Node, results: Sequence[Any]) -> None:
+    def _bind_all(self, node: Node, results: Sequence[ir.Value]) -> None:
         self._multi_result_nodes.add(node)
         for position, result in enumerate(results):
             self.bind_node_value(node, result, position)
 
-    def _import_hop_cond(self, location: Any, node: Node, hop: Any) -> None:
+    def _import_hop_cond(self, location: ir.Location, node: Node, hop: object) -> None:
         condition, *branches, operands = node.args
         types = list(map(self._cc.value_info_to_type, node.meta["val"]))
         given = self._values(location, [condition, *operands])  # type: ignore[misc]
@@ -70,13 +70,13 @@ class _Nodes(fx_importer.GraphNodeImporter):  # type: ignore[misc]
                     create("torch.prim.If.yield", _conformed(_call(function, given[1:]), types))
         self._bind_all(node, choice.results)
 
-    def _import_hop_while_loop(self, location: Any, node: Node, hop: Any) -> None:
+    def _import_hop_while_loop(self, location: ir.Location, node: Node, hop: object) -> None:
         test, body = map(self._function, node.args[:2])  # type: ignore[arg-type]
         first, others = (self._values(location, x) for x in node.args[2:])  # type: ignore[arg-type]
         types = list(map(self._cc.value_info_to_type, node.meta["val"]))
         with location:
 
-            def state(values: Sequence[Any]) -> list[Any]:
+            def state(values: Sequence[ir.Value]) -> list[ir.Value]:
                 return [_truth(_call(test, [*values, *others])[0]), *_conformed(values, types)]
 
             endless = create("torch.constant.int", [], ["!torch.int"], value=f"{2**63 - 1} : i64")
@@ -89,7 +89,9 @@ class _Nodes(fx_importer.GraphNodeImporter):  # type: ignore[misc]
                 create("torch.prim.Loop.condition", state(found))
         self._bind_all(node, loop.results)
 
-    def _import_hop_auto_functionalized(self, location: Any, node: Node, hop: Any) -> None:
+    def _import_hop_auto_functionalized(
+        self, location: ir.Location, node: Node, hop: object
+    ) -> None:
         """The operator gives the new values of what it changes after its own results."""
         schema = _pytorch.schema_of(node.args[0])
         operands = [
@@ -106,34 +108,34 @@ class _Nodes(fx_importer.GraphNodeImporter):  # type: ignore[misc]
         self._bind_all(node, [*nothing, *results])
 
 
-def _truth(value: Any) -> Any:
+def _truth(value: ir.Value) -> ir.Value:
     if TorchType.of(value).text == "!torch.bool":
         return value
     name = quoted("torch.wave_lang.item")
     return create("torch.operator", [value], ["!torch.bool"], name=name).result
 
 
-def _conformed(values: Sequence[Any], types: Sequence[Any]) -> list[Any]:
+def _conformed(values: Sequence[ir.Value], types: Sequence[ir.Type]) -> list[ir.Value]:
     return [
         x if x.type == kind else create("torch.tensor_static_info_cast", [x], [kind]).result
         for x, kind in zip(values, types, strict=True)
     ]
 
 
-def _call(function: Any, operands: Sequence[Any]) -> list[Any]:
+def _call(function: ir.Operation, operands: Sequence[ir.Value]) -> list[ir.Value]:
     return call(function, _conformed(operands, function.attributes["function_type"].value.inputs))
 
 
 class Importer:
     """`constant` makes the value of a weight, wherever it is first used in a function."""
 
-    def __init__(self, module: Module, constant: Callable[[Tensor], Any]) -> None:
+    def __init__(self, module: Module, constant: Callable[[Tensor], ir.Value]) -> None:
         self._module, self._constant = module, constant
         context = module.operation.context
         self._stock, self._types = fx_importer.FxImporter(context=context), _Types(context)
-        self._subgraphs: dict[GraphModule, Any] = {}
+        self._subgraphs: dict[GraphModule, ir.Operation] = {}
 
-    def subgraph(self, module: GraphModule) -> Any:
+    def subgraph(self, module: GraphModule) -> ir.Operation:
         if module not in self._subgraphs:
             name = free_name(symbol_names(self._module.operation), "region")
             self._subgraphs[module] = self.function(module, name, is_public=False)
@@ -145,15 +147,15 @@ class Importer:
         name: str,
         is_public: bool,
         weights: Mapping[Node, Tensor] | None = None,
-        updates: Sequence[Node | Callable[[Any], None]] = (),
-        ranges: Any = None,
-    ) -> Any:
+        updates: Sequence[Node | Callable[[ir.Value], None]] = (),
+        ranges: ExportedProgram | None = None,
+    ) -> ir.Operation:
         """The graph's first results are `updates`: for an argument, or for a function that stores.
 
-        With `ranges`, a program that has `range_constraints`, sizes keep their symbols.
+        With `ranges`, sizes keep their symbols, within that program's `range_constraints`.
         """
         graph = module.graph
-        known: dict[Node, Any] = dict(weights or {})
+        known: dict[Node, object] = dict(weights or {})
         for node in graph.find_nodes(op="get_attr"):
             known[node] = operator.attrgetter(str(node.target))(module)
         arguments = [x for x in graph.find_nodes(op="placeholder") if x not in known]
@@ -202,26 +204,19 @@ class Importer:
 
 def _has_plain_sizes(node: Node, symbols: Collection[str]) -> bool:
     value = node.meta.get("val")
-    sizes: Any = value.shape if isinstance(value, Tensor) and node.users else ()
+    sizes: Sequence[object] = value.shape if isinstance(value, Tensor) and node.users else ()
     exprs = [size.node.expr for size in sizes if isinstance(size, torch.SymInt)]
     return bool(exprs) and all(
         expr.is_polynomial() and all(x.name in symbols for x in expr.free_symbols) for expr in exprs
     )
 
 
-def _import_node(nodes: _Nodes, node: Node, block: Any) -> None:
+def _import_node(nodes: _Nodes, node: Node, block: ir.Block) -> None:
     at = line_in(node.meta.get("stack_trace"))
     try:
         nodes.import_nodes([node])
-    except (
-        NotImplementedError,
-        TypeError,
-        AssertionError,
-        KeyError,
-        RuntimeError,
-        ValueError,
-    ) as error:
-        if isinstance(error, ExportError) and "cannot be exported" in error.problem:
+    except (TypeError, AssertionError, KeyError, RuntimeError, ValueError) as error:
+        if isinstance(error, ExportError) and error.__cause__:  # raised below, for a subgraph
             raise
         when = node.meta.get(REFUSED) or (
             f"({error.problem})" if isinstance(error, ExportError) else ""

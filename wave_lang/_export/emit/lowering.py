@@ -1,11 +1,11 @@
-"""Puts our own MLIR in the place of basic operators, and names those that nobody can lower."""
+"""Puts our own MLIR in the place of primitives, and names those that nobody can lower."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
+from wave_lang._codegen.mlir.code import Value
+from wave_lang._codegen.mlir.host import TensorValue
 from wave_lang._export.decompose.legalise import REFUSED, UNKNOWN
 from wave_lang._export.emit.operators import seeds
 from wave_lang._export.emit.operators.bridge import bridged_function
@@ -40,10 +40,12 @@ def lower_operations(module: Module, only_ours: bool = False) -> None:
         module.redirect(use, function)
 
 
-def _body(rule: Rule, use: Use, code: TensorCode, operands: list[Any]) -> Sequence[Any]:
+def _body(
+    rule: Rule, use: Use, code: TensorCode, operands: list[TensorValue | Value]
+) -> list[TensorValue | Value]:
     types = use.operand_types
 
-    def given(argument: Any) -> Any:
+    def given(argument: object) -> object:
         if isinstance(argument, Operand):
             return Given.of(operands[argument.position], types[argument.position])
         return tuple(map(given, argument)) if isinstance(argument, tuple) else argument

@@ -68,7 +68,7 @@ def same_sizes(a: Sequence[Any], b: Sequence[Any]) -> bool:
     )
 
 
-def is_fixed(*sizes: Any) -> bool:
+def is_fixed(*sizes: object) -> bool:
     """Whether the sizes are static, and not 0."""
     return all(isinstance(size, int) and size > 0 for size in sizes)
 
@@ -112,7 +112,7 @@ class Editor:
         """The weights that the graph leaves as they are, and those that it changes."""
         self._mode = fake_mode_of(graph.owning_module)
         self._made: dict[str, Node] = {}
-        self._meta: dict[str, Any] = {}
+        self._meta: dict[str, object] = {}
 
     def start(self, old: Node, named_after: Node | None = None) -> None:
         meta = (named_after or old).meta

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
 
 from torch import Tensor
 from torch.export import ExportedProgram
@@ -19,7 +18,7 @@ from wave_lang._tensors import identity_of
 from wave_lang.errors import ExportError
 
 # In order. Each leaves the graph as it was if its conditions do not hold.
-_STAGES: list[dict[Any, Callable[[Editor, Node], None]]] = [
+_STAGES: list[dict[object, Callable[[Editor, Node], None]]] = [
     {
         aten.embedding.default: indexing.rewrite_embedding,
         **dict.fromkeys(linear.TARGETS, linear.merge_projections),
@@ -101,7 +100,9 @@ def _weights(program: ExportedProgram) -> tuple[set[Node], set[Node]]:
     return set(frozen.values()), state
 
 
-def decomposed(program: ExportedProgram, table: Mapping[Any, Any]) -> ExportedProgram:
+def decomposed(
+    program: ExportedProgram, table: Mapping[_pytorch.OpOverload, Callable[..., object]]
+) -> ExportedProgram:
     """Functional, and with the operators that the rewrites look for left whole."""
     # The first form of a changed argument is the one that the importer knows.
     with (

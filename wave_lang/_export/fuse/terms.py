@@ -44,7 +44,7 @@ def _clamp(x: Term, low: Any, high: Any) -> Term:
     return x if high is None else apply("minimum", high, x)
 
 
-_POWERS: dict[Any, Callable[[Term], Term]] = {
+_POWERS: dict[object, Callable[[Term], Term]] = {
     -1: lambda x: 1.0 / x,
     -0.5: rsqrt,
     0.5: _function("sqrt"),
@@ -62,13 +62,13 @@ def _batch_norm(
     return y if bias is None else y + bias
 
 
-def _both(packet: Any, rule: Callable[..., Any]) -> dict[Any, Callable[..., Any]]:
+def _both(packet: Any, rule: Callable[..., Any]) -> dict[object, Callable[..., Any]]:
     return {packet.Tensor: rule, packet.Scalar: rule}
 
 
 BATCH_NORM = aten._native_batch_norm_legit_no_training.default
 # Each takes the operator's arguments in order, and gives None for ones that it has no term for.
-ARITHMETIC: dict[Any, Callable[..., Any]] = {
+ARITHMETIC: dict[object, Callable[..., Any]] = {
     **_both(aten.add, _add),
     **_both(aten.sub, lambda a, b, alpha: a - _scaled(b, alpha)),
     **_both(aten.rsub, lambda a, b, alpha: b - _scaled(a, alpha)),
@@ -100,7 +100,7 @@ ARITHMETIC: dict[Any, Callable[..., Any]] = {
     aten.silu.default: lambda x: x / (1.0 + exp(-x)),
     BATCH_NORM: _batch_norm,
 }
-COMPARISONS: dict[Any, Callable[..., Any]] = {
+COMPARISONS: dict[object, Callable[..., Any]] = {
     **{
         k: v
         for x in ("eq", "ne", "lt", "le")
@@ -109,13 +109,13 @@ COMPARISONS: dict[Any, Callable[..., Any]] = {
     **_both(aten.gt, lambda a, b: apply("lt", b, a)),
     **_both(aten.ge, lambda a, b: apply("le", b, a)),
 }
-LOGIC: dict[Any, Callable[..., Any]] = {
+LOGIC: dict[object, Callable[..., Any]] = {
     **dict.fromkeys([aten.logical_not.default, aten.bitwise_not.default], _function("invert")),
     **dict.fromkeys([aten.logical_and.default, aten.bitwise_and.Tensor], _function("and_")),
     **dict.fromkeys([aten.logical_or.default, aten.bitwise_or.Tensor], _function("or_")),
 }
 # Their first argument of bools is a condition.
-CHOICES: dict[Any, Callable[..., Any]] = {
+CHOICES: dict[object, Callable[..., Any]] = {
     aten.where.self: select,
     aten.where.ScalarSelf: select,
     aten.where.ScalarOther: select,

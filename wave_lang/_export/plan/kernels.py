@@ -10,7 +10,6 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 import sympy
 import torch
@@ -22,6 +21,7 @@ from wave_lang._codegen.cpu.emit import emit
 from wave_lang._codegen.cpu.machine import Machine
 from wave_lang._codegen.cpu.pipeline import cpu_passes
 from wave_lang._codegen.gpu.hardware import Gpu
+from wave_lang._codegen.mlir.code import Value
 from wave_lang._codegen.mlir.dispatch import dispatch
 from wave_lang._codegen.mlir.executable import Executable, symbol_for
 from wave_lang._codegen.mlir.host import HostCode, TensorValue
@@ -180,7 +180,7 @@ def _expand(
 ) -> tuple[str, Executable]:
     """Adds the executable, and a function with the operator's types that dispatches it."""
     types = dict(zip((p.name for p in operator.inputs), call.operand_types, strict=True))
-    shapes: dict[str, Any] = {name: t.shape for name, t in types.items() if t.shape is not None}
+    shapes = {name: t.shape for name, t in types.items() if t.shape is not None}
     sizes = {symbol: size for symbol, (size, _) in read_sizes(operator.inputs, shapes).items()}
     choice = tuning.Choice()
     if isinstance(machine, Machine):
@@ -218,7 +218,7 @@ def _expand(
         b.name: t.shape or () for b, t in zip(operator.results, call.result_types, strict=True)
     }
 
-    def body(code: HostCode, operands: list[Any]) -> list[TensorValue]:
+    def body(code: HostCode, operands: list[TensorValue | Value]) -> list[TensorValue]:
         inputs = dict(zip(types, operands, strict=True))
         return dispatch(code, executable, inputs, wanted, zeroed)
 

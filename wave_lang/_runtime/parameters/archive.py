@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -14,10 +14,13 @@ from torch import Tensor
 from wave_lang import _pytorch
 from wave_lang._files import is_stream, replacing
 from wave_lang._runtime.parameters import checkpoints, formats
-from wave_lang._runtime.parameters.formats import Entry, TensorType
+from wave_lang._runtime.parameters.formats import Bytes, Entry, TensorType
 from wave_lang._runtime.parameters.traits import externalize
 from wave_lang._tensors import identity_of
 from wave_lang.errors import ArgumentError, LoadError, OptionError
+
+if TYPE_CHECKING:
+    import iree.runtime as rt
 
 _FilePath = str | os.PathLike[str]
 
@@ -55,9 +58,9 @@ class ParameterArchiveBuilder:
 
         self.index = vm.parameter_index()
         self._entries: dict[str, Entry] = {}
-        self._bytes: dict[object, tuple[Tensor, Any]] = {}
+        self._bytes: dict[object, tuple[Tensor, Bytes]] = {}
 
-    def _add(self, key: str, data: Any, metadata: bytes) -> None:
+    def _add(self, key: str, data: Bytes, metadata: bytes) -> None:
         if not isinstance(key, str) or key in self._entries:
             raise ArgumentError(f"the key {key!r} is taken, or is no string", "give a new name")
         self._entries[key] = Entry(key, data, metadata)
@@ -71,7 +74,7 @@ class ParameterArchiveBuilder:
                 f"'{name}' is not a dense tensor with data", "load the weights first"
             )
         if (key := identity_of(tensor)) not in self._bytes:
-            self._bytes[key] = tensor, bytes_of(tensor)
+            self._bytes[key] = tensor, bytes_of(tensor).data
         self._add(name, self._bytes[key][1], TensorType(tensor.dtype, list(tensor.shape)).metadata)
 
     def add_module(self, module: torch.nn.Module, *, prefix: str = "") -> None:
@@ -99,9 +102,9 @@ class ParameterArchiveBuilder:
 
 
 class ParameterArchiveEntry:
-    """`raw` is IREE's entry. A tensor shares the archive's memory."""
+    """A tensor shares the archive's memory."""
 
-    def __init__(self, raw: Any) -> None:
+    def __init__(self, raw: rt.ParameterIndexEntry) -> None:
         self.raw = raw
 
     @property

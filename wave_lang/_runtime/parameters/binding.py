@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -16,11 +16,14 @@ from wave_lang._runtime.element_types import DTYPES, SIGNED
 from wave_lang._runtime.parameters.archive import ParameterArchive, ParameterArchiveBuilder
 from wave_lang._runtime.parameters.formats import TensorType, type_in
 from wave_lang._runtime.parameters.snapshot import Snapshot, Weight
+from wave_lang._runtime.signature import ExternalWeight
 from wave_lang.errors import LoadError
 
+if TYPE_CHECKING:
+    import iree.runtime as rt
 
-def _entries(source: Any) -> dict[str, Any]:
-    """Tensors or IREE's entries, by key."""
+
+def _entries(source: object) -> dict[str, Tensor | rt.ParameterIndexEntry]:
     if isinstance(source, list | tuple):
         return {key: entry for part in source for key, entry in _entries(part).items()}
     if isinstance(source, torch.nn.Module | Mapping):
@@ -36,7 +39,7 @@ def _entries(source: Any) -> dict[str, Any]:
     return dict(source.index.items())
 
 
-def snapshot_of(wanted: Sequence[Mapping[str, Any]], given: Any, what: str) -> Snapshot | None:
+def snapshot_of(wanted: Sequence[ExternalWeight], given: object, what: str) -> Snapshot | None:
     """None for a model that holds its own weights."""
     if not wanted:
         if given is not None:
@@ -50,11 +53,8 @@ def snapshot_of(wanted: Sequence[Mapping[str, Any]], given: Any, what: str) -> S
             f"the weights of {what} are external",
             'pass them, as in aot.load(path, parameters="weights.irpa")',
         )
-    is_scoped = isinstance(given, Mapping) and not any(
-        isinstance(x, Tensor) for x in given.values()
-    )
     scopes = dict.fromkeys(weight["scope"] for weight in wanted)
-    if is_scoped:
+    if isinstance(given, Mapping) and not any(isinstance(x, Tensor) for x in given.values()):
         entries = {scope: _entries(given.get(scope, ())) for scope in scopes}
     else:
         entries = dict.fromkeys(scopes, _entries(given))
@@ -62,7 +62,9 @@ def snapshot_of(wanted: Sequence[Mapping[str, Any]], given: Any, what: str) -> S
     return Snapshot(list(found.values()))
 
 
-def _found(weight: Mapping[str, Any], entries: Mapping[str, Any]) -> Weight:
+def _found(
+    weight: ExternalWeight, entries: Mapping[str, Tensor | rt.ParameterIndexEntry]
+) -> Weight:
     name = next((name for name in weight["names"] if name in entries), None)
     if name is None:
         raise LoadError(
@@ -91,7 +93,7 @@ def _found(weight: Mapping[str, Any], entries: Mapping[str, Any]) -> Weight:
     return Weight(*place, lambda: [data()])
 
 
-def _dtypes_for(weight: Mapping[str, Any]) -> list[torch.dtype]:
+def _dtypes_for(weight: ExternalWeight) -> list[torch.dtype]:
     """Without a `dtype` there is only MLIR's type, which does not say if an integer has a sign."""
     if "dtype" in weight:
         return [getattr(torch, weight["dtype"])]

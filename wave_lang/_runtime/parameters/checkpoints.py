@@ -11,7 +11,7 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import safetensors
 
@@ -19,6 +19,9 @@ from wave_lang._files import is_stream, scratch_folder
 from wave_lang._runtime.parameters import formats
 from wave_lang._runtime.parameters.formats import Entry, TensorType
 from wave_lang.errors import LoadError
+
+if TYPE_CHECKING:
+    import iree.runtime as rt
 
 SUFFIXES = (".irpa", ".safetensors", ".gguf")
 _INDEX = ".safetensors.index.json"
@@ -31,7 +34,7 @@ class Access:
     writable: bool = False
 
 
-def add(index: Any, path: Path, access: Access) -> None:
+def add(index: rt.ParameterIndex, path: Path, access: Access) -> None:
     """A file, the index of a sharded checkpoint, or a folder that holds one of those."""
     if path.is_dir():
         path = _checkpoint_in(path)
@@ -67,10 +70,10 @@ def _checkpoint_in(folder: Path) -> Path:
     return folder / found[0]
 
 
-def _add_shards(index: Any, path: Path, access: Access) -> None:
+def _add_shards(index: rt.ParameterIndex, path: Path, access: Access) -> None:
     from wave_lang._runtime import vm
 
-    shards: dict[str, dict[str, Any]] = {}
+    shards: dict[str, dict[str, rt.ParameterIndexEntry]] = {}
     for key, name in _weight_map(path).items():
         if name not in shards:
             if not (shard := path.parent / name).is_file():
@@ -106,7 +109,7 @@ def _weight_map(path: Path) -> dict[str, str]:
     return places
 
 
-def _add_file(index: Any, path: Path, access: Access, what: str) -> None:
+def _add_file(index: rt.ParameterIndex, path: Path, access: Access, what: str) -> None:
     """The format is told by the contents."""
     from wave_lang._runtime import vm
 

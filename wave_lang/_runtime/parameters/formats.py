@@ -11,7 +11,7 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 import safetensors
@@ -36,6 +36,7 @@ SAFETENSORS_DTYPES = {
     **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
 VERSION_KEY, ALIASES_KEY = "wave_lang.format", "wave_lang.aliases"
+Bytes = bytes | memoryview
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,7 @@ class Entry:
     """Entries with the very same `data` are stored once."""
 
     key: str
-    data: Any
-    """A buffer of bytes."""
+    data: Bytes
     metadata: bytes = b""
 
 

@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from wave_lang._export.mlir import building
 from wave_lang._export.mlir.building import ir
 from wave_lang._turbine.custom_ops.selection import KernelSelection
 from wave_lang.errors import ArgumentError, CompileError
+
+
+def _is_compatible(kind: ir.Type, wanted: ir.RankedTensorType) -> bool:
+    """A dynamic size, which is negative, agrees with any."""
+    if not isinstance(kind, ir.RankedTensorType) or kind.rank != wanted.rank:
+        return False
+    sizes = zip(kind.shape, wanted.shape, strict=True)
+    return kind.element_type == wanted.element_type and all(
+        a == b or min(a, b) < 0 for a, b in sizes
+    )
 
 
 class KernelBuilder:
@@ -17,18 +26,18 @@ class KernelBuilder:
     def __init__(
         self,
         ksel: KernelSelection,
-        arg_bindings: Sequence[Any],
+        arg_bindings: Sequence[ir.Value | list[ir.Value] | None],
         *,
-        ip: Any,
-        module_body: Any,
-        symbol_table: Any,
+        ip: ir.InsertionPoint,
+        module_body: ir.Block,
+        symbol_table: ir.SymbolTable,
     ) -> None:
         self.ksel, self.arg_bindings, self.ip = ksel, list(arg_bindings), ip
         self.module_body, self.symbol_table = module_body, symbol_table
         self.context = module_body.owner.context
-        self._results: list[Any] | None = None
+        self._results: list[ir.Value] | None = None
 
-    def arg_value(self, index: int) -> Any:
+    def arg_value(self, index: int) -> ir.Value:
         if index not in range(len(self.arg_bindings)) or self.arg_bindings[index] is None:
             raise ArgumentError(
                 f"argument {index} of {type(self.ksel.op).__name__} has no value in MLIR",
@@ -36,19 +45,14 @@ class KernelBuilder:
             )
         return self.arg_bindings[index]
 
-    def constant_index(self, i: int) -> Any:
+    def constant_index(self, i: int) -> ir.Value:
         with self.ip, self.module_body.owner.location:
             return building.index(i)
 
-    def yield_results(self, *results: Any) -> None:
+    def yield_results(self, *results: ir.Value | ir.Operation | None) -> None:
         """The declared results that are present, and then the tied arguments."""
-        declared = [
-            x for x in (*self.ksel.result_descs, *self.ksel.inplace_tied_arg_descs) if x.ir_arity
-        ]
-        values, name = (
-            [getattr(x, "result", x) for x in results if x is not None],
-            type(self.ksel.op).__name__,
-        )
+        declared, name = self.ksel._yielded(), type(self.ksel.op).__name__
+        values = [getattr(x, "result", x) for x in results if x is not None]
         if self._results is not None or len(values) != len(declared):
             raise CompileError(
                 f"generate of {name} yields {len(values)} values, or yields twice",
@@ -56,21 +60,14 @@ class KernelBuilder:
             )
         for position, (value, own) in enumerate(zip(values, declared, strict=True)):
             kind, wanted = value.type, ir.Type.parse(own.mlir_type_asm, self.context)
-            is_alike = isinstance(kind, ir.RankedTensorType) and (kind.rank, kind.element_type) == (
-                wanted.rank,
-                wanted.element_type,
-            )
-            if not is_alike or any(
-                min(pair) >= 0 and pair[0] != pair[1]
-                for pair in zip(kind.shape, wanted.shape, strict=True)
-            ):
+            if not _is_compatible(kind, wanted):
                 raise CompileError(
                     f"generate of {name} yields {kind} as result {position}",
                     f"yield {wanted}, as select declares",
                 )
         self._results = values
 
-    def _generate(self) -> list[Any]:
+    def _generate(self) -> list[ir.Value]:
         with self.context, self.module_body.owner.location, self.ip:
             self.ksel.op.generate(self.ksel, self)
         if self._results is None:
@@ -88,8 +85,8 @@ class FreeFuncKernelBuilder(KernelBuilder):
         self,
         ksel: KernelSelection,
         *,
-        module_body: Any,
-        symbol_table: Any,
+        module_body: ir.Block,
+        symbol_table: ir.SymbolTable,
         func_name: str | None = None,
         is_public: bool = True,
     ) -> None:
@@ -100,7 +97,7 @@ class FreeFuncKernelBuilder(KernelBuilder):
         with building.inside(module_body):
             self.func_op, block = building.new_function(func_name or ksel.op.name, types, is_public)
         symbol_table.insert(self.func_op)
-        values, bindings = iter(block.arguments), list[Any]()
+        values, bindings = iter(block.arguments), list[ir.Value]()
         for x in ksel.arg_descs:
             own = [next(values) for _ in range(x.ir_arity if x else 0)]
             bindings.append(own if x and x.is_list else next(iter(own), None))
@@ -111,7 +108,7 @@ class FreeFuncKernelBuilder(KernelBuilder):
     def create_module(
         ksel: KernelSelection,
         *,
-        context: Any = None,
+        context: ir.Context | None = None,
         func_name: str | None = None,
         is_public: bool = True,
     ) -> FreeFuncKernelBuilder:
@@ -125,7 +122,7 @@ class FreeFuncKernelBuilder(KernelBuilder):
             is_public=is_public,
         )
 
-    def yield_results(self, *results: Any) -> None:
+    def yield_results(self, *results: ir.Value | ir.Operation | None) -> None:
         super().yield_results(*results)
         with self.context, self.func_op.location:
             building.finish(self.func_op, self._results or [])

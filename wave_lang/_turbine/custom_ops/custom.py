@@ -44,8 +44,8 @@ class CustomOp(ABC):
     """A subclass gives `signature`, a schema of `torch.library`, and `select` and `generate`."""
 
     name: str
-    signature: Any
-    single_dispatch: Any = False
+    signature: str
+    single_dispatch = False
 
     @staticmethod
     def register(
@@ -58,12 +58,13 @@ class CustomOp(ABC):
     ) -> Any:
         """A class decorator, which evaluates to the operator."""
         if op_class is None:
-            settings: dict[str, Any] = {
-                "library": library,
-                "dispatch_key": dispatch_key,
-                "register_meta": register_meta,
-            }
-            return functools.partial(CustomOp.register, **settings, register_impl=register_impl)
+            return functools.partial(
+                CustomOp.register,
+                library=library,
+                dispatch_key=dispatch_key,
+                register_meta=register_meta,
+                register_impl=register_impl,
+            )
         op = op_class()
         if not isinstance(getattr(op, "signature", None), str):
             raise ArgumentError(
@@ -105,7 +106,7 @@ class CustomOp(ABC):
 
     _parsed_schema: torch.FunctionSchema
 
-    def _in_order(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    def _in_order(self, args: Sequence[object], kwargs: dict[str, object]) -> list[object]:
         rest = self._parsed_schema.arguments[len(args) :]
         return [*args, *(kwargs.get(x.name, x.default_value) for x in rest)]
 
@@ -114,10 +115,10 @@ class CustomOp(ABC):
         self.select(selection)
         return selection
 
-    def _shapes(self, *args: Any, **kwargs: Any) -> Any:
+    def _shapes(self, *args: object, **kwargs: object) -> object:
         return self._selection(self._in_order(args, kwargs)).generate_meta_returns()
 
-    def _call(self, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, *args: object, **kwargs: object) -> object:
         from wave_lang._turbine.custom_ops import eager
 
         ordered = self._in_order(args, kwargs)

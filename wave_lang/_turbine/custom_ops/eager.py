@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from typing import Any
 
 import torch
 
@@ -22,10 +21,8 @@ COMPILED: dict[tuple[object, ...], vm.Context] = {}
 
 
 def _compile(selection: KernelSelection, device: torch.device) -> vm.Context:
-    builder, what = (
-        FreeFuncKernelBuilder.create_module(selection, func_name="main"),
-        selection.op.name,
-    )
+    builder = FreeFuncKernelBuilder.create_module(selection, func_name="main")
+    what = selection.op.name
     builder._generate()
     module, machine = Module(builder.module_body.owner), machine_of(device)
     try:
@@ -47,17 +44,15 @@ def _compile(selection: KernelSelection, device: torch.device) -> vm.Context:
     return vm.Context(vm.open_module(entry[1]), place)
 
 
-def run(selection: KernelSelection, device: torch.device) -> Any:
+def run(selection: KernelSelection, device: torch.device) -> object:
     key = selection.op, selection.spec_key, device, os.getpid()
     with cache.Compiling.lock:
         if key not in COMPILED:
             COMPILED[key] = _compile(selection, device)
-    inputs: list[Any] = []
+    inputs: list[torch.Tensor | int] = []
     for x in (x for x in selection.arg_descs if x and x.ir_arity):
         inputs += x.ts if x.is_list else [x.v if isinstance(x, IntArg) else x.t]
-    declared = [
-        x for x in (*selection.result_descs, *selection.inplace_tied_arg_descs) if x.ir_arity
-    ]
+    declared = selection._yielded()
     try:
         found = COMPILED[key].call("main", inputs, [x.t.dtype for x in declared])
     except vm.FAILURES as error:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -12,7 +11,7 @@ from wave_lang._export.mlir import building, conversion
 from wave_lang._export.mlir.building import ir
 from wave_lang._export.mlir.module import OVERWRITES, Module, Operand, Use, mark_overwrites, replace
 from wave_lang._turbine.custom_ops.builders import KernelBuilder
-from wave_lang._turbine.custom_ops.selection import KernelSelection
+from wave_lang._turbine.custom_ops.selection import ArgDescriptor, KernelSelection
 from wave_lang.errors import CompileError
 
 
@@ -25,12 +24,12 @@ def expand(
     """`select` takes all of the operator's arguments, in order."""
     shapes, types = _pytorch.ShapeEnv(), use.operand_types
 
-    def unknown() -> Any:
-        size = shapes.create_unbacked_symint()
+    def unknown() -> torch.SymInt:
+        size: torch.SymInt = shapes.create_unbacked_symint()
         _pytorch.check(size >= 0)
         return size
 
-    def stand_in(argument: Any) -> Any:
+    def stand_in(argument: object) -> object:
         if isinstance(argument, tuple):
             return list(map(stand_in, argument))
         if not isinstance(argument, Operand):
@@ -43,7 +42,7 @@ def expand(
     with _pytorch.FakeTensorMode(shape_env=shapes):
         selection = select(list(map(stand_in, use.arguments)))
 
-    def binding(value: Any, descriptor: Any) -> Any:
+    def binding(value: ir.Value, descriptor: ArgDescriptor | None) -> ir.Value:
         if descriptor is None or not (descriptor.ir_arity or descriptor.is_list):
             return None
         if descriptor.is_list:
@@ -53,22 +52,18 @@ def expand(
 
     with building.inside(use.op):
         bindings = list(map(binding, use.op.operands, selection.arg_descs))
-        places = {
-            "module_body": building.body_of(module.operation),
-            "symbol_table": ir.SymbolTable(module.operation),
-        }
-        values = iter(
-            KernelBuilder(selection, bindings, ip=ir.InsertionPoint(use.op), **places)._generate()
+        builder = KernelBuilder(
+            selection,
+            bindings,
+            ip=ir.InsertionPoint(use.op),
+            module_body=building.body_of(module.operation),
+            symbol_table=ir.SymbolTable(module.operation),
         )
+        found = dict(zip(map(id, selection._yielded()), builder._generate(), strict=True))
         tied = [
             next((x for x in selection.inplace_tied_arg_descs if x is own), None)
             for own in selection.arg_descs
         ]
-        found = {
-            id(x): next(values)
-            for x in (*selection.result_descs, *selection.inplace_tied_arg_descs)
-            if x.ir_arity
-        }
         for own, old in zip(tied, bindings, strict=True):
             if own and old is not None:
                 _mark_write(old, found[id(own)])
@@ -92,7 +87,7 @@ def expand(
     replace(use.op, results)
 
 
-def _mark_write(old: Any, new: Any) -> None:
+def _mark_write(old: ir.Value, new: ir.Value) -> None:
     """Where the write takes several operations, it counts as made by the operand's conversion."""
     if new != old:
         writer = new.owner.operation

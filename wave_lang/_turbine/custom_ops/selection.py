@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from types import UnionType
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ class _Descriptor:
     is_list = False
 
     @property
-    def mlir_type_asm(self) -> Any:
+    def mlir_type_asm(self) -> str | list[str]:
         raise ArgumentError(f"{type(self).__name__} has no value in MLIR", "use its v")
 
     def __repr__(self) -> str:
@@ -90,14 +91,14 @@ class AttrArg(_Descriptor):
     def spec_key(self) -> str:
         return repr(self.spec_value)
 
-    def generate_meta(self) -> Any:
+    def generate_meta(self) -> object:
         return self.v
 
 
 class IntArg(_Descriptor):
     ir_arity = 1
 
-    def __init__(self, v: Any) -> None:
+    def __init__(self, v: int) -> None:
         self.v, self.spec_value = v, None
 
     @property
@@ -108,7 +109,7 @@ class IntArg(_Descriptor):
     def mlir_type_asm(self) -> str:
         return "i64"
 
-    def generate_meta(self) -> Any:
+    def generate_meta(self) -> object:
         return self.v
 
 
@@ -120,12 +121,13 @@ class EmptyOptionalTensorArg(_Descriptor):
 
 
 ArgDescriptor = TensorArg | TensorListArg | AttrArg | IntArg | EmptyOptionalTensorArg
+D = TypeVar("D", bound=ArgDescriptor)
 
 
 class KernelSelection:
     """`arg` is a position in the operator's signature. Each method returns a descriptor."""
 
-    def __init__(self, op: Any, args: Sequence[Any]) -> None:
+    def __init__(self, op: Any, args: Sequence[object]) -> None:
         self.op, self.args, self.variant = op, args, "default"
         self.arg_descs: list[Any] = [None] * len(args)
         self.result_descs: list[Any] = []
@@ -136,14 +138,18 @@ class KernelSelection:
         sides = ([x and x.spec_key for x in side] for side in (self.arg_descs, self.result_descs))
         return f"{self.variant}: {' -> '.join(map(str, sides))}"
 
-    def get_provided_arg_descs(self) -> list[Any]:
+    def get_provided_arg_descs(self) -> list[ArgDescriptor]:
         return [x for x in self.arg_descs if x and not isinstance(x, EmptyOptionalTensorArg)]
 
-    def generate_meta_returns(self) -> Any:
+    def _yielded(self) -> list[TensorArg]:
+        """The results that are present, and then the tied arguments."""
+        return [x for x in (*self.result_descs, *self.inplace_tied_arg_descs) if x.ir_arity]
+
+    def generate_meta_returns(self) -> object:
         results = [x.generate_meta() for x in self.result_descs]
         return results[0] if len(results) == 1 else tuple(results) or None
 
-    def _argument(self, arg: int, kinds: Any, what: str, is_list: bool = False) -> Any:
+    def _argument(self, arg: int, kinds: type | UnionType, what: str, is_list: bool = False) -> Any:
         name = type(self.op).__name__
         if arg not in range(len(self.args)) or self.arg_descs[arg] is not None:
             raise ArgumentError(
@@ -160,7 +166,7 @@ class KernelSelection:
             )
         return list(items) if is_list else value
 
-    def _describe(self, arg: int, descriptor: Any) -> Any:
+    def _describe(self, arg: int, descriptor: D) -> D:
         self.arg_descs[arg] = descriptor
         return descriptor
 
@@ -168,8 +174,7 @@ class KernelSelection:
         """A tied argument is written in place. Its new value is yielded after the results."""
         descriptor = TensorArg(self._argument(arg, Tensor, "a tensor"))
         self.inplace_tied_arg_descs += [descriptor] * inplace_tied
-        self._describe(arg, descriptor)
-        return descriptor
+        return self._describe(arg, descriptor)
 
     def arg_optional_tensor(self, arg: int) -> TensorArg | None:
         if self._argument(arg, Tensor | None, "a tensor") is not None:
@@ -177,35 +182,35 @@ class KernelSelection:
         self._describe(arg, EmptyOptionalTensorArg())
         return None
 
-    def arg_tensor_list(self, arg: int) -> Any:
+    def arg_tensor_list(self, arg: int) -> TensorListArg:
         return self._describe(arg, TensorListArg(self._argument(arg, Tensor, "tensors", True)))
 
-    def arg_int(self, arg: int) -> Any:
+    def arg_int(self, arg: int) -> IntArg:
         return self._describe(arg, IntArg(self._argument(arg, int | torch.SymInt, "an int")))
 
-    def attr_str(self, arg: int) -> Any:
+    def attr_str(self, arg: int) -> AttrArg:
         return self._describe(arg, AttrArg(self._argument(arg, str, "a string")))
 
-    def attr_int(self, arg: int) -> Any:
+    def attr_int(self, arg: int) -> AttrArg:
         return self._describe(arg, AttrArg(self._argument(arg, int, "an int")))
 
-    def attr_float(self, arg: int) -> Any:
+    def attr_float(self, arg: int) -> AttrArg:
         return self._describe(arg, AttrArg(float(self._argument(arg, int | float, "a float"))))
 
-    def attr_list_int(self, arg: int) -> Any:
+    def attr_list_int(self, arg: int) -> AttrArg:
         return self._describe(arg, AttrArg(self._argument(arg, int, "ints", True)))
 
-    def attr_list_float(self, arg: int) -> Any:
+    def attr_list_float(self, arg: int) -> AttrArg:
         return self._describe(arg, AttrArg(self._argument(arg, int | float, "floats", True)))
 
-    def attr_list_bool(self, arg: int) -> Any:
+    def attr_list_bool(self, arg: int) -> AttrArg:
         return self._describe(arg, AttrArg(self._argument(arg, bool, "bools", True)))
 
     def return_tensor(self, t: Tensor) -> TensorArg:
         self.result_descs.append(descriptor := TensorArg(t))
         return descriptor
 
-    def return_new_tensor(self, size: Sequence[Any], dtype: torch.dtype) -> TensorArg:
+    def return_new_tensor(self, size: Sequence[int], dtype: torch.dtype) -> TensorArg:
         return self.return_tensor(torch.empty(list(size), dtype=dtype, device="meta"))
 
     def maybe_return_tensor(self, t: Tensor | None) -> TensorArg | None:

@@ -6,11 +6,11 @@ import functools
 import importlib
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
 from wave_lang._export.mlir import building
+from wave_lang._export.mlir.building import ir
 from wave_lang._turbine.custom_ops.builders import KernelBuilder
 from wave_lang._turbine.merger import Merger
 from wave_lang.errors import CompileError
@@ -18,15 +18,15 @@ from wave_lang.errors import CompileError
 
 class TemplateLoader(ABC):
     @abstractmethod
-    def load_template(self, kb: KernelBuilder, name: str, **kwargs: Any) -> Any:
+    def load_template(self, kb: KernelBuilder, name: str, **kwargs: object) -> ir.Operation:
         """The module that the template gives."""
 
-    def _parse_module_asm(self, kb: KernelBuilder, asm: str) -> Any:
+    def _parse_module_asm(self, kb: KernelBuilder, asm: str) -> ir.Operation:
         return building.parse(asm, kb.context, "a template's text")
 
     def inline_template_function(
-        self, kb: KernelBuilder, template_file: str, function_name: str, **kwargs: Any
-    ) -> Any:
+        self, kb: KernelBuilder, template_file: str, function_name: str, **kwargs: object
+    ) -> ir.Operation:
         """The function of that name, which the template adds unless the module has it."""
         if function_name not in kb.symbol_table:
             module = self.load_template(kb, template_file, **kwargs)
@@ -58,7 +58,7 @@ class _FileLoader(TemplateLoader):
 
 
 class StrFormatTemplateLoader(_FileLoader):
-    def load_template(self, kb: KernelBuilder, name: str, **kwargs: Any) -> Any:
+    def load_template(self, kb: KernelBuilder, name: str, **kwargs: object) -> ir.Operation:
         try:
             text = self._text(name).format(**kwargs)
         except (KeyError, IndexError, ValueError) as error:
@@ -70,13 +70,13 @@ class StrFormatTemplateLoader(_FileLoader):
 
 
 class JinjaTemplateLoader(_FileLoader):
-    def load_template(self, kb: KernelBuilder, name: str, **kwargs: Any) -> Any:
+    def load_template(self, kb: KernelBuilder, name: str, **kwargs: object) -> ir.Operation:
         environment = jinja2.Environment(loader=jinja2.FileSystemLoader(self._folder))
         return self._parse_module_asm(
             kb, environment.from_string(self._text(name)).render(**kwargs)
         )
 
 
-def call_function(target_function: Any, *operands: Any) -> list[Any]:
+def call_function(target_function: ir.Operation, *operands: ir.Value | None) -> list[ir.Value]:
     """Calls a `util.func` or a `func.func`. An operand that is None is left out."""
     return building.call(target_function, [x for x in operands if x is not None])
