@@ -46,7 +46,7 @@ def work_of(program):
 
 
 def check(model, args, expected, tolerance=1e-4, shapes=None, others=()):
-    """The new graph calls just `expected`. Its plain bodies and its VMFB are right."""
+    """The new graph calls just `expected`. Its references and its VMFB are right."""
     model = model if isinstance(model, nn.Module) else Function(model)
     model = model.eval().requires_grad_(False)
     program = rewritten(model, args, shapes)

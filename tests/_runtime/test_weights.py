@@ -1,6 +1,7 @@
 """Weights are prepared once, stored once, and stay as narrow as they are."""
 
 import os
+import pickle
 from pathlib import Path
 
 import pytest
@@ -117,3 +118,14 @@ def test_large_results_are_the_callers_own_and_memory_does_not_grow():
     assert resident() - before < 30 << 20
     del loaded
     close(first[:2], model(x)[:2])
+
+
+def test_tags_are_pickled_by_their_public_names():
+    model = nn.Linear(2, 2)
+    aot.externalize_module_parameters(model, external_scope="own")
+    aot.DeviceTensorTrait(1).set(model.bias)
+    data = pickle.dumps(model)
+    assert b"wave_lang.aot.tensor_traits" in data and b"wave_lang._" not in data
+    bias = pickle.loads(data).bias
+    assert aot.ExternalTensorTrait.get(bias) == aot.ExternalTensorTrait("own", "bias")
+    assert aot.DeviceTensorTrait.get(bias).ordinal == 1

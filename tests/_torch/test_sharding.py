@@ -1,5 +1,6 @@
 """Kernels on DTensors and over a mesh, in two real processes."""
 
+import os
 import subprocess
 import sys
 
@@ -53,7 +54,8 @@ def test_causal_attention_is_not_cut_along_its_tokens():
 def torchrun(script):
     options = ["--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"]
     command = [sys.executable, "-m", "torch.distributed.run", *options, script]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=400)
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [ROOT / "tests", ROOT]))}
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr[-4000:]
     return done.stdout
 

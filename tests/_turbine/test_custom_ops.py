@@ -11,6 +11,7 @@ from torch.export import Dim
 from wave_lang import aot, ops
 from wave_lang.dynamo.type_conversion import NativeTypeConverter
 from wave_lang.errors import ArgumentError, CompileError, LoadError
+from wave_lang.kernel.wave import torch_op
 from wave_lang.kernel.wave.utils.compile_utils import get_wave_module_body_asm
 from wave_lang.runtime import Launchable
 from wave_lang.runtime.op_reg import CustomOp, def_library, impl_helper
@@ -180,6 +181,12 @@ def test_a_launchable_and_its_file_cache(tmp_path, monkeypatch):
     same(cached(x), x.flip(0) + 2)
     with pytest.raises(ArgumentError, match="shape dimension 0 mismatch"):
         cached(x[:2])
+
+
+def test_a_kernels_operator_is_compiled_from_a_modules_text():
+    x, operator = torch.randn(3, 10), torch_op(softmax())
+    source = str(aot.export(Function(operator), args=(x,)).mlir_module)
+    close(Launchable.jit_compile(source)(x), x.softmax(1))
 
 
 def test_the_backend_of_torch_compile_trains():

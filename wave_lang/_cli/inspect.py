@@ -41,18 +41,18 @@ def _describe(leaf: Leaf, names: dict[str, str]) -> str:
 
 def _show_model(path: Path) -> None:
     signatures = open_vmfb(path, str(path))[1]
-    facts = next(iter(signatures.values()))
-    missing = sorted(set(facts.features) - host.features())
-    print(f"format   {facts.format}")
+    first = next(iter(signatures.values()))
+    missing = sorted(set(first.features) - host.features())
+    print(f"format   {first.format}")
     print(
-        f"target   {facts.gpu or facts.cpu}"
+        f"target   {first.gpu or first.cpu}"
         + f" (this CPU lacks {', '.join(missing)})" * bool(missing)
     )
-    count = sum(math.prod(x["shape"]) for x in facts.weights)
-    scopes = ", ".join(sorted({x["scope"] for x in facts.weights}))
-    external = f"external: {len(facts.weights)} tensors of {count:,} elements, in scope {scopes}"
-    print(f"weights  {external if facts.weights else 'in the file'}")
-    print(f"state    {'kept between calls' if facts.has_state else 'none'}")
+    count = sum(math.prod(x["shape"]) for x in first.weights)
+    scopes = ", ".join(sorted({x["scope"] for x in first.weights}))
+    external = f"external: {len(first.weights)} tensors of {count:,} elements, in scope {scopes}"
+    print(f"weights  {external if first.weights else 'in the file'}")
+    print(f"state    {'kept between calls' if first.has_state else 'none'}")
     for name, signature in signatures.items():
         names = {symbol: f"n{number}" for number, symbol in enumerate(dynamic_sizes(signature))}
         print(f"\n{name}")

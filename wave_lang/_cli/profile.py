@@ -45,9 +45,11 @@ def _input(x: object, path: Path) -> str:
     return f"--input={'x'.join([*map(str, x.shape), SIGNED[x.dtype]])}=@{path}"
 
 
-def _parameters(facts: Signature, given: Sequence[str], file: str, folder: Path) -> Iterator[str]:
+def _parameters(
+    signature: Signature, given: Sequence[str], file: str, folder: Path
+) -> Iterator[str]:
     """As archives, since IREE's tools read fewer kinds of file than `aot.load` does."""
-    snapshot = snapshot_of(facts.weights, given, file)
+    snapshot = snapshot_of(signature.weights, given, file)
     for number, (scope, weights) in enumerate(snapshot.scopes.items() if snapshot else ()):
         archive = ParameterArchiveBuilder()
         for key, data in weights.items():
@@ -59,15 +61,15 @@ def _parameters(facts: Signature, given: Sequence[str], file: str, folder: Path)
 def record(
     file: str,
     name: str,
-    facts: Signature,
+    signature: Signature,
     inputs: Sequence[object],
     parameters: Sequence[str],
     runs: int,
 ) -> list[Event]:
     """The dispatches of that many calls, in the order in which they began."""
-    if facts.driver != vm.CPU:
+    if signature.driver != vm.CPU:
         raise OptionError(f"{file} is not for a CPU, so it has no profile", "leave --profile out")
-    flags = vm.worker_flags(torch.get_num_threads(), facts.scratch_bytes)
+    flags = vm.worker_flags(torch.get_num_threads(), signature.scratch_bytes)
     with scratch_folder() as folder:
         output = str(Path(folder, "profile"))
         _run(
@@ -79,7 +81,7 @@ def record(
             "--device_profiling_mode=host-execution,executable-metadata",
             f"--device_profiling_output={output}",
             *(f"--{flag}={value}" for flag, value in flags.items()),
-            *_parameters(facts, parameters, file, folder),
+            *_parameters(signature, parameters, file, folder),
             *(_input(x, Path(folder, f"{i}.bin")) for i, x in enumerate(inputs)),
         )
         lines = _run("iree-profile", "dispatch", "--dispatch_events", "--format=jsonl", output)

@@ -36,16 +36,16 @@ class _Instance:
     """A module with its weights and its state."""
 
     def __init__(
-        self, module: rt.VmModule, facts: Signature, weights: Snapshot | None, what: str
+        self, module: rt.VmModule, signature: Signature, weights: Snapshot | None, what: str
     ) -> None:
-        self._module, self._facts, self._weights, self._what = module, facts, weights, what
+        self._module, self._signature, self._weights, self._what = module, signature, weights, what
         self._has_changed = False
         self._start()
 
     def _start(self) -> None:
         from wave_lang._runtime import vm
 
-        device = vm.device_for(self._facts.driver, self._facts.scratch_bytes)
+        device = vm.device_for(self._signature.driver, self._signature.scratch_bytes)
         scopes = self._weights.scopes if self._weights else {}
         providers = [vm.provider_of(scope, own) for scope, own in scopes.items()]
         try:
@@ -71,10 +71,10 @@ class _Instance:
                     f"the state of {self._what} did not survive a fork", "load it in this process"
                 )
             self._start()
-        self._has_changed = self._facts.has_state
+        self._has_changed = self._signature.has_state
         try:
             results = self._context.call(
-                name, inputs, caller.dtypes, updated, not self._facts.has_state
+                name, inputs, caller.dtypes, updated, not self._signature.has_state
             )
         except vm.FAILURES as error:
             raise vm.call_error(error, self._what) from None
@@ -94,19 +94,19 @@ class LoadedModel:
         from wave_lang._runtime.parameters.binding import snapshot_of
 
         module, signatures = open_vmfb(data, what)
-        facts = next(iter(signatures.values()))
-        if missing := sorted(set(facts.features) - host.features()):
+        signature = next(iter(signatures.values()))
+        if missing := sorted(set(signature.features) - host.features()):
             raise LoadError(
-                f"{what} is built for {facts.cpu}, and this CPU lacks {', '.join(missing)}",
+                f"{what} is built for {signature.cpu}, and this CPU lacks {', '.join(missing)}",
                 f'compile it again with target_cpu="{host.best_cpu()}"',
             )
         callers = {name: Caller(signature, what) for name, signature in signatures.items()}
         try:
-            weights = snapshot_of(facts.weights, parameters, what)
+            weights = snapshot_of(signature.weights, parameters, what)
         except vm.FAILURES as error:
             vm.check_memory(error, f"loading the weights of {what}")
             raise
-        instance = _Instance(module, facts, weights, what)
+        instance = _Instance(module, signature, weights, what)
         self.functions: Mapping[str, Callable[..., Any]] = {
             name: partial(instance.call, name, caller) for name, caller in callers.items()
         }

@@ -71,8 +71,7 @@ class CustomOp(ABC):
                 f"{op_class.__name__} has no signature", 'give one, like "f(Tensor x) -> Tensor"'
             )
         text = op.signature.replace("@UNIQUE@", str(next(_numbers)))
-        schema = _pytorch.parse_schema(text)
-        op.name, op._parsed_schema = text.partition("(")[0].strip(), schema
+        op.name, op._schema_text = text.partition("(")[0].strip(), text
         libraries = [library] if library else _default_libraries()
         if any(implementation_in_mlir(f"torch.{own.ns}.{op.name}", Expansion) for own in libraries):
             raise _Duplicate(
@@ -80,7 +79,7 @@ class CustomOp(ABC):
                 "rename it, or put @UNIQUE@ in its name",
             )
         keys = [dispatch_key] if isinstance(dispatch_key, str) else dispatch_key or ["CPU", "CUDA"]
-        expansion = Expansion(functools.partial(expand, op._selection, schema))
+        expansion = Expansion(functools.partial(expand, op._selection))
         for own in libraries:
             own.define(text)
             overload = attach(own.ns, op.name, expansion)
@@ -88,9 +87,9 @@ class CustomOp(ABC):
                 own.impl(op.name, op._shapes, "Meta")
             for key in keys if register_impl else ():
                 own.impl(op.name, op._call, key)
-            if not schema.returns:
+            if "".join(text.split()).endswith("->()"):
                 torch.fx.node.has_side_effect(overload)
-        return getattr(getattr(torch.ops, libraries[0].ns), schema.name)
+        return getattr(getattr(torch.ops, libraries[0].ns), op.name.partition(".")[0])
 
     @abstractmethod
     def select(self, sel: KernelSelection, /) -> None:
@@ -104,7 +103,13 @@ class CustomOp(ABC):
         """For eager calls. NotImplemented has them compiled."""
         return NotImplemented
 
-    _parsed_schema: torch.FunctionSchema
+    _schema_text: str
+
+    @functools.cached_property
+    def _parsed_schema(self) -> torch.FunctionSchema:
+        """Not at registration, which happens at import and must need no private name."""
+        schema: torch.FunctionSchema = _pytorch.parse_schema(self._schema_text)
+        return schema
 
     def _in_order(self, args: Sequence[object], kwargs: dict[str, object]) -> list[object]:
         rest = self._parsed_schema.arguments[len(args) :]

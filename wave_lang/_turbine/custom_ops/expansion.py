@@ -15,12 +15,7 @@ from wave_lang._turbine.custom_ops.selection import ArgDescriptor, KernelSelecti
 from wave_lang.errors import CompileError
 
 
-def expand(
-    select: Callable[[list[object]], KernelSelection],
-    schema: torch.FunctionSchema,
-    module: Module,
-    use: Use,
-) -> None:
+def expand(select: Callable[[list[object]], KernelSelection], module: Module, use: Use) -> None:
     """`select` takes all of the operator's arguments, in order."""
     shapes, types = _pytorch.ShapeEnv(), use.operand_types
 
@@ -69,7 +64,8 @@ def expand(
                 _mark_write(old, found[id(own)])
         wanted = [found.get(id(x)) for x in selection.result_descs]
         # PyTorch expects a new value for each argument that the signature says is changed.
-        for argument, own, value in zip(schema.arguments, tied, use.op.operands, strict=True):
+        declared = selection.op._parsed_schema.arguments
+        for argument, own, value in zip(declared, tied, use.op.operands, strict=True):
             is_changed = argument.alias_info is not None and argument.alias_info.is_write
             if own and not is_changed:
                 raise CompileError(
