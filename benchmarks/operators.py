@@ -196,7 +196,7 @@ def table(results):
         return ", ".join(f"`{x['name']}`" for x in results if x["status"] == status) or "None"
 
     rows = [
-        ("pass", "Pass"),
+        ("not exportable", "Not counted, as `torch.export` cannot capture them"),
         ("unchecked", "Run, but random or uninitialised, so only shapes and dtypes are compared"),
         ("refused", "Refused, for some samples or all"),
         ("wrong", "Wrong"),
@@ -205,7 +205,8 @@ def table(results):
     return "\n".join(
         [
             f"Of {total} entries, {counts['pass']} pass ({counts['pass'] / total:.0%}), on "
-            f"{sum(x['passed'] for x in results if x['status'] == 'pass'):,} samples.",
+            f"{sum(x['passed'] for x in results if x['status'] == 'pass'):,} samples. "
+            "These are the others.",
             "",
             "| Result | Entries | Names |",
             "|---|---|---|",

@@ -9,8 +9,8 @@ from template_cases import MMA, MMAS, attend, causal
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
 from wave_lang._library import flash
+from wave_lang._library.templates import dense_template, single_head
 from wave_lang.kernel.lang.global_symbols import SHARED_ADDRESS_SPACE
-from wave_lang.kernel.wave.templates._common import dense_template, single_head
 from wave_lang.kernel.wave.templates.attention_common import AttentionShape
 from wave_lang.kernel.wave.templates.gemm import get_gemm_kernel
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import ROOT, Function, close, compiled, same
+from sampling import seeds
 from torch import nn
 from torch.export import Dim
 from torch.export.experimental import _export_forward_backward
@@ -15,7 +16,7 @@ from torch.export.experimental import _export_forward_backward
 from wave_lang import aot
 from wave_lang.errors import ArgumentError, CompileError
 
-PASSING = (ROOT / "docs/operators.md").read_text().partition("| Pass |")[2].split("`")[1::2]
+OTHERS = (ROOT / "docs/operators.md").read_text().partition("## The table")[2].split("`")[1::2]
 
 
 @pytest.fixture(scope="module")
@@ -23,11 +24,11 @@ def opinfo():
     return runpy.run_path(str(ROOT / "benchmarks/operators.py"))
 
 
-@pytest.mark.parametrize("name", random.Random(0).sample(PASSING, min(20, len(PASSING))))
-@pytest.mark.sampled(3)
-def test_an_entry_that_the_docs_list_as_passing(opinfo, name):
+@pytest.mark.parametrize("seed", seeds(7))
+def test_an_entry_that_the_docs_count_as_passing(opinfo, seed):
+    name = random.Random(seed).choice([x for x in opinfo["ENTRIES"] if x not in OTHERS])
     result = opinfo["check"](name, 2)
-    assert result["status"] == "pass", result["detail"]
+    assert result["status"] == "pass", result
 
 
 def agree(function, *args, shapes=None, others=(), tolerance=1e-4):

@@ -1,5 +1,7 @@
 """Our templates and layers."""
 
+import pickle
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -192,3 +194,8 @@ def test_functional_attention():
     q, k, v = ((4 * x).round() for x in (q, k, v))
     out = nn.functional.wave_sdpa_fp8(q, k, v, 0.25, 0.25, 0.25)
     close(out, attend(q / 4, k / 4, v / 4), 0.1)
+
+
+@pytest.mark.parametrize("layer", [WaveLinear, WaveQuantLinear])
+def test_a_layer_that_was_pickled_under_its_first_path_is_found(layer):
+    assert pickle.loads(f"cwave_lang.kernel.wave.nn._linear\n{layer.__name__}\n.".encode()) is layer

@@ -13,8 +13,6 @@ from wave_lang._library.gemms import Gemm
 from wave_lang._library.ragged_attention import RaggedAttention
 from wave_lang._library.shapes import AttentionShape
 from wave_lang._library.templates import M, N, Template
-from wave_lang._library.templates import dense_template as dense_template
-from wave_lang._library.templates import single_head as single_head
 from wave_lang.errors import OptionError
 from wave_lang.kernel.wave.utils.general_utils import get_default_scheduling_params
 
