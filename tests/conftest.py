@@ -11,8 +11,8 @@ import pytest
 import torch
 from sampling import SEED
 
+from wave_lang._codegen import targets
 from wave_lang._codegen.cpu.machine import machine_for
-from wave_lang._jit import calls
 from wave_lang._runtime import host, vm
 
 # With PyTorch loaded, collecting at the usual rate takes a tenth of the time.
@@ -75,7 +75,7 @@ def _use_schedule_of(cpu, monkeypatch):
     machine = machine_for(cpu)
     if host.missing_features(cpu):
         machine = replace(machine, cpu=host.best_cpu())
-    monkeypatch.setattr(calls, "machine_for", lambda name: machine)
+    monkeypatch.setattr(targets, "machine_for", lambda name: machine)
 
 
 @pytest.fixture(params=["interpreter", "cpu", sometimes("sm_80", 8)])

@@ -7,8 +7,8 @@ from unittest import mock
 import torch
 from helpers import between_unmapped_pages, build, same
 
+from wave_lang._codegen import targets
 from wave_lang._codegen.cpu.machine import Machine
-from wave_lang._jit import calls
 from wave_lang._runtime import host
 from wave_lang.errors import CheckError
 from wave_lang.kernel.wave.scheduling.schedule import SchedulingType
@@ -32,7 +32,7 @@ def on_cpu(problem, rng):
         compare("cpu", problem, rng)
 
     # A new thread has no more scratch memory than this kernel asks for.
-    with mock.patch.object(calls, "machine_for", lambda name: machine):
+    with mock.patch.object(targets, "machine_for", lambda name: machine):
         try:
             with ThreadPoolExecutor(1) as pool:
                 pool.submit(run).result()

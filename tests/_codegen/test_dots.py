@@ -11,9 +11,9 @@ from helpers import K1, TORCH, B, K, M, N, build, gemm, gemm_tiling, run, same
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
 from wave_lang import aot
+from wave_lang._codegen import targets
 from wave_lang._codegen.cpu import dot_instructions
 from wave_lang._codegen.cpu.machine import machine_for
-from wave_lang._jit import calls
 from wave_lang._runtime import host
 from wave_lang.errors import LoadError
 from wave_lang.kernel.wave.compile import load_kernel
@@ -47,7 +47,7 @@ def dtype(request, monkeypatch):
     if host.missing_features(cpu, [machine.dot_for(dtype).feature]):
         machine = replace(machine, cpu=host.best_cpu())
         monkeypatch.setattr(dot_instructions, "accumulate", stand_in)
-    monkeypatch.setattr(calls, "machine_for", lambda name: machine)
+    monkeypatch.setattr(targets, "machine_for", lambda name: machine)
     return dtype
 
 

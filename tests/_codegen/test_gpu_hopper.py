@@ -13,8 +13,8 @@ from template_cases import OURS, Library
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
 from wave_lang import errors
+from wave_lang._codegen.gpu import assembly
 from wave_lang._codegen.gpu.simulator import formats
-from wave_lang._jit import reports
 from wave_lang._runtime import drivers
 from wave_lang.kernel.wave.scheduling.schedule import SchedulingType
 
@@ -43,7 +43,7 @@ def test_the_library_uses_both(name, kind, tmp_path):
     report, ptx = library.compiled.report(), library.compiled.isa
     assert lacking(words, str(report)) == [] and not report.spills
     assert ".target sm_90a" in ptx and not re.search(r"mma\.sync\.|cp\.async\.c", ptx)
-    if ptxas := reports._ptxas():
+    if ptxas := assembly._ptxas():
         (tmp_path / "kernel.ptx").write_text(ptx)
         command = [ptxas, "--verbose", "--gpu-name=sm_90a", "kernel.ptx"]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
@@ -54,7 +54,7 @@ def test_the_library_uses_both(name, kind, tmp_path):
 def test_each_form(number, name):
     (case, words), library = CASES[name], Scheduled(list(SchedulingType)[(number + 2) % 5])
     case(library)
-    assert lacking(words, library.compiled._first.pictures) == []
+    assert lacking(words, library.compiled._first[0].pictures) == []
 
 
 @pytest.mark.parametrize("copies", [1, 4])
@@ -105,7 +105,7 @@ def test_irees_runtime_gets_no_tensor_maps(tmp_path):
 
 def test_it_is_opt_in():
     kernel = build(gemm(tkl.f16), "sm_90", SIZES)
-    assert not re.search("wgmma|bulk", kernel.asm) and "Instr" not in kernel._first.pictures
+    assert not re.search("wgmma|bulk", kernel.asm) and "Instr" not in kernel._first[0].pictures
 
 
 # The simulator

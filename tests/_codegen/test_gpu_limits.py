@@ -8,24 +8,17 @@ import torch
 from helpers import TORCH, K, M, N, build, elementwise, gemm, gemm_tiling, same
 
 import wave_lang.kernel.lang as tkl
-from wave_lang._jit import gpu_binary
-from wave_lang._jit.devices import machine_of
+from wave_lang._codegen.gpu import assembly
+from wave_lang._codegen.targets import target_for_device
 from wave_lang._runtime import drivers
 from wave_lang.errors import ConstraintError
 
 
-def assembly_for(kernel, target, tensors, monkeypatch):
+def assembly_for(kernel, target, tensors):
     """The final code of the variant that the call takes, and LLVM's IR of it."""
-    made, compile_binary = [], gpu_binary.compile_binary
     compiled = build(kernel, target, {N: len(tensors[0])})
-
-    def recorded(*args, **options):
-        made.append(compile_binary(*args, **options))
-        return made[-1]
-
-    monkeypatch.setattr(gpu_binary, "compile_binary", recorded)
     compiled(*tensors)
-    files = gpu_binary.intermediates_of(made[-1])
+    files = assembly.intermediates_of(compiled._runners[target, True].binaries[-1])
     return [
         next(data.decode() for name, data in files.items() if name.endswith(suffixes))
         for suffixes in ((".ptx", ".rocmasm"), ".optimized.ll")
@@ -34,10 +27,10 @@ def assembly_for(kernel, target, tensors, monkeypatch):
 
 @pytest.mark.parametrize("dtype", [tkl.f32, tkl.f16, tkl.i8])
 @pytest.mark.parametrize("target", ["sm_80", "gfx942"])
-def test_a_tensor_that_is_not_aligned_gets_no_access_that_needs_it(target, dtype, monkeypatch):
+def test_a_tensor_that_is_not_aligned_gets_no_access_that_needs_it(target, dtype):
     kernel = elementwise(lambda a: a + a, dtype, dtype)
     x, out = torch.arange(2 * 4112).remainder(50).to(TORCH[dtype]).view(2, -1)
-    isa, llvm = assembly_for(kernel, target, [x[1:4097], out[:4096]], monkeypatch)
+    isa, llvm = assembly_for(kernel, target, [x[1:4097], out[:4096]])
     same(out[:4096], x[1:4097] * 2)
     size = x.element_size()
     assert {int(n) for n in re.findall(r"= load .*, align (\d+)", llvm)} == {size}
@@ -66,7 +59,7 @@ def test_a_card_gets_the_target_that_has_its_shared_memory(capability, target, l
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: found)
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(drivers, "targets_for", drivers.targets_for.__wrapped__)
-    gpu = machine_of(torch.device("cuda"))
+    gpu = target_for_device(torch.device("cuda")).gpu
     assert (gpu.name, gpu.shared_bytes) == (target, limit)
 
 

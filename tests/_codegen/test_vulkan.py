@@ -134,7 +134,7 @@ def test_direct_calls_and_layers_follow_the_default_target(monkeypatch, capsys):
     monkeypatch.setenv("WAVE_DEFAULT_ARCH", "vulkan")
     x, kernel = torch.randn(5, 8), adder()
     same(run(kernel, x, x, shape=x.shape), x + x)
-    assert kernel._gpu_calls._variants
+    assert kernel._runners["vulkan", False].binaries
     layer, (rows,) = nn.WaveLinear(40, 24), halves((9, 40))
     close(layer(rows).float(), rows.float() @ layer.weight.float().T + layer.bias, 3e-3)
 

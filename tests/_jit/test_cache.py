@@ -9,7 +9,7 @@ from helpers import N, build, elementwise, output_of, python, run
 
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
-from wave_lang._jit import iree_compile
+from wave_lang._codegen import iree_compile
 from wave_lang._jit.cache import CacheManager, key_of
 from wave_lang.errors import OptionError
 from wave_lang.kernel.wave.cache import reset_cache_manager
@@ -92,7 +92,7 @@ def test_eight_processes_fill_one_cache_and_a_ninth_only_reads_it(cache):
     script = """
         import sys, torch
         from helpers import gemm, run
-        from wave_lang._jit import iree_compile
+        from wave_lang._codegen import iree_compile
 
         if sys.argv[1:]:
             iree_compile.compile_executable = None

@@ -13,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
-from wave_lang._jit import calls
+from wave_lang._jit import callable as calls
 from wave_lang._runtime import host
 from wave_lang.errors import ArgumentError, OptionError
 from wave_lang.kernel.lang.global_symbols import GLOBAL_ADDRESS_SPACE

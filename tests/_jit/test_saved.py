@@ -14,8 +14,9 @@ from helpers import DATA, K, M, N, build, close, gemm, gemm_tiling, output_of, p
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
 from wave_lang import errors
+from wave_lang._codegen.gpu import launch as gpu_launch
 from wave_lang._codegen.gpu.simulator.grid import simulate
-from wave_lang._jit import arguments, gpu_launch
+from wave_lang._jit import arguments
 from wave_lang._runtime import drivers, host, vulkan
 from wave_lang.kernel.wave.compile import WaveCompileOptions, load_kernel, wave_compile
 from wave_lang.kernel.wave.utils.run_utils import set_default_run_config
@@ -97,11 +98,11 @@ def test_format_2_still_opens(card):
     assert b"tensor_map" not in card.image and len(card.maps) == len(card.launches) == 2
 
 
-def test_only_hopper_needs_format_2(tmp_path):
-    for target, version in (("sm_90", 1), ("sm_90a", 2)):
-        build(scale, target, {M: 4, N: 4}).save(tmp_path / target)
-        fields = json.loads(zipfile.ZipFile(tmp_path / target).read("kernel.json"))
-        assert (fields["format"], "maps" in fields["variants"][0]) == (version, version == 2)
+@pytest.mark.parametrize("target", ["cpu", "sm_90", "sm_90a"])
+def test_a_file_has_the_newest_format(target, tmp_path):
+    build(scale, target, {M: 4, N: 4}).save(tmp_path / target)
+    fields = json.loads(zipfile.ZipFile(tmp_path / target).read("kernel.json"))
+    assert (fields["format"], "maps" in fields["variants"][0]) == (3, target != "cpu")
 
 
 def test_a_gpu_kernel_refuses_cpu_tensors():

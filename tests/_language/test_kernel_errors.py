@@ -10,7 +10,7 @@ from helpers import B, K, M, N, build, gemm, gemm_tiling, product
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
 from wave_lang import errors
-from wave_lang._jit import binary
+from wave_lang._codegen.cpu import target as cpu_target
 from wave_lang.kernel.lang.global_symbols import GET_ITER_ARG, THREAD_0
 from wave_lang.kernel.wave.compile import wave_compile
 
@@ -458,7 +458,7 @@ def an_operation_outside_a_kernel():
 
 @pytest.mark.parametrize(("function", "error", "problem"), MISTAKES)
 def test_mistake(function, error, problem, monkeypatch):
-    monkeypatch.setattr(binary, "emit", lambda *_: pytest.fail("MLIR was built"))
+    monkeypatch.setattr(cpu_target, "emit", lambda *_: pytest.fail("MLIR was built"))
     with pytest.raises(error, match=re.escape(problem)) as raised:
         function()
     assert type(raised.value) is error

@@ -3,68 +3,28 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from wave_lang import _pytorch
+from wave_lang._codegen.launch import Arguments, takes_either_sign
+from wave_lang._codegen.launch import evaluate as evaluate
+from wave_lang._codegen.target import Target
 from wave_lang._ir import dtypes
-from wave_lang._ir.index import Expr, variables_in
-from wave_lang._ir.types import Buffer, Dense, Layout, Parameter, Scalar, Strided, show, size_source
-from wave_lang._runtime import drivers
+from wave_lang._ir.index import variables_in
+from wave_lang._ir.types import Buffer, Parameter, Scalar, show, size_source
 from wave_lang._runtime.overlap import repeats_elements, share_elements
 from wave_lang.errors import ArgumentError, MissingSymbolError
-
-_SIZE_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "floordiv": lambda a, b: a // (b or 1),
-    "mod": lambda a, b: a % (b or 1),
-    "min": torch.sym_min,
-    "max": torch.sym_max,
-    "lt": lambda a, b: 1 if a < b else 0,
-    "eq": lambda a, b: 1 if a == b else 0,
-    "select": lambda condition, a, b: a if condition else b,
-}
-
-
-_DLPACK_CODES = {"int": 0, "float": 2, "bool": 6}
-_DLPACK_UNSIGNED, _EITHER_SIGN = 1, -1
-_DLPACK_FLOATS = {
-    dtypes.bf16: 4,
-    dtypes.f8e4m3fn: 10,
-    dtypes.f8e4m3fnuz: 11,
-    dtypes.f8e5m2: 12,
-    dtypes.f8e5m2fnuz: 13,
-    dtypes.f8e8m0fnu: 14,
-}
-
-
-def _takes_either_sign(parameter: Parameter, signed: Collection[str]) -> bool:
-    """Packed data and masks often come as `uint8`."""
-    is_bytes = isinstance(parameter, Buffer) and parameter.dtype == dtypes.i8
-    return is_bytes and parameter.name not in signed
-
-
-def native_parameter(
-    parameter: Parameter, written: Collection[str], signed: Collection[str]
-) -> tuple[int, int, int, bool]:
-    """What the native launcher checks an argument against."""
-    dtype = parameter.dtype
-    code = _DLPACK_FLOATS.get(dtype, _DLPACK_CODES[dtypes.kind(dtype)])
-    rank = len(parameter.dims) if isinstance(parameter, Buffer) else -1
-    if dtypes.is_unsigned(dtype):
-        code = _DLPACK_UNSIGNED
-    elif _takes_either_sign(parameter, signed):
-        code = _EITHER_SIGN
-    return rank, code, max(dtype.bitwidth(), 8), parameter.name in written
 
 
 def bind(
     kernel: str,
     parameters: Sequence[Parameter],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
     signed: Collection[str],
 ) -> dict[str, Any]:
     """The arguments by name, in order. Their types, dtypes and ranks are right.
@@ -89,7 +49,7 @@ def bind(
     return {p.name: _checked(kernel, p, given[p.name], signed) for p in parameters}
 
 
-def _checked(kernel: str, parameter: Parameter, value: Any, signed: Collection[str]) -> Any:
+def _checked(kernel: str, parameter: Parameter, value: object, signed: Collection[str]) -> object:
     what = f"argument '{parameter.name}' of {kernel}"
     if isinstance(parameter, Scalar):
         return _checked_scalar(what, parameter, value)
@@ -97,7 +57,7 @@ def _checked(kernel: str, parameter: Parameter, value: Any, signed: Collection[s
         raise ArgumentError(f"{what} is of type {type(value).__name__}", "pass a torch.Tensor")
     wanted = dtypes.to_torch(parameter.dtype)
     if (value.dtype, wanted) == (torch.uint8, torch.int8):
-        if not _takes_either_sign(parameter, signed):
+        if not takes_either_sign(parameter, signed):
             raise ArgumentError(
                 f"{what} has dtype torch.uint8, but is declared i8, and the kernel uses its sign",
                 "declare it tkl.u8 or, if the bytes are signed, pass tensor.view(torch.int8)",
@@ -117,7 +77,7 @@ def _checked(kernel: str, parameter: Parameter, value: Any, signed: Collection[s
     return value
 
 
-def _checked_scalar(what: str, parameter: Scalar, value: Any) -> Any:
+def _checked_scalar(what: str, parameter: Scalar, value: object) -> object:
     dtype = parameter.dtype
     if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
         return value
@@ -148,13 +108,8 @@ def symbol_arguments(parameters: Sequence[Parameter]) -> list[str]:
     return [p.name for p in parameters if isinstance(p, Scalar) and p.is_symbol]
 
 
-def evaluate(expr: Expr, sizes: Mapping[str, Any]) -> Any:
-    """The expression's value. Sizes may be `torch.SymInt`s."""
-    return expr.fold(lambda v: sizes[v.name], lambda name, *args: _SIZE_FUNCTIONS[name](*args))
-
-
 def check_shapes(
-    kernel: str, parameters: Sequence[Parameter], arguments: Mapping[str, Any]
+    kernel: str, parameters: Sequence[Parameter], arguments: Arguments
 ) -> dict[str, int]:
     """The value of each size symbol, once all the arguments agree on it."""
     buffers = [p for p in parameters if isinstance(p, Buffer) and p.name in arguments]
@@ -187,12 +142,9 @@ def check_shapes(
 
 
 def prepare_tensors(
-    kernel: str, arguments: dict[str, Any], written: Collection[str], target: str, is_hosted: bool
+    kernel: str, arguments: dict[str, Any], written: Collection[str], target: Target
 ) -> None:
-    """Refuses tensors that cannot be used in place, and copies inputs that an output overlaps.
-
-    `is_hosted` says that the target takes CPU tensors.
-    """
+    """Refuses tensors that cannot be used in place, and copies inputs that an output overlaps."""
     if _pytorch.is_tracing() or _pytorch.get_dispatch_mode(_pytorch.TorchDispatchModeKey.PROXY):
         raise ArgumentError(
             f"{kernel} is called directly while PyTorch records a graph, which would leave it out",
@@ -201,7 +153,7 @@ def prepare_tensors(
     tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
     device = device_of(arguments)
     for name, tensor in tensors.items():
-        problem = _misplaced(tensor, device, target, is_hosted)
+        problem = _misplaced(tensor, device, target)
         if problem := problem or _unusable(tensor, name in written):
             raise ArgumentError(f"argument '{name}' of {kernel} {problem[0]}", problem[1])
     for name, tensor in tensors.items():
@@ -215,26 +167,18 @@ def prepare_tensors(
             arguments[name] = tensor.detach().resolve_neg().clone()
 
 
-def device_of(arguments: Mapping[str, Any]) -> torch.device:
+def device_of(arguments: Arguments) -> torch.device:
     """That of the first tensor."""
     return next(
         (x.device for x in arguments.values() if isinstance(x, Tensor)), torch.device("cpu")
     )
 
 
-def _misplaced(
-    tensor: Tensor, device: torch.device, target: str, is_hosted: bool
-) -> tuple[str, str] | None:
-    where = f"is on device {tensor.device}"
-    if is_hosted:
-        runs = "runs on the CPU" if target in ("cpu", "interpreter") else "takes CPU tensors"
-        return None if tensor.is_cpu else (f"{where}, but the kernel {runs}", "move it with .cpu()")
-    if not tensor.is_cuda or target not in drivers.targets_for(tensor.device.index):
-        cure = "move it to such a GPU, or pass simulate=True to run on CPU tensors"
-        return f"{where}, but the kernel is compiled for {target}", cure
-    if tensor.device != device:
-        return f"{where}, but the first tensor is on {device}", "move them to one device"
-    return None
+def _misplaced(tensor: Tensor, device: torch.device, target: Target) -> tuple[str, str] | None:
+    refusal = target.misplaced(tensor)
+    if not refusal and not tensor.is_cpu and tensor.device != device:
+        refusal = f"the first tensor is on {device}", "move them to one device"
+    return refusal and (f"is on device {tensor.device}, but {refusal[0]}", refusal[1])
 
 
 def _unusable(tensor: Tensor, is_written: bool) -> tuple[str, str] | None:
@@ -264,10 +208,3 @@ def zeros_for(buffer: Buffer, sizes: Mapping[str, int]) -> Tensor:
         )
     shape = [max(evaluate(size, sizes), 0) for size in buffer.declared]
     return torch.zeros(shape).to(dtypes.to_torch(buffer.dtype))
-
-
-def layout_of(tensor: Tensor) -> Layout:
-    if tensor.is_contiguous():
-        return Dense()
-    axes = reversed(range(tensor.ndim))
-    return Strided(next((i for i in axes if tensor.stride(i) == 1 and tensor.size(i) > 1), None))

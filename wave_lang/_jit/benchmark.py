@@ -5,19 +5,19 @@ from __future__ import annotations
 import json
 import statistics
 import time
-from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor
 
+from wave_lang._codegen.launch import Arguments
 from wave_lang._files import replacing
 from wave_lang._jit.options import WaveCompileOptions
 
 
 def benchmark(
-    run: Callable[[Mapping[str, Any]], object],
-    arguments: Mapping[str, Any],
+    run: Callable[[Arguments], object],
+    arguments: Arguments,
     written: Collection[str],
     options: WaveCompileOptions,
 ) -> None:

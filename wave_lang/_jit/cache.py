@@ -19,8 +19,8 @@ from pathlib import Path
 from typing import Any
 
 import wave_lang
+from wave_lang._codegen import iree_compile
 from wave_lang._files import replacing
-from wave_lang._jit import iree_compile
 from wave_lang.errors import OptionError
 
 _DIGEST_BYTES = 32
@@ -170,13 +170,13 @@ class CacheManager:
         if counted:
             self.cache_hits += 1
             self._remember(key, content)
-        facts, _, binary = content.partition(b"\n")
-        return json.loads(facts), binary
+        recipe, _, binary = content.partition(b"\n")
+        return json.loads(recipe), binary
 
-    def store(self, key: str, facts: Any, binary: bytes, counted: bool) -> None:
+    def store(self, key: str, recipe: object, binary: bytes, counted: bool) -> None:
         if not is_cache_enabled():
             return
-        content = json.dumps(facts).encode() + b"\n" + binary
+        content = json.dumps(recipe).encode() + b"\n" + binary
         if counted:
             self._remember(key, content)
         with contextlib.suppress(OSError):

@@ -7,20 +7,20 @@ import functools
 from collections.abc import Mapping
 from dataclasses import replace
 
-from wave_lang._codegen.gpu.hardware import GPUS
+from wave_lang._codegen.launch import Binary
 from wave_lang._codegen.limits import check_parameters
-from wave_lang._codegen.mlir.dispatch import with_host_function
-from wave_lang._codegen.mlir.executable import without_host
 from wave_lang._codegen.passes.bounds import check_bounds
 from wave_lang._codegen.passes.checks import lower_checks
 from wave_lang._codegen.pipeline import run_passes
+from wave_lang._codegen.report import Report
+from wave_lang._codegen.scheduling import Scheduling
+from wave_lang._codegen.target import CompiledTarget, Settings
 from wave_lang._ir.kernel import Kernel
 from wave_lang._ir.printer import print_kernel
-from wave_lang._jit import gpu_binary, iree_compile, reports, saved
-from wave_lang._jit.binary import Binary, lower
-from wave_lang._jit.calls import KernelCallable, with_declared_sizes
-from wave_lang._jit.files import write_gpu_files, write_requested_files
-from wave_lang._jit.gpu_calls import GpuCalls, Place
+from wave_lang._jit import saved
+from wave_lang._jit.binary import compile_binary
+from wave_lang._jit.callable import KernelCallable, Place, with_declared_sizes
+from wave_lang._jit.files import print_mlir, write_requested_files
 from wave_lang._jit.kernel import WaveKernel, definition_of
 from wave_lang._jit.options import (
     DefaultTarget,
@@ -29,13 +29,13 @@ from wave_lang._jit.options import (
     check_options,
     location_level,
     named_subs,
+    scheduling_of,
     subs_for,
     symbol_name,
     target_of,
 )
 from wave_lang._language.definition import Definition
 from wave_lang._location import LEVEL
-from wave_lang._runtime import host
 from wave_lang.errors import KernelError, OptionError
 
 
@@ -49,55 +49,53 @@ class CompiledKernel(KernelCallable):
         schedule: object = None,
         definition: Definition | None = None,
     ) -> None:
-        super().__init__(kernel.name, options, GpuCalls(kernel.name, options, schedule=schedule))
+        super().__init__(kernel.name, options)
         self._definition, self._subs = definition, named_subs(options.subs)
-        self._kernel, self._place = kernel, self._gpu_calls.place_for(kernel, None)
+        self._kernel, self._schedule = kernel, schedule
+        self._place = self._place_for(kernel, None)
         likely = with_declared_sizes(kernel, lambda buffer, axis: True)
         self._likely = lower_checks(likely)
-        binaries: list[Binary] = []
         if options.create_vmfb_file:
             self._require_own_code("create_vmfb_file")
-        if self._place.target in GPUS:
-            try:
-                self._first = self._gpu_calls.compile_likely(self._place, self._likely)
-            except KernelError:
-                if not isinstance(options.target, DefaultTarget) or kernel.names_threads:
-                    raise
-                self._place = Place("cpu")  # a call with a GPU's tensors will raise it again
-        if self._place.target in GPUS:
-            self._result = self._first.mlir
-        elif self._place.target == "interpreter":
-            run_passes(kernel, [], options.print_ir_before, options.print_ir_after)
-            self._result = print_kernel(kernel)
-        elif options.compile_to_mlir:
-            self._result = with_host_function(
-                lower(likely, self._machine, options), options.func_name
-            )
-        else:
-            binaries = self._compile(likely, {}, counted=True)
-            self._result = binaries[-1].mlir
+        try:
+            self._first = self._compile_likely(likely)
+        except KernelError:
+            is_a_guess = isinstance(options.target, DefaultTarget) and options.target != "cpu"
+            if not is_a_guess or kernel.names_threads:
+                raise
+            self._place = Place("cpu")  # a call with that device's tensors will raise it again
+            self._first = self._compile_likely(likely)
+        self._result = self._first[-1].mlir
         self._start(kernel)
-        if self._place.target in GPUS:
-            self._gpu_calls.adopt(self._place, self._first)
-            settings = self._gpu_calls.settings(self._place)
-            write_gpu_files(lower_checks(kernel), self._first, settings)
-            return
-        for binary in binaries:
-            if host.missing_features(self._machine.cpu):
-                self._binaries.append(binary)
-            else:
-                self._load(binary)
-        write_requested_files(kernel, self._result, lambda: self._machine, options)
+        print_mlir(self._result, options)
+        if isinstance(target := self._target(self._place), CompiledTarget):
+            if not options.compile_to_mlir and not target.missing_features():
+                for binary in self._first:
+                    self._runner(self._place).add(binary)
+            write_requested_files(kernel, self._first[-1], target, options, self._quiet_settings)
+
+    def _compile_likely(self, likely: Kernel) -> list[Binary]:
+        """The variants that a call will probably need. The last is the one that `asm` shows."""
+        target, settings = self._target(self._place), self._settings_for(self._place)
+        if not isinstance(target, CompiledTarget):
+            run_passes(self._kernel, [], settings.print_ir_before, settings.print_ir_after)
+            return [Binary(mlir=print_kernel(self._kernel))]
+        assumed = target.specialisations(self._likely, settings, None)[0]
+        return self._compile(self._place, likely, {}, assumed, counted=True)
+
+    @property
+    def _quiet_settings(self) -> Settings:
+        return replace(self._settings_for(self._place), print_ir_before=(), print_ir_after=())
 
     @property
     def asm(self) -> str:
         """The MLIR text or, for the interpreter, the tile graph."""
-        assert self._result is not None
-        return self._result
+        return self._first[-1].mlir
 
-    def _require_code(self, what: str) -> None:
-        if self._place.target == "interpreter":
+    def _require_code(self, what: str) -> CompiledTarget:
+        if not isinstance(target := self._target(self._place), CompiledTarget):
             raise OptionError(f"an interpreted kernel has no {what}", 'use target="cpu"')
+        return target
 
     def _require_own_code(self, what: str) -> None:
         if self._options.target == "cpu" and self._place.is_simulated:
@@ -109,31 +107,23 @@ class CompiledKernel(KernelCallable):
     @functools.cached_property
     def isa(self) -> str:
         """The machine's assembly: PTX for NVIDIA, and MLIR's form of SPIR-V for Vulkan."""
-        self._require_code("assembly")
-        if self._place.target in GPUS:
-            return self._first.isa or gpu_binary.assembled(self._first).isa
-        return iree_compile.assembly_of(
-            without_host(self.asm), self._machine.iree_flags, self._name
-        )
+        return self._require_code("assembly").assembly(self._first[-1], self._name)
 
-    def report(self) -> reports.Report:
+    def report(self) -> Report:
         """What the code uses of the machine. Print it for a picture of its schedule and memory."""
-        self._require_code("report")
-        if self._place.target in GPUS:
-            return reports.of_gpu(self._name, self._first, self.isa)
-        quiet = replace(self._options, print_ir_before=(), print_ir_after=())
-        return reports.of_cpu(lower(self._likely, self._machine, quiet), self._machine, self.isa)
+        target = self._require_code("report")
+        return target.report(self._likely, self._quiet_settings, self._first[-1], self.isa)
 
     def save(self, path: FilePath) -> None:
         """Write a file for `load_kernel`, which needs neither the source nor IREE's compiler."""
-        self._require_code("code to save")
+        target = self._require_code("code to save")
         self._require_own_code("save")
-        kernel, place = self._signature(), self._place
-        if place.target in GPUS:
-            variants = self._gpu_calls.variants_to_save(place, self._likely)
-            saved.save(path, kernel, place.target, variants, self._likely.assertions)
-        else:
-            saved.save(path, kernel, self._machine.cpu, self._binaries)
+        self._signature()
+        settings = self._settings_for(self._place)
+        compile = functools.partial(compile_binary, self._likely, target, self._options, settings)
+        known = self._runner(self._place).binaries or self._first
+        variants = target.variants_to_save(self._likely, known, compile)
+        saved.save(path, self._interface, target, variants)
 
     def _signature(self) -> Kernel:
         if self._options.compile_to_mlir:
@@ -144,6 +134,9 @@ class CompiledKernel(KernelCallable):
 
     def _graph(self, sizes: Mapping[str, int], target: str = "cpu") -> Kernel:
         return self._kernel
+
+    def _scheduling(self) -> Scheduling:
+        return scheduling_of(self._options, self._schedule)
 
 
 def wave_compile(

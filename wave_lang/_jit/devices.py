@@ -5,19 +5,11 @@ from __future__ import annotations
 import torch
 
 from wave_lang._codegen.cpu.machine import Machine, machine_for
+from wave_lang._codegen.cpu.target import cpu_name
 from wave_lang._codegen.gpu.hardware import Gpu, gpu_named
-from wave_lang._jit.options import cpu_name
+from wave_lang._codegen.iree_compile import COMMON_FLAGS as COMMON_FLAGS
 from wave_lang._runtime import drivers
 from wave_lang.support.exceptions import UnsupportedTorchDeviceError
-
-COMMON_FLAGS = [
-    # A command buffer that IREE keeps for reuse can hold the offsets of an earlier use.
-    "--iree-hal-memoization=false",
-    "--iree-input-demote-f64-to-f32=false",
-    "--iree-opt-const-eval=false",
-    "--iree-opt-const-expr-hoisting=false",
-    "--iree-opt-strip-assertions=false",
-]
 
 
 def machine_of(device: torch.device) -> Machine | Gpu:

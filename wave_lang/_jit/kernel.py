@@ -7,15 +7,13 @@ import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from wave_lang._ir import index
 from wave_lang._ir.kernel import Kernel
 from wave_lang._ir.types import Buffer, Parameter, size_source
 from wave_lang._jit.arguments import symbol_arguments
 from wave_lang._jit.cache import Compiling
-from wave_lang._jit.calls import KernelCallable
-from wave_lang._jit.gpu_calls import GpuCalls
+from wave_lang._jit.callable import KernelCallable
 from wave_lang._jit.options import WaveCompileOptions, subs_for
 from wave_lang._jit.watch import Watched, has_changed, unchanged, watch
 from wave_lang._language.constraints import Constraint, IteratorBindings
@@ -41,15 +39,12 @@ class WaveKernel(KernelCallable):
     def __init__(
         self,
         definition: Definition,
-        subs: Mapping[str, Any],
+        subs: Mapping[str, object],
         options: WaveCompileOptions | None = None,
         fixes_sizes: bool = False,
     ) -> None:
         """With `fixes_sizes`, even tiled sizes compile once for each value."""
-        options = options or WaveCompileOptions()
-        super().__init__(
-            definition.name, options, GpuCalls(definition.name, options, is_direct=True)
-        )
+        super().__init__(definition.name, options or WaveCompileOptions())
         functools.update_wrapper(self, definition.function, updated=())
         self._definition, self._subs, self._fixes_sizes = definition, subs, fixes_sizes
         self._outline: Outline | None = None
@@ -112,7 +107,7 @@ def _pinned(parameter: Parameter, fixed: Mapping[str, int], outline: Outline) ->
 
 def wave(
     constraints: Sequence[Constraint] | None = None,
-) -> Callable[[Callable[..., Any]], WaveKernel]:
+) -> Callable[[Callable[..., object]], WaveKernel]:
     """Make a kernel of a function. The compiler supplies the tiling that `constraints` omit."""
     scope = dict(sys._getframe(1).f_locals)
     if callable(constraints):
@@ -123,7 +118,7 @@ def wave(
     return lambda function: WaveKernel(Definition(function, listed, scope), {})
 
 
-def definition_of(kernel: Any, where: str) -> Definition:
+def definition_of(kernel: object, where: str) -> Definition:
     if not isinstance(kernel, WaveKernel):
         raise SignatureError(
             f"{where} needs a kernel, but got {kernel!r}",
@@ -134,7 +129,7 @@ def definition_of(kernel: Any, where: str) -> Definition:
 
 def wave_sim(
     constraints: Sequence[Constraint] | None = None,
-) -> Callable[[Callable[..., Any]], WaveKernel]:
+) -> Callable[[Callable[..., object]], WaveKernel]:
     """Make a kernel that the interpreter runs, with no need for `subs`. The tiling is ignored."""
     scope = dict(sys._getframe(1).f_locals)
     kept = [c for c in constraints or () if isinstance(c, IteratorBindings)]

@@ -7,18 +7,22 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Enum
+from pathlib import Path
 from typing import Any
 
 import sympy
 
-from wave_lang._codegen.gpu.hardware import GPUS
+from wave_lang._codegen import targets
+from wave_lang._codegen.cpu.target import cpu_name as cpu_name
+from wave_lang._codegen.scheduling import COSTS, Scheduling
+from wave_lang._codegen.target import CompiledTarget, Settings
 from wave_lang._language.annotations import AddressSpace
+from wave_lang._language.ops import schedules
 from wave_lang._language.symbols import MOST_TILE
 from wave_lang._location import LocationCaptureConfig, LocationCaptureLevel
 from wave_lang._runtime import drivers
 from wave_lang.errors import OptionError
 
-TARGETS = ("cpu", "interpreter", *GPUS)
 _CPUS = ("cpu", "local-task")
 FilePath = str | os.PathLike[str]
 _PATHS = (
@@ -45,7 +49,7 @@ class SchedulingType(Enum):
 @dataclass(kw_only=True)
 class WaveCompileOptions:
     subs: Mapping[Any, Any] = field(default_factory=dict)
-    dynamic_symbols: Sequence[Any] = field(default_factory=list)
+    dynamic_symbols: Sequence[sympy.Symbol | str] = field(default_factory=list)
     target: str | None = None
     target_cpu: str | None = None
     simulate: bool = False
@@ -120,34 +124,36 @@ def location_level(options: WaveCompileOptions) -> LocationCaptureLevel:
 
 def check_options(options: WaveCompileOptions) -> None:
     """Refuses what cannot be honoured."""
-    allowed: dict[str, tuple[Any, ...]] = {
+    allowed: dict[str, tuple[object, ...]] = {
         "backend": ("llvm",),
         "device": (None, *_CPUS),
         "use_water_leak_check": (False,),
     }
-    if gpu := GPUS.get(target_of(options)):
-        allowed["device"] += (gpu.driver,)
-        _check_gpu_options(options)
-    elif options.simulate:
+    target = targets.target_named(target_of(options), options.target_cpu)
+    if target.pipelines_loops:
+        _check_scheduling_options(options)
+    if options.simulate and target.name not in targets.SIMULATED:
         raise OptionError(
-            f"simulate is set, but the target is {target_of(options)}",
-            f"choose a target among {', '.join(GPUS)}",
+            f"simulate is set, but the target is {target.name}",
+            f"choose a target among {', '.join(targets.SIMULATED)}",
         )
-    if target_of(options) == "interpreter":
+    if isinstance(target, CompiledTarget):
+        allowed["device"] += (target.driver,)
+    else:
         needs_code = ("override_mlir", "create_vmfb_file", "dump_binaries", "dump_intermediates")
         allowed |= dict.fromkeys((*needs_code, "dump_schedule"), (None, False))
     for name, values in allowed.items():
         if getattr(options, name) not in values:
             raise OptionError(
                 f"{name} is {getattr(options, name)!r}, "
-                f"which the {target_of(options)} target cannot honour",
+                f"which the {target.name} target cannot honour",
                 f"leave {name} out",
             )
     for name in ("benchmark_batch_size", "benchmark_repetitions"):
         count = getattr(options, name)
         if options.run_bench and count is not None and not (isinstance(count, int) and count > 0):
             raise OptionError(f"{name} is {count!r}", "give a whole number of at least 1")
-    for name in (*_PATHS, "override_schedule") if gpu else _PATHS:
+    for name in (*_PATHS, "override_schedule") if target.pipelines_loops else _PATHS:
         if (path := getattr(options, name)) and not isinstance(path, str | os.PathLike):
             raise OptionError(f"{name} is {path!r}", "give a path")
     if not isinstance(options.dynamic_symbols, list | tuple | set | frozenset | None):
@@ -156,7 +162,7 @@ def check_options(options: WaveCompileOptions) -> None:
         )
 
 
-def _check_gpu_options(options: WaveCompileOptions) -> None:
+def _check_scheduling_options(options: WaveCompileOptions) -> None:
     if not isinstance(options.schedule, SchedulingType | None):
         raise OptionError(f"schedule is {options.schedule!r}", "use a member of SchedulingType")
     for name, most in (("multi_buffer_count", 8), ("waves_per_eu", 32)):
@@ -168,6 +174,48 @@ def _check_gpu_options(options: WaveCompileOptions) -> None:
             f"denorm_fp_math_f32 is {options.denorm_fp_math_f32!r}",
             'choose "ieee", "preserve-sign" or "positive-zero"',
         )
+
+
+def settings_of(
+    options: WaveCompileOptions, scheduling: Scheduling | None, is_simulated: bool
+) -> Settings:
+    """The simulator needs locations, to name the line at fault."""
+    with_locations = is_simulated or location_level(options) != LocationCaptureLevel.NONE
+    shared = {f.name: getattr(options, f.name) for f in fields(Settings) if f.name in vars(options)}
+    return Settings(**shared, with_locations=with_locations, scheduling=scheduling)
+
+
+def scheduling_of(options: WaveCompileOptions, manual: object) -> Scheduling:
+    costs = {}
+    for symbol, value in named_subs(options.subs).items():
+        if symbol.startswith("$") and (name := symbol[1:]) in COSTS:
+            least = int(name.endswith("UNITS"))
+            if not isinstance(value, int | sympy.Integer) or not least <= value <= 10_000:
+                raise OptionError(
+                    f"subs gives {name} the value {value!r}", f"give {least} to 10,000"
+                )
+            costs[name] = int(value)
+    path = options.override_schedule
+    return Scheduling(
+        kind=getattr(options.schedule, "name", "NONE"),
+        copies=options.multi_buffer_count,
+        costs=costs,
+        edited=_read_schedule(path) if path else None,
+        edited_path=str(path),
+        manual=schedules.loops_of(manual),
+        with_hints=options.use_scheduling_barriers,
+    )
+
+
+def _read_schedule(path: FilePath) -> str:
+    try:
+        data = Path(path).read_bytes()
+    except OSError as error:
+        raise OptionError(
+            f"override_schedule cannot be read: {error}", "give a file from dump_schedule"
+        ) from None
+    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    return data.decode(encoding, errors="replace")
 
 
 class DefaultTarget(str):
@@ -186,21 +234,17 @@ def target_of(options: WaveCompileOptions, look_for_gpu: bool = True) -> str:
         speaks_of_cpu = options.target_cpu or options.create_vmfb_file or options.device in _CPUS
         found = drivers.visible_target() if look_for_gpu and not speaks_of_cpu else None
         target = DefaultTarget(found or "cpu")
-    if target not in TARGETS:
+    if target not in targets.NAMES:
         source = "target" if options.target else "WAVE_DEFAULT_ARCH"
-        raise OptionError(f"{source} is {target!r}", f"choose one of {', '.join(TARGETS)}")
+        raise OptionError(f"{source} is {target!r}", f"choose one of {', '.join(targets.NAMES)}")
     return target
 
 
-def subs_for(target: str) -> dict[str, Any]:
-    return {MOST_TILE.name: GPUS[target].most_tile} if target in GPUS else {}
+def subs_for(target: str) -> dict[str, int]:
+    return {MOST_TILE.name: most} if (most := targets.most_tile(target)) else {}
 
 
-def cpu_name(target_cpu: str | None) -> str:
-    return target_cpu or os.environ.get("WAVE_TARGET_CPU") or "host"
-
-
-def symbol_name(symbol: Any, where: str) -> str:
+def symbol_name(symbol: object, where: str) -> str:
     if isinstance(symbol, sympy.Symbol):
         return str(symbol.name)
     if not isinstance(symbol, str):

@@ -10,35 +10,27 @@ import json
 import os
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
-from wave_lang._codegen.cpu.dot_instructions import features_in
-from wave_lang._codegen.gpu.hardware import GPUS
-from wave_lang._codegen.passes.signs import signed_parameters
+from wave_lang._codegen import targets
+from wave_lang._codegen.launch import Binary, Signature
+from wave_lang._codegen.target import CompiledTarget
 from wave_lang._files import replacing
 from wave_lang._ir import dtypes, index
-from wave_lang._ir.kernel import Kernel
 from wave_lang._ir.types import Assertion, Buffer, Parameter, Scalar, is_hidden
-from wave_lang._jit import arguments as checks
-from wave_lang._jit.binary import Binary
-from wave_lang._jit.checked import Assertions, GpuChecks
-from wave_lang._jit.gpu_binary import GpuBinary
-from wave_lang._jit.gpu_launch import Launch, Shortcuts, Variant, copy_back, facts_of, for_vulkan
+from wave_lang._jit.calls import bind, checked_call, took_shortcut
 from wave_lang._location import Location
 from wave_lang._runtime import host
 from wave_lang.errors import ArgumentError, LoadError, OptionError
 
 FORMAT_VERSION = 3
-"""2 adds `maps`, and 3 `checks`, `signed` and u8. A file has the lowest that can hold it."""
+"""2 adds `maps`, and 3 `checks`, `signed` and u8."""
 _INDEX = "kernel.json"
-_NOT_STORED = ("image", "mlir", "isa", "schedule", "pictures", "conflicts", "assertions")
 
 
-def _describe(p: Parameter) -> dict[str, Any]:
-    fields: dict[str, Any] = {"name": p.name, "dtype": p.dtype.name}
+def _describe(p: Parameter) -> dict[str, object]:
+    fields: dict[str, object] = {"name": p.name, "dtype": p.dtype.name}
     if isinstance(p, Scalar):
         return fields | {"is_symbol": p.is_symbol}
     declared, physical = (
@@ -62,47 +54,46 @@ def _parameter(fields: dict[str, Any]) -> Parameter:
     return Buffer(name, tuple(fields["dims"]), declared, dtype, False, fields["own_size"], physical)
 
 
-def _describe_check(assertion: Assertion) -> dict[str, Any]:
-    at = assertion.location
-    return {"problem": assertion.problem, "cure": assertion.cure, "at": at and [at.file, at.line]}
+def _describe_variant(binary: Binary) -> dict[str, object]:
+    checks = [
+        {"problem": x.problem, "cure": x.cure, "at": (at := x.location) and [at.file, at.line]}
+        for x in binary.assertions
+    ]
+    return {name: getattr(binary, name) for name in binary.saved_fields} | {"checks": checks}
 
 
-def _assertions(checks: Sequence[dict[str, Any]]) -> Assertions:
-    return tuple(Assertion(x["problem"], x["cure"], x["at"] and Location(*x["at"])) for x in checks)
+def _variant(fields: dict[str, Any], image: bytes, target: CompiledTarget) -> Binary:
+    assertions = tuple(
+        Assertion(x["problem"], x["cure"], x["at"] and Location(*x["at"]))
+        for x in fields.get("checks", ())
+    )
+    fields = {"maps": [], **fields}
+    recipe = {name: fields[name] for name in target.binary_type.saved_fields}
+    return target.binary_type(**recipe, image=image, assertions=assertions)
 
 
 def save(
     path: str | os.PathLike[str],
-    kernel: Kernel,
-    target: str,
-    variants: Sequence[Binary | GpuBinary],
-    assertions: Assertions = (),
+    signature: Signature,
+    target: CompiledTarget,
+    variants: Sequence[Binary],
 ) -> None:
-    """A GPU's variants share the `assertions`. A CPU's have their own."""
     if not isinstance(path, str | os.PathLike):
         raise OptionError(f"save got {path!r}", "give a path")
-    if any(is_hidden(p.name) for p in kernel.parameters):
+    if any(is_hidden(p.name) for p in signature.parameters):
         raise OptionError(
-            f"a saved kernel cannot report the logs or the bound checks of {kernel.name}",
+            f"a saved kernel cannot report the logs or the bound checks of {signature.name}",
             "leave out debug_log and use_bound_check",
         )
-    version, left_out = (2, _NOT_STORED) if target == "sm_90a" else (1, (*_NOT_STORED, "maps"))
-    recipes = [{k: v for k, v in asdict(x).items() if k not in left_out} for x in variants]
-    for recipe, variant in zip(recipes, variants, strict=True):
-        if own := variant.assertions if isinstance(variant, Binary) else assertions:
-            version, recipe["checks"] = 3, list(map(_describe_check, own))
-    signed = sorted(signed_parameters(kernel.body, kernel.parameters))
-    if signed or any(dtypes.is_unsigned(p.dtype) for p in kernel.parameters):
-        version = 3
     description = {
-        "format": version,
-        "name": kernel.name,
-        "target": target,
-        "parameters": list(map(_describe, kernel.parameters)),
-        "written": sorted(kernel.written),
-        **({"signed": signed} if signed else {}),
-        "features": features_in("".join(x.mlir for x in variants)),
-        "variants": recipes,
+        "format": FORMAT_VERSION,
+        "name": signature.name,
+        "target": target.arch,
+        "parameters": list(map(_describe, signature.parameters)),
+        "written": sorted(signature.written),
+        "signed": sorted(signature.signed),
+        "features": sorted({feature for x in variants for feature in x.features}),
+        "variants": list(map(_describe_variant, variants)),
     }
     with replacing(path) as draft, zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr(_INDEX, json.dumps(description))
@@ -121,65 +112,34 @@ class LoadedKernel:
                 f"and this release reads up to {FORMAT_VERSION}",
                 "upgrade wave-lang-portable",
             )
-        self._name, self._target, self._written = (
-            fields["name"],
-            fields["target"],
-            fields["written"],
-        )
-        self._signed = frozenset(fields.get("signed", ()))
-        self._parameters = list(map(_parameter, fields["parameters"]))
+        parameters = list(map(_parameter, fields["parameters"]))
+        written, signed = frozenset(fields["written"]), frozenset(fields.get("signed", ()))
+        self._signature = Signature(fields["name"], parameters, written, signed)
+        self._target = target = targets.target_for_arch(fields["target"])
         variants = [
-            {**x, "image": archive.read(f"{i}.image")} for i, x in enumerate(fields["variants"])
+            _variant(x, archive.read(f"{i}.image"), target)
+            for i, x in enumerate(fields["variants"])
         ]
-        assertions = [_assertions(x.pop("checks", ())) for x in variants]
-        self._gpu_checks = GpuChecks(Shortcuts())
-        if self._target in GPUS:
-            self._assertions = assertions[0]
-            self._variants = [Variant(self._name, GpuBinary(**x)) for x in variants]
-            return
-        from wave_lang._runtime._native import Launcher  # which the GPUs' bundle lacks
-
-        if missing := host.missing_features(self._target, fields.get("features", ())):
+        if missing := target.missing_features(fields.get("features", ())):
             raise LoadError(
-                f"{what} is built for {self._target}, and this CPU lacks {', '.join(missing)}",
+                f"{what} is built for {target.arch}, and this CPU lacks {', '.join(missing)}",
                 f'compile it again with target_cpu="{host.best_cpu()}"',
             )
-        native = [checks.native_parameter(p, self._written, self._signed) for p in self._parameters]
-        self._launcher = Launcher()
-        self._launcher._reset(native, None)
-        for variant, own in zip(variants, assertions, strict=True):
-            self._launcher._add_variant(*Binary("", **variant, assertions=own).for_launcher)
+        self._runner = target.runner(self._signature, None)
+        for variant in variants:
+            self._runner.add(variant)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
-        self._gpu_checks.raise_earlier_failure()
-        if not kwargs and self._gpu_checks.take(args):
+    def __call__(self, /, *args: object, **kwargs: object) -> None:
+        if took_shortcut((self._runner,), args, not kwargs):
             return
-        given = checks.bind(self._name, self._parameters, args, kwargs, self._signed)
-        target = self._target if self._target in GPUS else "cpu"
-        checks.prepare_tensors(
-            self._name, given, self._written, target, target in ("cpu", "vulkan")
-        )
-        sizes = checks.check_shapes(self._name, self._parameters, given)
-        if target != "cpu":
-            run = partial(self._run_on_gpu, sizes)
-            self._gpu_checks.run(self._assertions, args, given, target == "vulkan", run)
-        elif not self._launcher._launch(tuple(given.values()), True):
-            raise self._no_variant()
-
-    def _run_on_gpu(self, sizes: Mapping[str, int], given: Mapping[str, Any]) -> Launch | None:
-        arguments = for_vulkan(given) if self._target == "vulkan" else given
-        facts = facts_of(sizes, arguments)
-        if (variant := next((x for x in self._variants if x.fits(facts)), None)) is None:
-            raise self._no_variant()
-        launch = variant.run(facts, arguments, False)
-        copy_back(given, arguments, variant)
-        return launch
-
-    def _no_variant(self) -> ArgumentError:
-        return ArgumentError(
-            f"{self._name} was saved with no code for tensors of these strides and inner sizes",
-            "pass contiguous tensors of the declared shapes, or make such a call before saving",
-        )
+        signature = self._signature
+        call = checked_call(signature, self._target, args, bind(signature, args, kwargs))
+        if not self._runner.launch(call):
+            raise ArgumentError(
+                f"{signature.name} was saved with no code for tensors of these strides and "
+                "inner sizes",
+                "pass contiguous tensors of the declared shapes, or make such a call before saving",
+            )
 
 
 def load_kernel(path: str | os.PathLike[str]) -> LoadedKernel:

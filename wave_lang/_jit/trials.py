@@ -13,6 +13,7 @@ from torch import Tensor
 
 from wave_lang._codegen.cpu.machine import machine_for
 from wave_lang._codegen.cpu.pipeline import cpu_passes
+from wave_lang._codegen.cpu.target import CpuTarget, cpu_name
 from wave_lang._codegen.interpreter.grid import interpret
 from wave_lang._codegen.passes.checks import lower_checks
 from wave_lang._codegen.pipeline import run_passes
@@ -20,7 +21,7 @@ from wave_lang._ir.kernel import Kernel
 from wave_lang._jit import arguments as checks
 from wave_lang._jit.benchmark import like
 from wave_lang._jit.kernel import WaveKernel
-from wave_lang._jit.options import WaveCompileOptions, cpu_name
+from wave_lang._jit.options import WaveCompileOptions
 from wave_lang._jit.tuning import Choice
 from wave_lang._language.definition import Definition
 from wave_lang.errors import KernelWarning, OptionError, UnsupportedError
@@ -32,10 +33,10 @@ class Bench:
     """Runs candidates on copies of what the kernel writes."""
 
     def __init__(
-        self, definition: Definition, subs: Mapping[str, Any], args: Sequence[Any]
+        self, definition: Definition, subs: Mapping[str, Any], args: Sequence[object]
     ) -> None:
         self.definition, self.subs = definition, subs
-        self.machine = machine_for(cpu_name(None))
+        self.target = CpuTarget(machine_for(cpu_name(None)))
         plain = self.kernel_for(Choice())
         outline = plain._signature()
         if outline.logs or outline.names_threads:
@@ -58,13 +59,14 @@ class Bench:
         kernel = WaveKernel(
             self.definition, {**self.subs, **choice.subs}, WaveCompileOptions(target="cpu")
         )
-        kernel._machine, kernel._follows_tuning = choice.on(self.machine), False
+        kernel._choice = choice
         return kernel
 
-    def lowered(self, kernel: WaveKernel) -> Kernel:
-        return run_passes(lower_checks(kernel._graph(self.sizes)), cpu_passes(kernel._machine))
+    def lowered(self, kernel: WaveKernel, choice: Choice) -> Kernel:
+        passes = cpu_passes(self.target.tuned(choice.blocks, choice.lane).machine)
+        return run_passes(lower_checks(kernel._graph(self.sizes)), passes)
 
-    def _reset(self) -> list[Any]:
+    def _reset(self) -> list[object]:
         for name, copy in self.copies.items():
             copy.copy_(self.given[name])
         return list({**self.given, **self.copies}.values())

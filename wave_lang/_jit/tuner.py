@@ -12,13 +12,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from wave_lang._codegen.cpu.fusion import schedule
 from wave_lang._codegen.cpu.lanes import resizable_dims
-from wave_lang._codegen.cpu.pipeline import cpu_passes
-from wave_lang._codegen.cpu.scratch import Scratch
+from wave_lang._codegen.cpu.pipeline import passes_before_coarsening
+from wave_lang._codegen.cpu.scratch import scratch_bytes_of
+from wave_lang._codegen.launch import evaluate
 from wave_lang._codegen.pipeline import run_passes
 from wave_lang._ir.printer import print_kernel
-from wave_lang._jit import arguments as checks
 from wave_lang._jit import tuning
 from wave_lang._jit.kernel import WaveKernel, definition_of, forget_variants
 from wave_lang._jit.options import named_subs, symbol_name
@@ -61,17 +60,19 @@ class _Search:
 
     def __init__(self, bench: Bench, space: Mapping[str, Sequence[int]]) -> None:
         self.bench, self.default = bench, bench.kernel_for(Choice())
-        plain, lowered = self.default._graph(bench.sizes), bench.lowered(self.default)
+        plain, lowered = self.default._graph(bench.sizes), bench.lowered(self.default, Choice())
         self.knobs: dict[tuple[str, str], list[Any]] = {}
         first = []
         for symbol, values in space.items():
             own = self.knobs["subs", symbol] = sorted({*values, int(bench.subs[symbol])})
             first.append(own.index(bench.subs[symbol]))
-        resizable = resizable_dims(run_passes(plain, cpu_passes(bench.machine)[:-1]))
+        resizable = resizable_dims(
+            run_passes(plain, passes_before_coarsening(bench.target.machine))
+        )
         for dim in resizable:
             tile, extent = (
                 lowered.dimensions[dim].tile,
-                checks.evaluate(plain.dimensions[dim].extent, bench.sizes)
+                evaluate(plain.dimensions[dim].extent, bench.sizes)
                 if dim in plain.dimensions
                 else 1,
             )
@@ -110,13 +111,12 @@ class _Search:
         self.untried.remove(point)
         bench, choice = self.bench, self.choice(point)
         try:
-            lowered = bench.lowered(kernel := bench.kernel_for(choice))
+            lowered = bench.lowered(kernel := bench.kernel_for(choice), choice)
             if (text := print_kernel(lowered)) in self.seen:
                 return None
             self.seen.add(text)
-            if (
-                needed := Scratch(schedule(lowered), bench.machine).bytes
-            ) > bench.machine.scratch_bytes:
+            machine = bench.target.machine
+            if (needed := scratch_bytes_of(lowered, machine)) > machine.scratch_bytes:
                 return Trial(vars(choice), math.inf, f"its tiles need {needed:,} bytes")
             if (error := bench.error(kernel)) > self.tolerance or math.isinf(error):
                 return Trial(
@@ -220,7 +220,7 @@ def tune(
         if isinstance(n, numbers.Integral)
     }
     tuning.save(
-        tuning.Entry(definition.name, identity, tuning.machine_name(bench.machine), classes, choice)
+        tuning.Entry(definition.name, identity, tuning.machine_name(bench.target), classes, choice)
     )
     forget_variants(definition)
     return replace(result, trials=tuple(trials))

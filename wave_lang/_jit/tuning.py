@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from wave_lang._codegen.cpu.machine import Machine
+from wave_lang._codegen.target import CompiledTarget
 from wave_lang._files import replacing
 from wave_lang._ir import index
 from wave_lang._ir.index import Expr
@@ -34,6 +35,9 @@ class Choice:
     """The most elements of a dimension in one block."""
     lane: str | None = None
 
+    def applied_to(self, target: CompiledTarget) -> CompiledTarget:
+        return target.tuned(self.blocks, self.lane)
+
     def on(self, machine: Machine) -> Machine:
         return replace(machine, blocks=tuple(sorted(self.blocks.items())), lane=self.lane)
 
@@ -51,22 +55,22 @@ class Entry:
     def key(self) -> tuple[object, ...]:
         return self.kernel, self.machine, sorted(self.sizes.items())
 
-    def conditions(self, static: Mapping[str, Any]) -> list[Expr]:
+    def conditions(self, static: Mapping[str, int]) -> tuple[Expr, ...]:
         """Expressions that are all 0 for sizes of its class."""
         sizes = {s: index.wrap(static[s]) if s in static else index.var(s) for s in self.sizes}
         outside = (
             (index.less(n, sizes[s]), index.less(sizes[s], n // 2 + 1))
             for s, n in self.sizes.items()
         )
-        return [x for pair in outside for x in pair if x != index.ZERO]
+        return tuple(x for pair in outside for x in pair if x != index.ZERO)
 
 
 def size_class(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
-def machine_name(machine: Machine) -> str:
-    return f"{host.model_name()}, {machine.cpu}, {torch.get_num_threads()} threads"
+def machine_name(target: CompiledTarget) -> str:
+    return f"{host.model_name()}, {target.arch}, {torch.get_num_threads()} threads"
 
 
 def path() -> Path:
@@ -146,20 +150,41 @@ def save(entry: Entry) -> None:
     _unsaved[file] = [entry, *(x for x in _unsaved.get(file, ()) if x.key != entry.key)]
 
 
-def entries_for(
-    definition: Definition, subs: Mapping[str, Any], machine: Machine, static: Mapping[str, Any]
-) -> Iterator[tuple[Entry, list[Expr]]]:
+def choices_for(
+    definition: Definition,
+    subs: Mapping[str, object],
+    target: CompiledTarget,
+    static: Mapping[str, int],
+) -> Iterator[tuple[Choice, tuple[Expr, ...]]]:
     """Those that the `static` sizes allow, largest first, with their conditions on the others."""
+    if not target.is_tunable:
+        return
     file = path()
     named = [
         x for x in (*_unsaved.get(file, ()), *(_read(file) or ())) if x.name == definition.name
     ]
     if not named:
         return
-    (kernel, symbols), own = definition.identity(subs), machine_name(machine)
+    (kernel, symbols), own = definition.identity(subs), machine_name(target)
     known = {s: n for s, n in {**subs, **static}.items() if isinstance(n, numbers.Integral)}
     for entry in sorted(named, key=lambda x: -sum(n.bit_length() for n in x.sizes.values())):
         if (entry.kernel, entry.machine) == (kernel, own) and symbols.issuperset(entry.sizes):
             conditions = entry.conditions({s: int(n) for s, n in known.items() if s in entry.sizes})
             if index.ONE not in conditions:
-                yield entry, conditions
+                yield entry.choice, conditions
+
+
+def choice_for(
+    definition: Definition,
+    subs: Mapping[str, object],
+    target: CompiledTarget,
+    static: Mapping[str, int],
+) -> Choice:
+    """For code that has only one variant: that of the largest sizes."""
+    return next((x for x, _ in choices_for(definition, subs, target, static)), Choice())
+
+
+def entries_for(definition: Any, subs: Any, machine: Any, static: Any) -> Any:
+    from wave_lang._codegen.cpu.target import CpuTarget
+
+    return [(Entry("", "", "", {}, choice_for(definition, subs, CpuTarget(machine), static)), ())]

@@ -36,6 +36,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from wave_lang import _pytorch
 from wave_lang._ir.dtypes import DataType
 from wave_lang._language import bytecode
 from wave_lang._language.bytecode import Owner, Term, owner_of, uses_of
@@ -64,7 +65,6 @@ _COLLECTIONS = dict, list, tuple, set, frozenset, collections.deque
 _ATOMS = numbers.Number, str, bytes, type(None), Enum, CodeType, DataType
 _ONLY_WRITE = {"append", "appendleft", "extend", "insert", "add", "update", "clear"}
 _LAYOUT = {"shape", "dtype", "ndim", "size", "dim", "numel", "stride", "device"}
-_MODULE_TABLES = "_parameters", "_buffers", "_modules"
 _NEVER_IMPLICIT = {
     *("__init__", "__post_init__", "__new__", "__del__", "__setattr__", "__delattr__"),
     *("__repr__", "__eq__", "__hash__", "__getstate__", "__setstate__", "__reduce__"),
@@ -407,7 +407,7 @@ class _Search:
 
     def _missing_attribute(self, base: Any, name: str, may_appear: bool) -> list[object]:
         kind, own = type(base), _instance_dict(base)
-        for table in _MODULE_TABLES if _is_a(base, torch.nn.Module) and own else ():
+        for table in _pytorch.module_tables() if _is_a(base, torch.nn.Module) and own else ():
             if name in vars(base)[table]:
                 return [self._watch(Kind.ITEM, self._watch(Kind.ITEM, own, table), name)]
         fallback = _in_class(kind, "__getattr__")
@@ -431,7 +431,7 @@ class _Search:
             is_compared = x.is_cpu and x.numel() * x.element_size() <= _MOST_COMPARED_BYTES
             self._watch(Kind.TENSOR_VALUES if is_compared else Kind.TENSOR_LAYOUT, x)
             if not is_compared:
-                self._watch(Kind.ATTRIBUTE, x, "_version")
+                self._watch(Kind.ATTRIBUTE, x, _pytorch.version_attribute())
         elif _is_a(x, (np.ndarray, bytearray, array.array)):
             self._watch(Kind.BUFFER, x)
         elif type(x) is MethodType:
@@ -473,7 +473,9 @@ class _Search:
         elif type(x) is MappingProxyType:
             self._use(gc.get_referents(x))
         elif _is_a(x, torch.nn.Module):
-            self._use(vars(x).get(table) for table in _MODULE_TABLES if getter is not _ABSENT)
+            self._use(
+                vars(x).get(table) for table in _pytorch.module_tables() if getter is not _ABSENT
+            )
         elif type(getter) is FunctionType and not self._is_followed(getter):
             self._use_fields(x)
 

@@ -12,19 +12,12 @@ from wave_lang._codegen.gpu.kernel import MBARRIERS, GpuKernel, Place
 from wave_lang._codegen.gpu.tma import maps_of
 from wave_lang._codegen.mlir.arithmetic import memory_type
 from wave_lang._codegen.passes.liveness import Request, allocate
+from wave_lang._codegen.pipeline import Misfit
 from wave_lang._ir import index
 from wave_lang._ir.graph import op_of, walk, walk_nested
-from wave_lang.errors import ConstraintError
 
 
-class Crowded(Exception):
-    """What the author put in shared memory fits, but not with what the compiler has added."""
-
-    def __init__(self, error: ConstraintError) -> None:
-        self.error = error
-
-
-def place_shared(kernel: GpuKernel, minimise: bool) -> GpuKernel:
+def place_shared(kernel: GpuKernel, minimise: bool) -> GpuKernel | Misfit:
     """Tiles of one loop share memory only if they must, since that takes barriers in every step."""
     limit = kernel.gpu.shared_bytes
     for within_loops in (False, True):
@@ -38,7 +31,7 @@ def place_shared(kernel: GpuKernel, minimise: bool) -> GpuKernel:
     own = (
         p.size for name, p in placed.places.items() if {name, name.rpartition(".")[0]} & {*asked}
     )
-    raise error if sum(own) > limit else Crowded(error)
+    return Misfit(error, is_authors=sum(own) > limit)
 
 
 def _places(kernel: GpuKernel, minimise: bool, within_loops: bool) -> dict[str, Place]:

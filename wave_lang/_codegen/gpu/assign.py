@@ -23,10 +23,10 @@ from wave_lang._codegen.gpu.ops import (
     Convert,
     Copy,
     Fetch,
-    GroupMultiply,
     Multiply,
     Partial,
     Stage,
+    WarpgroupMultiply,
     WaveScan,
 )
 from wave_lang._codegen.gpu.promote import new_tile
@@ -120,7 +120,7 @@ class _Assigner(Builder):
         if isinstance(op, ops.Result):
             return [layout]
         layouts = [layout] * len(operands)
-        if isinstance(op, GroupMultiply):
+        if isinstance(op, WarpgroupMultiply):
             layouts[:-1] = factor_layouts(self.kernel, node, self.anchored)[: len(operands) - 1]
         elif isinstance(op, Multiply):
             a, b, *scales = factor_layouts(self.kernel, node, self.anchored)
@@ -181,7 +181,7 @@ class _Assigner(Builder):
     def _add(self, node: Node, op: ops.Op, layout: Layout, operands: list[Node]) -> Node:
         if isinstance(op, ops.Fold):
             return self._fold(op, layout, operands[0])
-        if isinstance(op, Multiply) and not isinstance(op, GroupMultiply):
+        if isinstance(op, Multiply) and not isinstance(op, WarpgroupMultiply):
             fragments = (*factor_layouts(self.kernel, node, self.anchored)[:2], layout)
             op = replace(op, fragments=tuple(x.vector for x in fragments))
         if not node.meta["type"] and node not in self.own:

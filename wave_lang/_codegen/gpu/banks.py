@@ -17,7 +17,7 @@ from torch.fx import Node
 from wave_lang._codegen.gpu.hardware import byte_size
 from wave_lang._codegen.gpu.kernel import GpuKernel, SharedTile
 from wave_lang._codegen.gpu.layout import Bit, Layout, layout_of, lowest_bit, weights
-from wave_lang._codegen.gpu.ops import BoxCopy, Copy, Fetch, Stage
+from wave_lang._codegen.gpu.ops import Copy, Fetch, Stage, TmaCopy
 from wave_lang._ir import index, ops
 from wave_lang._ir.graph import op_of, type_of, walk
 
@@ -104,7 +104,7 @@ def _uses(kernel: GpuKernel) -> dict[str, list[tuple[Node, Pattern, int]]]:
     """The threads' accesses to each tile, with the number of instructions in each."""
     uses = defaultdict(list)
     for node in walk(kernel.body):
-        if isinstance(op := op_of(node), Stage | Fetch | Copy) and not isinstance(op, BoxCopy):
+        if isinstance(op := op_of(node), Stage | Fetch | Copy) and not isinstance(op, TmaCopy):
             pattern, tile = pattern_of(kernel, node), kernel.shared[op.tile]
             dims = type_of(node).dims if isinstance(op, Fetch) else tile.dims
             count = layout_of(node).count(kernel.sizes(dims)) >> len(pattern.registers)

@@ -14,7 +14,15 @@ from torch.fx import Node
 
 from wave_lang._codegen.gpu.kernel import GpuKernel
 from wave_lang._codegen.gpu.layout import layout_of
-from wave_lang._codegen.gpu.ops import Barrier, BoxWait, Copy, Drain, GroupMultiply, OnTile, Wait
+from wave_lang._codegen.gpu.ops import (
+    Barrier,
+    Copy,
+    Drain,
+    OnTile,
+    TmaWait,
+    Wait,
+    WarpgroupMultiply,
+)
 from wave_lang._ir import index, ops
 from wave_lang._ir.graph import Rewriter, op_of, operands_of, walk
 from wave_lang._ir.index import Expr
@@ -65,12 +73,12 @@ class _Placer:
         op = op_of(node)
         if isinstance(op, Drain):
             return [_Touch(node, name, True, (_UNKNOWN,)) for name in op.tiles]
-        if isinstance(op, GroupMultiply):
+        if isinstance(op, WarpgroupMultiply):
             pairs = zip(op.tiles, op.slots, strict=True)
             return [_Touch(node, name, False, (slot,)) for name, slot in pairs if name]
         if isinstance(op, OnTile):
             # All threads see what TMA wrote, but each must be past its wait before the next copy.
-            is_write = bool(op.writes) and not isinstance(op, BoxWait)
+            is_write = bool(op.writes) and not isinstance(op, TmaWait)
             return [_Touch(node, op.tile, is_write, (op.slot,))]
         if isinstance(op, ops.Access) and op.memory in self.kernel.changed:
             return [_Touch(node, op.memory, bool(op.writes), op.index)]

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from torch.fx import Node
 
 from wave_lang._codegen.gpu.kernel import GpuKernel
-from wave_lang._codegen.gpu.ops import Hint, OnTile
+from wave_lang._codegen.gpu.ops import OnTile
+from wave_lang._codegen.scheduling import Hint
 from wave_lang._ir import ops
 from wave_lang._ir.graph import body_of, notes_of, op_of, operands_of, walk
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from wave_lang._codegen.gpu.hardware import GPUS
 from wave_lang._codegen.gpu.kernel import GpuKernel
-from wave_lang._codegen.gpu.ops import BoxCopy, Copy, GroupMultiply, Multiply, Stage
+from wave_lang._codegen.gpu.ops import Copy, Multiply, Stage, TmaCopy, WarpgroupMultiply
 from wave_lang._ir.graph import op_of, walk
 from wave_lang._ir.types import show
 
@@ -23,13 +23,13 @@ def _instructions(kernel: GpuKernel) -> Iterator[str]:
     for op in map(op_of, walk(kernel.body)):
         if isinstance(op, Multiply):
             how = str(op.instruction)
-            if isinstance(op, GroupMultiply):
+            if isinstance(op, WarpgroupMultiply):
                 a, b = op.tiles
                 how = f"wgmma.64x{op.width}x16.{op.instruction.dtype} of {a or 'registers'} and {b}"
             rows[f"mma {show(op.axes)}", how] = None
         elif isinstance(op, Stage | Copy):
-            rows[op.tile, {BoxCopy: "TMA", Copy: "cp.async", Stage: "stores"}[type(op)]] = None
-    if rows and GPUS[kernel.gpu.name].group_instructions:
+            rows[op.tile, {TmaCopy: "TMA", Copy: "cp.async", Stage: "stores"}[type(op)]] = None
+    if rows and GPUS[kernel.gpu.name].warpgroup_instructions:
         width = max(len(what) for what, _ in rows)
         yield from ("Instructions", *(f"  {what:<{width}}  {how}" for what, how in rows), "")
 

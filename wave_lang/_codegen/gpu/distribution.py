@@ -15,6 +15,7 @@ from wave_lang._codegen.gpu.kernel import GpuKernel, local_dimension
 from wave_lang._codegen.gpu.layout import Bit, Layout, lowest_bit, power_of_two_above, weights
 from wave_lang._codegen.gpu.ops import Multiply
 from wave_lang._codegen.passes.recompute import is_pointwise
+from wave_lang._codegen.pipeline import Misfit
 from wave_lang._ir import dtypes, index, ops
 from wave_lang._ir.dtypes import DataType
 from wave_lang._ir.graph import Rewriter, domain_of, op_of, operands_of, result_dims, type_of, walk
@@ -25,14 +26,14 @@ _MOST_ELEMENTS = 1024
 """Of one tile, in one thread. Long before that they spill, but the kernel still runs."""
 
 
-def distribute(kernel: GpuKernel) -> GpuKernel:
+def distribute(kernel: GpuKernel) -> GpuKernel | Misfit:
     everything = list(map(op_of, walk(kernel.body)))
     products = [op for op in everything if isinstance(op, Multiply)]
     grains: dict[str, int] = {}
     for op in products:
         for letter, axis in zip("mnk", op.axes, strict=True):
             grains[axis] = max(grains.get(axis, 1), op.instruction.size(letter))
-    choose = _waves_of_groups if kernel.group_rows else _waves_of_products
+    choose = _waves_of_warpgroups if kernel.warpgroup_rows else _waves_of_products
     waves = choose(kernel, products, grains) if products else []
     scanned = {op.dim for op in everything if isinstance(op, ops.Scan)}
     sizes = {}
@@ -52,14 +53,14 @@ def distribute(kernel: GpuKernel) -> GpuKernel:
     kernel = replace(kernel, waves=tuple(waves))
     if elements > _MOST_ELEMENTS * kernel.threads:
         amount = elements // kernel.threads
-        raise kernel.too_large("registers in a thread", amount, _MOST_ELEMENTS, largest)
+        return Misfit(kernel.too_large("registers in a thread", amount, _MOST_ELEMENTS, largest))
     return replace(kernel, layouts=_layouts(kernel))
 
 
 def _waves_of_products(
     kernel: GpuKernel, products: Sequence[Multiply], grains: Mapping[str, int]
 ) -> list[str | None]:
-    """As the author wished, and then more while a thread has too many accumulators."""
+    """As the author hinted, and then more while a thread has too many accumulators."""
     waves: list[str | None] = []
 
     def share(dim: str) -> int:
@@ -69,7 +70,7 @@ def _waves_of_products(
         fits = kernel.gpu.lanes << len(waves) < kernel.gpu.threads
         return fits and share(dim) > grains.get(dim, 1) and any(dim in op.dims for op in products)
 
-    for dim, count in kernel.wished_waves.items():
+    for dim, count in kernel.hinted_waves.items():
         while 2 << waves.count(dim) <= count and has_room(dim):
             waves.append(dim)
     is_scalar = all(op.instruction.kind == "fma" for op in products)
@@ -87,13 +88,13 @@ def _waves_of_products(
         waves.append(max(choices, key=share))
 
 
-def _waves_of_groups(
+def _waves_of_warpgroups(
     kernel: GpuKernel, products: Sequence[Multiply], grains: Mapping[str, int]
 ) -> list[str | None]:
-    """One group, and more if the author wished for them or a thread has too many accumulators."""
-    waves = [kernel.group_rows] * 2
+    """One group, and more if the author hinted for them or a thread has too many accumulators."""
+    waves = [kernel.warpgroup_rows] * 2
     common = [dim for dim in products[0].dims if all(dim in op.dims for op in products)]
-    common.sort(key=lambda dim: dim != kernel.group_rows)
+    common.sort(key=lambda dim: dim != kernel.warpgroup_rows)
     total = sum(map(kernel.elements, {frozenset(op.dims) for op in products}))
     while (threads := kernel.gpu.lanes << len(waves)) < kernel.gpu.threads:
         even = (
@@ -101,7 +102,7 @@ def _waves_of_groups(
             for dim in common
             if kernel.dimensions[dim].tile % (grains.get(dim, 1) * 2 << waves.count(dim)) == 0
         )
-        is_wished = 2 << len(waves) <= math.prod(kernel.wished_waves.values())
+        is_wished = 2 << len(waves) <= math.prod(kernel.hinted_waves.values())
         dim = next(even, None)
         most = 64 if waves == [dim] * 2 else 160  # a split of the columns narrows each wgmma
         if dim is None or not (is_wished or total > threads * most):
@@ -225,7 +226,7 @@ def fragment_layout(
     for position, dim in enumerate(kernel.waves):
         if dim is None or dim not in op.dims:
             waves.append(None)
-        elif kernel.group_rows and position < 2:
+        elif kernel.warpgroup_rows and position < 2:
             waves.append((dim, 16 << position))
         else:
             later = kernel.waves[position:].count(dim)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
 from torch import fx
@@ -19,6 +19,7 @@ from wave_lang._codegen.gpu.thread import Registers, Thread
 from wave_lang._codegen.mlir import arithmetic, executable
 from wave_lang._codegen.mlir.code import Value
 from wave_lang._codegen.mlir.executable import Executable
+from wave_lang._codegen.scheduling import Hint
 from wave_lang._ir import index, ops
 from wave_lang._ir.graph import (
     carried_of,
@@ -58,7 +59,7 @@ def emit(
         thread.memories[tensor] = executable.bind(code, kernel, layout, tensor, aligned), 0
     hopper = Hopper(thread, _allocate(thread))
     if hopper.maps:
-        first = next(x for x in walk(kernel.body) if isinstance(op_of(x), gpu_ops.BoxCopy))
+        first = next(x for x in walk(kernel.body) if isinstance(op_of(x), gpu_ops.TmaCopy))
         with code.at(location_of(first)):
             hopper.begin()
 
@@ -142,55 +143,28 @@ class _Emitter:
         self.fetches.clear()
 
     def _emit(self, node: Node, op: ops.Op) -> Registers | None:
-        thread, code, found = self.thread, self.code, None
-        if isinstance(op, gpu_ops.BoxCopy):
-            self.hopper.copy(node, op)
-        elif isinstance(op, gpu_ops.BoxWait):
-            self.hopper.wait(op)
-        elif isinstance(op, gpu_ops.Fence):
-            self.hopper.fence()
-        elif isinstance(op, gpu_ops.GroupMultiply):
-            found = self.hopper.multiplied(node, op)
-        elif isinstance(op, gpu_ops.Copy):
-            shared.emit_copy(thread, node, op)
-        elif isinstance(op, gpu_ops.Stage):
-            shared.emit_stage(thread, node, op)
-        elif isinstance(op, gpu_ops.Fetch):
-            self.fetches.append(node)
-            found = shared.fetched(thread, node, op)
-        elif isinstance(op, gpu_ops.Wait | gpu_ops.Drain):
-            code.wait_for_copies(op.pending if isinstance(op, gpu_ops.Wait) else 0)
-        elif isinstance(op, gpu_ops.Barrier):
-            code.barrier(op.tensors)
-        elif isinstance(op, gpu_ops.Hint):
-            code.hint(op.priority)
-        elif isinstance(op, ops.Access):
-            found = access.emit_access(thread, node, op)
-        elif isinstance(op, gpu_ops.Convert):
-            found = exchange.converted(thread, node)
-        elif isinstance(op, gpu_ops.Multiply):
-            found = exchange.multiplied(thread, node, op)
-        elif isinstance(op, ops.Reduce):
-            found = exchange.reduced(thread, node, op)
-        elif isinstance(op, ops.Scan):
-            found = exchange.scanned(thread, node, op)
-        elif isinstance(op, ops.Let):
-            code.variables[op.variable] = code.to_index(thread.registers[operands_of(node)[0]][{}])
-        elif isinstance(op, ops.Conditional):
-            self._conditional(op)
-        elif isinstance(op, ops.Loop):
-            self._loop(node, op)
-        elif isinstance(op, ops.Result):
-            found = self.results[operands_of(node)[0]][op.position]
-        elif isinstance(op, ops.Argument):
-            found = Registers(())
-            found[{}] = thread.narrow(self.scalars[op.parameter], op.dtype, is_rounded=True)
-        else:
-            found, points = Registers(type_of(node).dims), list(thread.points(node))
-            found.fill(points, (pointwise.element(thread, node, point) for point in points))
+        rule = next(_RULES[kind] for kind in type(op).__mro__ if kind in _RULES)
+        return rule(self, node, op)
+
+    def _pointwise(self, node: Node, op: ops.Op) -> Registers:
+        found, points = Registers(type_of(node).dims), list(self.thread.points(node))
+        found.fill(points, (pointwise.element(self.thread, node, point) for point in points))
         return found
 
-    def _conditional(self, op: ops.Conditional) -> None:
+    def _argument(self, node: Node, op: ops.Argument) -> Registers:
+        found = Registers(())
+        found[{}] = self.thread.narrow(self.scalars[op.parameter], op.dtype, is_rounded=True)
+        return found
+
+    def _let(self, node: Node, op: ops.Let) -> None:
+        value = self.thread.registers[operands_of(node)[0]][{}]
+        self.code.variables[op.variable] = self.code.to_index(value)
+
+    def _fetch(self, node: Node, op: gpu_ops.Fetch) -> Registers:
+        self.fetches.append(node)
+        return shared.fetched(self.thread, node, op)
+
+    def _conditional(self, node: Node, op: ops.Conditional) -> None:
         parities = self.hopper.parities
         before = {name: bits for name, bits in parities.items() if name in op.writes}
 
@@ -242,3 +216,33 @@ class _Emitter:
             self.results[loop] = unpacked(code.loop(op.count, counted, first))
         else:
             self.results[loop] = unpacked(code.repeat(first, step))
+
+
+_RULES: dict[type[ops.Op], Callable[..., Registers | None]] = {
+    ops.Op: _Emitter._pointwise,
+    ops.Argument: _Emitter._argument,
+    ops.Let: _Emitter._let,
+    ops.Conditional: _Emitter._conditional,
+    ops.Loop: _Emitter._loop,
+    ops.Result: lambda e, node, op: e.results[operands_of(node)[0]][op.position],
+    ops.Access: lambda e, node, op: access.emit_access(e.thread, node, op),
+    # Between lanes
+    ops.Reduce: lambda e, node, op: exchange.reduced(e.thread, node, op),
+    ops.Scan: lambda e, node, op: exchange.scanned(e.thread, node, op),
+    gpu_ops.Convert: lambda e, node, op: exchange.converted(e.thread, node),
+    gpu_ops.Multiply: lambda e, node, op: exchange.multiplied(e.thread, node, op),
+    # Shared memory
+    gpu_ops.Stage: lambda e, node, op: shared.emit_stage(e.thread, node, op),
+    gpu_ops.Fetch: _Emitter._fetch,
+    gpu_ops.Copy: lambda e, node, op: shared.emit_copy(e.thread, node, op),
+    gpu_ops.Wait: lambda e, node, op: e.code.wait_for_copies(op.pending),
+    gpu_ops.Drain: lambda e, node, op: e.code.wait_for_copies(0),
+    gpu_ops.Barrier: lambda e, node, op: e.code.barrier(op.tensors),
+    Hint: lambda e, node, op: e.code.hint(op.priority),
+    # Hopper
+    gpu_ops.TmaCopy: lambda e, node, op: e.hopper.copy(node, op),
+    gpu_ops.TmaWait: lambda e, node, op: e.hopper.wait(op),
+    gpu_ops.Fence: lambda e, node, op: e.hopper.fence(),
+    gpu_ops.WarpgroupMultiply: lambda e, node, op: e.hopper.multiplied(node, op),
+}
+"""An operation takes the rule of its nearest class, which gives its result if it has one."""

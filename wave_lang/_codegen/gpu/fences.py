@@ -11,15 +11,15 @@ from dataclasses import replace
 from torch.fx import Node
 
 from wave_lang._codegen.gpu.kernel import GpuKernel
-from wave_lang._codegen.gpu.ops import Barrier, BoxCopy, BoxWait, Copy, Fence, GroupMultiply
+from wave_lang._codegen.gpu.ops import Barrier, Copy, Fence, TmaCopy, TmaWait, WarpgroupMultiply
 from wave_lang._ir import ops
 from wave_lang._ir.graph import Rewriter, op_of, walk
 
 
 def place_fences(kernel: GpuKernel) -> GpuKernel:
     everything, places = list(map(op_of, walk(kernel.body))), kernel.places
-    read = {name for op in everything if isinstance(op, GroupMultiply) for name in op.reads}
-    written = {op.tile for op in everything if isinstance(op, BoxCopy)}
+    read = {name for op in everything if isinstance(op, WarpgroupMultiply) for name in op.reads}
+    written = {op.tile for op in everything if isinstance(op, TmaCopy)}
 
     def meet(own: frozenset[str], theirs: set[str]) -> bool:
         return any(places[a].overlaps(places[b]) for a in own & places.keys() for b in theirs)
@@ -34,7 +34,7 @@ def place_fences(kernel: GpuKernel) -> GpuKernel:
                     self.notes, self.is_due = {}, False
                     self.add(Fence())
                     self.follow(node)
-            elif not isinstance(op, GroupMultiply | Copy | BoxWait):  # a copy lands by its wait
+            elif not isinstance(op, WarpgroupMultiply | Copy | TmaWait):  # a copy lands by its wait
                 self.is_due |= meet(op.writes, read | written) or meet(op.reads, written)
             return self.copy(node, op, operands)
 

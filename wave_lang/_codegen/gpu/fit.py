@@ -7,9 +7,11 @@ from dataclasses import replace
 
 from wave_lang._codegen.gpu.kernel import GpuKernel
 from wave_lang._codegen.gpu.layout import power_of_two_above
-from wave_lang._codegen.limits import GPU_UNCUT, check_for_gpu, check_uncut
+from wave_lang._codegen.limits import GPU_UNCUT, check_for_gpu
+from wave_lang._codegen.passes.sizes import check_uncut
 from wave_lang._codegen.passes.tiling_legality import free_grid_dims
 from wave_lang._codegen.passes.waves import merge_waves
+from wave_lang._codegen.pipeline import Misfit
 from wave_lang._ir import index
 from wave_lang._ir.graph import result_dims, walk
 from wave_lang._ir.kernel import Kernel, workgroup_id
@@ -19,26 +21,27 @@ _ELEMENTS = 4096
 """What a tile that the compiler supplies should hold at most."""
 
 
-def join_waves(kernel: GpuKernel) -> GpuKernel:
+def join_waves(kernel: GpuKernel) -> GpuKernel | Misfit:
     """Lanes are laid out anew, so the author's waves are kept only as a wish."""
     split = {dim.name: dim.waves for dim in kernel.dimensions.values() if dim.waves > 1}
     threads, gpu = math.prod(split.values()) * kernel.gpu.lanes, kernel.gpu
     if threads > gpu.threads:
         most = max(split, key=split.__getitem__)
-        raise ConstraintError(
+        error = ConstraintError(
             f"{kernel.name} needs {threads:,} threads in a workgroup, "
             f"and the limit on {gpu.name} is {gpu.threads:,}",
             f"make the workgroup's tile of {most} smaller, or its waves' tiles larger",
             kernel.location,
         )
+        return Misfit(error)
     merged = merge_waves(kernel)
-    wished = {}
+    hinted = {}
     for name, waves in split.items():
         if f"{name}.wave" in merged.dimensions:
-            wished[f"{name}.wave"] = waves
+            hinted[f"{name}.wave"] = waves
         elif merged.dimensions[name].tile > kernel.dimensions[name].tile:
-            wished[name] = waves
-    return replace(merged, wished_waves=wished)
+            hinted[name] = waves
+    return replace(merged, hinted_waves=hinted)
 
 
 def fit_tiles(kernel: GpuKernel, halvings: int) -> GpuKernel:

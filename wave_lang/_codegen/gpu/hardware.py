@@ -13,7 +13,7 @@ from wave_lang._runtime import vulkan
 Vendor = Literal["amd", "nvidia", "vulkan"]
 Digit = tuple[str, int]
 """One bit of an instruction's m, n or k: the letter, and the bit's number."""
-GROUP_ROWS = 64
+WARPGROUP_ROWS = 64
 """Of a `wgmma`. Each of its four waves has 16 in turn."""
 
 
@@ -117,9 +117,9 @@ class Gpu:
     """The most sizes, strides and scalars that a launch can pass."""
     keeps_nan: bool = True
     """False, if its instructions for a maximum and a minimum pass over a NaN."""
-    group_instructions: tuple[Instruction, ...] = ()
+    warpgroup_instructions: tuple[Instruction, ...] = ()
     """Those that four waves run together, on factors in shared memory."""
-    copies_boxes: bool = False
+    has_tma: bool = False
     """Whether TMA may fill shared tiles. A launch must then supply tensor maps."""
 
     @property
@@ -135,6 +135,16 @@ class Gpu:
     def driver(self) -> str:
         """As IREE's runtime names it."""
         return {"amd": "hip", "nvidia": "cuda", "vulkan": "vulkan"}[self.vendor]
+
+    @property
+    def backend(self) -> str:
+        """As IREE's compiler names it."""
+        return {"amd": "rocm", "nvidia": "cuda", "vulkan": "vulkan-spirv"}[self.vendor]
+
+    @property
+    def copies_arguments(self) -> bool:
+        """Whether a launch takes CPU tensors, uploads them, and waits to download the results."""
+        return self.vendor == "vulkan"
 
     def widest(self, dtype: DataType) -> int:
         """The most elements in one load or store."""
@@ -230,7 +240,7 @@ _GPUS = (
     Gpu("gfx1201", "amd", 32, 64 << 10, _RDNA4),
     Gpu("sm_80", "nvidia", 32, 163 << 10, _AMPERE, (4, 8, 16)),
     _SM_90,
-    replace(_SM_90, name="sm_90a", group_instructions=_WGMMA, copies_boxes=True),
+    replace(_SM_90, name="sm_90a", warpgroup_instructions=_WGMMA, has_tma=True),
     *(replace(_SM_90, name=x, shared_bytes=99 << 10) for x in ("sm_86", "sm_89", "sm_120")),
     Gpu("vulkan", "vulkan", 32, 32 << 10, words=16),
 )

@@ -14,10 +14,10 @@ from functools import cached_property
 from torch.fx import Node
 
 from wave_lang._codegen.gpu import guards
-from wave_lang._codegen.gpu.hardware import GROUP_ROWS, byte_size
+from wave_lang._codegen.gpu.hardware import WARPGROUP_ROWS, byte_size
 from wave_lang._codegen.gpu.kernel import MBARRIERS
 from wave_lang._codegen.gpu.layout import Layout, Point, group, layout_of
-from wave_lang._codegen.gpu.ops import BoxCopy, BoxWait, GroupMultiply
+from wave_lang._codegen.gpu.ops import TmaCopy, TmaWait, WarpgroupMultiply
 from wave_lang._codegen.gpu.thread import Registers, Thread
 from wave_lang._codegen.gpu.tma import MOST_EXTENT, maps_of
 from wave_lang._codegen.mlir.code import Value
@@ -73,7 +73,7 @@ class Hopper:
         self.fence()
         self.code.barrier(tensors=False)
 
-    def copy(self, node: Node, op: BoxCopy) -> None:
+    def copy(self, node: Node, op: TmaCopy) -> None:
         thread, code, tile = self.thread, self.code, self.kernel.shared[op.tile]
         own, mbarrier = self.maps[op.tile], self._mbarrier(op.tile, op.slot)
         expect = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], {tile.bytes // tile.copies}"
@@ -99,7 +99,7 @@ class Hopper:
     def _coordinate(self, at: Expr) -> Value:
         return self._word(index.minimum(index.maximum(at, -MOST_EXTENT), MOST_EXTENT))
 
-    def wait(self, op: BoxWait) -> None:
+    def wait(self, op: TmaWait) -> None:
         code, bits = self.code, self.parities[op.tile]
         slot = self._word(op.slot % self.kernel.shared[op.tile].copies)
         parity = code.op("arith.andi", code.op("arith.shrui", bits, slot), 1)
@@ -122,10 +122,10 @@ class Hopper:
         signed = fields - (fields >> 63 << 64)
         return code.op("arith.addi", code.convert("index_cast", start, "i64"), signed)
 
-    def multiplied(self, node: Node, op: GroupMultiply) -> Registers:
+    def multiplied(self, node: Node, op: WarpgroupMultiply) -> Registers:
         (m, n, _), layout, found = op.axes, layout_of(node), Registers(op.dims)
         for corner in self.thread.points(node):
-            if corner[m] % GROUP_ROWS == 0 and corner[n] % op.width == 0:
+            if corner[m] % WARPGROUP_ROWS == 0 and corner[n] % op.width == 0:
                 starts = ({**corner, n: corner[n] + i} for i in range(0, op.width, 8))
                 points = [x for start in starts for x in group(start, [(n, 1), (m, 8)])]
                 groups = Layout((*[None] * 7, *layout.bits[7:]))
@@ -133,7 +133,7 @@ class Hopper:
         return found
 
     def _block(
-        self, node: Node, op: GroupMultiply, groups: Layout, points: Sequence[Point]
+        self, node: Node, op: WarpgroupMultiply, groups: Layout, points: Sequence[Point]
     ) -> list[Value]:
         """The instructions along k for one block of the result."""
         code, registers, (m, _, k) = self.code, self.thread.registers, op.axes

@@ -142,7 +142,7 @@ class _Selector(Rewriter):
         wider = dtypes.bf16 if dtype == dtypes.f8e8m0fnu else dtypes.f16
         if not dtypes.is_float(dtype):
             wider = dtypes.i8 if dtype == dtypes.i4 else dtype
-        rows = min(self.dimensions[d].tile // self.kernel.wished_waves.get(d, 1) for d in own)
+        rows = min(self.dimensions[d].tile // self.kernel.hinted_waves.get(d, 1) for d in own)
         side = 32 if "_32x32x" in wish and rows % 32 == 0 else 16
         depth = self.dimensions[op.dim].tile
         for candidate in (dtype, wider) if dtype.bitwidth() <= 8 else (dtype,):

@@ -136,13 +136,13 @@ class GpuKernel(Kernel):
     gpu: Gpu
     multiples: Mapping[str, int] = field(default_factory=dict)
     """What is known to divide a variable. `x.address` is that of tensor `x`, in elements."""
-    wished_waves: Mapping[str, int] = field(default_factory=dict)
+    hinted_waves: Mapping[str, int] = field(default_factory=dict)
     quotients: Mapping[str, Expr] = field(default_factory=dict)
     """Variables that stand for a size divided by its known factor."""
     strides: Mapping[str, tuple[Expr, ...]] = field(default_factory=dict)
     waves: tuple[str | None, ...] = ()
     """For each bit of the wave's id, the dimension that it splits in the results of an mma."""
-    group_rows: str | None = None
+    warpgroup_rows: str | None = None
     """The dimension that the four waves of each `wgmma` split."""
     layouts: Mapping[frozenset[str], Layout] = field(default_factory=dict)
     """The layout of most tiles with these dimensions, or with some of them."""

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from torch.fx import Node
 
 from wave_lang._codegen.gpu.dependences import Body, Plan
 from wave_lang._codegen.gpu.kernel import GpuKernel
-from wave_lang._codegen.gpu.ops import Copy, Fetch, Hint, Multiply, Stage, Wait
+from wave_lang._codegen.gpu.ops import Copy, Fetch, Multiply, Stage, Wait
+from wave_lang._codegen.scheduling import Hint
+from wave_lang._codegen.scheduling import LoopSchedule as LoopSchedule
+from wave_lang._codegen.scheduling import Selection as Selection
 from wave_lang._ir import ops
 from wave_lang._ir.graph import notes_of, op_of, walk
-from wave_lang._location import Location
 from wave_lang.errors import KernelError, OptionError
 
 _KINDS = {
@@ -22,44 +24,22 @@ _KINDS = {
 }
 
 
-@dataclass(frozen=True)
-class Selection:
-    """The operations that come of those with a tag."""
-
-    tag: str
-    kind: str | None = None
-    is_shared: bool | None = None
-    location: Location | None = field(default=None, compare=False, repr=False)
-
-    def has(self, kernel: GpuKernel, node: Node) -> bool:
-        op = op_of(node)
-        is_shared = isinstance(op, Stage | Fetch) or (
-            isinstance(op, ops.Access) and op.memory not in kernel.buffers
-        )
-        return (
-            notes_of(node).get("tag") == self.tag
-            and not isinstance(op, Wait)
-            and isinstance(op, _KINDS.get(self.kind or "", ops.Op))
-            and self.is_shared in (None, is_shared)
-        )
-
-
-@dataclass
-class LoopSchedule:
-    loop: Selection
-    stages: list[list[list[Selection]]] = field(default_factory=list)
-    """Each stage has groups, and the first groups of all stages run before the second."""
-    order: list[Selection | Hint] = field(default_factory=list)
-
-    def selections(self) -> Iterator[Selection]:
-        yield self.loop
-        yield from (x for stage in self.stages for group in stage for x in group)
-        yield from (x for x in self.order if isinstance(x, Selection))
+def _selects(selection: Selection, kernel: GpuKernel, node: Node) -> bool:
+    op = op_of(node)
+    is_shared = isinstance(op, Stage | Fetch) or (
+        isinstance(op, ops.Access) and op.memory not in kernel.buffers
+    )
+    return (
+        notes_of(node).get("tag") == selection.tag
+        and not isinstance(op, Wait)
+        and isinstance(op, _KINDS.get(selection.kind or "", ops.Op))
+        and selection.is_shared in (None, is_shared)
+    )
 
 
 def manual_plan(body: Body, schedule: LoopSchedule) -> Plan:
     def found(selection: Selection) -> list[Node]:
-        return [node for node in body.nodes if selection.has(body.kernel, node)]
+        return [node for node in body.nodes if _selects(selection, body.kernel, node)]
 
     leads, ranks, given = {}, {}, {}
     for lead, stage in enumerate(reversed(schedule.stages)):
@@ -115,7 +95,7 @@ def schedule_file(kernel: GpuKernel) -> str:
 
 @dataclass(frozen=True)
 class ScheduleFile:
-    path: str = field(repr=False)
+    path: str
     text: str
 
     def fault(self, line: int | None, problem: str, cure: str = "") -> OptionError:

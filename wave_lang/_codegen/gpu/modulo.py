@@ -16,25 +16,10 @@ from wave_lang._codegen.gpu.dependences import Body, Plan
 from wave_lang._codegen.gpu.kernel import GpuKernel
 from wave_lang._codegen.gpu.layout import layout_of
 from wave_lang._codegen.gpu.ops import Convert, Copy, Fetch, Multiply, Stage, Wait
+from wave_lang._codegen.scheduling import COSTS
 from wave_lang._ir import ops
 from wave_lang._ir.graph import domain_of, op_of, operands_of, type_of, walk
 
-COSTS = {
-    "READ_GLOBAL_DELAY": 48,
-    "GLOBAL_TO_SHARED_DELAY": 48,
-    "WRITE_GLOBAL_DELAY": 1,
-    "READ_SHARED_DELAY": 4,
-    "WRITE_SHARED_DELAY": 4,
-    "MMA_DELAY": 2,
-    "VALU_DELAY": 0,
-    "SHUFFLE_DELAY": 4,
-    "GLOBAL_MEMORY_UNITS": 1,
-    "SHARED_MEMORY_UNITS": 1,
-    "MMA_UNITS": 1,
-    "VALU_UNITS": 4,
-    "SHUFFLE_UNITS": 2,
-}
-"""The unit of time is about one matrix instruction."""
 _MOST_LEAD = 3
 
 

@@ -1,4 +1,4 @@
-"""The operations that GPU passes add to the tile graph."""
+"""The operations that GPU passes add to the tile graph. Users' schedule files hold their names."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from wave_lang._codegen.gpu.hardware import Instruction
 from wave_lang._codegen.gpu.layout import Bit
+from wave_lang._codegen.scheduling import Hint as Hint
 from wave_lang._ir import index, ops
 from wave_lang._ir.dtypes import DataType
 from wave_lang._ir.index import Expr
@@ -82,15 +83,18 @@ class Wait(OnTile):
 
 
 @dataclass(frozen=True)
-class BoxCopy(Copy):
+class TmaCopy(Copy):
     """One thread starts it, and TMA makes it. What lies past the axes' `extents` reads as 0."""
 
     extents: tuple[Expr, ...]
+    name = "boxcopy"
 
 
 @dataclass(frozen=True)
-class BoxWait(Wait):
-    """Waits for a `BoxCopy`, which needs exactly one. Every thread then sees the whole tile."""
+class TmaWait(Wait):
+    """Waits for a `TmaCopy`, which needs exactly one. Every thread then sees the whole tile."""
+
+    name = "boxwait"
 
 
 @dataclass(frozen=True)
@@ -118,17 +122,6 @@ class Barrier(ops.Op):
 @dataclass(frozen=True)
 class Fence(ops.Op):
     """Puts this thread's accesses to shared memory before later ones by `wgmma` and TMA."""
-
-    @property
-    def is_volatile(self) -> bool:
-        return True
-
-
-@dataclass(frozen=True)
-class Hint(ops.Op):
-    """A wave's priority or, without one, a line that LLVM moves no instruction across."""
-
-    priority: int | None = None
 
     @property
     def is_volatile(self) -> bool:
@@ -192,7 +185,7 @@ class Multiply(ops.Op):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GroupMultiply(Multiply):
+class WarpgroupMultiply(Multiply):
     """A `wgmma` of `width` columns at a time, which reads its factors from shared `tiles`.
 
     If a's tile is "", a is the first operand. The accumulator is the last.
@@ -201,6 +194,7 @@ class GroupMultiply(Multiply):
     tiles: tuple[str, ...]
     width: int
     slots: tuple[Expr, ...] = (index.ZERO, index.ZERO)
+    name = "groupmultiply"
 
     def expressions(self) -> Iterator[Expr]:
         yield from self.slots

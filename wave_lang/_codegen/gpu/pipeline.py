@@ -15,19 +15,20 @@ from wave_lang._codegen.gpu.hardware import Gpu
 from wave_lang._codegen.gpu.instructions import select_instructions
 from wave_lang._codegen.gpu.localise import localise
 from wave_lang._codegen.gpu.promote import promote
-from wave_lang._codegen.gpu.schedule import Scheduling, schedule
+from wave_lang._codegen.gpu.schedule import schedule
 from wave_lang._codegen.gpu.waits import count_waits
 from wave_lang._codegen.gpu.warpgroups import group_waves
 from wave_lang._codegen.passes.hoist import hoist_invariants
 from wave_lang._codegen.passes.simplify import simplify
 from wave_lang._codegen.passes.summation import compensate_sums
 from wave_lang._codegen.pipeline import Pass
+from wave_lang._codegen.scheduling import Scheduling
+from wave_lang._codegen.target import Settings
 
 
-def gpu_passes(
-    gpu: Gpu, scheduling: Scheduling, asynchronous: bool, minimise: bool, halvings: int
-) -> list[Pass]:
+def gpu_passes(gpu: Gpu, settings: Settings, scheduling: Scheduling, halvings: int) -> list[Pass]:
     is_hopper = gpu.name == "sm_90a"
+    asynchronous = gpu.vendor == "nvidia" or settings.use_global_to_shared
     return [
         ("simplify", simplify),
         ("merge_waves", join_waves),
@@ -43,7 +44,7 @@ def gpu_passes(
         ("schedule", partial(schedule, scheduling=scheduling)),
         ("count_waits", count_waits),
         ("avoid_conflicts", avoid_conflicts),
-        ("place_shared", partial(place_shared, minimise=minimise)),
+        ("place_shared", partial(place_shared, minimise=settings.minimize_shared_allocs)),
         ("place_barriers", place_barriers),
         *[("place_fences", place_fences)] * is_hopper,
     ]

@@ -16,14 +16,14 @@ from wave_lang._codegen.gpu.kernel import GpuKernel, SharedTile, local_dimension
 from wave_lang._codegen.gpu.layout import Layout, lowest_bit, weights
 from wave_lang._codegen.gpu.operands import factor_layouts
 from wave_lang._codegen.gpu.ops import (
-    BoxCopy,
-    BoxWait,
     Copy,
     Fetch,
-    GroupMultiply,
     Multiply,
     Stage,
+    TmaCopy,
+    TmaWait,
     Wait,
+    WarpgroupMultiply,
 )
 from wave_lang._codegen.gpu.tma import MOST_MAPS, box_copy
 from wave_lang._codegen.passes.recompute import is_pointwise
@@ -197,8 +197,8 @@ class _Promoter(Rewriter):
         ):
             return None
         dynamic: list[Dims] = [type_of(x).dims for x in operands_of(value)]
-        boxes = sum(isinstance(op_of(x), BoxCopy) for x in self.copies.values())
-        may_box = gpu.copies_boxes and boxes < MOST_MAPS and op.memory not in self.kernel.changed
+        boxes = sum(isinstance(op_of(x), TmaCopy) for x in self.copies.values())
+        may_box = gpu.has_tma and boxes < MOST_MAPS and op.memory not in self.kernel.changed
         panels = tile.in_panels() if may_box else None
         if panels and (box := box_copy(self.kernel, op, dynamic, name, panels)):
             self.tiles[name] = panels
@@ -221,7 +221,7 @@ class _Promoter(Rewriter):
             value, before = self.under_way.pop(name), (self.location, self.notes)
             if value is None:
                 self.follow(self.copies[name])
-                self.add((BoxWait if isinstance(op_of(self.copies[name]), BoxCopy) else Wait)(name))
+                self.add((TmaWait if isinstance(op_of(self.copies[name]), TmaCopy) else Wait)(name))
             else:
                 self.follow(value)
                 self.notes = {**self.notes, "layout": self.layouts.get(name)}
@@ -243,7 +243,7 @@ class _Promoter(Rewriter):
                 self.tiles[name] = panels
             names.append(name)
         self.follow(node)
-        product = GroupMultiply(**vars(op), tiles=tuple(names), width=width)
+        product = WarpgroupMultiply(**vars(op), tiles=tuple(names), width=width)
         return self.add(product, *operands[: not names[0]], operands[2])
 
     def _multiply(self, node: Node, op: Multiply, operands: list[Node]) -> Node:

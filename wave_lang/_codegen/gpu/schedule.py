@@ -2,31 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from torch.fx import Node
 
 from wave_lang._codegen.gpu.dependences import Body, Plan
 from wave_lang._codegen.gpu.kernel import GpuKernel, Slot
-from wave_lang._codegen.gpu.manual import LoopSchedule, ScheduleFile, manual_plan
+from wave_lang._codegen.gpu.manual import ScheduleFile, manual_plan
 from wave_lang._codegen.gpu.modulo import modulo_plan
-from wave_lang._codegen.gpu.ops import Copy, Fetch, Hint, Multiply, Stage, Wait
+from wave_lang._codegen.gpu.ops import Copy, Fetch, Multiply, Stage, Wait
 from wave_lang._codegen.gpu.software_pipelining import pipelined
+from wave_lang._codegen.scheduling import Hint, Scheduling
 from wave_lang._ir import ops
 from wave_lang._ir.graph import notes_of, op_of, walk
-
-
-@dataclass(frozen=True)
-class Scheduling:
-    kind: str = "NONE"
-    """The name of a `SchedulingType`."""
-    copies: int | None = None
-    """Of each tile that is staged ahead, at least."""
-    costs: Mapping[str, int] = field(default_factory=dict)
-    manual: Sequence[LoopSchedule] = ()
-    override: ScheduleFile | None = None
-    with_hints: bool = False
 
 
 class _Roles:
@@ -109,7 +98,8 @@ def _is_innermost(op: ops.Op) -> bool:
 
 
 def schedule(kernel: GpuKernel, scheduling: Scheduling) -> GpuKernel:
-    override = scheduling.override
+    text = scheduling.edited
+    override = None if text is None else ScheduleFile(scheduling.edited_path, text)
     edited = override.loops() if override else {}
     plans: dict[Node, tuple[Body, Plan]] = {}
     records: dict[str, tuple[Slot, ...]] = {}

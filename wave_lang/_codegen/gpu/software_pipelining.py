@@ -16,15 +16,15 @@ from torch.fx import Node
 from wave_lang._codegen.gpu.dependences import Body, Plan, is_cheap
 from wave_lang._codegen.gpu.kernel import GpuKernel
 from wave_lang._codegen.gpu.ops import (
-    BoxCopy,
-    BoxWait,
     Copy,
     Drain,
-    GroupMultiply,
-    Hint,
     OnTile,
     Stage,
+    TmaCopy,
+    TmaWait,
+    WarpgroupMultiply,
 )
+from wave_lang._codegen.scheduling import Hint
 from wave_lang._ir import index, ops
 from wave_lang._ir.graph import Rewriter, carried_of, op_of, operands_of, type_of, walk, yielded_of
 from wave_lang._ir.index import Expr
@@ -64,7 +64,7 @@ class _Pipeliner(Rewriter):
         op = op_of(node).substitute(self.values) if self.values else op_of(node)
         if isinstance(op, OnTile) and op.tile in self.slots:
             op = replace(op, slot=self.slots[op.tile])
-        if isinstance(op, GroupMultiply):
+        if isinstance(op, WarpgroupMultiply):
             op = replace(op, slots=tuple(map(self.slots.get, op.tiles, op.slots)))
         if node in self.plans and isinstance(op, ops.Iterate):
             return self._loop(op, *self.plans[node], operands)
@@ -152,10 +152,10 @@ class _Pipeliner(Rewriter):
     def _drain(self, steps: Expr, leads: Mapping[Node, int]) -> None:
         """Waits for the copies that have run ahead of the last step."""
         copies = {x.tile: (x, n) for node, n in leads.items() if isinstance(x := op_of(node), Copy)}
-        if tiles := [name for name, (x, n) in copies.items() if n and not isinstance(x, BoxCopy)]:
+        if tiles := [name for name, (x, n) in copies.items() if n and not isinstance(x, TmaCopy)]:
             self.add(Drain(tuple(tiles)))
         for node, lead in leads.items():
-            if isinstance(op := op_of(node), BoxWait):
+            if isinstance(op := op_of(node), TmaWait):
                 self.follow(node)
                 for ahead in range(lead, copies[op.tile][1]):
                     self.add(replace(op, slot=steps + ahead))

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from wave_lang._codegen.gpu import guards
 from wave_lang._codegen.gpu.hardware import byte_size
 from wave_lang._codegen.gpu.kernel import GpuKernel, SharedTile
-from wave_lang._codegen.gpu.ops import BoxCopy
+from wave_lang._codegen.gpu.ops import TmaCopy
 from wave_lang._ir import index, ops
 from wave_lang._ir.graph import op_of, walk
 from wave_lang._ir.index import Expr
@@ -26,7 +26,7 @@ _MOST_STRIDE, _MOST_SIDE, _MOST_AXES = (1 << 40) - 1, 256, 5
 
 
 @dataclass(frozen=True)
-class BoxMap:
+class TmaMap:
     """Each tuple begins with the axis along which elements are neighbours."""
 
     memory: str
@@ -47,13 +47,13 @@ def _axis_of(op: ops.Access, dim: str) -> int:
     return next(axis for axis, at in enumerate(op.index) if dim in ops.coordinates_in(at))
 
 
-def _map_of(kernel: GpuKernel, op: BoxCopy, tile: SharedTile) -> BoxMap:
+def _map_of(kernel: GpuKernel, op: TmaCopy, tile: SharedTile) -> TmaMap:
     """A box is one panel wide, and has as many of the tile's rows as it may."""
     row, column = (_axis_of(op, dim) for dim in tile.dims[-2:])
     axes = (column, *(axis for axis in reversed(range(len(op.index))) if axis != column))
     rows = max(n for n in range(8, _MOST_SIDE + 1, 8) if tile.sizes[-2] % n == 0)
     strides = kernel.buffers[op.memory].strides
-    return BoxMap(
+    return TmaMap(
         op.memory,
         axes,
         tuple(op.extents[axis] for axis in axes),
@@ -62,9 +62,9 @@ def _map_of(kernel: GpuKernel, op: BoxCopy, tile: SharedTile) -> BoxMap:
     )
 
 
-def maps_of(kernel: GpuKernel) -> dict[str, BoxMap]:
+def maps_of(kernel: GpuKernel) -> dict[str, TmaMap]:
     """For each tile that TMA fills, in the order of the launch's parameters."""
-    copies = (op for op in map(op_of, walk(kernel.body)) if isinstance(op, BoxCopy))
+    copies = (op for op in map(op_of, walk(kernel.body)) if isinstance(op, TmaCopy))
     return {op.tile: _map_of(kernel, op, kernel.shared[op.tile]) for op in copies}
 
 
@@ -88,7 +88,7 @@ def _is_box(kernel: GpuKernel, op: ops.Read, tile: SharedTile) -> bool:
 
 def box_copy(
     kernel: GpuKernel, op: ops.Read, dynamic: Sequence[Dims], name: str, tile: SharedTile
-) -> BoxCopy | None:
+) -> TmaCopy | None:
     """`dynamic` has the dimensions of each dynamic value. The tile must be in panels."""
     if any(dynamic) or op.memory not in kernel.buffers or not _is_box(kernel, op, tile):
         return None
@@ -103,5 +103,5 @@ def box_copy(
                 return None
             extents[axis] = index.minimum(extents[axis], extent.substitute(kernel.quotients))
     access, when = (op.memory, op.dtype, op.dims, op.index, ()), guards.predicate(uniform)
-    copy = BoxCopy(*access, name, 1, tuple(extents), when=when)
+    copy = TmaCopy(*access, name, 1, tuple(extents), when=when)
     return None if index.ONE in _map_of(kernel, copy, tile).faults() else copy

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from wave_lang._codegen.gpu.kernel import GpuKernel
 from wave_lang._codegen.gpu.layout import layout_of
-from wave_lang._codegen.gpu.ops import BoxCopy, BoxWait, Copy, Drain, Wait
+from wave_lang._codegen.gpu.ops import Copy, Drain, TmaCopy, TmaWait, Wait
 from wave_lang._ir import index, ops
 from wave_lang._ir.graph import Rewriter, op_of
 
@@ -30,7 +30,7 @@ def count_waits(kernel: GpuKernel) -> GpuKernel:
     def region(graph: fx.Graph, issued: list[tuple[str, int]]) -> None:
         for node in graph.nodes:
             op = op_of(node)
-            if isinstance(op, BoxCopy | BoxWait):
+            if isinstance(op, TmaCopy | TmaWait):
                 continue  # each has an mbarrier of its own
             if isinstance(op, Copy):
                 issued.append((op.tile, weight(node, op)))

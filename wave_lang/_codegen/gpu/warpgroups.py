@@ -9,14 +9,14 @@ from dataclasses import replace
 
 from torch.fx import Node
 
-from wave_lang._codegen.gpu.hardware import GROUP_ROWS
+from wave_lang._codegen.gpu.hardware import WARPGROUP_ROWS
 from wave_lang._codegen.gpu.kernel import GpuKernel
 from wave_lang._codegen.gpu.ops import Multiply
 from wave_lang._ir.graph import Rewriter, op_of, walk
 
 
 def group_waves(kernel: GpuKernel) -> GpuKernel:
-    forms = {x.dtype: x for x in kernel.gpu.group_instructions}
+    forms = {x.dtype: x for x in kernel.gpu.warpgroup_instructions}
     products = [op for op in map(op_of, walk(kernel.body)) if isinstance(op, Multiply)]
 
     def suits(op: Multiply) -> bool:
@@ -26,7 +26,7 @@ def group_waves(kernel: GpuKernel) -> GpuKernel:
         dim
         for op in filter(suits, products)
         for dim in op.axes[:2]
-        if kernel.dimensions[dim].tile % GROUP_ROWS == 0
+        if kernel.dimensions[dim].tile % WARPGROUP_ROWS == 0
         and all(dim in other.axes[:2] for other in products)
     )
     if (rows := next(common, None)) is None:
@@ -43,4 +43,4 @@ def group_waves(kernel: GpuKernel) -> GpuKernel:
                     op = replace(op, instruction=forms[op.instruction.dtype])
             return self.copy(node, op, operands)
 
-    return replace(kernel, body=Grouper().run(kernel.body), group_rows=rows)
+    return replace(kernel, body=Grouper().run(kernel.body), warpgroup_rows=rows)

@@ -2,31 +2,25 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from wave_lang._codegen.cpu.dot_instructions import features_in
 from wave_lang._codegen.cpu.features import feature_guard
+from wave_lang._codegen.mlir.executable import Executable
+from wave_lang._codegen.mlir.requirements import Requirements, read_requirements
+from wave_lang._export.compile.target import ModuleTarget
 from wave_lang._export.emit.operators.seeds import SEED
 from wave_lang._export.mlir import conversion
 from wave_lang._export.mlir.building import attribute, barrier, body_of, inside, ir, nested
 from wave_lang._export.mlir.module import Module, replace
 from wave_lang._export.mlir.weights import ALIASES, DTYPE
 from wave_lang._export.plan.inlining import global_of, reachable
+from wave_lang._export.plan.prepacking import parameter_key
+from wave_lang._export.types import TorchType
 
-_NAMED = re.compile(
-    r'#(?:flow|stream)\.parameter\.named<(?:("(?:[^"\\]|\\.)*")::)?("(?:[^"\\]|\\.)*")'
-)
-
-
-def parameter_key(module: Module, value: Any) -> list[str] | None:
-    """The scope and the name, if the attribute stands for an external weight."""
-    is_data = value in module.weights.data or isinstance(
-        value, ir.DenseElementsAttr | ir.DenseResourceElementsAttr
-    )
-    match = None if is_data else _NAMED.match(str(value))
-    return match and [ir.Attribute.parse(x or '""', value.context).value for x in match.groups()]
+Executables = Mapping[str, Executable]
+"""The kernels that we have put into a module, by symbol."""
+_NONE: Executables = {}
 
 
 def external_parameters(module: Module) -> list[dict[str, Any]]:
@@ -55,7 +49,7 @@ def has_state(module: Module) -> bool:
     return any("is_mutable" in op.attributes and name != SEED for name, op in named)
 
 
-def is_random(module: Module, function: Any) -> bool:
+def is_random(module: Module, function: ir.Operation) -> bool:
     is_declared = SEED in module.symbols("util.global")
     return is_declared and any(global_of(op) == SEED for op in reachable(module, function))
 
@@ -86,6 +80,18 @@ def drop_size_assumptions(module: Module) -> None:
             op.erase()
 
 
+def bind_to_target(module: Module, target: ModuleTarget) -> None:
+    """Makes a lowered module one that only this target runs."""
+    drop_size_assumptions(module)
+    if not target.has_own_devices:
+        use_one_device(module)
+    if target.cpu:
+        require_features(module, target.cpu, target.features)
+    devices = target.kernels and target.kernels.device_targets
+    if devices and not any("-hal-target-" in flag for flag in target.flags):
+        module.set_attribute("hal.device.targets", devices)
+
+
 def require_features(module: Module, cpu: str, features: Collection[str]) -> None:
     """Loading the module then fails on a CPU that lacks one, under any runtime."""
     first = next(iter(body_of(module.operation).operations), None)
@@ -94,25 +100,27 @@ def require_features(module: Module, cpu: str, features: Collection[str]) -> Non
         module.members("util.initializer")[-1].move_before(first)
 
 
-def dot_features(module: Module) -> set[str]:
+def _requirements(module: Module, executables: Executables) -> Iterator[Requirements]:
+    """A `CustomOp` or a `Merger` may have brought a kernel as mere text."""
+    for name, op in module.symbols("hal.executable.source").items():
+        yield executables[name].requirements if name in executables else read_requirements(str(op))
+
+
+def dot_features(module: Module, executables: Executables = _NONE) -> set[str]:
     """What the kernels need of the CPU, beyond what the module is compiled for."""
-    return {x for op in module.members("hal.executable.source") for x in features_in(str(op))}
+    return {x for own in _requirements(module, executables) for x in own.features}
 
 
-def scratch_bytes(module: Module) -> int:
+def scratch_bytes(module: Module, executables: Executables = _NONE) -> int:
     """The most that a CPU kernel in the module needs on each worker."""
-    pattern = re.compile(
-        r"memref\.alloc\(\).*memref<(\d+)x[a-z]+(\d+), #iree_codegen\.workgroup_local>"
-    )
-    blocks = (pattern.findall(str(op)) for op in module.members("hal.executable.source"))
-    return max((sum(int(n) * int(bits) // 8 + 64 for n, bits in own) for own in blocks), default=0)
+    return max((x.local_memory_bytes for x in _requirements(module, executables)), default=0)
 
 
 def wait_around_loops(module: Module) -> None:
     """The host waits for a loop's tensors, which cuts the chains that IREE's analysis follows."""
 
-    def awaited(value: Any) -> Any:
-        if not str(value.type).startswith("!torch.vtensor"):
+    def awaited(value: ir.Value) -> ir.Value:
+        if not TorchType.of(value).is_tensor:
             return value
         return conversion.to_torch(barrier(conversion.to_native(value)), value.type)
 

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from wave_lang._codegen.iree_compile import compile_file
 from wave_lang._export.compile.spilling import MOST_BINDINGS, MOST_CONSTANTS, spill_arguments
 from wave_lang._export.mlir.building import create, index, inside, ir, nested
-from wave_lang._jit.iree_compile import compile_file
 
 DRIVERS = ("cuda", "hip")
 _TRANSLATED, _LOWERED = "executable-targets", "hal"

@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from wave_lang._codegen.cpu.machine import Machine, machine_for
-from wave_lang._codegen.gpu.hardware import GPUS, Gpu, gpu_named
-from wave_lang._jit.devices import COMMON_FLAGS
-from wave_lang._jit.iree_compile import vmfb_of
-from wave_lang._jit.options import cpu_name
+from wave_lang._codegen import targets
+from wave_lang._codegen.iree_compile import COMMON_FLAGS, devices_meant_by
+from wave_lang._codegen.target import CompiledTarget
 from wave_lang._runtime import host
 from wave_lang.errors import OptionError
 
-_SCRATCH_BYTES = 128 << 10  # the least that IREE's runtime gives a worker
-_IDS_PER_CLAIM = 8
-_BACKENDS = {"amd": "rocm", "nvidia": "cuda", "vulkan": "vulkan-spirv"}
 _DEVICE_FLAGS = ("--iree-hal-target-device", "--iree-hal-target-backends")
 # LLVM's names for features, where Linux has others.
 _LINUX_NAMES = {
@@ -43,25 +37,45 @@ _CODE_FEATURES = re.compile(
 
 
 @dataclass(frozen=True)
-class Target:
-    machine: Machine | Gpu | None
+class ModuleTarget:
+    kernels: CompiledTarget | None
     """None for one that only IREE knows, which gets no kernels."""
     flags: list[str]
-    facts: dict[str, Any] = field(default_factory=dict)
-    """For the signature."""
+    arch: str
+    driver: str
+    features: frozenset[str] = frozenset()
+    """Those that it needs of the CPU, as Linux names them."""
     has_own_devices: bool = False
+    machine: Any = None  # OLD
+    facts: Any = None  # OLD
+
+    def __post_init__(self) -> None:  # OLD
+        own = getattr(self.kernels, "machine", None) or getattr(self.kernels, "gpu", None)  # OLD
+        vars(self).update(machine=self.machine or own)  # OLD
+        vars(self).update(facts=self.facts or self.signature_fields)  # OLD
+
+    @property
+    def cpu(self) -> str:
+        """Empty, unless the code is for one."""
+        return self.arch if self.arch in host.FEATURES else ""
+
+    @property
+    def signature_fields(self) -> dict[str, object]:
+        if self.cpu:
+            return {"cpu": self.cpu, "features": sorted(self.features)}
+        return {"gpu": self.arch, "driver": self.driver}
+
+    def portable(self) -> ModuleTarget:
+        """Its kernels have no instruction that only some machines of its kind have."""
+        return replace(self, kernels=self.kernels and self.kernels.portable())
+
+    def with_features(self, more: Iterable[str]) -> ModuleTarget:
+        return replace(self, features=self.features.union(more))
 
 
-def _cpu(name: str) -> Machine:
-    machine = machine_for(name, _SCRATCH_BYTES)
-    # IREE's runtime cannot tell whether a CPU has this feature.
-    dots = tuple(dot for dot in machine.dots if dot.feature != "avx_vnni")
-    return replace(machine, ids_per_claim=_IDS_PER_CLAIM, dots=dots)
-
-
-def _named_target(target: str | None, backends: Any, target_cpu: str | None) -> str:
+def _named_target(target: str | None, backends: object, target_cpu: str | None) -> str:
     """A backend of IREE's stands for its first target."""
-    known = {"cpu": "llvm-cpu"} | {name: _BACKENDS[gpu.vendor] for name, gpu in GPUS.items()}
+    known = targets.IREE_BACKENDS
     if not isinstance(target, str | None) or target not in (None, *known):
         raise OptionError(f"target is {target!r}", f"choose one of {', '.join(known)}")
     backend = backends[0] if isinstance(backends, list | tuple) and len(backends) == 1 else backends
@@ -89,60 +103,42 @@ def _merged(ours: Sequence[str], theirs: Sequence[str]) -> list[str]:
 
 def choose(
     target: str | None = None,
-    backends: Any = None,
+    backends: str | Sequence[str] | None = None,
     target_cpu: str | None = None,
     session_flags: Sequence[str] = (),
-) -> Target:
+) -> ModuleTarget:
     listed = backends.split(",") if isinstance(backends, str) else backends
-    several = isinstance(listed, list | tuple) and len(listed) > 1
-    if target is None and (
-        several or listed in (["vmvx"], ("vmvx",), ["metal-spirv"], ("metal-spirv",))
-    ):
+    listed = list(listed) if isinstance(listed, list | tuple) else []
+    if target is None and (len(listed) > 1 or listed in (["vmvx"], ["metal-spirv"])):
         session_flags = [*session_flags, *(f"--iree-hal-target-backends={x}" for x in listed)]
         backends = None
-    name = _named_target(target, backends, target_cpu)
-    if name == "cpu":
-        machine: Machine | Gpu = _cpu(cpu_name(target_cpu))
-    else:
-        machine = gpu_named(name)
-    flags = _merged([*machine.iree_flags, *COMMON_FLAGS], session_flags)
+    own = targets.module_target(_named_target(target, backends, target_cpu), target_cpu)
+    flags = _merged([*own.iree_flags, *COMMON_FLAGS], session_flags)
     if any(re.match(r"--iree-(hal-(local-)?target|\w+-target)", flag) for flag in session_flags):
         return _from_flags(flags)
-    if isinstance(machine, Gpu):
-        return Target(machine, flags, {"gpu": machine.name, "driver": machine.driver})
-    return Target(
-        machine, flags, {"cpu": machine.cpu, "features": sorted(host.FEATURES[machine.cpu])}
-    )
+    return ModuleTarget(own, flags, own.arch, own.driver, host.FEATURES.get(own.arch, frozenset()))
 
 
-@functools.cache
-def _meaning(*flags: str) -> str:
-    """An empty module, with the devices that IREE takes the flags to mean."""
-    return vmfb_of("module {}", [*flags, "--compile-to=preprocessing"], "with these flags").decode()
+def _from_flags(flags: list[str]) -> ModuleTarget:
+    devices = devices_meant_by(*flags)
+    backends = {x.backend for x in devices.executable_targets}
+    if backends != {"llvm-cpu"}:
+        driver = "local-task" if devices.kinds[0] == "local" else devices.kinds[0]
+        arch = devices.gpu_arch or ",".join(sorted(backends))
+        is_ours = len(backends) == 1 and devices.gpu_arch in targets.IREE_BACKENDS
+        own = targets.module_target(arch) if is_ours else None
+        return ModuleTarget(own, flags, arch, driver, has_own_devices=devices.is_several)
+    used = filter(_CODE_FEATURES.fullmatch, devices.cpu_features)
+    features = frozenset(_LINUX_NAMES.get(x, x.replace(".", "_").replace("-", "_")) for x in used)
+    marks = {"x86-64-v4": "avx512bw", "x86-64-v3": "avx2"}
+    level = next((name for name, mark in marks.items() if mark in features), "x86-64-v2")
+    cpu, least = ("aarch64", "asimd") if devices.is_arm else (level, "sse2")
+    own = targets.module_target("cpu", cpu)
+    return ModuleTarget(own, flags, cpu, own.driver, features | {least}, devices.is_several)
 
 
-def executable_target(flags: Sequence[str]) -> str | None:
-    """IREE's attribute, if there is just one."""
-    found = re.findall(r"#hal\.executable\.target<.*?\}>", _meaning(*flags))
-    return found[0] if len(found) == 1 else None
+Target = ModuleTarget  # OLD
 
 
-def _from_flags(flags: list[str]) -> Target:
-    text = _meaning(*flags)
-    backends = set(re.findall(r'#hal\.executable\.target<"([\w-]+)"', text))
-    is_several = len(re.findall(r"util\.global ", text)) > 1
-    if backends == {"llvm-cpu"}:
-        stated = re.findall(r"\+([\w.-]+)", " ".join(re.findall(r'cpu_features = "([^"]*)"', text)))
-        used = filter(_CODE_FEATURES.fullmatch, stated)
-        features = {_LINUX_NAMES.get(x, x.replace(".", "_").replace("-", "_")) for x in used}
-        is_arm = '"aarch64' in text or '"arm64' in text
-        marks = {"x86-64-v4": "avx512bw", "x86-64-v3": "avx2"}
-        cpu = next((name for name, mark in marks.items() if mark in features), "x86-64-v2")
-        cpu, features = ("aarch64", features | {"asimd"}) if is_arm else (cpu, features | {"sse2"})
-        facts = {"cpu": cpu, "features": sorted(features)}
-        return Target(_cpu(cpu), flags, facts, is_several)
-    devices = re.findall(r'#hal\.device\.target<"(\w+)"', text)
-    arch = next(iter(re.findall(r'arch = "([^"]*)"', text)), "")
-    driver = "local-task" if devices[:1] == ["local"] else devices[0]
-    facts = {"gpu": arch or ",".join(sorted(backends)), "driver": driver}
-    return Target(GPUS.get(arch) if len(backends) == 1 else None, flags, facts, is_several)
+def executable_target(flags: Sequence[str]) -> Any:  # OLD
+    return None  # OLD

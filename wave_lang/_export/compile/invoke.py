@@ -1,0 +1,40 @@
+"""Runs IREE's compiler on a model's module, in the way that its target needs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from wave_lang._codegen.iree_compile import TimepointError, compile_file, devices_meant_by
+from wave_lang._export.compile import deployment, launch_limits
+from wave_lang._export.compile.substitution import set_kernels_aside
+from wave_lang._export.compile.target import ModuleTarget
+from wave_lang._export.mlir.module import Module
+from wave_lang._files import scratch_folder
+
+
+def run_iree(
+    module: Module,
+    target: ModuleTarget,
+    flags: Sequence[str],
+    output: Path,
+    executables: deployment.Executables,
+) -> None:
+    """It changes the module."""
+    is_limited = target.driver in launch_limits.DRIVERS
+    run = launch_limits.compile_for_driver if is_limited else compile_file
+    with scratch_folder() as folder:
+        source = folder / "model.mlirbc"
+        if target.cpu and len(meant := devices_meant_by(*target.flags).executable_targets) == 1:
+            flags = [*flags, *set_kernels_aside(module, meant[0], folder, executables)]
+
+        def attempt() -> None:
+            with source.open("wb") as file:
+                module.write(file)
+            run(output, source, flags, "the model")
+
+        try:
+            attempt()
+        except TimepointError:
+            deployment.wait_around_loops(module)
+            attempt()
