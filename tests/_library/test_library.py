@@ -196,6 +196,6 @@ def test_functional_attention():
     close(out, attend(q / 4, k / 4, v / 4), 0.1)
 
 
-@pytest.mark.parametrize("layer", [WaveLinear, WaveQuantLinear])
+@pytest.mark.parametrize("layer", [nn.WaveLinear, nn.WaveQuantLinear])
 def test_a_layer_that_was_pickled_under_its_first_path_is_found(layer):
     assert pickle.loads(f"cwave_lang.kernel.wave.nn._linear\n{layer.__name__}\n.".encode()) is layer
