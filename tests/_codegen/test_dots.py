@@ -14,6 +14,7 @@ from wave_lang import aot
 from wave_lang._codegen import targets
 from wave_lang._codegen.cpu import dot_instructions
 from wave_lang._codegen.cpu.machine import machine_for
+from wave_lang._codegen.mlir.requirements import read_requirements
 from wave_lang._runtime import host
 from wave_lang.errors import LoadError
 from wave_lang.kernel.wave.compile import load_kernel
@@ -23,7 +24,7 @@ TOTAL = {tkl.i8: tkl.i32, tkl.bf16: tkl.f32}
 
 
 def stand_in(code, dot, total, first, second):
-    for shift in range(0, 32, dot.factor.bitwidth()):
+    for shift in range(0, 32, dot.operand.bitwidth()):
         a, b = (code.op("arith.shli", x, shift) for x in (first, second))
         if dot.is_biased:
             product = code.op(
@@ -140,7 +141,7 @@ def test_files_ask_for_just_the_features_that_they_use(tmp_path, monkeypatch):
     exported.compile(tmp_path / "plain.vmfb", target_cpu=host.best_cpu())
     same(aot.load(tmp_path / "host.vmfb")(a, b), expected.int())
 
-    used, fewer = dot_instructions.features_in(kernel.asm), host.features() - EVERY
+    used, fewer = read_requirements(kernel.asm).features, host.features() - EVERY
     monkeypatch.setattr(host, "features", lambda: fewer)
     same(aot.load(tmp_path / "plain.vmfb")(a, b), expected.int())
     for feature in used:

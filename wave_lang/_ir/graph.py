@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from torch import fx
 from torch.fx import Node
@@ -15,9 +15,16 @@ from wave_lang._ir.ops import Op
 from wave_lang._ir.types import Dims, TileType
 from wave_lang._location import Location
 
+SomeOp = TypeVar("SomeOp", bound=Op)
+
 
 def op_of(node: Node) -> Op:
     return cast(Op, node.target)
+
+
+def op_as(kind: type[SomeOp], node: Node) -> SomeOp:
+    assert isinstance(node.target, kind)
+    return node.target
 
 
 def operands_of(node: Node) -> tuple[Node, ...]:
@@ -38,7 +45,7 @@ def notes_of(node: Node) -> dict[str, Any]:
 
 
 def domain_of(node: Node) -> Dims:
-    """The dimensions that an operation ranges over, the folded one included."""
+    """The dimensions that an operation ranges over, the reduced one included."""
     op = op_of(node)
     if isinstance(op, ops.Access):
         return op.dims
@@ -82,9 +89,14 @@ def walk(graph: fx.Graph) -> Iterator[Node]:
     return (node for node, _ in walk_nested(graph))
 
 
+def lets_in(graph: fx.Graph) -> dict[str, Node]:
+    """The `Let` that defines each variable."""
+    return {op.variable: n for n in walk(graph) if isinstance(op := op_of(n), ops.Let)}
+
+
 def sources_in(graph: fx.Graph) -> dict[Node, tuple[Node, ...]]:
     """For every node, in program order, those that its value comes from."""
-    lets = {op.variable: n for n in walk(graph) if isinstance(op := op_of(n), ops.Let)}
+    lets = lets_in(graph)
     sources: dict[Node, tuple[Node, ...]] = {}
     for node, loops in walk_nested(graph):
         op = op_of(node)
@@ -93,10 +105,8 @@ def sources_in(graph: fx.Graph) -> dict[Node, tuple[Node, ...]]:
         elif isinstance(op, ops.Result):
             sources[node] = (carried_of(operands_of(node)[0])[op.position],)
         else:
-            sources[node] = (
-                *operands_of(node),
-                *map(lets.__getitem__, sorted(op.variables & {*lets})),
-            )
+            named = (lets[name] for name in sorted(op.variables & lets.keys()))
+            sources[node] = (*operands_of(node), *named)
     return sources
 
 
@@ -165,7 +175,7 @@ class Rewriter(Builder):
 
 def without_dead_code(graph: fx.Graph) -> fx.Graph:
     live: set[Node] = set()
-    lets = {op.variable: n for n in walk(graph) if isinstance(op := op_of(n), ops.Let)}
+    lets = lets_in(graph)
     pending = [node for node in walk(graph) if op_of(node).writes or op_of(node).is_volatile]
     while pending:
         node = pending.pop()

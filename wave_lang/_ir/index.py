@@ -186,10 +186,10 @@ class Expr:
         return low, high
 
 
-def to_data(expr: Expr) -> Any:
+def to_data(expr: Expr) -> list[object]:
     """As lists, numbers and strings, which JSON can hold."""
 
-    def atom(x: Atom) -> Any:
+    def atom(x: Atom) -> list[object]:
         return (
             [x.name, x.signed] if isinstance(x, Var) else [x.function, list(map(to_data, x.args))]
         )

@@ -74,7 +74,7 @@ class Kernel:
     logs: tuple[Log, ...] = ()
     names_threads: bool = False
     mma_type: str | None = None
-    """The instruction that the author wished for, where an mma names none."""
+    """A hint: the matrix instruction for an mma that names none."""
     supplied: Dims = ()
     """The dimensions that are shared out although no constraint says so."""
     assertions: tuple[Assertion, ...] = ()

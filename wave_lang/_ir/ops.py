@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Self
+from typing import Self
 
 from torch import fx
 
@@ -75,6 +75,7 @@ def require_integers(what: str, types: Sequence[TileType]) -> None:
             )
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Op:
     """Also serves as the defaults: no result, no effects, no regions, no index expressions."""
 
@@ -95,14 +96,12 @@ class Op:
     def substitute(self, values: Mapping[str, Expr | int]) -> Self:
         """The operation with these values in its own index expressions."""
 
-        def changed(x: Any) -> Any:
+        def changed(x: object) -> object:
             if isinstance(x, tuple):
                 return tuple(map(changed, x))
             return x.substitute(values) if isinstance(x, Expr) else x
 
-        op: Any = self
-        new: Self = replace(op, **{f.name: changed(getattr(op, f.name)) for f in fields(op)})
-        return new
+        return replace(self, **{f.name: changed(getattr(self, f.name)) for f in fields(self)})
 
     @property
     def variables(self) -> frozenset[str]:
@@ -128,7 +127,7 @@ class Op:
 
     @property
     def folded_dim(self) -> str | None:
-        """The dimension whose tile this folds away, which makes that tile's size matter."""
+        """The dimension that this reduces, drops or picks from, so that its tile size matters."""
         return None
 
     @property
@@ -413,7 +412,7 @@ class Check(Access):
 
 @dataclass(frozen=True)
 class Fold(Op):
-    """Combines the coordinates of `dim` that are in the tile and below `limit`."""
+    """A reduction, scan or matmul over the coordinates of `dim` in the tile and below `limit`."""
 
     dim: str
     limit: Expr
@@ -460,7 +459,7 @@ class Mma(Fold):
 
     dims: Dims
     instruction: str | None = None
-    """The matrix instruction that the author wished for."""
+    """A hint: the matrix instruction that the author named."""
 
     def result(self, operands: Sequence[TileType]) -> TileType:
         lhs, rhs, acc = operands

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import MISSING, fields
-from typing import Any
 
 from torch import fx
 
@@ -71,7 +70,7 @@ def _dimension(dim: Dimension) -> str:
     return text
 
 
-def _attributes(op: Any) -> Iterator[str]:
+def _attributes(op: ops.Op) -> Iterator[str]:
     if isinstance(op, ops.Access):
         yield f"{op.memory}{list(op.index)}"
         yield "if(" + ", ".join(f"@{dim} < {limit}" for dim, limit in op.bounds) + ")"

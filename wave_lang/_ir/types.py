@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 from wave_lang._ir import index
 from wave_lang._ir.dtypes import DataType
@@ -118,10 +117,10 @@ class Log:
 
     parameter: str
     label: str
-    symbolic_shape: tuple[Any, ...]
-    iteration_dimensions: tuple[Any, ...]
-    printer: Callable[..., Any] | None
-    handler: Callable[..., Any] | None
+    symbolic_shape: tuple[object, ...]
+    iteration_dimensions: tuple[object, ...]
+    printer: Callable[..., object] | None
+    handler: Callable[..., object] | None
 
 
 CHECKS = "$checks"

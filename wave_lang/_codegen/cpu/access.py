@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 
 from torch.fx import Node
 
-from wave_lang._codegen.cpu.addressing import LANE, Target
-from wave_lang._codegen.cpu.fusion import holder
+from wave_lang._codegen.cpu.addressing import LANE, Addresses
+from wave_lang._codegen.cpu.fusion import storage_of
 from wave_lang._codegen.cpu.layout import panel_address, strided_address
 from wave_lang._codegen.cpu.program import Program
 from wave_lang._codegen.mlir.code import Code, Value
@@ -69,13 +69,13 @@ def _within_vector(expr: Expr, lanes: int) -> Expr:
     return index.wrap(expr.fold(lambda x: index.var(x.name, x.signed), call))
 
 
-def tensor_target(
+def in_tensor(
     program: Program,
     op: ops.Access,
     point: Point,
     dynamic: Sequence[Value],
     limits: Mapping[str, Expr | None],
-) -> Target:
+) -> Addresses:
     """`limits` says where the loops around the point stop; those bounds need no mask."""
     buffer = program.kernel.memories[op.memory]
     coordinates, local = index_variables(program, point, op.dims, dynamic)
@@ -103,34 +103,34 @@ def tensor_target(
     memory = program.bindings[op.memory]
     if isinstance(buffer.layout, Panels) and at[buffer.layout.axis].slope(LANE) != index.ONE:
         address = panel_address(buffer.shape, at, buffer.layout)
-        return Target(program.code, memory, address, lanes, local, positive, point.active)
+        return Addresses(program.code, memory, address, lanes, local, positive, point.active)
     if isinstance(buffer.layout, Panels):
         first = [position.substitute({LANE: 0}) for position in at]
         address = panel_address(buffer.shape, first, buffer.layout, index.var(LANE))
-        return Target(program.code, memory, address, lanes, local, positive)
+        return Addresses(program.code, memory, address, lanes, local, positive)
     address = _within_vector(strided_address(buffer, op.index).substitute(coordinates), lanes)
     active = point.active if point.lane in op.dims else None
     total = index.product(buffer.shape) if buffer.layout == Dense() else None
-    return Target(program.code, memory, address, lanes, local, positive, active, total)
+    return Addresses(program.code, memory, address, lanes, local, positive, active, total)
 
 
-def scratch_target(program: Program, node: Node, point: Point) -> Target:
+def in_scratch(program: Program, node: Node, point: Point) -> Addresses:
     """Rows are padded to whole vectors, so a vector along one needs no mask."""
-    place, lanes = program.places[holder(node)], program.machine.lanes
+    place, lanes = program.kernel.places[storage_of(node)], program.machine.lanes
     along_rows = point.lane is not None and point.lane == place.lane
     if along_rows:
         address = place.address(point.at) + index.var(LANE)
     else:
         address = place.address(point.positions())
     local = {LANE: program.code.lane_numbers("index", lanes)}
-    target = Target(program.code, program.arenas[place.dtype], address, lanes, local)
+    addresses = Addresses(program.code, program.arenas[place.dtype], address, lanes, local)
     if point.active is not None and point.lane in place.dims and not along_rows:
-        target.active = point.active
-    return target
+        addresses.active = point.active
+    return addresses
 
 
 def load_tile(program: Program, node: Node, point: Point, floor: int | None) -> Value:
-    x = scratch_target(program, node, point).load(floor)
+    x = in_scratch(program, node, point).load(floor)
     return program.code.compare("slt", x, 0) if type_of(node).dtype == dtypes.i1 else x
 
 
@@ -139,11 +139,11 @@ def take(program: Program, node: Node, op: ops.Take, point: Point) -> Value:
     (source,) = operands_of(node)
     coordinates, local = index_variables(program, point, ops.coordinates_in(op.at), ())
     position = op.at.substitute(coordinates) - program.origins[op.dim]
-    place = program.places[holder(source)]
+    place = program.kernel.places[storage_of(source)]
     address = place.address({**point.positions(), op.dim: position})
     positive = [position + 1, program.count(op.dim, None) - position]
     arena = program.arenas[place.dtype]
-    x = Target(
+    x = Addresses(
         program.code, arena, address, program.machine.lanes, local, positive, point.active
     ).load()
     return program.code.compare("slt", x, 0) if type_of(node).dtype == dtypes.i1 else x
@@ -152,9 +152,9 @@ def take(program: Program, node: Node, op: ops.Take, point: Point) -> Value:
 def store_tile(
     program: Program, node: Node, point: Point, x: Value, positive: Sequence[Expr] = ()
 ) -> None:
-    target = scratch_target(program, node, point)
-    target.positive += positive
-    target.store(program.code.convert("extsi", x, target.memory.element))
+    addresses = in_scratch(program, node, point)
+    addresses.positive += positive
+    addresses.store(program.code.convert("extsi", x, addresses.memory.element))
 
 
 def update_tile(

@@ -31,8 +31,8 @@ class _Window:
 
 
 @dataclass
-class Target:
-    """Addresses in one memory, and the conditions under which each is touched."""
+class Addresses:
+    """One vector's addresses in one memory, and the conditions under which each is touched."""
 
     code: Code
     memory: MemRef
@@ -105,15 +105,20 @@ class Target:
             offsets = tuple(step.offset for step in steps)
             is_compact = list(offsets) == sorted(offsets) and offsets[-1] <= 2 * last
             return [_Window(start, offsets)] if is_compact else []
-        runs = runs_along(address, LANE)
+        return self._windows_of_runs()
+
+    def _windows_of_runs(self) -> list[_Window]:
+        """One for each run that a vector may meet, such as the rows of an im2col patch."""
+        runs, last = runs_along(self.address, LANE), self.lanes - 1
         if runs is None or runs.slope > 2 or last > (_MOST_WINDOWS - 1) * runs.length:
             return []
         offsets = tuple(runs.slope * lane for lane in range(self.lanes))
+        phase = self._at(runs.position, 0) % runs.length
         windows = []
-        for run in range(-(-last // runs.length) + 1):
-            lane = min(run * runs.length, last)
-            first = run * runs.length - self._at(runs.position, 0) % runs.length
-            windows.append(_Window(self._at(address, lane) - offsets[lane], offsets, first))
+        for begin in range(0, last + runs.length, runs.length):
+            lane = min(begin, last)
+            start = self._at(self.address, lane) - offsets[lane]
+            windows.append(_Window(start, offsets, begin - phase))
         return windows
 
     def _load_window(self, window: _Window, floor: int | None) -> Value:
@@ -146,73 +151,81 @@ class Target:
         return self.code.splat(self.code.index(self.address, self.local), self.lanes)
 
     def load(self, floor: int | None = None) -> Value:
-        code, memory, windows = self.code, self.memory, self._windows()
+        """Plain loads where all lanes may be loaded, and elsewhere a masked load or a gather."""
+        code, windows = self.code, self._windows()
         true = code.constant(1, "i1", self.lanes)
-        exprs = list(self._doubts)
-        if self.active is not None:
-            last = self.lanes - 1
-            size = self.size if windows else None
-            exprs.append(
-                self.active - last if size is None else size - self._at(self.address, last)
-            )
-        if windows and not exprs:
+        if windows and not self._doubts and self.active is None:
             return self._load_windows(windows, floor)
-        is_uniform = self._is_uniform()
-        is_scalar = is_uniform and self._slope(self.address) == 0
+        is_uniform, slope = self._is_uniform(), self._slope(self.address)
+        lanes = 0 if is_uniform and slope == 0 else self.lanes
 
-        def whole() -> Value:
+        def unmasked() -> Value:
             if not windows:
-                return code.masked_load(memory, self._addresses(), true)
-            return code.splat(self._load_windows(windows), 0 if is_scalar else self.lanes)
+                return code.masked_load(self.memory, self._addresses(), true)
+            return code.splat(self._load_windows(windows), lanes)
 
-        def partly() -> Value:
+        def masked() -> Value:
             if is_uniform:
-                return code.constant(0, memory.element, 0 if is_scalar else self.lanes)
-            return code.masked_load(
-                memory, self._addresses(), code.splat(self._mask() or true, self.lanes)
-            )
+                return code.constant(0, self.memory.element, lanes)
+            at = self._addresses()
+            return code.masked_load(self.memory, at, code.splat(self._mask() or true, self.lanes))
 
         # Most CPUs can mask consecutive elements of 32 or 64 bits, and nothing else cheaply.
-        can_mask = self._slope(self.address) == 1 and memory.element[1:] in ("32", "64")
-        if can_mask and self.active is not None:
-            return partly()
-        is_whole = self._everywhere(exprs)
-        return (
-            code.branch(is_whole, lambda: [whole()], lambda: [partly()])[0] if is_whole else whole()
-        )
+        if self.active is not None and slope == 1 and self.memory.element[1:] in ("32", "64"):
+            return masked()
+        if is_safe := self._everywhere([*self._doubts, *self._room_past_edge(windows)]):
+            return code.branch(is_safe, lambda: [unmasked()], lambda: [masked()])[0]
+        return unmasked()
+
+    def _room_past_edge(self, windows: Sequence[_Window]) -> list[Expr]:
+        """What must be above 0 for the lanes past `active` to be loaded too."""
+        if self.active is None:
+            return []
+        if windows and self.size is not None:
+            return [self.size - self._at(self.address, self.lanes - 1)]
+        return [self.active - (self.lanes - 1)]
 
     def store(self, x: Value) -> None:
-        code, memory, slope = self.code, self.memory, self._slope(self.address)
-        first, exprs = self._at(self.address, 0), list(self._doubts)
+        """A plain store where all lanes are consecutive and wanted, and elsewhere a masked one."""
+        code, slope = self.code, self._slope(self.address)
+        first = self._at(self.address, 0)
         if slope == 0 and not x.lanes and (mask := self._mask()) and mask.lanes:
             # Every lane would store one value at one place, as a check does.
             at = code.index(first, self.local)
-            code.branch(code.any_lane(mask), lambda: code.store(memory, at, x))
+            code.branch(code.any_lane(mask), lambda: code.store(self.memory, at, x))
             return
         if slope == 0 and self._is_uniform():
             x = code.first_lane(x) if x.lanes else x
         else:
             x = code.splat(x, self.lanes)
 
-        def whole() -> None:
-            code.store(memory, code.index(first, self.local), x)
+        def unmasked() -> None:
+            code.store(self.memory, code.index(first, self.local), x)
 
-        def partly() -> None:
+        def masked() -> None:
             mask = code.splat(self._mask() or code.constant(1, "i1"), self.lanes)
-            code.masked_store(memory, self._addresses(), mask, x)
+            code.masked_store(self.memory, self._addresses(), mask, x)
 
-        if x.lanes and slope != 1:
+        if (conditions := self._for_plain_store(x)) is None:
+            masked()
+        elif is_plain := self._everywhere(conditions):
+            code.branch(is_plain, unmasked, masked if x.lanes else lambda: None)
+        else:
+            unmasked()
+
+    def _for_plain_store(self, x: Value) -> list[Expr] | None:
+        """What must be above 0 for one unmasked store to do, or None if it never will."""
+        exprs, last = list(self._doubts), self.lanes - 1
+        if x.lanes and self._slope(self.address) != 1:
             runs = None if self._has_vectors(self.address) else runs_along(self.address, LANE)
             if runs is None or runs.slope != 1:
-                return partly()
-            exprs.append(self.lanes + first - self._at(self.address, self.lanes - 1))
+                return None
+            exprs.append(self.lanes + self._at(self.address, 0) - self._at(self.address, last))
         if self.active is not None:
             if self.active.interval()[1] < self.lanes:
-                return partly()
-            exprs.append(self.active - self.lanes + 1)
-        if (is_whole := self._everywhere([e for e in exprs if e.interval()[0] <= 0])) is None:
-            return whole()
-        code.branch(is_whole, whole, partly if x.lanes else lambda: None)
+                return None
+            exprs.append(self.active - last)
+        return [expr for expr in exprs if expr.interval()[0] <= 0]
 
     def update(self, x: Value, change: Callable[[MemRef, Value, Value], Value]) -> Value:
         """`change(memory, address, element)` for each lane in turn. Returns what it returns."""
@@ -223,9 +236,8 @@ class Target:
             if touched is None:
                 return change(self.memory, at, element)
             zero = code.constant(0, x.element)
-            return code.branch(touched, lambda: [change(self.memory, at, element)], lambda: [zero])[
-                0
-            ]
+            (old,) = code.branch(touched, lambda: [one(at, element, None)], lambda: [zero])
+            return old
 
         if not x.lanes:
             return one(addresses, x, mask)

@@ -1,4 +1,4 @@
-"""Instructions that add several narrow products, from one 32-bit word of each factor, to a lane.
+"""Instructions that add several narrow products, from one 32-bit word of each operand, to a lane.
 
 They are written as assembly, so a kernel needs their CPU feature only if it has one of them.
 """
@@ -21,13 +21,13 @@ class Dot:
     mnemonic: str
     feature: str
     """As Linux names it."""
-    factor: DataType
-    total: DataType
+    operand: DataType
+    accumulator: DataType
 
     @property
     def is_biased(self) -> bool:
-        """Whether it takes its first factor as unsigned."""
-        return self.factor == dtypes.i8
+        """Whether it takes its first operand as unsigned."""
+        return self.operand == dtypes.i8
 
 
 def dots_of(cpu: str, features: frozenset[str]) -> tuple[Dot, ...]:
@@ -43,16 +43,16 @@ def dots_of(cpu: str, features: frozenset[str]) -> tuple[Dot, ...]:
     return tuple(dot for dot in known.get(cpu, ()) if dot.feature in usable)
 
 
-def accumulate(code: Code, dot: Dot, total: Value, first: Value, second: Value) -> Value:
-    operands = [total, code.splat(first, total.lanes), code.splat(second, total.lanes)]
+def accumulate(code: Code, dot: Dot, acc: Value, first: Value, second: Value) -> Value:
+    operands = [acc, code.splat(first, acc.lanes), code.splat(second, acc.lanes)]
     code.requirements.use(dot.feature)
-    kind = "v" if total.lanes == 16 else "x"
+    kind = "v" if acc.lanes == 16 else "x"
     text = (
         f'llvm.inline_asm "{dot.mnemonic} $3, $2, $0 # needs {dot.feature}", '
         f'"={kind},0,{kind},{kind}" {listed(operands)} '
-        f": ({', '.join(x.type for x in operands)}) -> {total.type}"
+        f": ({', '.join(x.type for x in operands)}) -> {acc.type}"
     )
-    return code.pure(text, total.element, total.lanes, *operands)
+    return code.pure(text, acc.element, acc.lanes, *operands)
 
 
 def features_in(mlir: str) -> list[str]:

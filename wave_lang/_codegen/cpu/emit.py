@@ -1,4 +1,4 @@
-"""From a scheduled kernel to an executable for the CPU."""
+"""From a fused and planned kernel to an executable for the CPU."""
 
 from __future__ import annotations
 
@@ -8,37 +8,45 @@ from collections.abc import Sequence
 from torch.fx import Node
 
 from wave_lang._codegen.cpu.access import Point
-from wave_lang._codegen.cpu.fusion import Loop, Stage, Step, schedule, stages_in
+from wave_lang._codegen.cpu.fusion import Loop, Stage, Step, stages_in
 from wave_lang._codegen.cpu.loop_nests import Nest, TransposingNest
 from wave_lang._codegen.cpu.machine import Machine
-from wave_lang._codegen.cpu.microkernel import MultiplyingNest
+from wave_lang._codegen.cpu.microkernel import MatmulNest
 from wave_lang._codegen.cpu.pack import WORKERS
 from wave_lang._codegen.cpu.program import Program
-from wave_lang._codegen.cpu.reductions import ReducingNest, ScanningNest
-from wave_lang._codegen.cpu.scratch import Scratch
+from wave_lang._codegen.cpu.reductions import HorizontalReduction, ScanNest, VerticalReduction
+from wave_lang._codegen.cpu.scratch import PlannedKernel
 from wave_lang._codegen.cpu.values import Values
 from wave_lang._codegen.cpu.word_packing import WordNest
 from wave_lang._codegen.mlir import arithmetic, executable
 from wave_lang._codegen.mlir.code import Code, MemRef
 from wave_lang._codegen.mlir.executable import Executable
 from wave_lang._ir import index, ops
-from wave_lang._ir.graph import carried_of, domain_of, location_of, op_of, operands_of, walk
+from wave_lang._ir.graph import (
+    carried_of,
+    domain_of,
+    lets_in,
+    location_of,
+    op_as,
+    op_of,
+    operands_of,
+    walk,
+)
 from wave_lang._ir.index import Expr
 from wave_lang._ir.kernel import Kernel
-from wave_lang._ir.printer import value_names
-from wave_lang._ir.types import Buffer, show
+from wave_lang._ir.types import Buffer
 from wave_lang.errors import ConstraintError
 
 MOST_SCRATCH_BYTES = 128 << 20
 
 
 def emit(kernel: Kernel, machine: Machine, name: str, with_locations: bool = False) -> Executable:
-    plan = schedule(kernel)
-    scratch = Scratch(plan, machine)
-    if scratch.bytes > MOST_SCRATCH_BYTES:
+    """Needs the kernel as `cpu_passes` leaves it."""
+    assert isinstance(kernel, PlannedKernel)
+    if kernel.scratch_bytes > MOST_SCRATCH_BYTES:
         widest = max(kernel.dimensions.values(), key=lambda dim: dim.tile)
         raise ConstraintError(
-            f"the tiles of {kernel.name} need {scratch.bytes >> 20} MiB for each thread, "
+            f"the tiles of {kernel.name} need {kernel.scratch_bytes >> 20} MiB for each thread, "
             f"and the limit is {MOST_SCRATCH_BYTES >> 20} MiB",
             f"make the tile of {widest.name} smaller than {widest.tile}, with a loop if need be",
             kernel.location,
@@ -53,20 +61,27 @@ def emit(kernel: Kernel, machine: Machine, name: str, with_locations: bool = Fal
     executable.split_workgroup_id(code, kernel, code.index(claim // machine.ids_per_claim))
     memories = {name: executable.bind(code, kernel, layout, name) for name in kernel.buffers}
     memories |= {b.name: _allocate(code, b) for b in kernel.allocations}
-    program = Program(code, plan, scratch, machine, memories, scalars)
+    program = Program(code, kernel, machine, memories, scalars)
     if machine.ids_per_claim == 1:
-        _emit_steps(program, plan.steps)
+        _emit_steps(program, kernel.steps)
     else:
         is_first = code.holds(index.equal(claim % machine.ids_per_claim, 0))
-        code.branch(is_first, lambda: _emit_steps(program, plan.steps))
+        code.branch(is_first, lambda: _emit_steps(program, kernel.steps))
     symbol, workgroups = executable.symbol_for(name), executable.workgroups_of(kernel)
     text = executable.source(symbol, layout, code.lines, executable.translation())
     cycles = _cycles(kernel, workgroups)
     workgroups *= machine.ids_per_claim
-    described = (_describe(kernel, x) for x in stages_in(plan.steps) if x.nodes or x.updates)
-    stages = "".join(f"{line}\n" for line in described)
+    stages = "".join(f"{kernel.describe(x)}\n" for x in stages_in(kernel.steps) if x.has_work)
     return Executable(
-        symbol, text, kernel, words, workgroups, cycles, scratch.bytes, code.requirements, stages
+        symbol,
+        text,
+        kernel,
+        words,
+        workgroups,
+        cycles,
+        kernel.scratch_bytes,
+        code.requirements,
+        stages,
     )
 
 
@@ -83,37 +98,37 @@ def _emit_steps(program: Program, steps: Sequence[Step]) -> None:
         if isinstance(step, Loop):
             with program.code.at(location_of(step.node)):
                 _emit_loop(program, step)
-            continue
-        if step.let:
+        elif step.let:
             _emit_let(program, step.let)
-            continue
-        kind: type[Nest] = Nest
-        if step.mma:
-            kind = MultiplyingNest
-        elif isinstance(step.alone, ops.Scan):
-            kind = ScanningNest
-        elif isinstance(step.alone, ops.PackWords):
-            kind = WordNest
-        elif step.fold:
-            kind = ReducingNest
-        elif step.across:
-            kind = TransposingNest
-        if not step.nodes and not step.updates:
-            continue
-        code, first = program.code, (step.nodes or step.updates[0])[0]
-        with code.section(_describe(program.kernel, step)), code.at(location_of(first)):
-            if is_volatile := isinstance(step.alone, ops.Access):
-                code.fence()
-            kind(program, step).emit()
-            if is_volatile:
-                code.fence()
+        elif step.has_work:
+            _emit_stage(program, step)
+
+
+def _nest_for(stage: Stage) -> type[Nest]:
+    if stage.mma:
+        return MatmulNest
+    if isinstance(stage.alone, ops.Scan):
+        return ScanNest
+    if isinstance(stage.alone, ops.PackWords):
+        return WordNest
+    if stage.reduction:
+        return HorizontalReduction if stage.reduction.dim == stage.lane else VerticalReduction
+    return TransposingNest if stage.across else Nest
+
+
+def _emit_stage(program: Program, stage: Stage) -> None:
+    code, first = program.code, (stage.nodes or stage.updates[0])[0]
+    with code.section(program.kernel.describe(stage)), code.at(location_of(first)):
+        if is_volatile := isinstance(stage.alone, ops.Access):
+            code.fence()
+        _nest_for(stage)(program, stage).emit()
+        if is_volatile:
+            code.fence()
 
 
 def _emit_let(program: Program, let: Node) -> None:
-    op = op_of(let)
-    assert isinstance(op, ops.Let)
     value = Values(program, {}, None).get(operands_of(let)[0], Point())
-    program.code.variables[op.variable] = program.code.to_index(value)
+    program.code.variables[op_as(ops.Let, let).variable] = program.code.to_index(value)
 
 
 def _emit_loop(program: Program, loop: Loop) -> None:
@@ -137,14 +152,6 @@ def _emit_loop(program: Program, loop: Loop) -> None:
     program.code.loop(op.count, body)
 
 
-def _describe(kernel: Kernel, stage: Stage) -> str:
-    names = value_names(kernel)
-    work = [f"{op_of(n).name} {names.get(n) or ''.join(op_of(n).writes)}" for n in stage.nodes]
-    work += (f"update {names[slot]}" for slot, _ in stage.updates)
-    across = f" across {stage.across}" if stage.across else ""
-    return f"stage {show(stage.dims)} lane {stage.lane}{across}: {', '.join(work)}"
-
-
 def _cycles(kernel: Kernel, workgroups: Expr) -> Expr:
     """Where data sets the sizes, a dimension is taken to be one tile in each workgroup."""
     eighths = in_tiles = index.ZERO
@@ -153,7 +160,6 @@ def _cycles(kernel: Kernel, workgroups: Expr) -> Expr:
         if not op_of(node).is_structural:
             eighths += index.product(e for e in extents if e.variables.issubset(kernel.dynamic))
             in_tiles += math.prod(kernel.dimensions[dim].tile for dim in domain_of(node))
-    has_lets = any(isinstance(op_of(node), ops.Let) for node in walk(kernel.body))
-    if has_lets and workgroups.variables.issubset(kernel.dynamic):
+    if lets_in(kernel.body) and workgroups.variables.issubset(kernel.dynamic):
         eighths = index.maximum(eighths, in_tiles * workgroups)
     return eighths // 8

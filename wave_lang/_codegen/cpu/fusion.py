@@ -1,20 +1,21 @@
 """Fusion: groups a graph's nodes into stages, each of which becomes one loop nest.
 
-Most nodes are computed where they are used. The rest are anchors: an anchor is computed in exactly
-one stage, and is kept in scratch memory only if another stage uses it.
+Most nodes are rematerialised where they are used. The rest are anchors: an anchor is computed in
+exactly one stage, and is kept in scratch memory only if another stage uses it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 
 from torch import fx
 from torch.fx import Node
 
 from wave_lang._codegen.cpu.lanes import first_of, lane_of
 from wave_lang._codegen.cpu.layout import Pattern, consecutive_dim, pattern
-from wave_lang._codegen.passes.demanded_elements import Limit, Needs, widest
+from wave_lang._codegen.passes.demanded_elements import DemandedElements, Limit, widest
 from wave_lang._ir import functions, index, ops
 from wave_lang._ir.graph import (
     axes_of,
@@ -29,7 +30,8 @@ from wave_lang._ir.graph import (
     yielded_of,
 )
 from wave_lang._ir.kernel import Kernel
-from wave_lang._ir.types import Dims
+from wave_lang._ir.printer import value_names
+from wave_lang._ir.types import Dims, show
 
 _LONGEST_CHAIN = 40  # of nodes computed at their use, which bounds the emitter's recursion
 
@@ -49,10 +51,10 @@ class Stage:
     lane: str | None
     across: str | None = None
     """A dimension that some tiles have innermost. These are transposed in square blocks."""
-    fold: ops.Reduce | None = None
+    reduction: ops.Reduce | None = None
     """The first reduction among `nodes`. The others run along the same dimension."""
     mma: Node | None = None
-    """If there is one, the `nodes` are computed from its accumulators."""
+    """If there is one, the `nodes` are its epilogue, computed from the accumulators."""
     contraction: Contraction | None = None
     alone: ops.Op | None = None
     """If its one node shares no stage: a scan, a take, packing into words or a volatile access."""
@@ -63,6 +65,10 @@ class Stage:
     """Carried values to overwrite, each with its new value."""
     uses: set[Node] = field(default_factory=set)
     """The anchors and carried values that it loads from scratch memory."""
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.nodes or self.updates)
 
     @property
     def roots(self) -> list[Node]:
@@ -84,19 +90,40 @@ class Loop:
 Step = Stage | Loop
 
 
-@dataclass
-class Schedule:
-    kernel: Kernel
+@dataclass(frozen=True, kw_only=True)
+class FusedKernel(Kernel):
     anchors: set[Node]
-    needs: Needs
-    steps: list[Step] = field(default_factory=list)
+    demanded: DemandedElements
+    steps: list[Step]
+
+    @cached_property
+    def names(self) -> dict[Node, str]:
+        return value_names(self)
+
+    def describe(self, stage: Stage) -> str:
+        names = self.names
+        work = [f"{op_of(n).name} {names.get(n) or ''.join(op_of(n).writes)}" for n in stage.nodes]
+        work += (f"update {names[slot]}" for slot, _ in stage.updates)
+        across = f" across {stage.across}" if stage.across else ""
+        return f"stage {show(stage.dims)} lane {stage.lane}{across}: {', '.join(work)}"
+
+    def remarks(self) -> Iterator[str]:
+        return self._outline(self.steps, "")
+
+    def _outline(self, steps: Iterable[Step], indent: str) -> Iterator[str]:
+        for step in steps:
+            if isinstance(step, Loop):
+                yield f"{indent}stages of {self.names[step.node]}:"
+                yield from self._outline(step.steps, indent + "  ")
+            elif step.has_work:
+                yield indent + self.describe(step)
 
     def limit(self, stage: Stage, dim: str) -> Limit:
         """Where the stage's loop over the dimension may stop."""
-        if stage.fold and stage.fold.dim == dim:
-            return stage.fold.limit
+        if stage.reduction and stage.reduction.dim == dim:
+            return stage.reduction.limit
         nodes = (*stage.nodes, *(slot for slot, _ in stage.updates))
-        return widest(self.needs.of(node, dim) for node in nodes)
+        return widest(self.demanded.of(node, dim) for node in nodes)
 
     def sources(self, roots: Iterable[Node]) -> list[Node]:
         """The anchors and the reads at which computing these nodes begins."""
@@ -112,13 +139,13 @@ class Schedule:
     def across(self, source: Node, lane: str | None, stored: bool) -> str | None:
         """The dimension to transpose with, if the access or stored tile needs that."""
         if stored:
-            innermost = stored_lane(self.kernel, source)
+            innermost = stored_lane(self, source)
             return innermost if lane in type_of(source).dims and innermost != lane else None
         if not isinstance(op_of(source), ops.Access):
             return None
-        transposed = pattern(self.kernel, source, lane) == Pattern.TRANSPOSED
-        innermost = consecutive_dim(self.kernel, source) if transposed else None
-        return innermost if innermost in self.kernel.lanes else None
+        transposed = pattern(self, source, lane) == Pattern.TRANSPOSED
+        innermost = consecutive_dim(self, source) if transposed else None
+        return innermost if innermost in self.lanes else None
 
 
 def stages_in(steps: Iterable[Step]) -> Iterator[Stage]:
@@ -126,7 +153,7 @@ def stages_in(steps: Iterable[Step]) -> Iterator[Stage]:
         yield from stages_in(step.steps) if isinstance(step, Loop) else [step]
 
 
-def holder(node: Node) -> Node:
+def storage_of(node: Node) -> Node:
     """The node whose scratch memory holds this one's value."""
     op = op_of(node)
     return carried_of(operands_of(node)[0])[op.position] if isinstance(op, ops.Result) else node
@@ -138,11 +165,16 @@ def stored_lane(kernel: Kernel, node: Node) -> str | None:
     return first_of(kernel.lanes, type_of(node).dims)
 
 
-def schedule(kernel: Kernel) -> Schedule:
-    plan = Schedule(kernel, set(), Needs(kernel))
-    _find_anchors(plan)
-    plan.steps = _Region(plan).fill(kernel.body)
-    return plan
+def fuse(kernel: Kernel) -> FusedKernel:
+    """Needs final tiles and lanes. Gives the same graph with its anchors placed in stages."""
+    fused = FusedKernel(
+        **{f.name: getattr(kernel, f.name) for f in fields(Kernel)},
+        anchors=_find_anchors(kernel),
+        demanded=DemandedElements(kernel),
+        steps=[],
+    )
+    fused.steps.extend(_Region(fused).fill(kernel.body))
+    return fused
 
 
 def _looped(kernel: Kernel, dims: Dims) -> Dims:
@@ -163,68 +195,78 @@ def _swept(sink: Node, node: Node) -> Dims:
     )
 
 
-def _find_anchors(plan: Schedule) -> None:
-    kernel = plan.kernel
+def _find_anchors(kernel: Kernel) -> set[Node]:
     loops_around = dict(walk_nested(kernel.body))
     iterated = set(axes_of(list(loops_around)))
-
-    free: set[Node] = set()  # no dearer to compute again than to load
+    anchors = {node for node in loops_around if _is_pinned(kernel, op_of(node))}
+    free = set(anchors)  # no dearer to compute again than to load
     for node in loops_around:
-        op, operands = op_of(node), operands_of(node)
-        fixed = op.writes or op.reads & kernel.changed
-        if fixed or op.is_structural or isinstance(op, ops.Fold | ops.Pack | ops.Take):
-            plan.anchors.add(node)
-            free.add(node)
-        elif (
-            isinstance(op, ops.Constant | ops.Argument)
-            or (isinstance(op, ops.Cast | ops.Squeeze) and operands[0] in free)
-            or (isinstance(op, ops.Index) and op.expr.atom and not operands)
-            or (isinstance(op, ops.Read) and op.is_permutation)
-        ):
+        if _is_trivial(node, free):
             free.add(node)
 
-    sinks: dict[Node, set[Node]] = {}
+    sinks: dict[Node, set[Node]] = {}  # the anchors in whose stages a node would be computed
     height: dict[Node, int] = {}
     for node in reversed(loops_around):
-        if node in plan.anchors:
+        if node in anchors:
             continue
-        op, dims = op_of(node), set(_looped(kernel, domain_of(node)))
-        inlined = [user for user in node.users if user not in plan.anchors]
+        inlined = [user for user in node.users if user not in anchors]
         sinks[node] = set(node.users).difference(inlined).union(*(sinks[u] for u in inlined))
         height[node] = 1 + max((height[user] for user in inlined), default=0)
-        depth = len(loops_around[node])
-        in_deeper_loop = any(len(loops_around[sink]) > depth for sink in sinks[node])
-        computed = [sink for sink in sinks[node] if not op_of(sink).is_structural]
-        if isinstance(op, ops.Read):
-            awkward = [
-                s for s in computed if pattern(kernel, node, lane_of(kernel, s)) != Pattern.DIRECT
-            ]
-            repeated = len(sinks[node]) > 1 or in_deeper_loop
-            if any(repeated or op_of(s).folded_dim for s in awkward):
-                plan.anchors.add(node)
-        if node not in free:
-            # Not a product: fused into a sum it would round differently from its other uses.
-            cheap = getattr(op, "function", None) in (functions.ADD, functions.SUB)
-            shared = len(sinks[node]) > 1 and not (cheap and free.issuperset(operands_of(node)))
-            spread = any(set(_looped(kernel, _swept(sink, node))) > dims for sink in computed)
-            if shared or spread or in_deeper_loop:
-                plan.anchors.add(node)
-        is_yielded = any(isinstance(op_of(user), ops.Yield) for user in node.users)
-        is_taken = any(isinstance(op_of(user), ops.Take) for user in node.users)
+        sinks_into_loop = any(len(loops_around[x]) > len(loops_around[node]) for x in sinks[node])
+        is_moved_by_loop = not iterated.isdisjoint(_looped(kernel, domain_of(node)))
         if (
-            is_yielded
-            or is_taken
+            _is_gathered_often(kernel, node, sinks[node], sinks_into_loop)
+            or (node not in free and _would_repeat(kernel, node, sinks[node], free))
+            or (sinks_into_loop and (node not in free or is_moved_by_loop))
+            or any(isinstance(op_of(user), ops.Yield | ops.Take) for user in node.users)
             or height[node] > _LONGEST_CHAIN
-            or (in_deeper_loop and dims & iterated)
         ):
-            plan.anchors.add(node)
+            anchors.add(node)
+    return anchors
+
+
+def _is_pinned(kernel: Kernel, op: ops.Op) -> bool:
+    """Whether it must happen once and in order, or has a loop nest of its own."""
+    has_effects = bool(op.writes or op.reads & kernel.changed)
+    return has_effects or op.is_structural or isinstance(op, ops.Fold | ops.Pack | ops.Take)
+
+
+def _is_trivial(node: Node, free: set[Node]) -> bool:
+    op, operands = op_of(node), operands_of(node)
+    return (
+        isinstance(op, ops.Constant | ops.Argument)
+        or (isinstance(op, ops.Cast | ops.Squeeze) and operands[0] in free)
+        or (isinstance(op, ops.Index) and op.expr.atom is not None and not operands)
+        or (isinstance(op, ops.Read) and op.is_permutation)
+    )
+
+
+def _is_gathered_often(kernel: Kernel, node: Node, sinks: set[Node], in_loop: bool) -> bool:
+    """Whether it is a read that plain loads cannot serve, which is repeated or reduced."""
+    return isinstance(op_of(node), ops.Read) and any(
+        in_loop or len(sinks) > 1 or op_of(sink).folded_dim
+        for sink in sinks
+        if not op_of(sink).is_structural
+        and pattern(kernel, node, lane_of(kernel, sink)) != Pattern.DIRECT
+    )
+
+
+def _would_repeat(kernel: Kernel, node: Node, sinks: set[Node], free: set[Node]) -> bool:
+    """Whether it would be computed for several sinks, or along a dimension that it lacks."""
+    # Not a product: fused into a sum it would round differently from its other uses.
+    adds = getattr(op_of(node), "function", None) in (functions.ADD, functions.SUB)
+    if len(sinks) > 1 and not (adds and free.issuperset(operands_of(node))):
+        return True
+    dims = set(_looped(kernel, domain_of(node)))
+    computed = (sink for sink in sinks if not op_of(sink).is_structural)
+    return any(set(_looped(kernel, _swept(sink, node))) > dims for sink in computed)
 
 
 class _Region:
     """Places the anchors of one region, each in the earliest stage that can take it."""
 
-    def __init__(self, plan: Schedule) -> None:
-        self.plan, self.kernel = plan, plan.kernel
+    def __init__(self, kernel: FusedKernel) -> None:
+        self.kernel = kernel
         self.steps: list[Step] = []
         self.floor = 0
         """Just after the last `Let`, whose variable later work may need, or volatile access."""
@@ -239,13 +281,13 @@ class _Region:
                 self._loop(node, op)
             elif isinstance(op, ops.Conditional):
                 self.position[node] = len(self.steps)
-                self.steps.append(Loop(node, _Region(self.plan).fill(op.body)))
+                self.steps.append(Loop(node, _Region(self.kernel).fill(op.body)))
             elif isinstance(op, ops.Let):
                 self.steps.append(replace(self._stage_for((), None, operands_of(node)), let=node))
                 self.floor = len(self.steps)
             elif isinstance(op, ops.Result):
                 self.position[node] = self.position[operands_of(node)[0]]
-            elif node in self.plan.anchors and not op.is_structural:
+            elif node in self.kernel.anchors and not op.is_structural:
                 self._place(node)
             if op.is_volatile:
                 self.floor = len(self.steps)
@@ -257,9 +299,9 @@ class _Region:
 
     def _stage_for(self, dims: Dims, lane: str | None, roots: Iterable[Node]) -> Stage:
         stage = Stage(_looped(self.kernel, dims), lane)
-        for source in self.plan.sources(roots):
-            stored = source in self.plan.anchors
-            stage.across = stage.across or self.plan.across(source, lane, stored)
+        for source in self.kernel.sources(roots):
+            stored = source in self.kernel.anchors
+            stage.across = stage.across or self.kernel.across(source, lane, stored)
             if stored:
                 stage.uses.add(source)
         return stage
@@ -267,7 +309,7 @@ class _Region:
     def _place(self, node: Node) -> None:
         op, lane = op_of(node), lane_of(self.kernel, node)
         stage = self._stage_for(result_dims(node), lane, operands_of(node))
-        stage.across = self.plan.across(node, lane, stored=False) or stage.across
+        stage.across = self.kernel.across(node, lane, stored=False) or stage.across
         stage.nodes.append(node)
         if isinstance(op, ops.Fold | ops.Take):
             stage.across = None
@@ -278,7 +320,7 @@ class _Region:
         elif isinstance(op, ops.Scan):
             stage.dims = ops.union(stage.dims, (op.dim,))
         elif isinstance(op, ops.Reduce):
-            stage.fold, stage.dims = op, ops.union(stage.dims, (op.dim,))
+            stage.reduction, stage.dims = op, ops.union(stage.dims, (op.dim,))
         conflicts = [self.last_written.get(memory, -1) for memory in op.reads | op.writes]
         conflicts += (self.last_read.get(memory, -1) for memory in op.writes)
         self.position[node] = self._merge(stage, max(conflicts, default=-1) + 1)
@@ -296,7 +338,8 @@ class _Region:
                 stage.nodes += new.nodes
                 stage.updates += new.updates
                 stage.uses |= new.uses - local
-                stage.fold, stage.across = stage.fold or new.fold, stage.across or new.across
+                stage.reduction = stage.reduction or new.reduction
+                stage.across = stage.across or new.across
                 return position
         self.steps.append(new)
         return len(self.steps) - 1
@@ -308,25 +351,27 @@ class _Region:
             return False
         if any(set(_looped(self.kernel, type_of(n).dims)) != set(new.dims) for n in local):
             return False
-        if local & self._turned_sources(new):
+        if local & self._transposed_sources(new):
             return False
         across = {stage.across, new.across} - {None}
-        folds = {(fold.dim, fold.limit) for fold in (stage.fold, new.fold) if fold}
-        for dim, limit in folds:
-            if any(self.plan.limit(x, dim) != limit for x in (stage, new)):
+        reduced = {(op.dim, op.limit) for op in (stage.reduction, new.reduction) if op}
+        for dim, limit in reduced:
+            if any(self.kernel.limit(x, dim) != limit for x in (stage, new)):
                 return False
         if stage.contraction and new.updates:
             return False
-        return len(across) + len(folds) + bool(stage.mma) <= 1
+        return len(across) + len(reduced) + bool(stage.mma) <= 1
 
-    def _turned_sources(self, stage: Stage) -> set[Node]:
+    def _transposed_sources(self, stage: Stage) -> set[Node]:
         """What a transposed access needs for addresses and masks: in columns, so from scratch."""
-        reads = [x for x in self.plan.sources(stage.roots) if x not in self.plan.anchors]
+        reads = [x for x in self.kernel.sources(stage.roots) if x not in self.kernel.anchors]
         return {
             source
             for node in (*stage.nodes, *reads)
-            if self.plan.across(node, stage.lane, stored=False)
-            for source in self.plan.sources(operands_of(node)[: -1 if op_of(node).writes else None])
+            if self.kernel.across(node, stage.lane, stored=False)
+            for source in self.kernel.sources(
+                operands_of(node)[: -1 if op_of(node).writes else None]
+            )
         }
 
     def _update(self, slot: Node, value: Node) -> Stage:
@@ -335,7 +380,7 @@ class _Region:
         return stage
 
     def _loop(self, node: Node, op: ops.Loop) -> None:
-        inner = _Region(self.plan)
+        inner = _Region(self.kernel)
         if isinstance(op, ops.While):  # the flag is loaded as a step begins
             inner.steps.append(Stage((), None, uses={carried_of(node)[0]}))
         loop = Loop(node, inner.fill(op.body))

@@ -1,7 +1,7 @@
 """Chooses the dimension that runs along the vector lanes, for the whole graph at once.
 
 The choice is an order of dimensions: each tile takes the first that it has. So a tile and the
-tiles computed from it agree, and only memory and mma operands can need transposing.
+tiles computed from it agree, and only memory and mman operands can need transposing.
 """
 
 from __future__ import annotations
@@ -47,6 +47,7 @@ def resizable_dims(kernel: Kernel) -> list[str]:
 
 
 def choose_lanes(kernel: Kernel, machine: Machine) -> Kernel:
+    """Needs merged waves. Gives `Kernel.lanes`, by moving dimensions forward while that pays."""
     model = _CostModel(kernel, machine)
     order = tuple(dim for dim, reach in model.reach.items() if reach > 1)
     while order:
@@ -80,7 +81,7 @@ class _CostModel:
             repeats = (extents[d] / self.reach[d] for d in grid.union(axes_of(loops)) - domain)
             self.elements[node] = math.prod(extents[d] for d in domain) * math.prod(repeats)
         self.feeds: dict[Node, Node] = {}
-        """The mma that a node is computed only to be a factor of."""
+        """The mma that a node is computed only to be an operand of."""
         for node in reversed(self.elements):
             op = op_of(node)
             if len(node.users) == 1 and not op.is_structural and not op.folded_dim:
@@ -103,9 +104,9 @@ class _CostModel:
         op = op_of(node)
         if op.is_structural:
             return 0.0
-        is_factor = isinstance(op, ops.Read) and node in self.feeds
-        if is_factor and self.kernel.memories[op.memory].constant:  # type: ignore[attr-defined]
-            # In the lanes, it is packed ahead of time, and one copy serves every kernel.
+        is_operand = isinstance(op, ops.Read) and node in self.feeds
+        if is_operand and any(self.kernel.memories[name].constant for name in op.reads):
+            # In the lanes, it is prepacked, and one copy serves every kernel.
             return _GATHER_PER_ELEMENT if lane is None else 0.0
         if lane is None:
             return 0.0 if node in self.feeds else 1.0
@@ -117,6 +118,6 @@ class _CostModel:
             if across is None or min(self.reach[across], self.reach[lane]) < self.width:
                 return _GATHER_PER_ELEMENT
             return per_vector * (1 + _TRANSPOSE_PER_VECTOR)
-        if is_factor:
+        if is_operand:
             return per_vector * (1 + _PACK_PER_VECTOR)
         return per_vector / 2 if isinstance(op, ops.Mma) else per_vector

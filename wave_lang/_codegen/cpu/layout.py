@@ -9,7 +9,7 @@ from enum import Enum
 from torch.fx import Node
 
 from wave_lang._ir import index, ops
-from wave_lang._ir.graph import op_of, operands_of, type_of
+from wave_lang._ir.graph import op_as, op_of, operands_of, type_of
 from wave_lang._ir.index import Expr
 from wave_lang._ir.kernel import Kernel
 from wave_lang._ir.types import Buffer, Panels
@@ -75,8 +75,7 @@ def runs_along(address: Expr, variable: str) -> Runs | None:
 
 def stride_along(kernel: Kernel, access: Node, dim: str) -> Expr | None:
     """The usual distance between neighbours along `dim`, or None if there is none."""
-    op = op_of(access)
-    assert isinstance(op, ops.Access)
+    op = op_as(ops.Access, access)
     buffer = kernel.memories[op.memory]
     if isinstance(buffer.layout, Panels) and buffer.dims[buffer.layout.axis] == dim:
         return index.ONE
@@ -92,8 +91,7 @@ def stride_along(kernel: Kernel, access: Node, dim: str) -> Expr | None:
 
 def consecutive_dim(kernel: Kernel, access: Node) -> str | None:
     """The tile's dimension that is consecutive in memory."""
-    op = op_of(access)
-    assert isinstance(op, ops.Access)
+    op = op_as(ops.Access, access)
     wide = [d for d in op.dims if kernel.dimensions[d].extent != index.ONE]
     return next((d for d in wide if stride_along(kernel, access, d) == index.ONE), None)
 
@@ -103,5 +101,5 @@ def pattern(kernel: Kernel, access: Node, lane: str | None) -> Pattern:
     widest = 2 if isinstance(op_of(access), ops.Read) else 1
     if stride is not None and stride.value in range(widest + 1):
         return Pattern.DIRECT
-    can_turn = consecutive_dim(kernel, access) and not isinstance(op_of(access), ops.Atomic)
-    return Pattern.TRANSPOSED if can_turn else Pattern.SCATTERED
+    can_transpose = consecutive_dim(kernel, access) and not isinstance(op_of(access), ops.Atomic)
+    return Pattern.TRANSPOSED if can_transpose else Pattern.SCATTERED

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from torch.fx import Node
 
@@ -19,7 +20,8 @@ from wave_lang._ir import index, ops
 from wave_lang._ir.graph import op_of, operands_of
 from wave_lang._ir.index import Expr
 
-Sweep = Callable[[list[Point], Sequence[Value]], Sequence[Value] | None]
+Carried = Sequence[Value]
+Sweep = Callable[[list[Point], Carried], Carried | None]
 
 _SHARING_ROWS = 8
 _BLOCKS_AHEAD, _WRITES_AHEAD = 256, 2048  # bytes to prefetch by
@@ -31,7 +33,9 @@ class Nest:
     def __init__(self, program: Program, stage: Stage) -> None:
         self.program, self.stage, self.code = program, stage, program.code
         self.width = program.machine.lanes
-        self.limits = {dim: program.plan.limit(stage, dim) for dim in stage.dims}
+        self.lanes = self.width if stage.lane else 0
+        """Of its values: 0 if they are scalars."""
+        self.limits = {dim: program.kernel.limit(stage, dim) for dim in stage.dims}
         self._floor = self.code.depth
 
     def emit(self) -> None:
@@ -41,9 +45,7 @@ class Nest:
                 fetch_ahead(self.program, writes, points, _WRITES_AHEAD, level=1)
             self.values().run(self.stage, points)
 
-        def row(point: Point) -> None:
-            self.sweep(point, [2], vectors)
-
+        row = partial(self.sweep, groups=[2], body=vectors)
         rows = max(set(self.stage.dims) - {self.stage.lane}, key=self._length, default=None)
         if rows is None or not self._divides_along_lane():
             return self.outer_loops([], row)
@@ -70,9 +72,7 @@ class Nest:
         """Whether each vector's addresses take divisions, which several rows had better share."""
         kernel, stage = self.program.kernel, self.stage
         roots = [x for node in stage.nodes for x in operands_of(node)]
-        sources = [
-            x for x in self.program.plan.sources(roots) if x not in self.program.plan.anchors
-        ]
+        sources = [x for x in kernel.sources(roots) if x not in kernel.anchors]
         addresses = (
             strided_address(kernel.memories[op.memory], op.index)
             for op in map(op_of, (*sources, *stage.nodes))
@@ -92,7 +92,7 @@ class Nest:
     def count(self, dim: str) -> Expr:
         return self.program.count(dim, self.limits[dim])
 
-    def outer_loops(self, inner: Sequence[str | None], body: Callable[[Point], None]) -> None:
+    def outer_loops(self, inner: Sequence[str | None], body: Callable[[Point], object]) -> None:
         """Loops over every dimension but the lane and `inner`."""
         lanes = self.program.kernel.lanes
         dims = [dim for dim in self.stage.dims if dim != self.stage.lane and dim not in inner]
@@ -100,7 +100,8 @@ class Nest:
 
         def enter(point: Point, rest: list[str]) -> None:
             if not rest:
-                return body(point)
+                body(point)
+                return
             dim = rest[-1]
             self.code.loop(self.count(dim), lambda i, _: enter(point.moved(dim, i), rest[:-1]))
 
@@ -111,9 +112,9 @@ class Nest:
         point: Point,
         groups: Sequence[int],
         body: Sweep,
-        carried: Sequence[Value] = (),
+        carried: Carried = (),
         may_end_short: bool = False,
-    ) -> Sequence[Value]:
+    ) -> Carried:
         """Covers the lane with groups of vectors, largest first, and then with single ones.
 
         Only those are masked, unless a group `may_end_short`.
@@ -125,21 +126,18 @@ class Nest:
         point, is_ragged = replace(point, lane=lane), count % width != index.ZERO
         may_end_short &= is_ragged
         left = index.ceildiv(count, width) if may_end_short else count // width
+
+        def group(first: Expr, size: int, i: Expr, carried: Carried) -> Carried | None:
+            points = [point.moved(lane, first + (i * size + j) * width) for j in range(size)]
+            if may_end_short:
+                points[-1] = replace(points[-1], active=count - points[-1].at[lane])
+            return body(points, carried)
+
         for size in groups:
-            first = done
-
-            def group(
-                i: Expr, carried: Sequence[Value], first: Expr = first, size: int = size
-            ) -> Sequence[Value] | None:
-                points = [point.moved(lane, first + (i * size + j) * width) for j in range(size)]
-                if may_end_short:
-                    points[-1] = replace(points[-1], active=count - points[-1].at[lane])
-                return body(points, carried)
-
-            carried = self.code.loop(left // size, group, carried)
+            carried = self.code.loop(left // size, partial(group, done, size), carried)
             done, left = done + left // size * size * width, left % size
 
-        def edge(i: Expr, carried: Sequence[Value]) -> Sequence[Value] | None:
+        def edge(i: Expr, carried: Carried) -> Carried | None:
             start = done + i * width
             active = count - start if is_ragged else None
             return body([replace(point.moved(lane, start), active=active)], carried)
@@ -165,34 +163,31 @@ class TransposingNest(Nest):
                 lambda i, _: self.values().run(self.stage, [point.moved(across, done + i)]),
             )
 
-        def plane(point: Point) -> None:
-            self.sweep(point, [1], strip)
-
-        self.outer_loops([across], plane)
+        self.outer_loops([across], lambda point: self.sweep(point, [1], strip))
 
     def _block(self, point: Point, across: str, start: Expr) -> None:
-        stage, plan, values = self.stage, self.program.plan, self.values()
+        stage, kernel, values = self.stage, self.program.kernel, self.values()
         assert stage.lane is not None
         rows = [point.moved(across, start + i) for i in range(self.width)]
         corner = replace(rows[0], lane=across)
         columns = [corner.moved(stage.lane, point.at[stage.lane] + i) for i in range(self.width)]
 
         def is_transposed(node: Node, stored: bool) -> bool:
-            return plan.across(node, stage.lane, stored) == across
+            return kernel.across(node, stage.lane, stored) == across
 
-        def turn(node: Node, vectors: list[Value]) -> None:
+        def transpose(node: Node, vectors: list[Value]) -> None:
             for row, value in zip(rows, access.transpose(self.code, vectors), strict=True):
                 values.set(node, row, value)
 
-        for node in plan.sources(stage.roots):
-            if node not in stage.nodes and is_transposed(node, node in plan.anchors):
+        for node in kernel.sources(stage.roots):
+            if node not in stage.nodes and is_transposed(node, node in kernel.anchors):
                 fetch_ahead(self.program, [node], columns, _BLOCKS_AHEAD, level=2)
-                turn(node, [values.get(node, column) for column in columns])
+                transpose(node, [values.get(node, column) for column in columns])
         accesses = [node for node in stage.nodes if is_transposed(node, stored=False)]
         writes = [node for node in accesses if isinstance(op_of(node), ops.Write)]
         for node in accesses:
             if node not in writes:
-                turn(node, [values.compute(node, column) for column in columns])
+                transpose(node, [values.compute(node, column) for column in columns])
         values.run(stage, rows, skip=writes)
         for node in writes:
             results = [values.get(operands_of(node)[-1], row) for row in rows]

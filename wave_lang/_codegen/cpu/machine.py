@@ -31,8 +31,8 @@ class Machine:
     dots: tuple[Dot, ...] = ()
     """Beyond what `cpu` promises, so only the host has any."""
 
-    def dot_for(self, factor: DataType) -> Dot:
-        return next(dot for dot in self.dots if dot.factor == factor)
+    def dot_for(self, operand: DataType) -> Dot:
+        return next(dot for dot in self.dots if dot.operand == operand)
 
     @property
     def block_rows(self) -> int:
@@ -40,7 +40,7 @@ class Machine:
 
     @property
     def block_vectors(self) -> int:
-        """With `block_rows`, the accumulators of an mma: three quarters of the registers."""
+        """With `block_rows`, the microkernel's register block: three quarters of the registers."""
         return self.registers // 8
 
     @property

@@ -1,12 +1,12 @@
-"""The loop nest of an mma: outer products into a block of accumulators held in registers.
+"""The loop nest of a matmul, and the microkernel at its centre, as in Goto's and BLIS's gemm.
 
-A strip of rows stays in L1 while it meets each panel of the other factor, which comes from L2.
+A strip of rows stays in L1 while it meets each panel of the other operand, which comes from L2.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import reduce
+from collections.abc import Sequence
+from functools import partial, reduce
 
 from torch.fx import Node
 
@@ -20,225 +20,239 @@ from wave_lang._codegen.cpu.word_packing import bias_row
 from wave_lang._codegen.mlir import arithmetic, vector_math
 from wave_lang._codegen.mlir.code import Body, Value
 from wave_lang._ir import dtypes, index, ops
-from wave_lang._ir.graph import op_of, operands_of, type_of
+from wave_lang._ir.graph import op_as, op_of, operands_of, type_of
 from wave_lang._ir.index import Expr
 
 _UNROLL = 4
-_LONG_DEPTH = 256
-_CHAINS = 8  # of sums that must be under way to keep the multipliers busy
-_DEEPEST, _RUN = 2048, 64  # a tile deeper than the first is added up in runs of so many turns
+_LONG_DEPTH = 256  # from here on, the prefetches for a block's rows are spread over its k loop
+_CHAINS = 8  # of sums that must be under way to hide the latency of a multiply-add
+_DEEPEST = 2048  # a deeper tile is summed in runs, whose totals are added in f64
+_RUN = 64  # iterations of the unrolled k loop
+
+Sums = Sequence[Value]
+"""An accumulator for each point of a register block."""
 
 
-class MultiplyingNest(Nest):
+class MatmulNest(Nest):
+    """Cuts the tile into strips of rows, and each strip into the microkernel's register blocks."""
+
     def __init__(self, program: Program, stage: Stage) -> None:
         super().__init__(program, stage)
         assert stage.mma is not None
-        self.mma, op = stage.mma, op_of(stage.mma)
-        assert isinstance(op, ops.Mma)
+        self.mma, op = stage.mma, op_as(ops.Mma, stage.mma)
         self.depth = op.dim
         self.limits[op.dim] = op.limit
-        *self.factors, self.acc = operands_of(self.mma)
-        self.dtype = type_of(self.mma).dtype
-        in_lanes = [type_of(x).dims for x in self.factors if stage.lane in type_of(x).dims]
-        # Rows that share the factor in the lanes share its loads.
-        self.rows = max(
-            (dim for dim in stage.dims if dim != stage.lane),
-            key=lambda d: (
-                all(d not in dims for dims in in_lanes),
-                program.kernel.dimensions[d].tile,
-            ),
-            default=None,
-        )
-        pack = op_of(self.factors[0])
-        self.words = pack if isinstance(pack, ops.PackWords) else None
-        self.factors.sort(key=lambda x: bool(self.words) and stage.lane in type_of(x).dims)
+        *self.operands, self.acc = operands_of(self.mma)
+        self.in_lanes = [x for x in self.operands if stage.lane in type_of(x).dims]
+        others = (dim for dim in stage.dims if dim != stage.lane)
+        self.rows = max(others, key=self._merit_as_rows, default=None)
+        self.dot, self.group = None, 1
+        """The dot instruction, if any, and the elements of the depth that one step takes."""
+        if isinstance(pack := op_of(self.operands[0]), ops.PackWords):
+            self.dot, self.group = program.machine.dot_for(pack.dtype), pack.group
+            self.operands.sort(key=self.in_lanes.__contains__)  # the broadcast one comes first
         self.prefetcher = Prefetcher(program, stage, self.rows, self.depth)
 
+    def _merit_as_rows(self, dim: str) -> tuple[bool, int]:
+        """Rows that share the operand in the lanes share its loads."""
+        shares = all(dim not in type_of(x).dims for x in self.in_lanes)
+        return shares, self.program.kernel.dimensions[dim].tile
+
     def emit(self) -> None:
+        self.outer_loops([self.rows], self._strips)
+
+    def _strips(self, point: Point) -> None:
+        """Of 6, 4 and 1 rows. Single rows are slow, so 6 + 2 is done as 4 + 4."""
+        if self.rows is None:
+            return self._strip(point, [{}])
+        dim, count, most = self.rows, self.count(self.rows), self.program.machine.block_rows
+        splits_last = index.equal(count % most // 2, 1) * index.less(most, count)
+        full = self.code.abbreviate(index.maximum(count // most - splits_last, 0))
+        rest = self.code.abbreviate(index.maximum(count - full * most, 0))
+
+        def strip(first: Expr, height: int, i: Expr, _: object) -> None:
+            self._strip(point, [{dim: first + i * height + row} for row in range(height)])
+
+        done = index.ZERO
+        for height, strips in ((most, full), (4, rest // 4), (1, rest % 4)):
+            self.code.loop(strips, partial(strip, done, height))
+            done += strips * height
+
+    def _strip(self, point: Point, rows: list[dict[str, Expr]]) -> None:
+        """The next step's operands are prefetched by strips or, if those are few, by blocks."""
         lane, program = self.stage.lane, self.program
-        # Wide blocks are cut at any vector, so each may end in three. Others are whole panels.
-        is_wide = lane and program.most(lane) > program.machine.panel
-        sizes = (4, 3, 2) if is_wide and not self.prefetcher.constants else (4, 2)
-        groups = [size for size in sizes if size <= program.machine.block_vectors]
-
-        # A factor in scratch memory is padded, so a mask would cost the inner loop nothing.
-        in_lanes = (x for x in self.factors if self.stage.lane in type_of(x).dims)
-        is_stored = all(x in self.program.plan.anchors for x in in_lanes)
-
-        is_batch = all(lane in type_of(x).dims for x in self.factors)
-        has_many_rows = self.rows and (
+        is_batch = len(self.in_lanes) == 2
+        by_strips = self.rows and (
             is_batch or program.most(self.rows) > 2 * program.machine.block_rows
         )
 
-        def plane(point: Point) -> None:
-            def strip(rows: list[dict[str, Expr]]) -> None:
-                def block(columns: list[Point], _: object) -> None:
-                    if lane and not has_many_rows:
-                        corner = Point({**columns[0].at, **rows[0]})
-                        self.prefetcher.next_step(corner, lane, len(columns) * self.width)
-                    self._block(rows, columns)
+        def block(columns: list[Point], _: object) -> None:
+            if lane and not by_strips:
+                corner = Point({**columns[0].at, **rows[0]})
+                self.prefetcher.next_step(corner, lane, len(columns) * self.width)
+            _Microkernel(self, rows, columns).emit()
 
-                if self.rows and has_many_rows:
-                    self.prefetcher.next_step(Point({**point.at, **rows[0]}), self.rows, len(rows))
-                self.sweep(point, groups, block, (), is_stored)
+        if self.rows and by_strips:
+            self.prefetcher.next_step(Point({**point.at, **rows[0]}), self.rows, len(rows))
+        # An operand in scratch memory is padded, so a mask costs the k loop nothing.
+        is_padded = all(x in program.kernel.anchors for x in self.in_lanes)
+        self.sweep(point, self._block_widths(), block, may_end_short=is_padded)
 
-            self._row_blocks(strip)
+    def _block_widths(self) -> list[int]:
+        """In vectors. Wide tiles are cut at any vector, so may end in three. Others are panels."""
+        lane, machine = self.stage.lane, self.program.machine
+        is_wide = lane and self.program.most(lane) > machine.panel
+        widths = (4, 3, 2) if is_wide and not self.prefetcher.prepacked else (4, 2)
+        return [width for width in widths if width <= machine.block_vectors]
 
-        self.outer_loops([self.rows], plane)
 
-    def _row_blocks(self, body: Callable[[list[dict[str, Expr]]], None]) -> None:
-        """Blocks of 6, 4 and 1 rows. Single rows are slow, so 6 + 2 is done as 4 + 4."""
-        dim, most = self.rows, self.program.machine.block_rows
-        if dim is None:
-            return body([{}])
-        count = self.count(dim)
-        lends = index.equal(count % most // 2, 1) * index.less(most, count)
-        full = self.code.abbreviate(index.maximum(count // most - lends, 0))
-        rest = self.code.abbreviate(index.maximum(count - full * most, 0))
-        done = index.ZERO
-        for size, blocks in ((most, full), (4, rest // 4), (1, rest % 4)):
+class _Microkernel:
+    """One register block: a k loop of outer products into its accumulators, then the epilogue."""
 
-            def block(i: Expr, _: object, first: Expr = done, size: int = size) -> None:
-                body([{dim: first + i * size + row} for row in range(size)])
+    def __init__(self, nest: MatmulNest, rows: list[dict[str, Expr]], columns: list[Point]) -> None:
+        self.nest, self.program, self.code = nest, nest.program, nest.code
+        self.dtype = type_of(nest.mma).dtype
+        self.height, self.vectors = len(rows), len(columns)
+        self.points = [Point({**c.at, **row}, c.lane, c.active) for row in rows for c in columns]
+        self.is_full_width = self.vectors == self.program.machine.block_vectors
+        self.sets = max(_CHAINS // len(self.points), 1) if self.is_full_width else 1
+        """A small block rotates among several sets of accumulators, so as not to wait for each."""
+        self.unroll = _UNROLL if len(self.points) > _CHAINS // 2 else self.sets
+        self.steps = index.ceildiv(nest.count(nest.depth), nest.group)
+        self.iterations = self.steps // self.unroll
 
-            self.code.loop(blocks, block)
-            done += blocks * size
-
-    def _block(self, rows: list[dict[str, Expr]], columns: list[Point]) -> None:
-        points = [Point({**c.at, **row}, c.lane, c.active) for row in rows for c in columns]
-        group = self.words.group if self.words else 1
-        count = index.ceildiv(self.count(self.depth), group)
-        is_large = len(points) >= _CHAINS
-        # A small block takes turns among several sets of sums, so as not to wait for each.
-        sets = (
-            1
-            if is_large or len(columns) < self.program.machine.block_vectors
-            else _CHAINS // len(points)
-        )
-        unroll = _UNROLL if is_large or len(points) > _CHAINS // 2 else sets
-        whole = count // unroll
-
-        def step(k: Expr, totals: Sequence[Value]) -> Sequence[Value]:
-            self.prefetcher.before_step(points[0].moved(self.depth, k), len(columns) * self.width)
-            return self._outer_product(points, k, totals)
-
-        def steps(i: Expr, totals: Sequence[Value]) -> Sequence[Value]:
-            if len(rows) > 1 and is_large:
-                self.prefetcher.next_block(points[0], i, whole)
-            for k in range(unroll):
-                totals = [*totals[len(points) :], *step(i * unroll + k, totals[: len(points)])]
-            return totals
-
-        def share(row: Expr, totals: Sequence[Value]) -> Sequence[Value]:
-            """A burst of prefetches would stall, so each row's precede a share of the steps."""
-            assert self.rows
-            start = points[0].moved(self.rows, points[0].at[self.rows] + row)
-            self.prefetcher.before_rows([start], len(rows), self._in_last_step)
-            size = index.ceildiv(whole, len(rows))
-            count = index.minimum(size, whole - row * size)
-            return self.code.loop(count, lambda i, t: steps(row * size + i, t), totals)
-
-        is_full = len(columns) == self.program.machine.block_vectors
-        shares = is_full and len(rows) > 1 and self.program.most(self.depth) >= _LONG_DEPTH
-        if is_full and not shares:
-            self.prefetcher.before_rows(points[:: len(columns)], len(rows), self._in_last_step)
-        is_float, lanes = dtypes.is_float(self.dtype), self.width if self.stage.lane else 0
-        zeros = [self.code.constant(0, arithmetic.register_type(self.dtype), lanes)] * len(points)
-
-        def sums(turns: Expr, body: Body, first: Sequence[Value]) -> Sequence[Value]:
-            parts = self.code.loop(turns, body, [*first, *zeros * (sets - 1)])
-            return [reduce(self._add, parts[i :: len(points)]) for i in range(len(points))]
-
-        def add_run(run: Expr, totals: Sequence[Value]) -> list[Value]:
-            turns = index.minimum(whole - run * _RUN, _RUN)
-            parts = sums(turns, lambda i, parts: steps(run * _RUN + i, parts), zeros)
-            return list(map(self._add, totals, self._converted("extf", parts, "f64")))
-
+    def emit(self) -> None:
+        nest, is_float = self.nest, dtypes.is_float(self.dtype)
+        depth = self.program.most(nest.depth)
+        spreads_prefetches = self.is_full_width and self.height > 1 and depth >= _LONG_DEPTH
+        if self.is_full_width and not spreads_prefetches:
+            nest.prefetcher.before_rows(self.points[:: self.vectors], self.height)
         # Floats meet the accumulator only as a whole block, or each would be rounded to its size.
-        first = zeros if is_float else self._less_bias(points, self._accumulator(points))
-        if is_float and self.program.most(self.depth) > _DEEPEST * group:
-            runs = index.ceildiv(whole, _RUN)
-            wide = self.code.loop(runs, add_run, self._converted("extf", zeros, "f64"))
-            totals = self._converted("truncf", wide, zeros[0].element)
-        elif shares:
-            totals = sums(index.wrap(len(rows)), share, first)
+        sums = self._zeros()
+        if not is_float:
+            sums = self._less_bias(self._accumulator())
+        if is_float and depth > _DEEPEST * nest.group:
+            sums = self._k_loop_in_runs()
+        elif spreads_prefetches:
+            sums = self._k_loop(index.wrap(self.height), self._share_of_row, sums)
         else:
-            totals = sums(whole, steps, first)
-        totals = self.code.loop(count % unroll, lambda i, t: step(whole * unroll + i, t), totals)
-        totals = self._accumulator(points, totals) if is_float else totals
-        self._finish(points, [arithmetic.rounded(self.code, t, self.dtype) for t in totals])
+            sums = self._k_loop(self.iterations, self._unrolled, sums)
+        done = self.iterations * self.unroll
+        sums = self.code.loop(self.steps % self.unroll, lambda i, x: self._step(done + i, x), sums)
+        if is_float:
+            sums = self._accumulator(plus=sums)
+        results = [arithmetic.rounded(self.code, x, self.dtype) for x in sums]
+        self.program.in_last_step(
+            nest.stage, partial(self._epilogue, results), partial(self._store, results)
+        )
+
+    def _zeros(self) -> Sums:
+        zero = self.code.constant(0, arithmetic.register_type(self.dtype), self.nest.lanes)
+        return [zero] * len(self.points)
 
     def _add(self, a: Value, b: Value) -> Value:
         return self.code.op("arith.addf" if dtypes.is_float(self.dtype) else "arith.addi", a, b)
 
-    def _converted(self, how: str, values: Sequence[Value], element: str) -> Sequence[Value]:
-        return [self.code.convert(how, x, element) for x in values]
+    def _k_loop(self, count: Expr, body: Body, first: Sums) -> Sums:
+        """Carries every set of accumulators, and adds the sets up afterwards."""
+        spare = list(self._zeros()) * (self.sets - 1)
+        sums, size = self.code.loop(count, body, [*first, *spare]), len(self.points)
+        return [reduce(self._add, sums[i::size]) for i in range(size)]
 
-    def _in_last_step(
-        self, then: Callable[[], None], otherwise: Callable[[], None] = lambda: None
-    ) -> None:
-        if self.stage.contraction is None:
-            return then()
-        step, count = self.program.steps[self.stage.contraction.loop]
-        self.code.branch(self.code.holds(index.equal(step + 1, count)), then, otherwise)
+    def _k_loop_in_runs(self) -> Sums:
+        code, zeros = self.code, self._zeros()
 
-    def _accumulator(self, points: list[Point], sums: Sequence[Value] = ()) -> Sequence[Value]:
-        """Its values, plus the sums if there are any."""
+        def widened(sums: Sums) -> Sums:
+            return [code.convert("extf", x, "f64") for x in sums]
 
-        def tile(node: Node) -> Sequence[Value]:
-            if sums and isinstance(op := op_of(node), ops.Constant) and not op.value:
-                return sums
-            values, lanes = self.pinned_values(), self.width if self.stage.lane else 0
-            found = (self.code.splat(values.get(node, point), lanes) for point in points)
-            return list(map(self._add, found, sums) if sums else found)
+        def add_run(run: Expr, totals: Sums) -> Sums:
+            count = index.minimum(self.iterations - run * _RUN, _RUN)
+            sums = self._k_loop(count, lambda i, x: self._unrolled(run * _RUN + i, x), zeros)
+            return list(map(self._add, totals, widened(sums)))
 
-        contraction = self.stage.contraction
-        if contraction is None:
-            return tile(self.acc)
-        step, _ = self.program.steps[contraction.loop]
-        is_first = self.code.holds(index.equal(step, 0))
-        return self.code.branch(is_first, lambda: tile(contraction.first), lambda: tile(self.acc))
+        totals = code.loop(index.ceildiv(self.iterations, _RUN), add_run, widened(zeros))
+        return [code.convert("truncf", x, zeros[0].element) for x in totals]
 
-    def _less_bias(self, points: list[Point], totals: Sequence[Value]) -> Sequence[Value]:
-        if not (self.words and self.program.machine.dot_for(self.words.dtype).is_biased):
-            return totals
-        values, panels = self.pinned_values(), self.factors[1]
-        row = bias_row(self.program, panels)
-        biases = (values.get(panels, point.moved(self.depth, row)) for point in points)
-        return [self.code.op("arith.subi", *pair) for pair in zip(totals, biases, strict=True)]
+    def _share_of_row(self, row: Expr, sums: Sums) -> Sums:
+        """A burst of prefetches would stall, so each row's precede a share of the iterations."""
+        dim, corner = self.nest.rows, self.points[0]
+        assert dim is not None
+        self.nest.prefetcher.before_rows([corner.moved(dim, corner.at[dim] + row)], self.height)
+        share = index.ceildiv(self.iterations, self.height)
+        count = index.minimum(share, self.iterations - row * share)
+        return self.code.loop(count, lambda i, x: self._unrolled(row * share + i, x), sums)
 
-    def _outer_product(self, points: list[Point], k: Expr, totals: Sequence[Value]) -> list[Value]:
-        code, values, results = self.code, self.pinned_values(), []
-        wide = dtypes.widened(self.dtype)
-        for point, total in zip(points, totals, strict=True):
-            a, b = (values.get(x, point.moved(self.depth, k)) for x in self.factors)
-            if self.words:
-                dot = self.program.machine.dot_for(self.words.dtype)
-                results.append(dot_instructions.accumulate(code, dot, total, a, b))
-                continue
-            a, b = (arithmetic.cast(code, x, type_of(self.factors[0]).dtype, wide) for x in (a, b))
-            if dtypes.is_float(wide):
-                results.append(vector_math.fma(code, a, b, total))
-            else:
-                results.append(code.op("arith.addi", code.op("arith.muli", a, b), total))
+    def _unrolled(self, iteration: Expr, sums: Sums) -> Sums:
+        """Each step adds to the first set of accumulators, which then goes to the back."""
+        size = len(self.points)
+        if self.height > 1 and size >= _CHAINS:
+            self.nest.prefetcher.next_block(self.points[0], iteration, self.iterations)
+        for k in range(self.unroll):
+            current, waiting = sums[:size], sums[size:]
+            sums = [*waiting, *self._step(iteration * self.unroll + k, current)]
+        return sums
+
+    def _step(self, k: Expr, sums: Sums) -> Sums:
+        """Adds the outer product of the operands at one position of the depth."""
+        nest, values, results = self.nest, self.nest.pinned_values(), []
+        points = [point.moved(nest.depth, k) for point in self.points]
+        nest.prefetcher.before_step(points[0], self.vectors * nest.width)
+        for point, acc in zip(points, sums, strict=True):
+            a, b = (values.get(x, point) for x in nest.operands)
+            results.append(self._multiply_add(a, b, acc))
         return results
 
-    def _finish(self, points: list[Point], totals: list[Value]) -> None:
-        stage, contraction = self.stage, self.stage.contraction
-        results = list(contraction.loop.users) if contraction else []
+    def _multiply_add(self, a: Value, b: Value, acc: Value) -> Value:
+        code, wide = self.code, dtypes.widened(self.dtype)
+        if self.nest.dot:
+            return dot_instructions.accumulate(code, self.nest.dot, acc, a, b)
+        a, b = (
+            arithmetic.cast(code, x, type_of(self.nest.operands[0]).dtype, wide) for x in (a, b)
+        )
+        if dtypes.is_float(wide):
+            return vector_math.fma(code, a, b, acc)
+        return code.op("arith.addi", code.op("arith.muli", a, b), acc)
 
-        def keep() -> None:
-            assert contraction is not None
-            for point, total in zip(points, totals, strict=True):
-                access.store_tile(self.program, contraction.slot, point, total)
+    def _accumulator(self, plus: Sums = ()) -> Sums:
+        """The mma's third operand. A contraction's first step takes its initial value instead."""
+        nest, contraction = self.nest, self.nest.stage.contraction
 
-        def epilogue() -> None:
-            if not self.program.loaded.isdisjoint(results):
-                keep()
-            values = self.pinned_values()
-            for point, total in zip(points, totals, strict=True):
-                for node in (self.mma, *results):
-                    values.set(node, point, total)
-            values.run(stage, points)
+        def load(node: Node) -> Sums:
+            if plus and isinstance(op := op_of(node), ops.Constant) and not op.value:
+                return plus
+            values = nest.pinned_values()
+            found = (self.code.splat(values.get(node, point), nest.lanes) for point in self.points)
+            return list(map(self._add, found, plus) if plus else found)
 
-        self._in_last_step(epilogue, keep)
+        if contraction is None:
+            return load(nest.acc)
+        step, _ = self.program.steps[contraction.loop]
+        is_first = self.code.holds(index.equal(step, 0))
+        return self.code.branch(is_first, partial(load, contraction.first), partial(load, nest.acc))
+
+    def _less_bias(self, sums: Sums) -> Sums:
+        """Takes off what a dot instruction's unsigned operand will add."""
+        nest = self.nest
+        if not (nest.dot and nest.dot.is_biased):
+            return sums
+        values, panels = nest.pinned_values(), nest.operands[1]
+        row = bias_row(self.program, panels)
+        biases = (values.get(panels, point.moved(nest.depth, row)) for point in self.points)
+        return [self.code.op("arith.subi", *pair) for pair in zip(sums, biases, strict=True)]
+
+    def _store(self, sums: Sums) -> None:
+        contraction = self.nest.stage.contraction
+        assert contraction is not None
+        for point, x in zip(self.points, sums, strict=True):
+            access.store_tile(self.program, contraction.slot, point, x)
+
+    def _epilogue(self, sums: Sums) -> None:
+        """The stage's other nodes are computed from the registers."""
+        stage, values = self.nest.stage, self.nest.pinned_values()
+        results = list(stage.contraction.loop.users) if stage.contraction else []
+        if not self.program.loaded.isdisjoint(results):
+            self._store(sums)
+        for point, x in zip(self.points, sums, strict=True):
+            for node in (self.nest.mma, *results):
+                values.set(node, point, x)
+        values.run(stage, self.points)

@@ -1,6 +1,6 @@
-"""Lays out the factors of each mma for its innermost loop.
+"""Lays out the operands of each mma for the microkernel.
 
-The factor that has the lane is packed into panels. The other is broadcast from where it lies,
+The operand that has the lane is packed into panels. The other is broadcast from where it lies,
 unless it first has to be computed, widened or transposed. For a dot instruction, both are
 packed into words.
 """
@@ -16,15 +16,16 @@ from wave_lang._codegen.cpu.lanes import lane_of, resizable_dims
 from wave_lang._codegen.cpu.layout import Pattern, consecutive_dim, pattern
 from wave_lang._codegen.cpu.machine import Machine
 from wave_lang._ir import dtypes, index, ops
-from wave_lang._ir.graph import Rewriter, op_of, operands_of, type_of, walk
+from wave_lang._ir.graph import Rewriter, op_as, op_of, operands_of, type_of, walk
 from wave_lang._ir.kernel import Kernel
 from wave_lang._ir.types import Panels
 
 WORKERS = index.var("$workers")
-"""The number of threads, in a kernel that has packed constants."""
+"""The number of threads, in a kernel that has prepacked weights."""
 
 
 def pack_operands(kernel: Kernel, machine: Machine) -> Kernel:
+    """Needs lanes. Gives `Pack` operations, and a `Panels` layout to each weight to prepack."""
     packer = _Packer(kernel, machine)
     body = packer.run(kernel.body)
     parameters = tuple(packer.buffers.get(p.name, p) for p in kernel.parameters)
@@ -42,8 +43,8 @@ class _Packer(Rewriter):
         op = op_of(node)
         if isinstance(op, ops.Mma):
             pack_for = self._words_for if self._suits_dots(node, op) else self._pack_for
-            for position, factor in enumerate(operands_of(node)[:2]):
-                if pack := pack_for(node, op, factor):
+            for position, old in enumerate(operands_of(node)[:2]):
+                if pack := pack_for(node, op, old):
                     operands[position] = self.add(pack, operands[position])
         if isinstance(op, ops.Yield):
             # Carried values are updated in place, so two that trade places need a copy.
@@ -54,47 +55,48 @@ class _Packer(Rewriter):
         return self.copy(node, op, operands)
 
     def _suits_dots(self, mma: Node, op: ops.Mma) -> bool:
-        """Both factors are then copied, so each must serve many products."""
-        kernel, lane, factors = self.kernel, lane_of(self.kernel, mma), operands_of(mma)[:2]
-        kinds = type_of(factors[0]).dtype, dtypes.widened(type_of(mma).dtype)
-        in_lanes = [x for x in factors if lane in type_of(x).dims]
-        if len(in_lanes) != 1 or kinds not in ((x.factor, x.total) for x in self.machine.dots):
+        """Both operands are then copied, so each must serve many multiply-adds."""
+        kernel, lane, operands = self.kernel, lane_of(self.kernel, mma), operands_of(mma)[:2]
+        kinds = type_of(operands[0]).dtype, dtypes.widened(type_of(mma).dtype)
+        in_lanes = [x for x in operands if lane in type_of(x).dims]
+        has_dot = any(kinds == (dot.operand, dot.accumulator) for dot in self.machine.dots)
+        if len(in_lanes) != 1 or not has_dot:
             return False
         read = read_behind(in_lanes[0])
-        if read and isinstance(own := op_of(read), ops.Read) and self.buffers[own.memory].constant:
+        if read and self.buffers[op_as(ops.Read, read).memory].constant:
             return False  # it costs nothing to pack as it is
         rows = [d for d in op.dims if d in kernel.lanes and d not in type_of(in_lanes[0]).dims]
         return (
             bool(rows)
             and op.dim in kernel.lanes
-            and all(op.dim in type_of(x).dims for x in factors)
+            and all(op.dim in type_of(x).dims for x in operands)
         )
 
-    def _words_for(self, mma: Node, op: ops.Mma, factor: Node) -> ops.Pack | None:
-        lane, tile, read = lane_of(self.kernel, mma), type_of(factor), read_behind(factor)
+    def _words_for(self, mma: Node, op: ops.Mma, operand: Node) -> ops.Pack | None:
+        lane, tile, read = lane_of(self.kernel, mma), type_of(operand), read_behind(operand)
         words = partial(ops.PackWords, dim=op.dim, limit=op.limit, dtype=tile.dtype)
         if lane in tile.dims:
             return words(lane, panels=True)
-        along = consecutive_dim(self.kernel, read) if read else lane_of(self.kernel, factor)
+        along = consecutive_dim(self.kernel, read) if read else lane_of(self.kernel, operand)
         is_batch = all(along in type_of(x).dims for x in operands_of(mma)[:2])
         return words(along if along in self.kernel.lanes and not is_batch else op.dim)
 
-    def _pack_for(self, mma: Node, op: ops.Mma, factor: Node) -> ops.Pack | None:
-        lane, read = lane_of(self.kernel, mma), read_behind(factor)
+    def _pack_for(self, mma: Node, op: ops.Mma, operand: Node) -> ops.Pack | None:
+        lane, read = lane_of(self.kernel, mma), read_behind(operand)
         plain = read is not None and self._is_plain(read)
-        if lane not in type_of(factor).dims:
-            dtype = type_of(factor).dtype
+        if lane not in type_of(operand).dims:
+            dtype = type_of(operand).dtype
             along = consecutive_dim(self.kernel, read) if read is not None else None
             if read is not None and along != op.dim and op.dim in self.resizable:
                 return ops.Pack(op.dim)  # each of many steps would touch another cache line
-            if plain and read is factor and dtype == dtypes.widened(dtype):
+            if plain and read is operand and dtype == dtypes.widened(dtype):
                 return None
             return ops.Pack(along)
         assert lane is not None
         if read is not None and plain:
-            if len(read.users) == len(factor.users) == 1 and self._store_in_panels(read, lane):
+            if len(read.users) == len(operand.users) == 1 and self._store_in_panels(read, lane):
                 return None
-            others = (d for d in op.dims if d not in type_of(factor).dims)
+            others = (d for d in op.dims if d not in type_of(operand).dims)
             reused = any(dim in self.kernel.lanes for dim in others)
             if not reused and pattern(self.kernel, read, lane) == Pattern.DIRECT:
                 return None
@@ -102,8 +104,7 @@ class _Packer(Rewriter):
 
     def _is_plain(self, read: Node) -> bool:
         """Whether it can be repeated at any time, and needs no check within the extents."""
-        op = op_of(read)
-        assert isinstance(op, ops.Read)
+        op = op_as(ops.Read, read)
         extents = tuple(self.kernel.dimensions[dim].extent for dim in op.dims)
         shape = self.buffers[op.memory].shape
         return (
@@ -115,9 +116,8 @@ class _Packer(Rewriter):
         )
 
     def _store_in_panels(self, read: Node, lane: str) -> bool:
-        """Ask for a constant to be packed ahead of time, if no other access would mind."""
-        op = op_of(read)
-        assert isinstance(op, ops.Read)
+        """Asks for a constant to be prepacked, if no other access would mind."""
+        op = op_as(ops.Read, read)
         buffer = self.buffers[op.memory]
         readers = [
             n for n in walk(self.kernel.body) if getattr(n.target, "memory", "") == op.memory
@@ -132,14 +132,10 @@ class _Packer(Rewriter):
         return True
 
 
-def packed_constants(kernel: Kernel, mma: Node) -> list[ops.Read]:
-    """The reads by which the mma takes a factor that was packed ahead of time."""
-    reads = (op_of(read) for read in map(read_behind, operands_of(mma)[:2]) if read)
-    return [
-        op
-        for op in reads
-        if isinstance(op, ops.Read) and isinstance(kernel.memories[op.memory].layout, Panels)
-    ]
+def prepacked_reads(kernel: Kernel, mma: Node) -> list[ops.Read]:
+    """The reads by which the mma takes a prepacked weight."""
+    reads = (op_as(ops.Read, read) for read in map(read_behind, operands_of(mma)[:2]) if read)
+    return [op for op in reads if isinstance(kernel.memories[op.memory].layout, Panels)]
 
 
 def read_behind(node: Node) -> Node | None:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from functools import partial
 
 from wave_lang._codegen.cpu.coarsen import coarsen
+from wave_lang._codegen.cpu.fusion import fuse
 from wave_lang._codegen.cpu.gemv import sum_thin_products
 from wave_lang._codegen.cpu.lanes import choose_lanes
 from wave_lang._codegen.cpu.machine import Machine
 from wave_lang._codegen.cpu.pack import pack_operands
+from wave_lang._codegen.cpu.scratch import plan_scratch
 from wave_lang._codegen.cpu.workgroup_order import restore_order
 from wave_lang._codegen.passes.hoist import hoist_invariants
 from wave_lang._codegen.passes.simplify import simplify
@@ -31,4 +33,9 @@ def passes_before_coarsening(machine: Machine) -> list[Pass]:
 
 
 def cpu_passes(machine: Machine) -> list[Pass]:
-    return [*passes_before_coarsening(machine), ("coarsen", partial(coarsen, machine=machine))]
+    return [
+        *passes_before_coarsening(machine),
+        ("coarsen", partial(coarsen, machine=machine)),
+        ("fuse", fuse),
+        ("plan_scratch", partial(plan_scratch, machine=machine)),
+    ]

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from torch.fx import Node
 
-from wave_lang._codegen.cpu.fusion import Schedule, stages_in
+from wave_lang._codegen.cpu.fusion import Stage, stages_in
 from wave_lang._codegen.cpu.machine import Machine
-from wave_lang._codegen.cpu.scratch import Scratch
+from wave_lang._codegen.cpu.scratch import PlannedKernel
 from wave_lang._codegen.mlir.arithmetic import register_type
 from wave_lang._codegen.mlir.code import Code, MemRef, Value
 from wave_lang._ir import index, ops
@@ -21,17 +21,15 @@ class Program:
     def __init__(
         self,
         code: Code,
-        plan: Schedule,
-        scratch: Scratch,
+        kernel: PlannedKernel,
         machine: Machine,
         bindings: Mapping[str, MemRef],
         scalars: Mapping[str, Value],
     ) -> None:
-        self.code, self.plan, self.kernel, self.machine = code, plan, plan.kernel, machine
+        self.code, self.kernel, self.machine = code, kernel, machine
         self.bindings, self.scalars = bindings, scalars
-        self.places = scratch.places
-        self.loaded = {node for stage in stages_in(plan.steps) for node in stage.uses}
-        self.arenas = {t: code.scratch(register_type(t), n) for t, n in scratch.sizes.items()}
+        self.loaded = {node for stage in stages_in(kernel.steps) for node in stage.uses}
+        self.arenas = {t: code.scratch(register_type(t), n) for t, n in kernel.arenas.items()}
         dimensions = self.kernel.dimensions.values()
         self.origins = {dim.name: code.abbreviate(dim.origin) for dim in dimensions}
         self.steps: dict[Node, tuple[Expr, Expr]] = {}
@@ -60,6 +58,15 @@ class Program:
         unit = math.gcd(span.content, left.content) or 1
         count = index.maximum(index.minimum(span // unit, left // unit), 0)
         return self.code.abbreviate(count) * unit
+
+    def in_last_step(
+        self, stage: Stage, then: Callable[[], None], otherwise: Callable[[], None] = lambda: None
+    ) -> None:
+        """Branches on whether a matmul's accumulators are complete after this step."""
+        if stage.contraction is None:
+            return then()
+        step, count = self.steps[stage.contraction.loop]
+        self.code.branch(self.code.holds(index.equal(step + 1, count)), then, otherwise)
 
     @contextmanager
     def step(self, loop: Node, op: ops.Iterate, step: Expr) -> Iterator[None]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from torch.fx import Node
 
@@ -18,7 +20,7 @@ from wave_lang._codegen.cpu.program import Program
 from wave_lang._codegen.mlir import arithmetic
 from wave_lang._codegen.mlir.code import Code, Value
 from wave_lang._ir import dtypes, functions, index, ops
-from wave_lang._ir.graph import op_of, operands_of, type_of
+from wave_lang._ir.graph import op_as, op_of, operands_of, type_of
 from wave_lang._ir.index import ZERO, Expr
 
 _CHAINS = 4  # independent accumulators, to hide the latency of combining
@@ -33,153 +35,169 @@ def _narrowed(code: Code, node: Node, total: Value) -> Value:
     return arithmetic.rounded(code, total, dtype)
 
 
-class ReducingNest(Nest):
+class _ReductionNest(Nest):
     def __init__(self, program: Program, stage: Stage) -> None:
         super().__init__(program, stage)
-        assert stage.fold is not None
-        self.dim = stage.fold.dim
-        self.folds = {n: op for n in stage.nodes if isinstance(op := op_of(n), ops.Reduce)}
-
-    def emit(self) -> None:
-        if self.dim == self.stage.lane:
-            counts = {dim: self.count(dim).value or 0 for dim in self.stage.dims if dim != self.dim}
-            few = [dim for dim, count in counts.items() if 1 < count <= FEW_ROWS][:1]
-            rows = [{dim: index.wrap(i)} for dim in few for i in range(counts[dim])]
-            self.outer_loops(few, lambda point: self._across_lanes(point, rows or [{}]))
-            return
-
-        def row(point: Point) -> None:
-            self.sweep(point, [_CHAINS], lambda points, _: self._within_lanes(points))
-
-        self.outer_loops([self.dim], row)
+        assert stage.reduction is not None
+        self.dim = stage.reduction.dim
+        self.reductions = {
+            node: op.reduction for node in stage.nodes if isinstance(op := op_of(node), ops.Reduce)
+        }
 
     def _identity(self, node: Node) -> Value:
-        dtype, lanes = type_of(node).dtype, self.width if self.stage.lane else 0
-        identity = self.folds[node].reduction.identity(dtype)
-        return self.code.constant(identity, arithmetic.register_type(dtype), lanes)
+        dtype = type_of(node).dtype
+        identity = self.reductions[node].identity(dtype)
+        return self.code.constant(identity, arithmetic.register_type(dtype), self.lanes)
 
     def _combine(self, node: Node, total: Value, part: Value) -> Value:
-        function = self.folds[node].reduction.combine
+        function = self.reductions[node].combine
         return arithmetic.apply(self.code, function, type_of(node).dtype, [total, part])
+
+    def _accumulate(self, points: list[Point], totals: Sequence[Value]) -> list[Value]:
+        """`totals` has an accumulator for each reduction, for each point, and maybe spare ones."""
+        values, result = self.values(), list(totals)
+        values.run(self.stage, points)
+        for i, (point, node) in enumerate(itertools.product(points, self.reductions)):
+            part = values.get(operands_of(node)[0], point)
+            if point.active is not None and point.lane == self.dim:
+                counts = lanes_below(self.code, point.active, self.width)
+                part = self.code.select(counts, part, self._identity(node))
+            result[i] = self._combine(node, totals[i], part)
+        return result
+
+    def _store(self, node: Node, point: Point, total: Value) -> None:
+        access.store_tile(self.program, node, point, _narrowed(self.code, node, total))
+
+    def _is_float_sum(self, node: Node) -> bool:
+        return self.reductions[node] == functions.SUM and dtypes.is_float(type_of(node).dtype)
+
+    def _takes_runs(self, step: int) -> bool:
+        """Whether a sum of this many elements at a time is long enough to be done in runs."""
+        is_long = self.program.most(self.dim) > step * _RUN
+        return is_long and any(map(self._is_float_sum, self.reductions))
+
+    def _widened(self, node: Node, x: Value) -> Value:
+        return self.code.convert("extf", x, "f64") if self._is_float_sum(node) else x
+
+    def _with_run(self, node: Node, total: Value, run: Value) -> Value:
+        return self._combine(node, total, self._widened(node, run))
+
+
+class VerticalReduction(_ReductionNest):
+    """The reduced dimension is not the lane, so each lane reduces a column of its own."""
+
+    def emit(self) -> None:
+        self.outer_loops([self.dim], lambda point: self.sweep(point, [_CHAINS], self._columns))
+
+    def _columns(self, points: list[Point], _: object) -> None:
+        nodes, count = list(self.reductions) * len(points), self.count(self.dim)
+
+        def add_run(i: Expr, totals: Sequence[Value]) -> list[Value]:
+            length = index.minimum(count - i * _RUN, _RUN) if count % _RUN != ZERO else _RUN
+            run = self._run(points, i * _RUN, index.wrap(length))
+            return list(map(self._with_run, nodes, totals, run))
+
+        if self._takes_runs(1):
+            first = [self._widened(node, self._identity(node)) for node in nodes]
+            totals = self.code.loop(index.ceildiv(count, _RUN), add_run, first)
+        else:
+            totals = self._run(points, ZERO, count)
+        results = itertools.product(points, self.reductions)
+        for (point, node), total in zip(results, totals, strict=True):
+            self._store(node, point, total)
+
+    def _run(self, points: list[Point], first: Expr, length: Expr) -> Sequence[Value]:
+        def step(i: Expr, totals: Sequence[Value]) -> list[Value]:
+            return self._accumulate([point.moved(self.dim, first + i) for point in points], totals)
+
+        return self.code.loop(
+            length, step, list(map(self._identity, self.reductions)) * len(points)
+        )
+
+
+class HorizontalReduction(_ReductionNest):
+    """The reduced dimension is the lane. A few rows go side by side, and so share their loads."""
+
+    def __init__(self, program: Program, stage: Stage) -> None:
+        super().__init__(program, stage)
+        counts = {dim: self.count(dim).value or 0 for dim in stage.dims if dim != self.dim}
+        self.unrolled = [dim for dim, count in counts.items() if 1 < count <= FEW_ROWS][:1]
+        rows = [{dim: index.wrap(i)} for dim in self.unrolled for i in range(counts[dim])]
+        self.rows = rows or [{}]
+        self.chains = min(_CHAINS, 2 * _CHAINS // len(self.rows))
+        self.nodes = list(self.reductions) * len(self.rows)
+        """The node of each result. Each chain has an accumulator for each."""
+
+    def emit(self) -> None:
+        self.outer_loops(self.unrolled, self._reduce_rows)
+
+    def _reduce_rows(self, point: Point) -> None:
+        chains = self._empty_chains()
+        if self._takes_runs(self.chains * self.width):
+            of_runs = [self._widened(node, self._identity(node)) for node in self.nodes]
+            groups = [self.chains * _RUN, self.chains]
+            carried = self.sweep(point, groups, self._run_or_step, [*chains, *of_runs])
+            rest = self._joined(carried[: len(chains)])
+            totals = list(map(self._with_run, self.nodes, carried[len(chains) :], rest))
+        else:
+            totals = self._joined(self.sweep(point, [self.chains], self._step, chains))
+        results = itertools.product(self.rows, self.reductions)
+        for (row, node), total in zip(results, totals, strict=True):
+            self._store(node, Point({**point.at, **row}), self._butterfly(node, total))
+
+    def _empty_chains(self) -> list[Value]:
+        return list(map(self._identity, self.nodes)) * self.chains
+
+    def _step(self, columns: list[Point], chains: Sequence[Value]) -> list[Value]:
+        points = [replace(x, at={**x.at, **row}) for x in columns for row in self.rows]
+        if len(columns) > 1:
+            roots = [x for node in self.stage.nodes for x in operands_of(node)]
+            sources = self.program.kernel.sources(roots)
+            fetch_ahead(self.program, sources, points, _SUMS_AHEAD, level=1)
+        return self._accumulate(points, chains)
+
+    def _run_or_step(self, columns: list[Point], carried: Sequence[Value]) -> list[Value]:
+        """The chains are carried first, and then the totals of whole runs."""
+        chains, of_runs = carried[: -len(self.nodes)], carried[-len(self.nodes) :]
+        if len(columns) <= self.chains:
+            return [*self._step(columns, chains), *of_runs]
+
+        def step(i: Expr, chains: Sequence[Value]) -> list[Value]:
+            ahead = i * self.chains * self.width
+            moved = [x.moved(self.dim, x.at[self.dim] + ahead) for x in columns[: self.chains]]
+            return self._step(moved, chains)
+
+        run = self._joined(self.code.loop(index.wrap(_RUN), step, self._empty_chains()))
+        return [*chains, *map(self._with_run, self.nodes, of_runs, run)]
+
+    def _joined(self, chains: Sequence[Value]) -> list[Value]:
+        """One vector for each result, of all its chains."""
+        return [self._tree(node, chains[i :: len(self.nodes)]) for i, node in enumerate(self.nodes)]
 
     def _tree(self, node: Node, parts: Sequence[Value]) -> Value:
         while len(parts) > 1:
             parts = [*parts[2:], self._combine(node, parts[0], parts[1])]
         return parts[0]
 
-    def _accumulate(self, points: list[Point], totals: Sequence[Value]) -> list[Value]:
-        """`totals` has one accumulator for each fold, for each point, and may have spare ones."""
-        values, result = self.values(), list(totals)
-        values.run(self.stage, points)
-        for i, point in enumerate(points):
-            for j, node in enumerate(self.folds, start=i * len(self.folds)):
-                part = values.get(operands_of(node)[0], point)
-                if point.active is not None and point.lane == self.dim:
-                    counts = lanes_below(self.code, point.active, self.width)
-                    part = self.code.select(counts, part, self._identity(node))
-                result[j] = self._combine(node, totals[j], part)
-        return result
-
-    def _store(self, node: Node, point: Point, total: Value) -> None:
-        access.store_tile(self.program, node, point, _narrowed(self.code, node, total))
-
-    def _is_rounded(self, node: Node) -> bool:
-        return self.folds[node].reduction == functions.SUM and dtypes.is_float(type_of(node).dtype)
-
-    def _is_long(self, step: int) -> bool:
-        """Whether a sum that takes this many elements at a time is done in runs."""
-        return self.program.most(self.dim) > step * _RUN and any(map(self._is_rounded, self.folds))
-
-    def _widened(self, node: Node, x: Value) -> Value:
-        return self.code.convert("extf", x, "f64") if self._is_rounded(node) else x
-
-    def _with_run(self, node: Node, total: Value, run: Value) -> Value:
-        return self._combine(node, total, self._widened(node, run))
-
-    def _within_lanes(self, points: list[Point]) -> None:
-        results = [(node, point) for point in points for node in self.folds]
-        nodes, count = [node for node, _ in results], self.count(self.dim)
-
-        def run(first: Expr, length: Expr) -> Sequence[Value]:
-            def step(i: Expr, totals: Sequence[Value]) -> list[Value]:
-                return self._accumulate([p.moved(self.dim, first + i) for p in points], totals)
-
-            return self.code.loop(length, step, list(map(self._identity, nodes)))
-
-        def add_run(i: Expr, totals: Sequence[Value]) -> list[Value]:
-            length = index.minimum(count - i * _RUN, _RUN) if count % _RUN != ZERO else _RUN
-            return list(map(self._with_run, nodes, totals, run(i * _RUN, index.wrap(length))))
-
-        if self._is_long(1):
-            first = [self._widened(node, self._identity(node)) for node in nodes]
-            totals = self.code.loop(index.ceildiv(count, _RUN), add_run, first)
-        else:
-            totals = run(ZERO, count)
-        for (node, point), total in zip(results, totals, strict=True):
-            self._store(node, point, total)
-
-    def _across_lanes(self, point: Point, rows: list[dict[str, Expr]]) -> None:
-        """The rows go side by side, and so share their loads."""
-        chains = min(_CHAINS, 2 * _CHAINS // len(rows))
-        results = [(node, Point({**point.at, **row})) for row in rows for node in self.folds]
-        roots = [x for node in self.stage.nodes for x in operands_of(node)]
-
-        def step(columns: list[Point], totals: Sequence[Value]) -> list[Value]:
-            points = [replace(x, at={**x.at, **row}) for x in columns for row in rows]
-            if len(columns) > 1:
-                sources = self.program.plan.sources(roots)
-                fetch_ahead(self.program, sources, points, _SUMS_AHEAD, level=1)
-            return self._accumulate(points, totals)
-
-        nodes = [node for node, _ in results]
-        identities = [self._identity(node) for _ in range(chains) for node in nodes]
-
-        def joined(totals: Sequence[Value]) -> list[Value]:
-            """One vector for each result, of all its chains."""
-            return [self._tree(node, totals[j :: len(nodes)]) for j, node in enumerate(nodes)]
-
-        def run_or_step(columns: list[Point], totals: Sequence[Value]) -> Sequence[Value]:
-            """The sums of whole runs are carried after the chains."""
-            partial, earlier = totals[: len(identities)], totals[len(identities) :]
-            if len(columns) <= chains:
-                return [*step(columns, partial), *earlier]
-
-            def within(i: Expr, partial: Sequence[Value]) -> list[Value]:
-                ahead = i * chains * self.width
-                return step(
-                    [x.moved(self.dim, x.at[self.dim] + ahead) for x in columns[:chains]], partial
-                )
-
-            run = joined(self.code.loop(index.wrap(_RUN), within, identities))
-            return [*partial, *map(self._with_run, nodes, earlier, run)]
-
-        if self._is_long(chains * self.width):
-            first = [self._widened(node, self._identity(node)) for node in nodes]
-            found = self.sweep(point, [chains * _RUN, chains], run_or_step, [*identities, *first])
-            rest, earlier = joined(found[: len(identities)]), found[len(identities) :]
-            totals = list(map(self._with_run, nodes, earlier, rest))
-        else:
-            totals = joined(self.sweep(point, [chains], step, identities))
-        for (node, row), total in zip(results, totals, strict=True):
-            distance = self.width
-            while distance := distance // 2:
-                picks = [lane ^ distance for lane in range(self.width)]
-                total = self._combine(node, total, self.code.shuffle(total, total, picks))
-            self._store(node, row, self.code.first_lane(total))
+    def _butterfly(self, node: Node, x: Value) -> Value:
+        """Reduces the lanes of one vector to a scalar."""
+        distance = self.width
+        while distance := distance // 2:
+            picks = [lane ^ distance for lane in range(self.width)]
+            x = self._combine(node, x, self.code.shuffle(x, x, picks))
+        return self.code.first_lane(x)
 
 
-class ScanningNest(Nest):
+class ScanNest(Nest):
     def __init__(self, program: Program, stage: Stage) -> None:
         super().__init__(program, stage)
         (self.node,) = stage.nodes
-        op = op_of(self.node)
-        assert isinstance(op, ops.Scan)
+        op = op_as(ops.Scan, self.node)
         self.op, self.dtype = op, type_of(self.node).dtype
-        lanes = self.width if stage.lane else 0
-        self.zero = self.code.constant(0, arithmetic.register_type(self.dtype), lanes)
+        self.zero = self.code.constant(0, arithmetic.register_type(self.dtype), self.lanes)
         steps = program.most(op.dim) // (self.width if op.dim == stage.lane else 1)
         is_long = dtypes.is_float(self.dtype) and steps > _RUN
-        self.start = self.code.constant(0, "f64", lanes) if is_long else self.zero
+        self.start = self.code.constant(0, "f64", self.lanes) if is_long else self.zero
         """What is carried from each vector to the next."""
 
     def emit(self) -> None:
@@ -195,9 +213,7 @@ class ScanningNest(Nest):
                 [self.start],
             )
 
-        def within_lanes(point: Point) -> None:
-            self.sweep(point, [1], column)
-
+        within_lanes = partial(self.sweep, groups=[1], body=column)
         self.outer_loops([dim], along_lanes if dim == self.stage.lane else within_lanes)
 
     def _add(self, a: Value, b: Value) -> Value:
@@ -214,11 +230,10 @@ class ScanningNest(Nest):
                 else code.holds(index.less(0, left))
             )
             x = code.select(counts, x, self.zero)
-        distance = 1
+        distance = 1  # Hillis and Steele's scan, within the vector
         while dim == point.lane and distance < width:
-            x = self._add(
-                x, code.shuffle(self.zero, x, range(width - distance, 2 * width - distance))
-            )
+            shifted = code.shuffle(self.zero, x, range(width - distance, 2 * width - distance))
+            x = self._add(x, shifted)
             distance *= 2
         total = self._add(carried[0], code.convert("extf", x, self.start.element))
         access.store_tile(self.program, self.node, point, _narrowed(code, self.node, total))

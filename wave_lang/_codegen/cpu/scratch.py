@@ -1,17 +1,25 @@
-"""Lays out and places the tiles that pass from one stage to another."""
+"""Memory planning: lays out and places the tiles that pass from one stage to another."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields
 
 from torch.fx import Node
 
-from wave_lang._codegen.cpu.fusion import Loop, Schedule, Stage, Step, holder, schedule, stored_lane
+from wave_lang._codegen.cpu.fusion import (
+    FusedKernel,
+    Loop,
+    Stage,
+    Step,
+    fuse,
+    storage_of,
+    stored_lane,
+)
 from wave_lang._codegen.cpu.layout import panel_address
 from wave_lang._codegen.cpu.machine import Machine
-from wave_lang._codegen.passes.liveness import Request, allocate
+from wave_lang._codegen.passes.liveness import Request, allocate, round_up
 from wave_lang._ir import dtypes, index, ops
 from wave_lang._ir.dtypes import DataType
 from wave_lang._ir.graph import op_of, type_of
@@ -22,7 +30,7 @@ from wave_lang._ir.types import Dims, Panels
 _LINE = 16  # elements of 32 bits in a cache line
 
 
-def scratch_dtype(dtype: DataType) -> DataType:
+def _scratch_dtype(dtype: DataType) -> DataType:
     """Tiles are kept in the form that arithmetic wants."""
     other = {dtypes.i1: dtypes.i32, dtypes.i4: dtypes.i8, dtypes.index: dtypes.i64}
     return other.get(dtype, dtypes.signless(dtypes.widened(dtype)))
@@ -43,7 +51,7 @@ class Place:
     def size(self) -> int:
         sizes = dict(zip(self.dims, self.shape, strict=True))
         if self.lane is not None:
-            sizes[self.lane] = -(-sizes[self.lane] // self.width) * self.width
+            sizes[self.lane] = round_up(sizes[self.lane], self.width)
         return math.prod(sizes.values())
 
     def address(self, at: Mapping[str, Expr]) -> Expr:
@@ -58,36 +66,57 @@ class Place:
         return address * self.width + at.get(self.lane or "", index.ZERO) + self.offset
 
 
-def scratch_bytes_of(kernel: Kernel, machine: Machine) -> int:
-    """What one thread would need for the kernel's tiles."""
-    return Scratch(schedule(kernel), machine).bytes
-
-
-class Scratch:
-    def __init__(self, plan: Schedule, machine: Machine) -> None:
-        self._kernel, self._machine = plan.kernel, machine
-        self._time = 0
-        self._born: dict[Node, int] = {}
-        self._dies: dict[Node, int] = {}
-        self._visit(plan.steps)
-        self.places = {node: self._layout(node) for node in self._born if node in self._dies}
-        self.sizes: dict[DataType, int] = {}
-        """The elements needed of each dtype."""
-        for dtype in dict.fromkeys(place.dtype for place in self.places.values()):
-            requests = {
-                node: Request(place.size, self._born[node], self._dies[node])
-                for node, place in self.places.items()
-                if place.dtype == dtype
-            }
-            offsets, self.sizes[dtype] = allocate(requests, _LINE)
-            for node, offset in offsets.items():
-                self.places[node].offset = offset
+@dataclass(frozen=True, kw_only=True)
+class PlannedKernel(FusedKernel):
+    places: Mapping[Node, Place]
+    arenas: Mapping[DataType, int]
+    """The elements needed of each dtype."""
 
     @property
-    def bytes(self) -> int:
-        sizes = [(b.dtype, index.product(b.shape).offset) for b in self._kernel.allocations]
-        sizes = [(dtype, size + 64) for dtype, size in sizes]  # each is aligned
-        return sum(size * max(t.bitwidth() // 8, 1) for t, size in (*self.sizes.items(), *sizes))
+    def scratch_bytes(self) -> int:
+        """What one thread needs for its tiles, and for the allocations with their alignment."""
+        allocated = ((b.dtype, index.product(b.shape).offset + 64) for b in self.allocations)
+        return sum(n * max(t.bitwidth() // 8, 1) for t, n in (*self.arenas.items(), *allocated))
+
+    def remarks(self) -> Iterator[str]:
+        yield from super().remarks()
+        yield f"scratch {self.scratch_bytes} bytes"
+        for node, place in self.places.items():
+            layout = f"{place.dtype}{list(place.shape)} lane={place.lane} width={place.width}"
+            yield f"place {self.names[node]}: {layout} offset={place.offset}"
+
+
+def plan_scratch(kernel: FusedKernel, machine: Machine) -> PlannedKernel:
+    """Needs stages. Gives a place to each tile that outlives its stage, by live intervals."""
+    live = _LiveIntervals(kernel.steps)
+    places = {node: _layout(kernel, machine, node) for node in live.first if node in live.last}
+    arenas = {}
+    for dtype in dict.fromkeys(place.dtype for place in places.values()):
+        requests = {
+            node: Request(place.size, live.first[node], live.last[node])
+            for node, place in places.items()
+            if place.dtype == dtype
+        }
+        offsets, arenas[dtype] = allocate(requests, _LINE)
+        for node, offset in offsets.items():
+            places[node].offset = offset
+    inherited = {f.name: getattr(kernel, f.name) for f in fields(FusedKernel)}
+    return PlannedKernel(**inherited, places=places, arenas=arenas)
+
+
+def scratch_bytes_of(kernel: Kernel, machine: Machine) -> int:
+    """What one thread would need, were the kernel's tiles final."""
+    return plan_scratch(fuse(kernel), machine).scratch_bytes
+
+
+class _LiveIntervals:
+    """When each anchor is first stored and last used, counted in steps."""
+
+    def __init__(self, steps: Iterable[Step]) -> None:
+        self.first: dict[Node, int] = {}
+        self.last: dict[Node, int] = {}
+        self._time = 0
+        self._visit(steps)
 
     def _visit(self, steps: Iterable[Step]) -> None:
         for step in steps:
@@ -100,30 +129,31 @@ class Scratch:
     def _visit_stage(self, stage: Stage) -> None:
         slots = [slot for slot, _ in stage.updates]
         for node in (*stage.nodes, *slots):
-            self._born.setdefault(node, self._time)
-        self._dies.update(dict.fromkeys([*map(holder, stage.uses), *slots], self._time))
+            self.first.setdefault(node, self._time)
+        self.last.update(dict.fromkeys([*map(storage_of, stage.uses), *slots], self._time))
 
     def _visit_loop(self, loop: Loop) -> None:
         """What comes from outside must outlast the last step."""
         begin = self._time
         if loop.finish and loop.finish.contraction:
-            self._born[loop.finish.contraction.slot] = begin
+            self.first[loop.finish.contraction.slot] = begin
         self._visit(loop.steps)
-        for node, time in self._dies.items():
-            if self._born[node] <= begin <= time:
-                self._dies[node] = self._time
+        for node, time in self.last.items():
+            if self.first[node] <= begin <= time:
+                self.last[node] = self._time
 
-    def _layout(self, node: Node) -> Place:
-        op, tile, lane = op_of(node), type_of(node), stored_lane(self._kernel, node)
-        sizes = {dim: self._kernel.dimensions[dim].tile for dim in tile.dims}
-        dtype, width, lanes = scratch_dtype(tile.dtype), 1, self._machine.lanes
-        if isinstance(op, ops.PackWords):
-            words = -(-sizes[op.dim] // (op.group * lanes)) * lanes
-            dtype, sizes[op.dim] = dtypes.i32, words + op.panels  # with a row for the bias
-        if lane is not None:
-            width = -(-sizes[lane] // lanes) * lanes
-            if isinstance(op, ops.Pack) and op.panels:
-                width = min(width, self._machine.panel)
-            elif width % 256 == 0:
-                width += _LINE  # or the rows would compete for a few cache sets
-        return Place(dtype, tile.dims, tuple(sizes.values()), lane, width)
+
+def _layout(kernel: Kernel, machine: Machine, node: Node) -> Place:
+    op, tile, lane = op_of(node), type_of(node), stored_lane(kernel, node)
+    sizes = {dim: kernel.dimensions[dim].tile for dim in tile.dims}
+    dtype, width = _scratch_dtype(tile.dtype), 1
+    if isinstance(op, ops.PackWords):
+        words = round_up(sizes[op.dim], op.group * machine.lanes) // op.group
+        dtype, sizes[op.dim] = dtypes.i32, words + op.panels  # with a row for the bias
+    if lane is not None:
+        width = round_up(sizes[lane], machine.lanes)
+        if isinstance(op, ops.Pack) and op.panels:
+            width = min(width, machine.panel)
+        elif width % 256 == 0:
+            width += _LINE  # or the rows would compete for a few cache sets
+    return Place(dtype, tile.dims, tuple(sizes.values()), lane, width)

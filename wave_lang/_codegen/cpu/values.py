@@ -14,7 +14,7 @@ from wave_lang._codegen.cpu.program import Program
 from wave_lang._codegen.mlir import arithmetic
 from wave_lang._codegen.mlir.code import MemRef, Value
 from wave_lang._ir import dtypes, functions, ops
-from wave_lang._ir.graph import location_of, op_of, operands_of, type_of
+from wave_lang._ir.graph import location_of, op_as, op_of, operands_of, type_of
 from wave_lang._ir.index import Expr
 from wave_lang.errors import UnsupportedError
 
@@ -42,7 +42,7 @@ class Values:
     def get(self, node: Node, point: Point) -> Value:
         key = self._key(node, point)
         if key not in self._known:
-            if node in self.program.plan.anchors:
+            if node in self.program.kernel.anchors:
                 self._known[key] = access.load_tile(self.program, node, point, self.floor)
             else:
                 self._known[key] = self._located(node, point)
@@ -62,12 +62,11 @@ class Values:
         return [self.get(operand, point) for operand in operands_of(node)]
 
     def write(self, node: Node, point: Point, value: Value) -> None:
-        op = op_of(node)
-        assert isinstance(op, ops.Write)
+        op = op_as(ops.Write, node)
         dynamic = [self.get(operand, point) for operand in operands_of(node)[:-1]]
         with self.code.at(location_of(node)):
-            target = access.tensor_target(self.program, op, point, dynamic, self.limits)
-            target.store(arithmetic.to_memory(self.code, value, op.dtype))
+            addresses = access.in_tensor(self.program, op, point, dynamic, self.limits)
+            addresses.store(arithmetic.to_memory(self.code, value, op.dtype))
 
     def run(self, stage: Stage, points: Sequence[Point], skip: Sequence[Node] = ()) -> None:
         """The stage's elementwise work. Carried values change last, when nothing needs them."""
@@ -91,7 +90,7 @@ class Values:
             self.get(operands_of(node)[0], point)  # before an update can overwrite it
         else:
             value = self.compute(node, point)
-            if node in self.program.places:
+            if node in self.program.kernel.places:
                 access.store_tile(self.program, node, point, value)
 
     def _interleave(self, root: Node, points: Sequence[Point]) -> None:
@@ -126,7 +125,7 @@ class Values:
 
         def visit(node: Node) -> None:
             for x in operands_of(node):
-                if x not in found and x not in self.program.plan.anchors:
+                if x not in found and x not in self.program.kernel.anchors:
                     visit(x)
             found[node] = None
 
@@ -182,10 +181,10 @@ class Values:
 
     @_rule.register
     def _read(self, op: ops.Read, node: Node, point: Point) -> Value:
-        target = access.tensor_target(
+        addresses = access.in_tensor(
             self.program, op, point, self._operands(node, point), self.limits
         )
-        return arithmetic.from_memory(self.code, target.load(), op.dtype)
+        return arithmetic.from_memory(self.code, addresses.load(), op.dtype)
 
     @_rule.register
     def _atomic(self, op: ops.Atomic, node: Node, point: Point) -> Value:
@@ -206,8 +205,8 @@ class Values:
                 old = code.atomic(_ATOMICS[op.function], memory, at, x)
             return arithmetic.from_memory(code, old, op.dtype)
 
-        target = access.tensor_target(self.program, op, point, dynamic, self.limits)
-        return target.update(code.splat(value, target.lanes if point.lane else 0), change)
+        addresses = access.in_tensor(self.program, op, point, dynamic, self.limits)
+        return addresses.update(code.splat(value, addresses.lanes if point.lane else 0), change)
 
     @_rule.register
     def _take(self, op: ops.Take, node: Node, point: Point) -> Value:

@@ -1,7 +1,7 @@
-"""The loop nest that packs a narrow factor into words, for a dot instruction.
+"""The loop nest that packs a narrow operand into words, for a dot instruction.
 
 A word holds neighbours along the depth, and zeros past its end. In the packed tile, positions
-along the depth count words. Where the instruction wants one factor unsigned, the broadcast one
+along the depth count words. Where the instruction wants one operand unsigned, the broadcast one
 gets 128 added, and the other gets one more row: what that adds to each of its columns' results.
 """
 
@@ -22,13 +22,12 @@ from wave_lang._codegen.cpu.program import Program
 from wave_lang._codegen.mlir import arithmetic
 from wave_lang._codegen.mlir.code import Value
 from wave_lang._ir import index, ops
-from wave_lang._ir.graph import op_of, operands_of
+from wave_lang._ir.graph import op_as, operands_of
 from wave_lang._ir.index import Expr
 
 
 def bias_row(program: Program, node: Node) -> Expr:
-    op, place = op_of(node), program.places[node]
-    assert isinstance(op, ops.PackWords)
+    op, place = op_as(ops.PackWords, node), program.kernel.places[node]
     return index.wrap(place.shape[place.dims.index(op.dim)] - 1)
 
 
@@ -36,8 +35,7 @@ class WordNest(Nest):
     def __init__(self, program: Program, stage: Stage) -> None:
         super().__init__(program, stage)
         (self.node,) = stage.nodes
-        op = op_of(self.node)
-        assert isinstance(op, ops.PackWords)
+        op = op_as(ops.PackWords, self.node)
         self.op, self.depth, self.dot = op, op.dim, program.machine.dot_for(op.dtype)
         self.limits[op.dim] = op.limit
 
@@ -98,7 +96,7 @@ class WordNest(Nest):
         self._store(point.moved(self.depth, word), reduce(partial(code.op, "arith.ori"), parts))
 
     def _transposed(self, point: Point, word: Expr, is_last: bool) -> None:
-        """A square block is filled row by row, and then turned where it lies."""
+        """A square block is filled row by row, and then transposed where it lies."""
         lane, program = self.stage.lane, self.program
         assert lane is not None
 

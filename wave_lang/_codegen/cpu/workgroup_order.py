@@ -15,7 +15,7 @@ _MOST_WORKGROUPS = 1 << 20
 
 
 def restore_order(kernel: Kernel) -> Kernel:
-    """Only if trying every workgroup shows that the same tiles are covered, once each."""
+    """Needs a static grid. Gives the plain order if enumeration shows it covers the same tiles."""
     shared = [dim for dim in kernel.dimensions.values() if dim.axis is not None]
     plain = [replace(d, start=workgroup_id(d.axis or 0) * d.tile * d.waves) for d in shared]
     counts = [count.value or 0 for count in kernel.grid]

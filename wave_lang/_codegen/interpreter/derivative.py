@@ -6,21 +6,27 @@ Padding may hold anything, and has a gradient of 0, but 0 times NaN would be NaN
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 
+class _Context(Protocol):
+    function: Callable[..., Tensor]
+    saved_tensors: tuple[Tensor, ...]
+    save_for_backward: Callable[..., None]
+
+
 class _Guarded(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+    def forward(context: _Context, function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
         context.function = function
         context.save_for_backward(*operands)
         return function(*operands)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Any:
+    def backward(context: _Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
         with torch.enable_grad():
             operands = [x.detach().requires_grad_() for x in context.saved_tensors]
             found = torch.autograd.grad(context.function(*operands), operands, gradient)
@@ -37,28 +43,28 @@ def guarded(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
     return result
 
 
-class _Product(torch.autograd.Function):
+class _Dot(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, a: Tensor, b: Tensor) -> Tensor:
+    def forward(context: _Context, a: Tensor, b: Tensor) -> Tensor:
         context.save_for_backward(a, b)
-        return _product(a, b)
+        return _dot(a, b)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Any:
+    def backward(context: _Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
         with torch.enable_grad():
             finite = [
                 x.detach().nan_to_num(0, 0, 0).requires_grad_() for x in context.saved_tensors
             ]
-            return torch.autograd.grad(_product(*finite), finite, gradient)
+            return torch.autograd.grad(_dot(*finite), finite, gradient)
 
 
-def _product(a: Tensor, b: Tensor) -> Tensor:
+def _dot(a: Tensor, b: Tensor) -> Tensor:
     return torch.einsum("...k,...k->...", a, b)
 
 
-def product(a: Tensor, b: Tensor) -> Tensor:
+def dot(a: Tensor, b: Tensor) -> Tensor:
     """Summed along the last axis."""
-    return _Product.apply(a, b) if a.requires_grad or b.requires_grad else _product(a, b)
+    return _Dot.apply(a, b) if a.requires_grad or b.requires_grad else _dot(a, b)
 
 
 def one_writer(address: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,13 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import singledispatchmethod
-from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from wave_lang._codegen.interpreter.derivative import guarded, product
+from wave_lang._codegen.interpreter.derivative import dot, guarded
 from wave_lang._codegen.interpreter.memory import Elements, Memory
 from wave_lang._ir import dtypes, encodings, functions, ops
 from wave_lang._ir.encodings import nearest
@@ -34,7 +33,7 @@ _INDEX_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 
 
 def evaluate_index(expr: Expr, variable: Callable[[Var], Tensor]) -> Tensor:
-    def call(function: str, *args: Any) -> Tensor:
+    def call(function: str, *args: Tensor | int) -> Tensor:
         return _INDEX_FUNCTIONS[function](*map(torch.as_tensor, args))
 
     return torch.as_tensor(expr.fold(variable, call))
@@ -61,14 +60,17 @@ class Programs:
         self.memory, self.workgroups, self.pause = memory, workgroups, pause
         self.variables = dict(variables)
         self.count = len(workgroups)
-        self.values: dict[Node, Any] = {}
+        self.values: dict[Node, Tensor] = {}
+        self.loop_results: dict[Node, list[Tensor]] = {}
         self.origins = {name: self._scalar(d.origin) for name, d in kernel.dimensions.items()}
         self.running = torch.ones(1, dtype=torch.bool)
 
     def run(self, graph: fx.Graph) -> None:
         for node in graph.nodes:
-            if not isinstance(node.target, ops.Carried | ops.Yield):
-                self.values[node] = self._evaluate(op_of(node), node)
+            if isinstance(node.target, ops.Carried | ops.Yield):
+                continue
+            if (value := self._evaluate(op_of(node), node)) is not None:
+                self.values[node] = value
 
     def _get(self, node: Node, dims: Dims) -> Tensor:
         """The node's value with its axes arranged as `dims`."""
@@ -129,7 +131,7 @@ class Programs:
         return Elements(address.expand_as(touched)[touched], workgroup), touched
 
     @singledispatchmethod
-    def _evaluate(self, op: ops.Op, node: Node) -> Any:
+    def _evaluate(self, op: ops.Op, node: Node) -> Tensor | None:
         raise NotImplementedError(f"the interpreter has no rule for {op.name}")
 
     @_evaluate.register
@@ -228,15 +230,15 @@ class Programs:
     @_evaluate.register
     def _mma(self, op: ops.Mma, node: Node) -> Tensor:
         dims = domain_of(node)
-        *factors, acc = operands_of(node)
+        *operands, acc = operands_of(node)
         total = _widen(self._get(acc, op.dims))
         padding = ~self._below(op.dim, op.limit, dims)
-        lhs, rhs = (self._get(x, dims).to(total.dtype).masked_fill(padding, 0) for x in factors)
-        total = total + product(lhs, rhs)
+        lhs, rhs = (self._get(x, dims).to(total.dtype).masked_fill(padding, 0) for x in operands)
+        total = total + dot(lhs, rhs)
         return nearest(total, type_of(node).dtype)
 
     @_evaluate.register
-    def _iterate(self, op: ops.Iterate, node: Node) -> list[Tensor]:
+    def _iterate(self, op: ops.Iterate, node: Node) -> None:
         dim, state = self.kernel.dimensions[op.axis], self._first_state(node)
         counts, origin, running = self._scalar(op.count), self.origins[op.axis], self.running
         for step in range(int((counts * running).max())):
@@ -245,17 +247,17 @@ class Programs:
             self.running = running & (step < counts)
             state = self._step(op, node, state)
         self.origins[op.axis], self.running = origin, running
-        return state
+        self.loop_results[node] = state
 
     @_evaluate.register
-    def _while(self, op: ops.While, node: Node) -> list[Tensor]:
+    def _while(self, op: ops.While, node: Node) -> None:
         state, running = self._first_state(node), self.running
         while (running & state[0]).any():
             self.running = running & state[0]
             state = self._step(op, node, state)
             self.pause()
         self.running = running
-        return state
+        self.loop_results[node] = state
 
     def _first_state(self, loop: Node) -> list[Tensor]:
         pairs = zip(operands_of(loop), carried_of(loop), strict=True)
@@ -286,7 +288,7 @@ class Programs:
 
     @_evaluate.register
     def _result(self, op: ops.Result, node: Node) -> Tensor:
-        return self.values[operands_of(node)[0]][op.position]  # type: ignore[no-any-return]
+        return self.loop_results[operands_of(node)[0]][op.position]
 
 
 def _arrange(x: Tensor, have: Dims, want: Dims) -> Tensor:

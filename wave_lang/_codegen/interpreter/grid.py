@@ -6,7 +6,6 @@ import math
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,7 +25,10 @@ _ELEMENTS_PER_BATCH = 1 << 24
 
 
 def interpret(
-    kernel: Kernel, arguments: Mapping[str, Any], sizes: Mapping[str, int], in_place: bool = False
+    kernel: Kernel,
+    arguments: Mapping[str, object],
+    sizes: Mapping[str, int],
+    in_place: bool = False,
 ) -> dict[str, Tensor]:
     """The new contents of each written parameter, as differentiable functions of the arguments.
 
@@ -70,7 +72,7 @@ def interpret(
             run(first, count)
     results = {name: memory.tensors[name] for name in kernel.written - {CHECKS}}
     for name in results if in_place else ():
-        arguments[name].copy_(results[name])
+        torch.as_tensor(arguments[name]).copy_(results[name])
     if kernel.assertions:
         raise_first_failure(kernel.assertions, memory.tensors[CHECKS].tolist())
     return results

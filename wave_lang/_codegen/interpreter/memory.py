@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from wave_lang._codegen.interpreter.derivative import one_writer
 from wave_lang._ir import encodings, ops
-from wave_lang._ir.graph import location_of, op_of
+from wave_lang._ir.graph import location_of, op_as
 from wave_lang._ir.kernel import Kernel
 from wave_lang.errors import KernelWarning
 
@@ -55,8 +55,7 @@ class Memory:
         return f"{op.memory}{[int(i) for i in position[is_allocation:]]}"
 
     def load(self, node: Node, at: Elements) -> Tensor:
-        op = op_of(node)
-        assert isinstance(op, ops.Access)
+        op = op_as(ops.Access, node)
         if op.memory not in self.kernel.buffers:
             unwritten = at.address[self._writer[op.memory][at.address] < 0]
             if unwritten.numel():
@@ -69,8 +68,7 @@ class Memory:
         self.tensors[name] = old.reshape(-1).index_put((address,), values).view(old.shape)
 
     def store(self, node: Node, at: Elements, values: Tensor) -> None:
-        op = op_of(node)
-        assert isinstance(op, ops.Write)
+        op = op_as(ops.Write, node)
         before = self.tensors[op.memory].detach().reshape(-1)
         self._replace(op.memory, *one_writer(at.address, values))
         if op.memory not in self._writer:
@@ -99,8 +97,7 @@ class Memory:
 
     def combine(self, node: Node, at: Elements, values: Tensor) -> Tensor:
         """The elements take their turns in order. Returns what each one found."""
-        op = op_of(node)
-        assert isinstance(op, ops.Atomic)
+        op = op_as(ops.Atomic, node)
 
         def combined(a: Tensor, b: Tensor) -> Tensor:
             return encodings.nearest(op.function.reference(a, b), op.dtype)

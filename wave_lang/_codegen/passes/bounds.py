@@ -26,6 +26,7 @@ def _accesses(kernel: Kernel) -> list[Node]:
 
 
 def check_bounds(kernel: Kernel) -> Kernel:
+    """Needs a traced kernel. Gives it the parameter `FAULTS`, and a write before each access."""
     numbers = {node: number for number, node in enumerate(_accesses(kernel))}
 
     class Checker(Rewriter):

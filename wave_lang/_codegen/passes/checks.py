@@ -17,7 +17,7 @@ from wave_lang.errors import CheckError
 
 
 def lower_checks(kernel: Kernel) -> Kernel:
-    """Every target needs this first. It is no pass of theirs, since it adds a parameter."""
+    """Needs a traced kernel. Gives it one more parameter, so runs before any target's passes."""
     if kernel.assertions:
         return kernel
     kernel = check_divisors(kernel)

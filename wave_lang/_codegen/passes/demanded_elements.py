@@ -1,4 +1,4 @@
-"""How far along each dimension a node's values can matter, so that loops may stop there."""
+"""Demanded elements: how far along each dimension a node matters, so loops may stop there."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def widest(limits: Iterable[Limit]) -> Limit:
     return reduce(index.maximum, exprs) if exprs and None not in found else None
 
 
-class Needs:
+class DemandedElements:
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
         self._loops = dict(walk_nested(kernel.body))

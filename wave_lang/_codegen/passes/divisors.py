@@ -20,6 +20,7 @@ from wave_lang._ir import functions as f
 from wave_lang._ir.graph import (
     Rewriter,
     carried_of,
+    lets_in,
     location_of,
     op_of,
     operands_of,
@@ -46,6 +47,7 @@ _MOVING = ops.Squeeze | ops.Take | ops.Let
 
 
 def check_divisors(kernel: Kernel) -> Kernel:
+    """Needs a traced kernel. Gives a `Check` wherever a quotient by zero could take effect."""
     doubts = _doubtful_divisors(kernel)
     if not doubts:
         return kernel
@@ -153,7 +155,7 @@ class _Poisoner(Rewriter):
     def __init__(self, kernel: Kernel, doubts: Mapping[Node, set[Expr]]) -> None:
         super().__init__()
         self.kernel, self.doubts, self.sources = kernel, doubts, sources_in(kernel.body)
-        self.lets = {op.variable: n for n in self.sources if isinstance(op := op_of(n), ops.Let)}
+        self.lets = lets_in(kernel.body)
         self.lines = self._lines()
         self.in_divisors = self._in_divisors()
         self.poison: dict[Node, Poison] = {}
@@ -276,8 +278,8 @@ class _Poisoner(Rewriter):
         elif isinstance(op, ops.Squeeze | ops.Take):
             parts = [self.add(op, x) for x in parts]
         elif isinstance(op, ops.Fold):
-            folded = (self.poison[x][line] for x in old[:2] if line in self.poison.get(x, ()))
-            parts = [*(self._folded(op, x) for x in folded), *(self._of(x, line) for x in old[2:])]
+            reduced = (self.poison[x][line] for x in old[:2] if line in self.poison.get(x, ()))
+            parts = [self._reduced(op, x) for x in reduced] + [self._of(x, line) for x in old[2:]]
         elif node in self.doubts and line == location_of(node):
             zero = self.add(ops.Constant("0", type_of(node).dtype))
             is_zero = self.add(ops.Elementwise(f.EQ), self.new[old[1]], zero)
@@ -286,13 +288,11 @@ class _Poisoner(Rewriter):
             parts.append(self._truth(self._in_expressions(node, line, lets := _Operands()), lets))
         return self._joined(f.OR, parts or [self._constant(False)])
 
-    def _folded(self, op: ops.Fold, poison: Node) -> Node:
-        count = (
-            op if isinstance(op, ops.Scan) else ops.Reduce(op.dim, op.limit, f.SUM, block=op.block)
-        )
-        return self.add(
-            ops.Cast(dtypes.i1), self.add(count, self.add(ops.Cast(dtypes.i32), poison))
-        )
+    def _reduced(self, op: ops.Fold, poison: Node) -> Node:
+        if not isinstance(op, ops.Scan):
+            op = ops.Reduce(op.dim, op.limit, f.SUM, block=op.block)
+        count = self.add(op, self.add(ops.Cast(dtypes.i32), poison))
+        return self.add(ops.Cast(dtypes.i1), count)
 
     # Where poison is used
 

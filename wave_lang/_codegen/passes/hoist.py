@@ -1,4 +1,4 @@
-"""Moves what is the same in every step out of its loop."""
+"""Loop-invariant code motion. It is safe for a loop of no steps, since no operation traps."""
 
 from __future__ import annotations
 
@@ -7,18 +7,14 @@ from dataclasses import replace
 from torch.fx import Node
 
 from wave_lang._ir import ops
-from wave_lang._ir.graph import Rewriter, axes_of, domain_of, op_of, walk_nested
+from wave_lang._ir.graph import Rewriter, axes_of, domain_of, lets_in, op_of, walk_nested
 from wave_lang._ir.kernel import AnyKernel
 
 
 def hoist_invariants(kernel: AnyKernel) -> AnyKernel:
-    """Safe even for a loop of no steps, since no operation traps and reads are masked."""
+    """Needs nothing. Gives each pure operation in the outermost loop in which it varies."""
     loops_around = dict(walk_nested(kernel.body))
-    let_depths = {
-        op.variable: len(around)
-        for node, around in loops_around.items()
-        if isinstance(op := op_of(node), ops.Let)
-    }
+    let_depths = {name: len(loops_around[let]) for name, let in lets_in(kernel.body).items()}
 
     class Hoister(Rewriter):
         def visit(self, node: Node, operands: list[Node]) -> Node:

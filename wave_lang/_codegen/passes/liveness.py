@@ -17,6 +17,10 @@ class Request:
     """The buffer is live from time `first` to time `last`, both included."""
 
 
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
 def allocate(requests: Mapping[Key, Request], alignment: int) -> tuple[dict[Key, int], int]:
     """The offset of each buffer and the total size. The largest go first, each as low as it can."""
     offsets: dict[Key, int] = {}
@@ -30,6 +34,6 @@ def allocate(requests: Mapping[Key, Request], alignment: int) -> tuple[dict[Key,
         for begin, end in taken:
             if offset + request.size <= begin:
                 break
-            offset = max(offset, -(-end // alignment) * alignment)
+            offset = max(offset, round_up(end, alignment))
         offsets[key] = offset
     return offsets, max((offsets[key] + requests[key].size for key in requests), default=0)

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from wave_lang._ir import dtypes, index, ops
 from wave_lang._ir import functions as f
-from wave_lang._ir.graph import op_of, operands_of, sources_in, type_of, walk
+from wave_lang._ir.graph import lets_in, op_of, operands_of, sources_in, type_of
 from wave_lang._ir.index import Expr
 from wave_lang._ir.types import Parameter
 
@@ -53,7 +53,7 @@ class _Analysis:
 
     def __init__(self, body: fx.Graph) -> None:
         self.sources, self.signed = sources_in(body), set[str]()
-        self.lets = {op.variable: n for n in walk(body) if isinstance(op := op_of(n), ops.Let)}
+        self.lets = lets_in(body)
         self.origins: dict[Node, Origins] = dict.fromkeys(self.sources, frozenset())
         self.stored: dict[str, Origins] = {}
         before = None

@@ -22,7 +22,7 @@ from wave_lang._ir.kernel import AnyKernel, Kernel
 
 
 def simplify(kernel: AnyKernel) -> AnyKernel:
-    """Drop broadcasts, which every operation does by itself; share repeats; drop dead code."""
+    """Needs nothing. Gives a graph without broadcasts, common subexpressions or dead code."""
     return replace(kernel, body=without_dead_code(_Simplifier(kernel).run(kernel.body)))
 
 
@@ -62,7 +62,7 @@ def _is_predicate(op: ops.Index) -> bool:
 
 
 def inline_single_steps(kernel: Kernel) -> Kernel:
-    """Replace a loop of exactly one step by its body."""
+    """Needs final step counts. Gives each loop of exactly one step as its body alone."""
 
     class Inliner(Rewriter):
         def visit(self, node: Node, operands: list[Node]) -> Node | None:

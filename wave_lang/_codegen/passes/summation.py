@@ -29,7 +29,7 @@ from wave_lang._ir.kernel import AnyKernel, Kernel
 _FLOATS = (dtypes.f16, dtypes.bf16, dtypes.f32, dtypes.f64)
 _FEW_STEPS = 16
 # A second accumulator costs a matmul registers, so it has one only past these depths. The error of
-# narrow factors hides that of their sum for longer, and so does a sum in blocks.
+# narrow operands hides that of their sum for longer, and so does a sum in blocks.
 _DEEP, _VERY_DEEP = 2048, 32768
 
 
@@ -67,7 +67,10 @@ class _Sum:
 
 
 def compensate_sums(kernel: AnyKernel, sums_blocks: bool = False) -> AnyKernel:
-    """With `sums_blocks`, the target's mma adds up a long block by itself, as BLAS does."""
+    """Needs final step counts. Gives each long sum a carried remainder.
+
+    With `sums_blocks`, the target's mma adds up a long block by itself, as BLAS does.
+    """
     sums = [
         found
         for loop in walk(kernel.body)
@@ -134,18 +137,18 @@ def _links_into(node: Node, slot: Node) -> list[_Link]:
 
 def _is_long(kernel: Kernel, loop: Node, found: _Sum, sums_blocks: bool) -> bool:
     op, dtype = op_of(loop), type_of(found.slot).dtype
-    products = [x for x in walk(body_of(loop)) if isinstance(op_of(x), ops.Mma)]
-    if found.is_rescaled and (products or not found.adds_reductions):
+    matmuls = [x for x in walk(body_of(loop)) if isinstance(op_of(x), ops.Mma)]
+    if found.is_rescaled and (matmuls or not found.adds_reductions):
         return False
     if not isinstance(op, ops.Iterate):
         return found.adds_reductions
     steps = op.count.interval()[1]
     if found.adds_reductions:
         return steps > (_FEW_STEPS if dtype == dtypes.widened(dtype) else 1)
-    if not products:
+    if not matmuls:
         return steps > _FEW_STEPS
     depth = steps * kernel.dimensions[op.axis].tile
-    if sums_blocks or any(type_of(operands_of(x)[0]).dtype.bitwidth() < 32 for x in products):
+    if sums_blocks or any(type_of(operands_of(x)[0]).dtype.bitwidth() < 32 for x in matmuls):
         return _VERY_DEEP < depth < math.inf
     return depth > _DEEP
 

@@ -1,4 +1,4 @@
-"""Which tile sizes can change without changing what a kernel computes, rounding aside."""
+"""Tiling legality: which tile sizes can change with no effect on results, rounding aside."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def passes_data_along(kernel: Kernel, dim: str) -> bool:
 
 
 def free_grid_dims(kernel: Kernel) -> list[str]:
-    """Those that the grid covers exactly, that nothing folds or depends along, with unused ids."""
+    """Those that the grid covers exactly, with no reduction, dependence or use of their id."""
     nodes = list(walk(kernel.body))
     pinned = {op_of(node).folded_dim for node in nodes}.union(axes_of(nodes), exposed_dims(kernel))
     if kernel.allocations or kernel.waits:
@@ -88,10 +88,10 @@ def _steps_can_merge(kernel: Kernel, loop: Node, op: ops.Iterate) -> bool:
         return False
     accumulating: set[Node] = set()
     for slot, last in zip(carried_of(loop), yielded_of(loop), strict=True):
-        folds = _accumulation(slot, last, op.axis)
-        if folds is None or op.axis in type_of(slot).dims:
+        reductions = _accumulation(slot, last, op.axis)
+        if reductions is None or op.axis in type_of(slot).dims:
             return False
-        accumulating |= folds
+        accumulating |= reductions
     written = []
     for node in walk(body_of(loop)):
         inner = op_of(node)
@@ -112,25 +112,25 @@ def _only_user(node: Node) -> Node | None:
 
 
 def _accumulation(slot: Node, last: Node, axis: str) -> set[Node] | None:
-    """The folds along `axis` that lead from `slot` to `last`, if nothing sees a partial result."""
-    folds: set[Node] = set()
+    """The reductions along `axis` that lead from `slot` to `last`, if none is seen on the way."""
+    reductions: set[Node] = set()
     combiners: set[str] = set()
     value = slot
     while (user := _only_user(value)) is not None and user.graph is slot.graph:
         op = op_of(user)
         if value is last:
-            return folds if isinstance(op, ops.Yield) and len(combiners) <= 1 else None
+            return reductions if isinstance(op, ops.Yield) and len(combiners) <= 1 else None
         if isinstance(op, ops.Mma) and op.dim == axis and operands_of(user)[2] is value:
-            folds.add(user)
+            reductions.add(user)
             combiners.add("add")
         elif isinstance(op, ops.Elementwise) and len(operands_of(user)) == 2:
             (part,) = (x for x in operands_of(user) if x is not value)
-            fold = op_of(part)
-            if not isinstance(fold, ops.Reduce) or _only_user(part) is not user:
+            reduce = op_of(part)
+            if not isinstance(reduce, ops.Reduce) or _only_user(part) is not user:
                 return None
-            if (fold.dim, fold.reduction.combine) != (axis, op.function):
+            if (reduce.dim, reduce.reduction.combine) != (axis, op.function):
                 return None
-            folds.add(part)
+            reductions.add(part)
             combiners.add(op.name)
         else:
             return None

@@ -30,6 +30,7 @@ from wave_lang.errors import UnsupportedError
 
 
 def merge_waves(kernel: AnyKernel) -> AnyKernel:
+    """Needs nothing. Gives a kernel with one wave in each workgroup."""
     for dim in kernel.dimensions.values():
         if dim.waves == 1:
             continue
@@ -54,8 +55,8 @@ def _can_merge(kernel: Kernel, dim: Dimension) -> bool:
     nodes = list(walk(kernel.body))
     for op in map(op_of, nodes):
         repeats = isinstance(op, ops.Atomic) and dim.name not in op.dims
-        folds = op.folded_dim == dim.name and not _joins(op, dim)
-        if repeats or folds or str(wave_id(dim.name)) in op.variables:
+        reduces = op.folded_dim == dim.name and not _joins(op, dim)
+        if repeats or reduces or str(wave_id(dim.name)) in op.variables:
             return False
     return dim.name not in axes_of(nodes) and dim.wave_stride == dim.tile
 
@@ -134,7 +135,7 @@ class _Stacker(Rewriter):
         if isinstance(op, ops.Yield):
             return self._yield(node, operands)
         if isinstance(op, ops.Fold) and (node in self.varying or _joins(op, self.dim)):
-            return self._fold(op, operands)
+            return self._reduction(op, operands)
         if node not in self.varying:
             return self.copy(node, op, operands)
         if isinstance(op, ops.Let | ops.Nested):
@@ -176,13 +177,13 @@ class _Stacker(Rewriter):
                 operands[position] = self._below(self.dim.name, limit, value, self.new[slot])
         return self.add(ops.Yield(), *operands)
 
-    def _fold(self, op: ops.Fold, operands: list[Node]) -> Node:
+    def _reduction(self, op: ops.Fold, operands: list[Node]) -> Node:
         name, waves = self.dim.name, self.waves
         if op.dim == name or str(wave_id(name)) in op.variables:
             for position, x in enumerate(operands[:2]):
                 dtype = type_of(x).dtype
-                nothing = op.reduction.identity(dtype) if isinstance(op, ops.Reduce) else 0
-                filler = self.add(ops.Constant(repr(nothing), dtype))
+                identity = op.reduction.identity(dtype) if isinstance(op, ops.Reduce) else 0
+                filler = self.add(ops.Constant(repr(identity), dtype))
                 operands[position] = self._below(op.dim, op.limit, x, filler)
             op = op.substitute({str(wave_id(name)): 0})  # the first wave reaches furthest
         if isinstance(op, ops.Mma):
