@@ -136,6 +136,7 @@ def test_files_ask_for_just_the_features_that_they_use(tmp_path, monkeypatch):
     kernel = build(source, "cpu", {M: 24, N: 24, K: 40})
     kernel.save(tmp_path / "kernel")
     check(load_kernel(tmp_path / "kernel"), a, b, expected, tkl.i8)
+    build(source, "cpu", {M: 24, N: 24, K: 40}, override_mlir=kernel.asm).save(tmp_path / "edited")
     exported = aot.export(Model(), args=(a, b))
     exported.compile(tmp_path / "host.vmfb")
     exported.compile(tmp_path / "plain.vmfb", target_cpu=host.best_cpu())
@@ -145,8 +146,9 @@ def test_files_ask_for_just_the_features_that_they_use(tmp_path, monkeypatch):
     monkeypatch.setattr(host, "features", lambda: fewer)
     same(aot.load(tmp_path / "plain.vmfb")(a, b), expected.int())
     for feature in used:
-        with pytest.raises(LoadError, match=f"lacks {feature}"):
-            load_kernel(tmp_path / "kernel")
+        for name in ("kernel", "edited"):
+            with pytest.raises(LoadError, match=f"lacks {feature}"):
+                load_kernel(tmp_path / name)
     if "avx512_vnni" in used:
         with pytest.raises(LoadError, match="lacks avx512_vnni"):
             aot.load(tmp_path / "host.vmfb")

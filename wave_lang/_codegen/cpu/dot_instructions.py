@@ -5,7 +5,6 @@ They are written as assembly, so a kernel needs their CPU feature only if it has
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 
 from wave_lang._codegen.mlir.code import Code, Value, listed
@@ -53,7 +52,3 @@ def accumulate(code: Code, dot: Dot, acc: Value, first: Value, second: Value) ->
         f": ({', '.join(x.type for x in operands)}) -> {acc.type}"
     )
     return code.pure(text, acc.element, acc.lanes, *operands)
-
-
-def features_in(mlir: str) -> list[str]:
-    return sorted(set(re.findall(r'\$0 # needs (\w+)"', mlir)))
