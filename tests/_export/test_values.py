@@ -12,7 +12,7 @@ from test_generated_state import accumulate
 from torch.export import Dim
 
 from wave_lang import aot
-from wave_lang._jit.devices import COMMON_FLAGS
+from wave_lang._codegen.iree_compile import COMMON_FLAGS
 from wave_lang.aot import IREE, AbstractIndex, AbstractTensor
 
 
@@ -212,9 +212,9 @@ def test_a_cache_is_updated_in_place(update):
 
 
 def largest_allocation(exported):
+    from wave_lang._codegen.iree_compile import vmfb_of
     from wave_lang._export import pipeline
     from wave_lang._export.compile import target as _target
-    from wave_lang._jit.iree_compile import vmfb_of
 
     module, target = exported._export.module.clone(), _target.choose()
     pipeline.plan(module, target, library_too=True)

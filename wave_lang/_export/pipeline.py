@@ -26,7 +26,8 @@ from wave_lang import _pytorch
 from wave_lang._export.capture.stored_guards import stored_guards
 from wave_lang._export.capture.trace import capture
 from wave_lang._export.compile import vmfb
-from wave_lang._export.compile.target import Target, choose
+from wave_lang._export.compile.deployment import Executables
+from wave_lang._export.compile.target import ModuleTarget, choose
 from wave_lang._export.decompose import guards, interface
 from wave_lang._export.decompose.legalise import legalise
 from wave_lang._export.decompose.table import _table_and_kept
@@ -138,7 +139,7 @@ class Export:
             evidence.digest = module.digest()
         self.phase = max(self.phase, phase)
 
-    def compile(self, target: Target, path: Path, verify: bool) -> None:
+    def compile(self, target: ModuleTarget, path: Path, verify: bool) -> None:
         compile_module(self.module, target, path)
         if not verify:
             return
@@ -157,12 +158,12 @@ class Export:
         for gap in self.evidence.gaps:
             aot_logger.warning("a part of the compiled model is not verified: %s", gap)
 
-    def _disagreement(self, target: Target, path: Path) -> Disagreement | None:
+    def _disagreement(self, target: ModuleTarget, path: Path) -> Disagreement | None:
         if self.builder.has_uninitialized:
             self.evidence.obstacle = "it has a global that is uninitialized"
         return find_disagreement(self.evidence, self.module, target, path)
 
-    def _first_difference(self, found: Disagreement, target: Target) -> str:
+    def _first_difference(self, found: Disagreement, target: ModuleTarget) -> str:
         options = ModuleBuilderOptions(weight_dtype=self.options.weight_dtype)
 
         def differs(model: torch.nn.Module, args: tuple[object, ...], shapes: object) -> bool:
@@ -176,30 +177,31 @@ class Export:
         return context.run(first_difference, found, weights_of(self.module), differs)
 
 
-def plan(module: Module, target: Target, library_too: bool) -> None:
+def plan(module: Module, target: ModuleTarget, library_too: bool) -> Executables:
     """In place, to what stock IREE compiles.
 
     Unless `library_too`, the library's operators keep their reference implementations.
     """
     expand_custom_ops(module)
-    kernels.mark_kernels(module, library_too and target.machine is not None)
+    kernels.mark_kernels(module, library_too and target.kernels is not None)
     insert_copies(module)
-    kernels.expand_kernels(module, target.machine, library_too)
+    executables = kernels.expand_kernels(module, target.kernels, library_too)
     lower_operations(module)
     module.remove_unused()
+    return executables
 
 
 @explained("the model cannot be compiled", CompileError)
-def compile_module(module: Module, target: Target, output: Path) -> None:
+def compile_module(module: Module, target: ModuleTarget, output: Path) -> None:
     module = module.clone()
-    plan(module, target, library_too=True)
+    executables = plan(module, target, library_too=True)
     if error := refusal(module, is_certain=True):
         raise error
-    vmfb.write_vmfb(module, target, output)
+    vmfb.write_vmfb(module, target, executables, output)
 
 
 @explained("the model cannot be lowered", CompileError)
 def save_mlir(module: Module, path: str | os.PathLike[str]) -> None:
-    module, target = module.clone(), vmfb.any_cpu()
-    plan(module, target, library_too=False)
-    vmfb.write_mlir(module, target, path)
+    module, target = module.clone(), choose().portable()
+    executables = plan(module, target, library_too=False)
+    vmfb.write_mlir(module, target, executables, path)

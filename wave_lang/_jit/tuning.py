@@ -8,13 +8,12 @@ import numbers
 import os
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from wave_lang._codegen.cpu.machine import Machine
 from wave_lang._codegen.target import CompiledTarget
 from wave_lang._files import replacing
 from wave_lang._ir import index
@@ -37,9 +36,6 @@ class Choice:
 
     def applied_to(self, target: CompiledTarget) -> CompiledTarget:
         return target.tuned(self.blocks, self.lane)
-
-    def on(self, machine: Machine) -> Machine:
-        return replace(machine, blocks=tuple(sorted(self.blocks.items())), lane=self.lane)
 
 
 @dataclass(frozen=True)
@@ -182,9 +178,3 @@ def choice_for(
 ) -> Choice:
     """For code that has only one variant: that of the largest sizes."""
     return next((x for x, _ in choices_for(definition, subs, target, static)), Choice())
-
-
-def entries_for(definition: Any, subs: Any, machine: Any, static: Any) -> Any:
-    from wave_lang._codegen.cpu.target import CpuTarget
-
-    return [(Entry("", "", "", {}, choice_for(definition, subs, CpuTarget(machine), static)), ())]

@@ -54,11 +54,6 @@ def _register_named() -> None:
     )
 
 
-def _require_named() -> None:
-    with _REGISTERING:
-        _register_named()
-
-
 def _storable(tree: _pytorch.TreeSpec, keeps_class: bool) -> _pytorch.TreeSpec:
     if tree.is_leaf():
         return tree
@@ -71,7 +66,8 @@ def _storable(tree: _pytorch.TreeSpec, keeps_class: bool) -> _pytorch.TreeSpec:
 
 
 def stored_trees(inputs: _pytorch.TreeSpec, outputs: _pytorch.TreeSpec) -> tuple[str, str]:
-    _require_named()
+    with _REGISTERING:
+        _register_named()
     try:
         return (
             pytree.treespec_dumps(_storable(inputs, keeps_class=False)),
@@ -85,7 +81,8 @@ def stored_trees(inputs: _pytorch.TreeSpec, outputs: _pytorch.TreeSpec) -> tuple
 
 
 def loaded_tree(text: str) -> _pytorch.TreeSpec:
-    _require_named()
+    with _REGISTERING:
+        _register_named()
     return pytree.treespec_loads(text)
 
 

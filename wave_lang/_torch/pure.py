@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from wave_lang._codegen.launch import evaluate
 from wave_lang._codegen.passes.checks import lower_checks
 from wave_lang._codegen.passes.coverage import writes_all_of
 from wave_lang._codegen.passes.splitting import Share, shares_of_results
@@ -128,7 +129,7 @@ class PureOperator(ABC):
         if buffer.name in arguments:
             shape = arguments[buffer.name].shape
         else:
-            shape = [checks.evaluate(size, sizes) for size in buffer.declared]
+            shape = [evaluate(size, sizes) for size in buffer.declared]
             if any(isinstance(size, int) and size < 0 for size in shape):
                 raise ArgumentError(
                     f"result '{buffer.name}' of {self.definition.name} would have shape {shape}",

@@ -5,13 +5,13 @@ from __future__ import annotations
 import hashlib
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from wave_lang._codegen.gpu.hardware import gpu_named
-from wave_lang._jit.devices import driver_of, machine_of
+from wave_lang._codegen.target import CompiledTarget
+from wave_lang._codegen.targets import module_target, target_for_device
 from wave_lang._runtime import vm
 from wave_lang.errors import OptionError
 from wave_lang.support.exceptions import MismatchedDeviceSetClearError, NoCurrentDeviceError
@@ -101,9 +101,9 @@ class Device:
         return f"<Turbine Device: {self._state.driver_name}>"
 
     @property
-    def _machine(self) -> Any:
+    def _target(self) -> CompiledTarget:
         is_vulkan = self._state.driver_name == "vulkan"
-        return gpu_named("vulkan") if is_vulkan else machine_of(self._state.torch_device)
+        return module_target("vulkan") if is_vulkan else target_for_device(self._state.torch_device)
 
     @property
     def hal_device(self) -> rt.HalDevice:
@@ -115,7 +115,7 @@ class Device:
 
     @property
     def compile_target_flags(self) -> tuple[str, ...]:
-        flags = self._machine.iree_flags
+        flags = self._target.iree_flags
         if self._state.driver_name.startswith("local"):
             flags = ["--iree-hal-target-backends=llvm-cpu", *(x for x in flags if "llvmcpu" in x)]
         return tuple(flags)
@@ -130,7 +130,8 @@ class Device:
         return f"{self._state.driver_name}:{self._state.torch_device.index or 0}:None"
 
     def get_type_key_hash(self, *, hasher: Callable[[str], str] | None = None) -> str:
-        key = f"{self.type_cache_key} {getattr(self._machine, 'name', '')}"
+        # It names the files of a cache, in which a CPU's target has no name.
+        key = f"{self.type_cache_key} {self._target.name.removeprefix('cpu')}"
         return hasher(key) if hasher else hashlib.sha256(key.encode()).hexdigest()
 
     def create_hal_module(self) -> rt.VmModule:
@@ -164,5 +165,21 @@ class Device:
 
 
 def get_device_from_torch(torch_device: torch.device) -> Device:
-    driver = driver_of(machine_of(torch_device := torch.device(torch_device)))
+    driver = target_for_device(torch_device := torch.device(torch_device)).driver
     return Device(driver if torch_device.type == "cpu" else f"{driver}://{torch_device.index or 0}")
+
+
+def invoke_vm_function(
+    device: Device,
+    is_async: bool,
+    vm_context: rt.VmContext,
+    vm_function: rt.VmFunction,
+    arg_list: rt.VmVariantList,
+    ret_list: rt.VmVariantList,
+    *,
+    timer: Callable[[], float] = lambda: 0.0,
+) -> float:
+    """Calls a function of the caller's own context, waits for it, and gives the time by `timer`."""
+    start = timer()
+    device._opened.invoke(vm_context, vm_function, arg_list, ret_list, is_async)
+    return timer() - start

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from wave_lang import _pytorch
-from wave_lang._jit.devices import machine_of
+from wave_lang._codegen.targets import target_for_device
 from wave_lang._pytorch import pytree
 from wave_lang._runtime import model
 from wave_lang._turbine.exporter import export
@@ -20,11 +20,10 @@ def _compiler(graph: torch.fx.GraphModule, example_inputs: Sequence[object]) -> 
     """A graph is compiled when it is called, for the sizes that it then has."""
     models: dict[tuple[object, ...], Callable[..., object]] = {}
 
-    def load(examples: Sequence[object], target: str) -> Callable[..., object]:
-        exported = export(graph, args=examples)
-        return model.load(
-            exported.compile(None, target=target, verify=target == "cpu").map_memory()
-        )
+    def load(examples: Sequence[object], device: torch.device) -> Callable[..., object]:
+        target, exported = target_for_device(device).name, export(graph, args=examples)
+        vmfb = exported.compile(None, target=target, verify=device.type == "cpu")
+        return model.load(vmfb.map_memory())
 
     def run(*args: object) -> object:
         device = next((x.device for x in args if isinstance(x, Tensor)), torch.device("cpu"))
@@ -34,10 +33,9 @@ def _compiler(graph: torch.fx.GraphModule, example_inputs: Sequence[object]) -> 
             *((x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else x for x in given),
         )
         if key not in models:
-            target = getattr(machine_of(device), "name", "cpu")
             # In a thread of its own, as this one has the dispatcher set up for a compiled call.
             with ThreadPoolExecutor(1) as pool:
-                models[key] = pool.submit(copy_context().run, load, given, target).result()
+                models[key] = pool.submit(copy_context().run, load, given, device).result()
         return pytree.tree_map_only(Tensor, lambda x: x.to(device), models[key](*given))
 
     return _pytorch.make_boxed_func(run)

@@ -223,6 +223,6 @@ def _compile(source: bytes, device: Device) -> bytes:
 
     module = Module(parse(source, ir.Context(), "the source"))
     with scratch_folder() as folder:
-        target = _target.choose(getattr(device._machine, "name", "cpu"))
+        target = _target.choose(device._target.name)
         compile_module(module, target, path := Path(folder, "module.vmfb"))
         return path.read_bytes()

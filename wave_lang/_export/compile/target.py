@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from wave_lang._codegen import targets
 from wave_lang._codegen.iree_compile import COMMON_FLAGS, devices_meant_by
@@ -46,13 +45,6 @@ class ModuleTarget:
     features: frozenset[str] = frozenset()
     """Those that it needs of the CPU, as Linux names them."""
     has_own_devices: bool = False
-    machine: Any = None  # OLD
-    facts: Any = None  # OLD
-
-    def __post_init__(self) -> None:  # OLD
-        own = getattr(self.kernels, "machine", None) or getattr(self.kernels, "gpu", None)  # OLD
-        vars(self).update(machine=self.machine or own)  # OLD
-        vars(self).update(facts=self.facts or self.signature_fields)  # OLD
 
     @property
     def cpu(self) -> str:
@@ -135,10 +127,3 @@ def _from_flags(flags: list[str]) -> ModuleTarget:
     cpu, least = ("aarch64", "asimd") if devices.is_arm else (level, "sse2")
     own = targets.module_target("cpu", cpu)
     return ModuleTarget(own, flags, cpu, own.driver, features | {least}, devices.is_several)
-
-
-Target = ModuleTarget  # OLD
-
-
-def executable_target(flags: Sequence[str]) -> Any:  # OLD
-    return None  # OLD

@@ -17,16 +17,12 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from wave_lang import _pytorch
-from wave_lang._codegen.cpu.emit import emit
-from wave_lang._codegen.cpu.machine import Machine
-from wave_lang._codegen.cpu.pipeline import cpu_passes
-from wave_lang._codegen.gpu.hardware import Gpu
 from wave_lang._codegen.mlir.code import Value
 from wave_lang._codegen.mlir.dispatch import dispatch
 from wave_lang._codegen.mlir.executable import Executable, symbol_for
 from wave_lang._codegen.mlir.host import HostCode, TensorValue
 from wave_lang._codegen.passes.coverage import writes_all_of
-from wave_lang._codegen.pipeline import run_passes
+from wave_lang._codegen.target import CompiledTarget, Settings
 from wave_lang._export.decompose.legalise import legalise
 from wave_lang._export.emit.implementations import uses_of
 from wave_lang._export.emit.operators.bridge import bridged_function
@@ -34,17 +30,19 @@ from wave_lang._export.fuse.editing import value
 from wave_lang._export.mlir.building import inside, ir, nested
 from wave_lang._export.mlir.module import LAYER, Module, Use, mark_overwrites
 from wave_lang._export.plan.prepacking import Constants, packed_type
-from wave_lang._export.types import TorchType, shape_of
+from wave_lang._export.types import Shape, TorchType, shape_of
 from wave_lang._ir import index
+from wave_lang._ir.kernel import Kernel
 from wave_lang._ir.types import Buffer, Panels, Parameter
-from wave_lang._jit import gpu_binary, tuning
+from wave_lang._jit import tuning
 from wave_lang._jit.arguments import read_sizes
-from wave_lang._jit.options import WaveCompileOptions
 from wave_lang._torch.implementations import implementation_of
 from wave_lang._torch.operator import KernelOperator
 from wave_lang._torch.prepacking import Prepack
 from wave_lang.errors import ConstraintError, OptionError, UnsupportedError
 from wave_lang.support.logging import aot_logger
+
+_PACKABLE = torch.int8, torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 
 def _nodes(program: ExportedProgram) -> Iterator[Node]:
@@ -105,16 +103,18 @@ def mark_kernels(module: Module, library_too: bool) -> None:
             mark_overwrites(call.op, [i for i, p in inputs if p.name in operator.updated])
 
 
-def expand_kernels(module: Module, machine: Machine | Gpu | None, library_too: bool) -> None:
-    """Compile kernels into the module. A library operator may keep its reference instead."""
+def expand_kernels(
+    module: Module, target: CompiledTarget | None, library_too: bool
+) -> dict[str, Executable]:
+    """Compiles kernels into the module, and gives them by symbol. A reference may stay instead."""
     expanded: dict[tuple[object, ...], tuple[str, Executable] | None] = {}
     constants = Constants(module)
     # A lookup comes last, so that it can read a table as a matmul has had it packed.
     uses = uses_of(module, KernelOperator)
     for call, operator in sorted(uses, key=lambda use: use[1].takes_any_layout):
-        if operator.reference is not None and not (library_too and machine):
+        if operator.reference is not None and not (library_too and target):
             continue
-        if machine is None:
+        if target is None:
             raise OptionError(
                 f"the kernel {operator.definition.name} cannot be compiled for these backends",
                 "choose one with compile(..., target=...)",
@@ -126,13 +126,11 @@ def expand_kernels(module: Module, machine: Machine | Gpu | None, library_too: b
         key = (operator, call.operand_types, *layouts.items())
         if key not in expanded:
             try:
-                expanded[key] = _expand(module, call, layouts, operator, machine)
+                expanded[key] = _expand(module, call, layouts, operator, target)
             except (ConstraintError, UnsupportedError):
                 if operator.reference is None:
                     raise
-                aot_logger.debug(
-                    "%s keeps its reference implementation", operator.name, exc_info=True
-                )
+                aot_logger.debug("%s keeps its reference", operator.name, exc_info=True)
                 expanded[key] = None
         if found := expanded[key]:
             with inside(call.op):
@@ -143,6 +141,7 @@ def expand_kernels(module: Module, machine: Machine | Gpu | None, library_too: b
         constants.fold_prepacks()
     constants.finish()
     module.remove_unused()
+    return {executable.symbol: executable for _, executable in filter(None, expanded.values())}
 
 
 def layers_of(function: ir.Operation) -> dict[str, list[str]]:
@@ -156,14 +155,8 @@ def layers_of(function: ir.Operation) -> dict[str, list[str]]:
 
 
 def _can_pack(kind: TorchType) -> bool:
-    is_number = kind.dtype in (
-        torch.int8,
-        torch.float16,
-        torch.bfloat16,
-        torch.float32,
-        torch.float64,
-    )
-    return is_number and len(kind.shape or ()) > 1 and math.prod(kind.shape or ()) > 1  # type: ignore[arg-type]
+    sizes = [size or 0 for size in kind.shape or ()]
+    return kind.dtype in _PACKABLE and len(sizes) > 1 and math.prod(sizes) > 1
 
 
 def _packed_operands(operator: KernelOperator, executable: Executable) -> dict[int, Panels]:
@@ -171,26 +164,10 @@ def _packed_operands(operator: KernelOperator, executable: Executable) -> dict[i
     return {i: b.layout for i, b in enumerate(buffers) if b and isinstance(b.layout, Panels)}
 
 
-def _expand(
-    module: Module,
-    call: Use,
-    constants: Mapping[int, Panels | None],
-    operator: KernelOperator,
-    machine: Machine | Gpu,
-) -> tuple[str, Executable]:
-    """Adds the executable, and a function with the operator's types that dispatches it."""
-    types = dict(zip((p.name for p in operator.inputs), call.operand_types, strict=True))
-    shapes = {name: t.shape for name, t in types.items() if t.shape is not None}
-    sizes = {symbol: size for symbol, (size, _) in read_sizes(operator.inputs, shapes).items()}
-    choice = tuning.Choice()
-    if isinstance(machine, Machine):
-        static = {symbol: size for symbol, size in sizes.items() if size is not None}
-        entries = tuning.entries_for(operator.definition, operator.subs, machine, static)
-        choice = next((entry.choice for entry, _ in entries), choice)
-        machine = choice.on(machine)
-    kernel = operator.build(sizes, machine.name if isinstance(machine, Gpu) else "cpu", choice.subs)
-    zeroed = {name for name in kernel.written if not writes_all_of(kernel, name)}
-    layouts = {operator.inputs[position].name: x for position, x in constants.items()}
+def _specialised(
+    kernel: Kernel, shapes: Mapping[str, Shape], constants: Mapping[str, Panels | None]
+) -> Kernel:
+    """With the operands' static sizes, and with the `constants` and their layouts marked."""
 
     def specialised(p: Parameter) -> Parameter:
         if not isinstance(p, Buffer) or p.name not in shapes:
@@ -198,18 +175,32 @@ def _expand(
         if p.own_size:
             pairs = itertools.zip_longest(p.physical, shapes[p.name])
             p = replace(p, physical=tuple(x or (index.wrap(n) if n else None) for x, n in pairs))
-        is_constant = p.name in layouts.keys() - kernel.written
-        return replace(p, constant=True, layout=layouts[p.name] or p.layout) if is_constant else p
+        is_constant = p.name in constants.keys() - kernel.written
+        return replace(p, constant=True, layout=constants[p.name] or p.layout) if is_constant else p
 
-    parameters = tuple(map(specialised, kernel.parameters))
+    return replace(kernel, parameters=tuple(map(specialised, kernel.parameters)))
+
+
+def _expand(
+    module: Module,
+    call: Use,
+    constants: Mapping[int, Panels | None],
+    operator: KernelOperator,
+    target: CompiledTarget,
+) -> tuple[str, Executable]:
+    """Adds the executable, and a function with the operator's types that dispatches it."""
+    types = dict(zip((p.name for p in operator.inputs), call.operand_types, strict=True))
+    shapes = {name: t.shape for name, t in types.items() if t.shape is not None}
+    sizes = {symbol: size for symbol, (size, _) in read_sizes(operator.inputs, shapes).items()}
+    static = {symbol: size for symbol, size in sizes.items() if size is not None}
+    choice = tuning.choice_for(operator.definition, operator.subs, target, static)
+    kernel = operator.build(sizes, target.name, choice.subs)
+    zeroed = {name for name in kernel.written if not writes_all_of(kernel, name)}
+    layouts = {operator.inputs[position].name: x for position, x in constants.items()}
+    kernel = _specialised(kernel, shapes, layouts)
+
     function = next(module.unused_names(f"call_{operator.name}"))
-    name = function.removeprefix("call_")
-    if isinstance(machine, Gpu):
-        settings = gpu_binary.Settings(machine, WaveCompileOptions(func_name=name))
-        executable = gpu_binary.lower(kernel, settings, gpu_binary.aligned(kernel))
-    else:
-        kernel = run_passes(replace(kernel, parameters=parameters), cpu_passes(machine))
-        executable = emit(kernel, machine, name)
+    executable = choice.applied_to(target).lower(kernel, Settings(function.removeprefix("call_")))
 
     for position, layout in _packed_operands(operator, executable).items():
         name = operator.inputs[position].name

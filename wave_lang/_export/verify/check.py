@@ -17,7 +17,7 @@ from torch.export.graph_signature import InputKind
 
 from wave_lang import _pytorch
 from wave_lang._export.compile import deployment
-from wave_lang._export.compile.target import Target
+from wave_lang._export.compile.target import ModuleTarget
 from wave_lang._export.mlir.module import Module
 from wave_lang._export.verify.reference import Captured, Noise, Reference, copy_of, updated_inputs
 from wave_lang._export.verify.tolerance import Comparison
@@ -82,13 +82,13 @@ def _has_data(x: object) -> bool:
 
 
 def find_disagreement(
-    evidence: Evidence, module: Module, target: Target, path: Path
+    evidence: Evidence, module: Module, target: ModuleTarget, path: Path
 ) -> Disagreement | None:
     """Raises `Unverifiable` if no call can be compared."""
     externals = [x for scope in evidence.externals.values() for x in scope.values()]
     if target.has_own_devices:
         raise Unverifiable("it is for several devices")
-    if missing := sorted(set(target.facts.get("features", ())) - host.features()):
+    if missing := sorted(target.features - host.features()):
         raise Unverifiable(f"this CPU lacks {', '.join(missing)}")
     if evidence.obstacle or not evidence.entries:
         raise Unverifiable(evidence.obstacle or "; ".join(evidence.gaps) or "it has no functions")
@@ -107,7 +107,7 @@ def find_disagreement(
 
     rounds = _ROUNDS_WITH_STATE if deployment.has_state(module) else 1
     # This machine's GPU may have limits that the target's has not.
-    machines_faults = OutOfMemoryError if "cpu" in target.facts else LaunchError
+    machines_faults = OutOfMemoryError if target.cpu else LaunchError
     with _isolated():
         check = functools.partial(_compare, module, evidence.quantises, load, machines_faults)
         found = check(evidence.entries * rounds, len(evidence.entries))

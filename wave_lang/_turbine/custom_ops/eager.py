@@ -6,12 +6,12 @@ import os
 
 import torch
 
-from wave_lang._codegen.gpu.hardware import Gpu
+from wave_lang._codegen import iree_compile
+from wave_lang._codegen.targets import target_for_device
 from wave_lang._export.compile import deployment
 from wave_lang._export.mlir.building import ir
 from wave_lang._export.mlir.module import Module
-from wave_lang._jit import cache, iree_compile
-from wave_lang._jit.devices import COMMON_FLAGS, driver_of, machine_of
+from wave_lang._jit import cache
 from wave_lang._runtime import vm
 from wave_lang._turbine.custom_ops.builders import FreeFuncKernelBuilder
 from wave_lang._turbine.custom_ops.selection import IntArg, KernelSelection
@@ -24,14 +24,14 @@ def _compile(selection: KernelSelection, device: torch.device) -> vm.Context:
     builder = FreeFuncKernelBuilder.create_module(selection, func_name="main")
     what = selection.op.name
     builder._generate()
-    module, machine = Module(builder.module_body.owner), machine_of(device)
+    module, target = Module(builder.module_body.owner), target_for_device(device)
     try:
         module.operation.verify()
     except ir.MLIRError as error:
         raise CompileError(f"the MLIR of {what} is not valid: {error}") from None
-    if isinstance(machine, Gpu) and machine.device_targets:
-        module.set_attribute("hal.device.targets", machine.device_targets)
-    flags, text = [*machine.iree_flags, *COMMON_FLAGS], module.text()
+    if target.device_targets:
+        module.set_attribute("hal.device.targets", target.device_targets)
+    flags, text = [*target.iree_flags, *iree_compile.COMMON_FLAGS], module.text()
     if selection.op.single_dispatch:
         flags.append(
             "--iree-preprocessing-pass-pipeline=builtin.module(util.func(iree-preprocessing-make-single-dispatch))"
@@ -40,7 +40,7 @@ def _compile(selection: KernelSelection, device: torch.device) -> vm.Context:
     if (entry := manager.load(key, counted=False)) is None:
         entry = None, iree_compile.vmfb_of(text, flags, what)
         manager.store(key, *entry, counted=False)
-    place = vm.device_for(driver_of(machine), deployment.scratch_bytes(module), device.index or 0)
+    place = vm.device_for(target.driver, deployment.scratch_bytes(module), device.index or 0)
     return vm.Context(vm.open_module(entry[1]), place)
 
 

@@ -16,6 +16,10 @@ from wave_lang.errors import ArgumentError
 class _Descriptor:
     ir_arity = 0
     is_list = False
+    v: Any = None
+
+    def generate_meta(self) -> object:
+        return self.v
 
     @property
     def mlir_type_asm(self) -> str | list[str]:
@@ -91,9 +95,6 @@ class AttrArg(_Descriptor):
     def spec_key(self) -> str:
         return repr(self.spec_value)
 
-    def generate_meta(self) -> object:
-        return self.v
-
 
 class IntArg(_Descriptor):
     ir_arity = 1
@@ -109,15 +110,9 @@ class IntArg(_Descriptor):
     def mlir_type_asm(self) -> str:
         return "i64"
 
-    def generate_meta(self) -> object:
-        return self.v
-
 
 class EmptyOptionalTensorArg(_Descriptor):
     spec_key = "None"
-
-    def generate_meta(self) -> None:
-        return None
 
 
 ArgDescriptor = TensorArg | TensorListArg | AttrArg | IntArg | EmptyOptionalTensorArg

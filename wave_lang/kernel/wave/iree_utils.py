@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from wave_lang._codegen.cpu.machine import machine_for
+from wave_lang._codegen.iree_compile import vmfb_of
 from wave_lang._jit.benchmark import benchmark
-from wave_lang._jit.iree_compile import vmfb_of
 from wave_lang._jit.options import WaveCompileOptions
 from wave_lang.errors import ArgumentError, OptionError
 
