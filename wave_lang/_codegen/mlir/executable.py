@@ -48,13 +48,15 @@ class Executable:
 
     def configured(self, variant: str, target: str) -> str:
         """A CPU's text, as IREE would have it just before translation for that target."""
-        members = self.text.removeprefix(_header(self.symbol)).removesuffix("}\n")
+        # The inner module is left open, as the configuration belongs in it.
+        members = self.text.removeprefix(_header(self.symbol)).removesuffix("  }\n}\n")
         return f"""hal.executable private @{self.symbol} {{
 hal.executable.variant public @{variant} target({target}) {{
 {members}iree_codegen.dispatch_config @{self.symbol} {{
 ^bb0({_COUNT_ARGUMENTS}):
   %one = arith.constant 1 : index
   iree_codegen.yield %workgroups, %one, %one : index, index, index
+}}
 }}
 }}
 }}
