@@ -142,7 +142,7 @@ def check_shapes(
 
 
 def prepare_tensors(
-    kernel: str, arguments: dict[str, Any], written: Collection[str], target: Target
+    kernel: str, arguments: dict[str, object], written: Collection[str], target: Target
 ) -> None:
     """Refuses tensors that cannot be used in place, and copies inputs that an output overlaps."""
     if _pytorch.is_tracing() or _pytorch.get_dispatch_mode(_pytorch.TorchDispatchModeKey.PROXY):

@@ -154,11 +154,11 @@ class KernelCallable(Launcher):
         try:
             self._launch_or_compile(place, call)
         except CheckError:
-            debug.report(outline.logs, arguments, {} if logs is None else logs)
+            debug.report(outline.logs, call.arguments, {} if logs is None else logs)
             raise
-        debug.report(outline.logs, arguments, {} if logs is None else logs)
+        debug.report(outline.logs, call.arguments, {} if logs is None else logs)
         if FAULTS in arguments:
-            raise_first_fault(self._graph(call.sizes), arguments[FAULTS].tolist())
+            raise_first_fault(self._graph(call.sizes), call.arguments[FAULTS].tolist())
         return self._result
 
     def _launch_or_compile(self, place: Place, call: Call) -> None:

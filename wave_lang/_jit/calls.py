@@ -6,7 +6,6 @@ It tries a shortcut, then checks the arguments, and then launches the first vari
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
 
 from wave_lang._codegen.launch import Call, Runner, Signature
 from wave_lang._codegen.target import Target
@@ -28,7 +27,7 @@ def took_shortcut(runners: Collection[Runner], args: Sequence[object], is_plain:
 
 def bind(
     signature: Signature, args: Sequence[object], kwargs: Mapping[str, object]
-) -> dict[str, Any]:
+) -> dict[str, object]:
     visible = [p for p in signature.parameters if not is_hidden(p.name)]
     return checks.bind(signature.name, visible, args, kwargs, signature.signed)
 
@@ -37,7 +36,7 @@ def checked_call(
     signature: Signature,
     target: Target,
     args: Sequence[object],
-    arguments: dict[str, Any],
+    arguments: dict[str, object],
     graph: Callable[[Mapping[str, int]], Kernel] | None = None,
 ) -> Call:
     """`arguments`, from `bind`, gain the hidden ones, and copies of inputs that outputs overlap."""

@@ -70,21 +70,16 @@ class _Search:
             run_passes(plain, passes_before_coarsening(bench.target.machine))
         )
         for dim in resizable:
-            tile, extent = (
-                lowered.dimensions[dim].tile,
-                evaluate(plain.dimensions[dim].extent, bench.sizes)
-                if dim in plain.dimensions
-                else 1,
-            )
+            tile, own_dim = lowered.dimensions[dim].tile, plain.dimensions.get(dim)
+            extent = evaluate(own_dim.extent, bench.sizes) if own_dim else 1
             now = min(tile, max(extent, 1))
             sizes = sorted({max(min(int(now * factor), extent), 1) for factor in _FACTORS})
             self.knobs["blocks", dim] = [None if size == now else size for size in sizes]
             first.append(sizes.index(now))
         self.knobs["lane", ""] = [None, *(dim for dim in lowered.lanes[1:] if dim in resizable)][:3]
         self.best: Point = (*first, 0)
-        self.untried = set(itertools.product(*(range(len(x)) for x in self.knobs.values()))) - {
-            self.best
-        }
+        points = itertools.product(*(range(len(x)) for x in self.knobs.values()))
+        self.untried = set(points) - {self.best}
         self.seen = {print_kernel(lowered)}
         self.shares: dict[Point, float] = {self.best: 1.0}
         """Of the default's time."""
@@ -125,10 +120,8 @@ class _Search:
         except Exception as error:
             problem = error.problem if isinstance(error, WaveError) else repr(error)
             return Trial(vars(choice), math.inf, problem)
-        self.shares[point], self.kernels[point] = (
-            _share(*bench.race([kernel, self.default], 5)),
-            kernel,
-        )
+        self.shares[point] = _share(*bench.race([kernel, self.default], 5))
+        self.kernels[point] = kernel
         self.best = min(self.shares, key=self.shares.__getitem__)
         return Trial(vars(choice), self.shares[point] * self.default_seconds)
 
@@ -148,13 +141,13 @@ class _Search:
         return choice, TuningResult(vars(choice), seconds * share, seconds, trials)
 
 
-def _checked_space(space: Any, subs: Mapping[str, Any]) -> dict[str, list[int]]:
+def _checked_space(space: object, subs: Mapping[str, object]) -> dict[str, list[int]]:
     if not isinstance(space, Mapping | None):
         raise OptionError(f"space is {space!r}", "give a dict, such as {BLOCK_K: [32, 64, 128]}")
-    found: dict[str, list[Any]] = {}
+    found: dict[str, list[int]] = {}
     for symbol, values in (space or {}).items():
         name = symbol_name(symbol, "space")
-        found[name] = list(values) if isinstance(values, Iterable) else [None]
+        found[name] = list(values) if isinstance(values, Iterable) else [0]
         if not all(type(n) is int and 0 < n <= 1 << 20 for n in found[name]):
             raise OptionError(f"space gives {name} {values!r}", "list whole numbers above 0")
         if not isinstance(subs.get(name), numbers.Integral):
@@ -180,7 +173,7 @@ def _show(trial: Trial) -> None:
 
 def tune(
     kernel: WaveKernel,
-    *args: Any,
+    *args: object,
     subs: Mapping[Any, Any] | None = None,
     space: Mapping[Any, Iterable[int]] | None = None,
     seconds: float = 60,
@@ -193,11 +186,8 @@ def tune(
     """
     if not isinstance(seconds, numbers.Real) or not seconds > 0:
         raise OptionError(f"seconds is {seconds!r}", "give a number above 0")
-    end, definition, named = (
-        time.monotonic() + seconds,
-        definition_of(kernel, "tune"),
-        named_subs(subs),
-    )
+    end = time.monotonic() + seconds
+    definition, named = definition_of(kernel, "tune"), named_subs(subs)
     values, bench = _checked_space(space, named), Bench(definition, named, args)
     identity, symbols = definition.identity(named)
     for symbol in sorted(symbols & values.keys()):

@@ -74,7 +74,7 @@ _REFLECTIVE = vars, dataclasses.asdict, dataclasses.astuple
 _MOST_COMPARED_BYTES = 1 << 14  # a larger tensor is watched by its version
 
 
-def watch(function: Callable[..., Any]) -> Watched:
+def watch(function: Callable[..., object]) -> Watched:
     assert isinstance(function, FunctionType)
     return _Search(function).run()
 
@@ -132,7 +132,7 @@ def _in_class(kind: type, name: str) -> Any:
     return place(Kind.ITEM, kind, name)[-1]
 
 
-def _instance_dict(x: object) -> dict[str, Any] | None:
+def _instance_dict(x: object) -> dict[str, object] | None:
     with contextlib.suppress(AttributeError):
         own = object.__getattribute__(x, "__dict__")
         return own if isinstance(own, dict) else None
@@ -369,7 +369,7 @@ class _Search:
             return [_UNKNOWN]
         return self._instance_attribute(base, name, may_appear)
 
-    def _instance_attribute(self, base: Any, name: str, may_appear: bool) -> list[object]:
+    def _instance_attribute(self, base: object, name: str, may_appear: bool) -> list[object]:
         kind, own = type(base), _instance_dict(base)
         shared = _in_class(kind, name)
         is_computed = _in_class(type(shared), "__get__") is not _ABSENT
@@ -405,7 +405,7 @@ class _Search:
             self._use_members(base)
         return [_UNKNOWN]
 
-    def _missing_attribute(self, base: Any, name: str, may_appear: bool) -> list[object]:
+    def _missing_attribute(self, base: object, name: str, may_appear: bool) -> list[object]:
         kind, own = type(base), _instance_dict(base)
         for table in _pytorch.module_tables() if _is_a(base, torch.nn.Module) and own else ():
             if name in vars(base)[table]:

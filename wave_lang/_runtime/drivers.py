@@ -45,7 +45,7 @@ def visible_target() -> str | None:
 
 
 @functools.cache
-def _library(is_amd: bool) -> Any:
+def _library(is_amd: bool) -> ctypes.CDLL:
     """HIP must be the copy that PyTorch has loaded, or its streams would mean nothing."""
     name = "libamdhip64.so" if is_amd else "libcuda.so.1"
     mapped = (
@@ -107,7 +107,7 @@ class Function:
                 "leave the target out, or name the card's own",
             )
 
-    def _call(self, name: str, *arguments: Any) -> None:
+    def _call(self, name: str, *arguments: object) -> None:
         name = ("hip" if self._is_amd else "cu") + name
         if status := getattr(self._library, name)(*arguments):
             raise LaunchError(
@@ -134,7 +134,9 @@ class Function:
             else:
                 self._call("CtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
 
-    def _encode(self, kind: int, rank: int, pointer: int, *rest: Any) -> ctypes.Array[Any]:
+    def _encode(
+        self, kind: int, rank: int, pointer: int, *rest: Any
+    ) -> ctypes.Array[ctypes.c_char]:
         room = ctypes.create_string_buffer(2 * _MAP_BYTES)
         aligned = -ctypes.addressof(room) % _MAP_BYTES
         encoded = (ctypes.c_char * _MAP_BYTES).from_buffer(room, aligned)

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 _MOST_WORK = 100_000
 
 
-def _addresses(tensor: Tensor) -> Any:
+def _addresses(tensor: Tensor) -> NDArray[np.void]:
     """An array at the tensor's addresses, never to be read."""
     width = tensor.element_size()
     interface = {

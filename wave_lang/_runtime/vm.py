@@ -18,6 +18,7 @@ import iree.runtime as rt
 import numpy as np
 import torch
 from iree import _runtime_libs
+from numpy.typing import NDArray
 from torch import Tensor
 
 from wave_lang._runtime import vmfb
@@ -36,7 +37,7 @@ _STATUS = re.compile(
 _REFUSALS = ("INVALID_ARGUMENT", "FAILED_PRECONDITION", "OUT_OF_RANGE")
 _NO_MEMORY = re.compile(r"can't allocate memory|out.of.(\w+.)?memory", re.IGNORECASE)
 _SPIN_MICROSECONDS = 300  # for which a worker stays awake between dispatches
-_LEAST_LENT_BYTES = 1 << 20
+_LEAST_VIEWED_BYTES = 1 << 20
 _LEAST_SCRATCH_BYTES = 1 << 20
 _ELEMENT_TYPES = {
     torch.bool: "BOOL_8",
@@ -64,27 +65,27 @@ _DTYPES = {
 
 
 @functools.cache
-def instance() -> Any:
+def instance() -> rt.VmInstance:
     # PyTorch never frees an operator, nor so a model that is among the globals of its function.
     rt._binding.disable_leak_checker()
     return rt.VmInstance()
 
 
-def bytes_of(tensor: Tensor) -> np.ndarray[Any, Any]:
+def bytes_of(tensor: Tensor) -> NDArray[np.uint8]:
     """A dense CPU tensor's own memory, and a copy of any other's."""
     data = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     return data.as_strided([data.numel()], [1]).view(torch.uint8).numpy()
 
 
 class Device:
-    def __init__(self, hal: Any, driver: str, number: int = 0) -> None:
+    def __init__(self, hal: rt.HalDevice, driver: str, number: int = 0) -> None:
         self.hal, self.driver, self._is_hosted = hal, driver, driver.startswith("local")
         self.current = (
             PrimaryContext(number).current if driver == "cuda" else contextlib.nullcontext
         )
         """Makes the device this thread's, for a block."""
 
-    def take(self, tensor: Tensor) -> Any:
+    def upload(self, tensor: Tensor) -> rt.HalBufferView:
         """A buffer view with a copy of the tensor."""
         with self.current():
             buffer = self.hal.allocator.allocate_buffer_copy(
@@ -96,7 +97,7 @@ class Device:
         element = getattr(rt.HalElementType, _ELEMENT_TYPES[tensor.dtype])
         return rt.HalBufferView(buffer, list(tensor.shape), element)
 
-    def give(self, view: Any, dtype: torch.dtype | None = None) -> Tensor:
+    def download(self, view: rt.HalBufferView, dtype: torch.dtype | None = None) -> Tensor:
         """A CPU tensor with a copy of the buffer view."""
         result = torch.empty(view.shape, dtype=dtype or _DTYPES[int(view.element_type)])
         if result.numel():
@@ -106,17 +107,19 @@ class Device:
             raw[:] = source.map().asarray(raw.shape, raw.dtype)
         return result
 
-    def lend(self, view: Any, dtype: torch.dtype | None) -> Tensor:
+    def view(self, view: rt.HalBufferView, dtype: torch.dtype | None) -> Tensor:
         """Likewise, but a large tensor takes over the memory, where the host can map it."""
-        if not self._is_hosted or view.byte_length < _LEAST_LENT_BYTES:
-            return self.give(view, dtype)
+        if not self._is_hosted or view.byte_length < _LEAST_VIEWED_BYTES:
+            return self.download(view, dtype)
         raw = view.map().asarray([view.byte_length], np.dtype(np.uint8))
         memory = (ctypes.c_uint8 * len(raw)).from_address(raw.ctypes.data)
         vars(memory)["owner"] = raw
         kind = dtype or _DTYPES[int(view.element_type)]
         return torch.frombuffer(memory, dtype=kind).view(view.shape)
 
-    def _staged(self, buffer: Any) -> Any:
+    take, give = upload, download  # OLD
+
+    def _staged(self, buffer: rt.HalBuffer) -> rt.HalBuffer:
         """A copy in memory that the host can map."""
         staging = self.hal.allocator.allocate_buffer(
             int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE),
@@ -128,7 +131,14 @@ class Device:
         rt.HalFence.create_at(done, 1).wait()
         return staging
 
-    def invoke(self, context: Any, function: Any, given: Any, found: Any, is_async: bool) -> None:
+    def invoke(
+        self,
+        context: rt.VmContext,
+        function: rt.VmFunction,
+        given: rt.VmVariantList,
+        found: rt.VmVariantList,
+        is_async: bool,
+    ) -> None:
         """An asynchronous function takes two more arguments: fences to wait for and to signal."""
         with self.current():
             if not is_async:
@@ -235,7 +245,7 @@ def call_error(error: Exception, what: str) -> WaveError:
     )
 
 
-def open_module(source: bytes | memoryview | Path, what: str = "the VMFB") -> Any:
+def open_module(source: bytes | memoryview | Path, what: str = "the VMFB") -> rt.VmModule:
     """It holds one copy of the VMFB, none of whose code has run."""
     try:
         memory = vmfb.read(source, what)
@@ -248,22 +258,22 @@ def open_module(source: bytes | memoryview | Path, what: str = "the VMFB") -> An
         raise vmfb.damaged(what, reason(error)) from None
 
 
-def hal_module(device: Device) -> Any:
+def hal_module(device: Device) -> rt.VmModule:
     return rt.create_hal_module(instance(), device.hal)
 
 
-def reflections(module: Any, key: str) -> dict[str, str]:
+def reflections(module: rt.VmModule, key: str) -> dict[str, str]:
     """The value of a reflection attribute, for each synchronous function that has it."""
     names = (name for name in module.function_names if not name.endswith("$async"))
     found = {name: module.lookup_function(name).reflection for name in names}
     return {name: reflection[key] for name, reflection in found.items() if key in reflection}
 
 
-def parameter_index() -> Any:
+def parameter_index() -> rt.ParameterIndex:
     return rt.ParameterIndex()
 
 
-def add_archive(index: Any, data: memoryview, writable: bool) -> None:
+def add_archive(index: rt.ParameterIndex, data: memoryview, writable: bool) -> None:
     """Raises one of `FAULTS` for a damaged `.irpa` file."""
     own, handle = parameter_index(), rt.FileHandle.wrap_memory(data, writable=writable)
     own.load_from_file_handle(handle, "irpa")
@@ -273,13 +283,13 @@ def add_archive(index: Any, data: memoryview, writable: bool) -> None:
     index.load_from_file_handle(handle, "irpa")
 
 
-def add_entry(index: Any, entry: Any) -> None:
+def add_entry(index: rt.ParameterIndex, entry: rt.ParameterIndexEntry) -> None:
     """A tensor of another index, whose memory it shares."""
     handle, offset = entry.file_storage
     index.add_from_file_handle(entry.key, handle, entry.length, offset, entry.metadata.decode())
 
 
-def entry_bytes(entry: Any) -> Tensor:
+def entry_bytes(entry: rt.ParameterIndexEntry) -> Tensor:
     """The memory of an entry of a parameter index, which the tensor keeps alive."""
     if entry.is_splat:
         pattern = torch.tensor(list(entry.splat_pattern), dtype=torch.uint8)
@@ -292,14 +302,14 @@ def entry_bytes(entry: Any) -> Tensor:
     return torch.frombuffer(memory, dtype=torch.uint8)
 
 
-def provider_of(scope: str, weights: Mapping[str, memoryview]) -> Any:
+def provider_of(scope: str, weights: Mapping[str, memoryview]) -> rt.ParameterProvider:
     index = parameter_index()
     for key, data in weights.items():
         index.add_buffer(key, data)
     return index.create_provider(scope=scope)
 
 
-def _apart(x: Tensor, others: Sequence[Any]) -> Tensor:
+def _apart(x: Tensor, others: Sequence[object]) -> Tensor:
     """A copy, if it shares memory with one of the others."""
     spans = ((y.data_ptr(), y.nbytes) for y in others if isinstance(y, Tensor))
     overlaps = any(-x.nbytes < x.data_ptr() - start < size for start, size in spans)
@@ -309,7 +319,9 @@ def _apart(x: Tensor, others: Sequence[Any]) -> Tensor:
 class Context:
     """A module with its globals. Calls take turns."""
 
-    def __init__(self, module: Any, device: Device, providers: Sequence[Any] = ()) -> None:
+    def __init__(
+        self, module: rt.VmModule, device: Device, providers: Sequence[rt.ParameterProvider] = ()
+    ) -> None:
         self.module, self.device, self.process = module, device, os.getpid()
         self._lock = threading.Lock()
         self._random = {name.removesuffix("$async") for name in reflections(module, vmfb.IS_RANDOM)}
@@ -350,7 +362,7 @@ class Context:
         `is_async` says, the function's name tells whether it takes fences.
         """
         given, found = rt.VmVariantList(len(inputs) + 2), rt.VmVariantList(len(dtypes))
-        views = {i: self.device.take(x) for i, x in enumerate(inputs) if isinstance(x, Tensor)}
+        views = {i: self.device.upload(x) for i, x in enumerate(inputs) if isinstance(x, Tensor)}
         for position, x in enumerate(inputs):
             if position in views:
                 given.push_ref(views[position])
@@ -371,14 +383,14 @@ class Context:
                         OPEN.pop(key, None)
                 raise
             # A result may be a view of a global, which the next call changes.
-            results: list[Any] = []
+            results: list[object] = []
             for i in range(len(found)):
                 value, dtype = found.get_variant(i), dtypes[i] if i < len(dtypes) else None
                 if isinstance(value, rt.VmRef):
-                    fetch = self.device.lend if is_pure else self.device.give
+                    fetch = self.device.view if is_pure else self.device.download
                     value = _apart(fetch(value.deref(rt.HalBufferView), dtype), results)
                 results.append(value)
         for position, target in (updated or {}).items():
             with torch.no_grad():
-                target.copy_(self.device.give(views[position], target.dtype))
+                target.copy_(self.device.download(views[position], target.dtype))
         return results

@@ -18,7 +18,10 @@ from wave_lang._ir.graph import op_of, walk, walk_nested
 
 
 def place_shared(kernel: GpuKernel, minimise: bool) -> GpuKernel | Misfit:
-    """Tiles of one loop share memory only if they must, since that takes barriers in every step."""
+    """Needs the shared tiles' final sizes. Gives their `places`, if shared memory suffices.
+
+    Tiles of one loop share memory only if they must, since that takes barriers in every step.
+    """
     limit = kernel.gpu.shared_bytes
     for within_loops in (False, True):
         placed = replace(kernel, places=_places(kernel, minimise, within_loops))

@@ -18,7 +18,7 @@ from wave_lang._codegen.gpu.addressing import contiguous_dim
 from wave_lang._codegen.gpu.distribution import anchored_nodes, blocked, result_layout, usual_layout
 from wave_lang._codegen.gpu.kernel import GpuKernel, local_dimension, placed
 from wave_lang._codegen.gpu.layout import Bit, Layout, layout_of, weights
-from wave_lang._codegen.gpu.operands import factor_layouts
+from wave_lang._codegen.gpu.operands import operand_layouts
 from wave_lang._codegen.gpu.ops import (
     Convert,
     Copy,
@@ -45,6 +45,7 @@ from wave_lang._ir.types import Dims
 
 
 def assign_layouts(kernel: GpuKernel) -> GpuKernel:
+    """Needs `layouts` and promoted tiles. Gives a graph in which every tile has its layout."""
     assigner = _Assigner(kernel)
     assigner.copy(kernel.body.nodes)
     shared, dimensions = assigner.tiles, assigner.dimensions
@@ -121,9 +122,9 @@ class _Assigner(Builder):
             return [layout]
         layouts = [layout] * len(operands)
         if isinstance(op, WarpgroupMultiply):
-            layouts[:-1] = factor_layouts(self.kernel, node, self.anchored)[: len(operands) - 1]
+            layouts[:-1] = operand_layouts(self.kernel, node, self.anchored)[: len(operands) - 1]
         elif isinstance(op, Multiply):
-            a, b, *scales = factor_layouts(self.kernel, node, self.anchored)
+            a, b, *scales = operand_layouts(self.kernel, node, self.anchored)
             layouts = [a, b, layout, *scales]
         elif isinstance(op, ops.Loop | ops.Yield):
             loop = self.loops[node.graph] if isinstance(op, ops.Yield) else node
@@ -180,9 +181,9 @@ class _Assigner(Builder):
 
     def _add(self, node: Node, op: ops.Op, layout: Layout, operands: list[Node]) -> Node:
         if isinstance(op, ops.Fold):
-            return self._fold(op, layout, operands[0])
+            return self._reduction(op, layout, operands[0])
         if isinstance(op, Multiply) and not isinstance(op, WarpgroupMultiply):
-            fragments = (*factor_layouts(self.kernel, node, self.anchored)[:2], layout)
+            fragments = (*operand_layouts(self.kernel, node, self.anchored)[:2], layout)
             op = replace(op, fragments=tuple(x.vector for x in fragments))
         if not node.meta["type"] and node not in self.own:
             return self.add(op, *operands)
@@ -193,7 +194,7 @@ class _Assigner(Builder):
             return self._through_shared(new, layout)
         return new
 
-    def _fold(self, op: ops.Fold, layout: Layout, value: Node) -> Node:
+    def _reduction(self, op: ops.Fold, layout: Layout, value: Node) -> Node:
         """Within each wave, and then over what the waves have found."""
         tile = type_of(value)
         rest = tuple(dim for dim in tile.dims if dim != op.dim)
@@ -202,7 +203,7 @@ class _Assigner(Builder):
             return placed(self, layout if isinstance(op, ops.Scan) else result, op, value)
         wide = dtypes.widened(tile.dtype)
         if wide != tile.dtype:
-            total = self._fold(op, layout, placed(self, layout, ops.Cast(wide), value))
+            total = self._reduction(op, layout, placed(self, layout, ops.Cast(wide), value))
             return placed(self, layout_of(total), ops.Cast(tile.dtype), total)
         count = 1 << len(split)
         waves, limit = f"{op.dim}.{count}waves", index.wrap(count)

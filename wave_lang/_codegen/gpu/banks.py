@@ -135,7 +135,10 @@ def _candidates(tile: SharedTile, unit: int, line: int, may_pad: bool) -> Iterat
 
 
 def avoid_conflicts(kernel: GpuKernel) -> GpuKernel:
-    """A swizzle costs no memory, so padding is for rows whose length leaves a swizzle no room."""
+    """Needs every access to the `shared` tiles. Gives each a swizzle or padding, if one helps.
+
+    A swizzle costs no memory, so padding is for rows whose length leaves a swizzle no room.
+    """
     tiles = {name: tile for name, tile in kernel.shared.items() if tile.panel}
     for name, uses in _uses(kernel).items():
         tile = tiles[name] = kernel.shared[name]

@@ -47,6 +47,7 @@ Barriers = dict[Node, bool]
 
 
 def place_barriers(kernel: GpuKernel) -> GpuKernel:
+    """Needs `places`. Gives a graph with a barrier between any two accesses that could race."""
     barriers = _Placer(kernel).place()
 
     class Inserter(Rewriter):

@@ -27,14 +27,15 @@ _MOST_ELEMENTS = 1024
 
 
 def distribute(kernel: GpuKernel) -> GpuKernel | Misfit:
+    """Needs instructions. Gives `waves`, padded tiles and `layouts`, if the registers suffice."""
     everything = list(map(op_of, walk(kernel.body)))
-    products = [op for op in everything if isinstance(op, Multiply)]
+    matmuls = [op for op in everything if isinstance(op, Multiply)]
     grains: dict[str, int] = {}
-    for op in products:
+    for op in matmuls:
         for letter, axis in zip("mnk", op.axes, strict=True):
             grains[axis] = max(grains.get(axis, 1), op.instruction.size(letter))
-    choose = _waves_of_warpgroups if kernel.warpgroup_rows else _waves_of_products
-    waves = choose(kernel, products, grains) if products else []
+    choose = _waves_of_warpgroups if kernel.warpgroup_rows else _waves_of_matmuls
+    waves = choose(kernel, matmuls, grains) if matmuls else []
     scanned = {op.dim for op in everything if isinstance(op, ops.Scan)}
     sizes = {}
     for name, dim in kernel.dimensions.items():
@@ -47,7 +48,7 @@ def distribute(kernel: GpuKernel) -> GpuKernel | Misfit:
     largest = max(map(result_dims, walk(kernel.body)), key=kernel.elements)
     elements, gpu = kernel.elements(largest), kernel.gpu
     while (threads := gpu.lanes << len(waves)) < gpu.threads and (
-        elements > 128 * threads if products else elements > threads * (32 if threads >= 256 else 8)
+        elements > 128 * threads if matmuls else elements > threads * (32 if threads >= 256 else 8)
     ):
         waves.append(None)
     kernel = replace(kernel, waves=tuple(waves))
@@ -57,8 +58,8 @@ def distribute(kernel: GpuKernel) -> GpuKernel | Misfit:
     return replace(kernel, layouts=_layouts(kernel))
 
 
-def _waves_of_products(
-    kernel: GpuKernel, products: Sequence[Multiply], grains: Mapping[str, int]
+def _waves_of_matmuls(
+    kernel: GpuKernel, matmuls: Sequence[Multiply], grains: Mapping[str, int]
 ) -> list[str | None]:
     """As the author hinted, and then more while a thread has too many accumulators."""
     waves: list[str | None] = []
@@ -68,34 +69,34 @@ def _waves_of_products(
 
     def has_room(dim: str) -> bool:
         fits = kernel.gpu.lanes << len(waves) < kernel.gpu.threads
-        return fits and share(dim) > grains.get(dim, 1) and any(dim in op.dims for op in products)
+        return fits and share(dim) > grains.get(dim, 1) and any(dim in op.dims for op in matmuls)
 
     for dim, count in kernel.hinted_waves.items():
         while 2 << waves.count(dim) <= count and has_room(dim):
             waves.append(dim)
-    is_scalar = all(op.instruction.kind == "fma" for op in products)
+    is_scalar = all(op.instruction.kind == "fma" for op in matmuls)
     most = 32 if is_scalar else 160 if waves else 64
     least_waves = 1 if waves else 4
-    common = [dim for dim in products[0].dims if all(dim in op.dims for op in products)]
-    results = {frozenset(op.dims) for op in products}
+    common = [dim for dim in matmuls[0].dims if all(dim in op.dims for op in matmuls)]
+    results = {frozenset(op.dims) for op in matmuls}
     while True:
         held = sum(math.prod(map(share, dims)) for dims in results) // kernel.gpu.lanes
         choices = list(filter(has_room, common))
         if not choices and held > 4 * most:
-            choices = [dim for op in products for dim in op.dims if has_room(dim)]
+            choices = [dim for op in matmuls for dim in op.dims if has_room(dim)]
         if not choices or (held <= most and 1 << len(waves) >= least_waves):
             return waves
         waves.append(max(choices, key=share))
 
 
 def _waves_of_warpgroups(
-    kernel: GpuKernel, products: Sequence[Multiply], grains: Mapping[str, int]
+    kernel: GpuKernel, matmuls: Sequence[Multiply], grains: Mapping[str, int]
 ) -> list[str | None]:
-    """One group, and more if the author hinted for them or a thread has too many accumulators."""
+    """One warpgroup, or more if the author asked for them or a thread has too many accumulators."""
     waves = [kernel.warpgroup_rows] * 2
-    common = [dim for dim in products[0].dims if all(dim in op.dims for op in products)]
+    common = [dim for dim in matmuls[0].dims if all(dim in op.dims for op in matmuls)]
     common.sort(key=lambda dim: dim != kernel.warpgroup_rows)
-    total = sum(map(kernel.elements, {frozenset(op.dims) for op in products}))
+    total = sum(map(kernel.elements, {frozenset(op.dims) for op in matmuls}))
     while (threads := kernel.gpu.lanes << len(waves)) < kernel.gpu.threads:
         even = (
             dim
@@ -112,7 +113,7 @@ def _waves_of_warpgroups(
 
 
 def _padded(kernel: GpuKernel, sizes: Mapping[str, int]) -> GpuKernel:
-    """Tiles get these sizes. What they gain is masked, as is what lies past a fold's limit."""
+    """Tiles get these sizes. What they gain is masked, as is what lies past a reduction's limit."""
     grown = {name: dim.tile for name, dim in kernel.dimensions.items() if sizes[name] > dim.tile}
 
     class Padder(Rewriter):
@@ -239,7 +240,7 @@ def result_layout(kernel: GpuKernel, op: Multiply) -> Layout:
     return fragment_layout(kernel, op, op.instruction.c)
 
 
-def group_width(kernel: GpuKernel, op: Multiply) -> int:
+def warpgroup_width(kernel: GpuKernel, op: Multiply) -> int:
     """The columns of one `wgmma`: neighbours, whose sums fill at most half a thread's registers."""
     dim = op.axis("n")
     waves = Layout(result_layout(kernel, op).bits[kernel.gpu.lane_bits :])

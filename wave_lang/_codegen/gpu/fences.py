@@ -17,6 +17,7 @@ from wave_lang._ir.graph import Rewriter, op_of, walk
 
 
 def place_fences(kernel: GpuKernel) -> GpuKernel:
+    """Needs `places` and barriers. Gives a graph with its proxy fences."""
     everything, places = list(map(op_of, walk(kernel.body))), kernel.places
     read = {name for op in everything if isinstance(op, WarpgroupMultiply) for name in op.reads}
     written = {op.tile for op in everything if isinstance(op, TmaCopy)}

@@ -22,7 +22,7 @@ _ELEMENTS = 4096
 
 
 def join_waves(kernel: GpuKernel) -> GpuKernel | Misfit:
-    """Lanes are laid out anew, so the author's waves are kept only as a wish."""
+    """Needs the author's waves. Gives one tile for each workgroup, with those kept as a hint."""
     split = {dim.name: dim.waves for dim in kernel.dimensions.values() if dim.waves > 1}
     threads, gpu = math.prod(split.values()) * kernel.gpu.lanes, kernel.gpu
     if threads > gpu.threads:
@@ -45,7 +45,7 @@ def join_waves(kernel: GpuKernel) -> GpuKernel | Misfit:
 
 
 def fit_tiles(kernel: GpuKernel, halvings: int) -> GpuKernel:
-    """Shrinks the tiles that no constraint sizes, to their extents and to a thread's registers.
+    """Needs merged waves. Gives supplied tiles that fit their extents and a thread's registers.
 
     The longest tile whose size changes no result is then halved, `halvings` times.
     """

@@ -118,7 +118,7 @@ class Gpu:
     keeps_nan: bool = True
     """False, if its instructions for a maximum and a minimum pass over a NaN."""
     warpgroup_instructions: tuple[Instruction, ...] = ()
-    """Those that four waves run together, on factors in shared memory."""
+    """Those that a warpgroup runs, on operands in shared memory."""
     has_tma: bool = False
     """Whether TMA may fill shared tiles. A launch must then supply tensor maps."""
 

@@ -1,6 +1,6 @@
 """The code of `wgmma`, TMA and mbarriers, which is inline PTX.
 
-A product is one block of assembly from its fence to its wait, so that LLVM cannot touch its
+A matmul is one block of assembly from its fence to its wait, so that LLVM cannot touch its
 registers meanwhile. Thread 0 starts each copy under a predicate, so no wave diverges.
 """
 
@@ -108,10 +108,10 @@ class Hopper:
         code.assembly([".reg .pred done", test, "@!done bra again"], inputs)
         self.parities[op.tile] = code.op("arith.xori", bits, code.op("arith.shli", 1, slot))
 
-    def _descriptor(self, name: str, slot: Expr, groups: Layout, point: Point, k: str) -> Value:
-        """Of the matrix that begins at this point, plus the group's own part of each coordinate."""
+    def _descriptor(self, name: str, slot: Expr, warpgroups: Layout, point: Point, k: str) -> Value:
+        """Of the matrix that begins at this point, plus the warpgroup's part of each coordinate."""
         code, tile, size = self.code, self.kernel.shared[name], 2
-        parts = [self.thread.part(groups, dim) for dim in tile.dims]
+        parts = [self.thread.part(warpgroups, dim) for dim in tile.dims]
         address = code.index(self._address(name, slot) + tile.offset(parts) * size)
         start = code.op("arith.andi", code.op("arith.shrui", address, 4), 0x3FFF)
         # From one panel to the next, which 16 along k never need, and from 8 rows to the next 8.
@@ -128,12 +128,12 @@ class Hopper:
             if corner[m] % WARPGROUP_ROWS == 0 and corner[n] % op.width == 0:
                 starts = ({**corner, n: corner[n] + i} for i in range(0, op.width, 8))
                 points = [x for start in starts for x in group(start, [(n, 1), (m, 8)])]
-                groups = Layout((*[None] * 7, *layout.bits[7:]))
-                found.fill(points, self._block(node, op, groups, points))
+                warpgroups = Layout((*[None] * 7, *layout.bits[7:]))
+                found.fill(points, self._block(node, op, warpgroups, points))
         return found
 
     def _block(
-        self, node: Node, op: WarpgroupMultiply, groups: Layout, points: Sequence[Point]
+        self, node: Node, op: WarpgroupMultiply, warpgroups: Layout, points: Sequence[Point]
     ) -> list[Value]:
         """The instructions along k for one block of the result."""
         code, registers, (m, _, k) = self.code, self.thread.registers, op.axes
@@ -145,9 +145,9 @@ class Hopper:
             inputs.append(x)
             return f"${len(first) + len(inputs) - 1}"
 
-        def factor(name: str, slot: Expr, point: Point) -> str:
+        def matrix(name: str, slot: Expr, point: Point) -> str:
             if name:
-                return operand(self._descriptor(name, slot, groups, point, k))
+                return operand(self._descriptor(name, slot, warpgroups, point, k))
             own = code.pack([registers[held[0]][x] for x in group(point, [(k, 1), (m, 8), (k, 8)])])
             return f"{{{', '.join(map(operand, code.unpack(code.reinterpret(own, 'i32'))))}}}"
 
@@ -156,8 +156,8 @@ class Hopper:
         transposed = [str(int(self.kernel.shared[x].dims[-1] != k)) for x in op.tiles if x]
         lines = ["wgmma.fence.sync.aligned"]
         for depth in range(0, self.kernel.dimensions[k].tile, 16):
-            factors = map(factor, op.tiles, op.slots, [{**points[0], k: depth}] * 2)
+            matrices = map(matrix, op.tiles, op.slots, [{**points[0], k: depth}] * 2)
             adds = str(int(depth > 0 or not is_zero))
-            lines.append(", ".join([name, *factors, adds, "1", "1", *transposed]))
+            lines.append(", ".join([name, *matrices, adds, "1", "1", *transposed]))
         lines += "wgmma.commit_group.sync.aligned", "wgmma.wait_group.sync.aligned 0"
         return code.assembly(lines, inputs, len(first), () if is_zero else first)

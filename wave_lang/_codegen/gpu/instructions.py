@@ -23,6 +23,7 @@ _PART = 32
 
 
 def select_instructions(kernel: GpuKernel) -> GpuKernel:
+    """Needs local coordinates. Gives a `Multiply`, or else a reduction, for each `Mma`."""
     selector = _Selector(kernel)
     body = without_dead_code(selector.run(kernel.body))
     return replace(kernel, body=body, dimensions=selector.dimensions)
@@ -45,50 +46,54 @@ class _Selector(Rewriter):
         op = op_of(node)
         if not isinstance(op, ops.Mma):
             return self.copy(node, op, operands)
-        *factors, acc = operands
+        *ab_operands, acc = operands
         dtype = type_of(acc).dtype
         acc = self._cast(acc, dtypes.widened(dtype))
-        own = [self._own_dim(op, *factors), self._own_dim(op, *reversed(factors))]
+        own = [self._own_dim(op, *ab_operands), self._own_dim(op, *reversed(ab_operands))]
         if own[0] is None or own[1] is None or self.dimensions[op.dim].tile == 1:
-            return self._cast(self._as_reduction(op, factors, acc), dtype)
-        return self._cast(self._multiply(op, factors, acc, [own[0], own[1]]), dtype)
+            return self._cast(self._as_reduction(op, ab_operands, acc), dtype)
+        return self._cast(self._multiply(op, ab_operands, acc, [own[0], own[1]]), dtype)
 
     def _cast(self, x: Node, dtype: DataType) -> Node:
         return x if type_of(x).dtype == dtype else self.add(ops.Cast(dtype), x)
 
-    def _own_dim(self, op: ops.Mma, factor: Node, other: Node) -> str | None:
-        """The longest of the dimensions along which only this factor varies."""
-        own = [d for d in type_of(factor).dims if d != op.dim and d not in type_of(other).dims]
+    def _own_dim(self, op: ops.Mma, operand: Node, other: Node) -> str | None:
+        """The longest of the dimensions along which only this operand varies."""
+        own = [d for d in type_of(operand).dims if d != op.dim and d not in type_of(other).dims]
         longest = max(reversed(own), key=lambda dim: self.dimensions[dim].tile, default=None)
         return longest if longest and self.dimensions[longest].tile > 1 else None
 
-    def _as_reduction(self, op: ops.Mma, factors: list[Node], acc: Node) -> Node:
-        """A product with a vector, which would fill one row of a matrix instruction."""
-        wide = (self._cast(x, type_of(acc).dtype) for x in factors)
+    def _as_reduction(self, op: ops.Mma, ab_operands: list[Node], acc: Node) -> Node:
+        """A gemv, which would fill one row of a matrix instruction."""
+        wide = (self._cast(x, type_of(acc).dtype) for x in ab_operands)
         products = self.add(ops.Elementwise(functions.MUL), *wide)
         total = self.add(ops.Reduce(op.dim, op.limit, functions.SUM), products)
         return self.add(ops.Elementwise(functions.ADD), acc, total)
 
-    def _multiply(self, op: ops.Mma, factors: list[Node], acc: Node, own: list[str]) -> Node:
-        wish, total = op.instruction or self.kernel.mma_type or "", type_of(acc).dtype
-        if "GenericDot" not in wish and all(map(scaled.fits_bf16, factors)):
+    def _multiply(self, op: ops.Mma, ab_operands: list[Node], acc: Node, own: list[str]) -> Node:
+        hint, total = op.instruction or self.kernel.mma_type or "", type_of(acc).dtype
+        if "GenericDot" not in hint and all(map(scaled.fits_bf16, ab_operands)):
             if SCALED_FP4 in self.gpu.instructions and total == dtypes.f32:
                 changed = self.kernel.changed
-                if packed := scaled.packed_factors(self, self.dimensions, op, factors, changed):
-                    factors, scales, depth = packed
+                if packed := scaled.packed_operands(
+                    self, self.dimensions, op, ab_operands, changed
+                ):
+                    ab_operands, scales, depth = packed
                     op = replace(op, dim=depth, limit=self.dimensions[depth].extent)
-                    return self._oriented(op, SCALED_FP4, own, factors, acc, scales)
-            factors = [self._cast(x, dtypes.bf16) for x in factors]
-            if summed := self._in_steps(op, factors, acc, own):
+                    return self._oriented(op, SCALED_FP4, own, ab_operands, acc, scales)
+            ab_operands = [self._cast(x, dtypes.bf16) for x in ab_operands]
+            if summed := self._in_steps(op, ab_operands, acc, own):
                 return summed
-        instruction = self._choose(op, type_of(factors[0]).dtype, total, own, wish)
-        factors = [self._cast(x, instruction.dtype) for x in factors]
-        return self._oriented(op, instruction, own, factors, acc)
+        instruction = self._choose(op, type_of(ab_operands[0]).dtype, total, own, hint)
+        ab_operands = [self._cast(x, instruction.dtype) for x in ab_operands]
+        return self._oriented(op, instruction, own, ab_operands, acc)
 
-    def _in_steps(self, op: ops.Mma, factors: list[Node], acc: Node, own: list[str]) -> Node | None:
-        """Unpacked factors need more room than their author meant, so a loop takes parts."""
+    def _in_steps(
+        self, op: ops.Mma, ab_operands: list[Node], acc: Node, own: list[str]
+    ) -> Node | None:
+        """Unpacked operands need more room than their author meant, so a loop takes parts."""
         size = self.dimensions[op.dim].tile
-        chain = chain_along(op.dim, factors, self.kernel.changed)
+        chain = chain_along(op.dim, ab_operands, self.kernel.changed)
         if chain is None or size % _PART or size == _PART:
             return None
         part, tile = f"{op.dim}.{_PART}", TileType(op.dims, type_of(acc).dtype)
@@ -103,7 +108,7 @@ class _Selector(Rewriter):
                 moved[old] = self.add(there, *(moved.get(x, x) for x in operands_of(old)))
             self.location, self.notes = notes
             limit = index.wrap(_PART) if op.limit == index.wrap(size) else op.limit - first
-            step, parts = replace(op, dim=part, limit=limit), [moved.get(x, x) for x in factors]
+            step, parts = replace(op, dim=part, limit=limit), [moved.get(x, x) for x in ab_operands]
             self.add(ops.Yield(), self._multiply(step, parts, carried, own))
         steps = ops.Iterate(body, part, index.wrap(_PART), count=index.wrap(size // _PART))
         return self.add(ops.Result(0, tile), self.add(steps, acc))
@@ -113,20 +118,20 @@ class _Selector(Rewriter):
         op: ops.Mma,
         instruction: Instruction,
         own: list[str],
-        factors: list[Node],
+        ab_operands: list[Node],
         acc: Node,
         scales: Sequence[Node] = (),
     ) -> Node:
         if self._letter(own, instruction) == "n":
-            factors, scales, own = factors[::-1], scales[::-1], own[::-1]
+            ab_operands, scales, own = ab_operands[::-1], scales[::-1], own[::-1]
         self.letters.update(zip(own, "mn", strict=True))
         axes, total = (own[0], own[1], op.dim), type_of(acc).dtype
         return self.add(
-            Multiply(instruction, axes, op.limit, op.dims, total), *factors, acc, *scales
+            Multiply(instruction, axes, op.limit, op.dims, total), *ab_operands, acc, *scales
         )
 
     def _letter(self, own: list[str], instruction: Instruction) -> str:
-        """Whether the first factor is along m or n. Results that meet then have one layout."""
+        """Whether the first operand is along m or n. Results that meet then have one layout."""
         other = {"m": "n", "n": "m"}
         if own[0] in self.letters:
             return self.letters[own[0]]
@@ -136,14 +141,14 @@ class _Selector(Rewriter):
         return instruction.inner if inner == own[0] else other[instruction.inner]
 
     def _choose(
-        self, op: ops.Mma, dtype: DataType, total: DataType, own: list[str], wish: str
+        self, op: ops.Mma, dtype: DataType, total: DataType, own: list[str], hint: str
     ) -> Instruction:
         """A narrow type that the target lacks is widened to one that holds all its values."""
         wider = dtypes.bf16 if dtype == dtypes.f8e8m0fnu else dtypes.f16
         if not dtypes.is_float(dtype):
             wider = dtypes.i8 if dtype == dtypes.i4 else dtype
         rows = min(self.dimensions[d].tile // self.kernel.hinted_waves.get(d, 1) for d in own)
-        side = 32 if "_32x32x" in wish and rows % 32 == 0 else 16
+        side = 32 if "_32x32x" in hint and rows % 32 == 0 else 16
         depth = self.dimensions[op.dim].tile
         for candidate in (dtype, wider) if dtype.bitwidth() <= 8 else (dtype,):
             found = [
@@ -151,7 +156,7 @@ class _Selector(Rewriter):
                 for x in self.gpu.instructions
                 if (x.dtype, x.accumulator) == (candidate, total) and x is not SCALED_FP4
             ]
-            if found and "GenericDot" not in wish:
+            if found and "GenericDot" not in hint:
                 return min(
                     found, key=lambda x: (x.size("m") != side, -depth % x.size("k"), -x.size("k"))
                 )

@@ -143,7 +143,7 @@ class GpuKernel(Kernel):
     waves: tuple[str | None, ...] = ()
     """For each bit of the wave's id, the dimension that it splits in the results of an mma."""
     warpgroup_rows: str | None = None
-    """The dimension that the four waves of each `wgmma` split."""
+    """The dimension that the four waves of each warpgroup split."""
     layouts: Mapping[frozenset[str], Layout] = field(default_factory=dict)
     """The layout of most tiles with these dimensions, or with some of them."""
     shared: Mapping[str, SharedTile] = field(default_factory=dict)

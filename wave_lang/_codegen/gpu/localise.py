@@ -21,6 +21,7 @@ from wave_lang._ir.types import Dims
 
 
 def localise(kernel: GpuKernel) -> GpuKernel:
+    """Needs the final tiles. Gives local coordinates, guards, and each memory's `strides`."""
     factors = {name: n for name, n in kernel.multiples.items() if not name.endswith(".address")}
     quotients = {f"{name}/{n}": index.var(name) // n for name, n in factors.items()}
     values = {name: index.var(f"{name}/{n}") * n for name, n in factors.items()}
@@ -78,7 +79,7 @@ class _Localiser(Rewriter):
         if isinstance(op, ops.Access):
             return self.add(self._access(op), *operands)
         if isinstance(op, ops.Fold):
-            return self._fold(op, operands)
+            return self._reduction(op, operands)
         if isinstance(op, ops.Squeeze):
             op = ops.Take(op.dim, index.ZERO)
         if isinstance(op, ops.Take):
@@ -127,7 +128,7 @@ class _Localiser(Rewriter):
         position = tuple(map(self._tight, op.index))
         return replace(op, dims=self._kept(op.dims), index=position, bounds=(), when=when)
 
-    def _fold(self, op: ops.Fold, operands: list[Node]) -> Node:
+    def _reduction(self, op: ops.Fold, operands: list[Node]) -> Node:
         inside = guards.below(op.dim, op.limit)
         if op.dim in self.units:
             dtype = type_of(operands[0]).dtype

@@ -1,6 +1,6 @@
-"""The layouts in which an instruction takes its factors.
+"""The layouts in which an instruction takes its operands.
 
-A sum has no order, so the bits of k may have any weights, as long as both factors agree.
+A sum has no order, so the bits of k may have any weights, as long as both operands agree.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from wave_lang._codegen.gpu.ops import Multiply
 from wave_lang._ir.graph import op_of, operands_of, type_of
 
 
-def factor_layouts(kernel: GpuKernel, node: Node, anchored: Collection[Node]) -> list[Layout]:
+def operand_layouts(kernel: GpuKernel, node: Node, anchored: Collection[Node]) -> list[Layout]:
     """Of a and b, and then of their scales, if any."""
     op, operands = op_of(node), operands_of(node)
     assert isinstance(op, Multiply)
@@ -35,8 +35,8 @@ def factor_layouts(kernel: GpuKernel, node: Node, anchored: Collection[Node]) ->
         widest = len(weights(1, kernel.gpu.widest(instruction.dtype)))
         first = max(first, min(widest, len(available) - len(positions)))
     in_lanes = available[first : first + len(positions)]
-    for factor in (x for x in operands[:2] if x in anchored):
-        bits = [usual_layout(kernel, type_of(factor).dims).bits[i] for i in positions]
+    for operand in (x for x in operands[:2] if x in anchored):
+        bits = [usual_layout(kernel, type_of(operand).dims).bits[i] for i in positions]
         if all(bit and bit[0] == depth for bit in bits):
             in_lanes = [bit[1] for bit in bits if bit]
     digits = [instruction.a.lanes[i] for i in positions]
@@ -48,5 +48,5 @@ def factor_layouts(kernel: GpuKernel, node: Node, anchored: Collection[Node]) ->
         scales = depth.removesuffix("bytes") + "scales"  # a lane's 16 bytes have one
         bits = [(scales, bit[1] // 16) if bit and bit[0] == depth else bit for bit in layout.bits]
         layouts.append(Layout(tuple(bits)))
-    factors = (*operands[:2], *operands[3:])
-    return [layout.onto(type_of(x).dims) for layout, x in zip(layouts, factors, strict=True)]
+    ab_operands = (*operands[:2], *operands[3:])
+    return [layout.onto(type_of(x).dims) for layout, x in zip(layouts, ab_operands, strict=True)]

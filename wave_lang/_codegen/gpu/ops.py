@@ -186,7 +186,7 @@ class Multiply(ops.Op):
 
 @dataclass(frozen=True, kw_only=True)
 class WarpgroupMultiply(Multiply):
-    """A `wgmma` of `width` columns at a time, which reads its factors from shared `tiles`.
+    """A `wgmma` of `width` columns at a time, which reads its operands from shared `tiles`.
 
     If a's tile is "", a is the first operand. The accumulator is the last.
     """

@@ -1,4 +1,4 @@
-"""Passes tiles through shared memory: factors that several waves need, and reads across the grain.
+"""Passes tiles through shared memory: operands that several waves need, and reads across the grain.
 
 Such a tile is read with wide loads by neighbouring lanes, whatever layout its users need.
 """
@@ -10,11 +10,16 @@ from dataclasses import replace
 from torch.fx import Node
 
 from wave_lang._codegen.gpu.addressing import contiguous_dim, run_of
-from wave_lang._codegen.gpu.distribution import anchored_nodes, blocked, group_width, usual_layout
+from wave_lang._codegen.gpu.distribution import (
+    anchored_nodes,
+    blocked,
+    usual_layout,
+    warpgroup_width,
+)
 from wave_lang._codegen.gpu.hardware import byte_size
 from wave_lang._codegen.gpu.kernel import GpuKernel, SharedTile, local_dimension, placed
 from wave_lang._codegen.gpu.layout import Layout, lowest_bit, weights
-from wave_lang._codegen.gpu.operands import factor_layouts
+from wave_lang._codegen.gpu.operands import operand_layouts
 from wave_lang._codegen.gpu.ops import (
     Copy,
     Fetch,
@@ -25,7 +30,7 @@ from wave_lang._codegen.gpu.ops import (
     Wait,
     WarpgroupMultiply,
 )
-from wave_lang._codegen.gpu.tma import MOST_MAPS, box_copy
+from wave_lang._codegen.gpu.tma import MOST_MAPS, tma_copy
 from wave_lang._codegen.passes.recompute import is_pointwise
 from wave_lang._ir import index, ops
 from wave_lang._ir.graph import Rewriter, op_of, operands_of, type_of, walk, without_dead_code
@@ -36,6 +41,7 @@ _SCALAR_DEPTH = 4
 
 
 def promote(kernel: GpuKernel, asynchronous: bool) -> GpuKernel:
+    """Needs `layouts`. Gives `shared` tiles, with the operations that fill and fetch them."""
     promoter = _Promoter(kernel, asynchronous)
     body = without_dead_code(promoter.run(kernel.body))
     return replace(kernel, body=body, shared=promoter.tiles, dimensions=promoter.dimensions)
@@ -83,26 +89,26 @@ class _Promoter(Rewriter):
         self.layouts: dict[str, Layout] = {}
         """In which each tile is stored, unless its value has a layout of its own."""
         self.wanted: dict[Node, Multiply] = {}
-        """The factors to stage, each with its first user."""
+        """The operands to stage, each with its first user."""
         self.under_way: dict[str, Node | None] = {}
         """What is yet to be stored in each tile. None, if it is a copy that is to be waited for."""
         for node in walk(kernel.body):
             if isinstance(op := op_of(node), Multiply):
-                layouts = factor_layouts(kernel, node, self.anchored)
-                for factor, layout in zip(operands_of(node)[:2], layouts, strict=False):
-                    if self._is_worth_staging(op, factor, layout):
-                        self.wanted.setdefault(factor, op)
+                layouts = operand_layouts(kernel, node, self.anchored)
+                for operand, layout in zip(operands_of(node)[:2], layouts, strict=False):
+                    if self._is_worth_staging(op, operand, layout):
+                        self.wanted.setdefault(operand, op)
 
-    def _is_worth_staging(self, op: Multiply, factor: Node, layout: Layout) -> bool:
+    def _is_worth_staging(self, op: Multiply, operand: Node, layout: Layout) -> bool:
         if op.instruction.kind == "fma":
             return True
-        is_grouped = op.instruction.kind == "wgmma"
-        if is_grouped and op.axis("n") in type_of(factor).dims:
+        is_wgmma = op.instruction.kind == "wgmma"
+        if is_wgmma and op.axis("n") in type_of(operand).dims:
             return True
-        read = None if factor in self.anchored else source_read(factor)
+        read = None if operand in self.anchored else source_read(operand)
         if read is None or read.memory not in self.kernel.buffers:
             return False
-        if is_grouped and read is op_of(factor):
+        if is_wgmma and read is op_of(operand):
             return True
         waves = zip(layout.bits[self.kernel.gpu.lane_bits :], self.kernel.waves, strict=True)
         is_repeated = any(bit is None and dim for bit, dim in waves)
@@ -125,9 +131,9 @@ class _Promoter(Rewriter):
         return self._kept(node, new)
 
     def _kept(self, node: Node, new: Node) -> Node:
-        """Stages a factor. That can wait for its mma, unless the mma is in a loop."""
+        """Stages an operand. That can wait for its mma, unless the mma is in a loop."""
         if op := self.wanted.get(node):
-            name = self.staged[node] = self._stage_factor(node, new, op)
+            name = self.staged[node] = self._stage_operand(node, new, op)
             if any(user.graph is not node.graph for user in node.users):
                 self._finish(name)
                 if op.instruction.kind not in ("fma", "wgmma"):
@@ -149,16 +155,16 @@ class _Promoter(Rewriter):
         is_long = self.kernel.dimensions[along].tile >= 8
         return is_small and is_long and len(first) == 2 and along not in first
 
-    def _inner(self, factor: Node, op: Multiply) -> str:
+    def _inner(self, operand: Node, op: Multiply) -> str:
         """Rows run along k, unless the target can read them across as well."""
-        read, dtype = source_read(factor), type_of(factor).dtype
+        read, dtype = source_read(operand), type_of(operand).dtype
         along = read and contiguous_dim(self.kernel, read)
         transposes = op.instruction.kind in ("mma.sync", "wgmma") and dtype.bitwidth() == 16
         if along in op.axes and (transposes or op.instruction.kind == "fma"):
             return str(along)
         return op.axis("k")
 
-    def _stage_factor(self, old: Node, value: Node, op: Multiply) -> str:
+    def _stage_operand(self, old: Node, value: Node, op: Multiply) -> str:
         matrix = op.axes if op.instruction.kind == "wgmma" else ()
         return self._stage(old, value, self._inner(old, op), matrix)
 
@@ -197,12 +203,14 @@ class _Promoter(Rewriter):
         ):
             return None
         dynamic: list[Dims] = [type_of(x).dims for x in operands_of(value)]
-        boxes = sum(isinstance(op_of(x), TmaCopy) for x in self.copies.values())
-        may_box = gpu.has_tma and boxes < MOST_MAPS and op.memory not in self.kernel.changed
-        panels = tile.in_panels() if may_box else None
-        if panels and (box := box_copy(self.kernel, op, dynamic, name, panels)):
+        tma_copies = sum(isinstance(op_of(x), TmaCopy) for x in self.copies.values())
+        may_use_tma = (
+            gpu.has_tma and tma_copies < MOST_MAPS and op.memory not in self.kernel.changed
+        )
+        panels = tile.in_panels() if may_use_tma else None
+        if panels and (copy := tma_copy(self.kernel, op, dynamic, name, panels)):
             self.tiles[name] = panels
-            return box
+            return copy
         most = layout.run(tile.dims[-1], tile.sizes[-1])
         width = run_of(self.kernel, op, most, dynamic, exact=True).width
         if width * byte_size(op.dtype) not in gpu.copy_widths or op.memory in self.kernel.changed:
@@ -228,13 +236,13 @@ class _Promoter(Rewriter):
                 self.add(Stage(name), value)
             self.location, self.notes = before
 
-    def _group_multiply(self, node: Node, op: Multiply, operands: list[Node]) -> Node:
-        """Only a can be in registers. A tile that was staged for another product may not suit."""
-        width, names = group_width(self.kernel, op), []
-        for factor, value, own in zip(operands_of(node), operands, op.axes[:2], strict=False):
-            name = self.staged.get(factor, "")
+    def _warpgroup_multiply(self, node: Node, op: Multiply, operands: list[Node]) -> Node:
+        """Only a can be in registers. A tile that was staged for another matmul may not suit."""
+        width, names = warpgroup_width(self.kernel, op), []
+        for operand, value, own in zip(operands_of(node), operands, op.axes[:2], strict=False):
+            name = self.staged.get(operand, "")
             if not name or {*self.tiles[name].dims[-2:]} != {own, op.axis("k")}:
-                name = self._stage_factor(factor, value, op) if own == op.axis("n") else ""
+                name = self._stage_operand(operand, value, op) if own == op.axis("n") else ""
             if name:
                 self._finish(name)
                 tile = self.tiles[name]
@@ -243,27 +251,27 @@ class _Promoter(Rewriter):
                 self.tiles[name] = panels
             names.append(name)
         self.follow(node)
-        product = WarpgroupMultiply(**vars(op), tiles=tuple(names), width=width)
-        return self.add(product, *operands[: not names[0]], operands[2])
+        matmul = WarpgroupMultiply(**vars(op), tiles=tuple(names), width=width)
+        return self.add(matmul, *operands[: not names[0]], operands[2])
 
     def _multiply(self, node: Node, op: Multiply, operands: list[Node]) -> Node:
-        factors = operands_of(node)[:2]
-        names = [self.staged.get(factor) for factor in factors]
+        ab_operands = operands_of(node)[:2]
+        names = [self.staged.get(operand) for operand in ab_operands]
         for name in filter(None, names):
             self._finish(name)
 
         def fetch(position: int, tile: TileType, at: tuple[tuple[str, index.Expr], ...]) -> Node:
             if (name := names[position]) is None:
                 return operands[position]
-            self.follow(factors[position])
+            self.follow(ab_operands[position])
             fetched = self.add(Fetch(name, tile, at))
             self.follow(node)
             return fetched
 
         if op.instruction.kind == "wgmma":
-            return self._group_multiply(node, op, operands)
+            return self._warpgroup_multiply(node, op, operands)
         if op.instruction.kind != "fma":
-            fetched = [fetch(i, type_of(factor), ()) for i, factor in enumerate(factors)]
+            fetched = [fetch(i, type_of(operand), ()) for i, operand in enumerate(ab_operands)]
             return self.add(op, *fetched, *operands[2:])
 
         # A loop over k keeps the code of a scalar mma short.
@@ -276,7 +284,7 @@ class _Promoter(Rewriter):
             acc = self.add(ops.Carried(0, type_of(node)))
             types = (
                 replace(t, dims=tuple(part if dim == depth else dim for dim in t.dims))
-                for t in map(type_of, factors)
+                for t in map(type_of, ab_operands)
             )
             fetched = [fetch(i, tile, at) for i, tile in enumerate(types)]
             step = replace(op, axes=(*op.axes[:2], part), limit=index.wrap(count))

@@ -1,4 +1,4 @@
-"""Finds factors that are small floats times powers of two, which some instructions take packed."""
+"""Finds operands that are small floats times powers of two, which some instructions take packed."""
 
 from __future__ import annotations
 
@@ -20,19 +20,19 @@ def _source(node: Node, kind: type[ops.Op]) -> Node | None:
     return operands_of(node)[0] if isinstance(op_of(node), kind) else None
 
 
-def _values_and_scales(factor: Node) -> tuple[Node, Node] | None:
-    if op_of(factor) != ops.Elementwise(functions.MUL) or type_of(factor).dtype != dtypes.f32:
+def _values_and_scales(operand: Node) -> tuple[Node, Node] | None:
+    if op_of(operand) != ops.Elementwise(functions.MUL) or type_of(operand).dtype != dtypes.f32:
         return None
-    values, scales = (_source(x, ops.Cast) for x in operands_of(factor))
+    values, scales = (_source(x, ops.Cast) for x in operands_of(operand))
     if values is None or scales is None or type_of(scales).dtype != dtypes.f8e8m0fnu:
         return None
     dtype = type_of(values).dtype
     return (values, scales) if dtypes.is_float(dtype) and dtype.bitwidth() <= 8 else None
 
 
-def fits_bf16(factor: Node) -> bool:
+def fits_bf16(operand: Node) -> bool:
     """It has at most four significant bits, and bf16 has the exponents of f32."""
-    return _values_and_scales(factor) is not None
+    return _values_and_scales(operand) is not None
 
 
 def _bytes_of(values: Node, dim: str) -> Node | None:
@@ -46,22 +46,22 @@ def _bytes_of(values: Node, dim: str) -> Node | None:
     return words if op_of(shift) == ops.Index(ops.coordinate(dim) % 2 * 4, dtypes.i8) else None
 
 
-def _coarser(op: ops.Read, dim: str, name: str, factor: int) -> ops.Read | None:
-    """The read with one element for each `factor` along `dim`, if those are all the same."""
+def _coarser(op: ops.Read, dim: str, name: str, step: int) -> ops.Read | None:
+    """The read with one element for each `step` along `dim`, if those are all the same."""
     op = replace(op, dims=tuple(name if d == dim else d for d in op.dims))
     first, *others = (
-        op.substitute({str(ops.coordinate(dim)): ops.coordinate(name) * factor + offset})
-        for offset in range(factor)
+        op.substitute({str(ops.coordinate(dim)): ops.coordinate(name) * step + offset})
+        for offset in range(step)
     )
-    facts = {(x.index, guards.split(x.when)) for x in (first, *others)}
-    return first if len(facts) == 1 else None
+    accesses = {(x.index, guards.split(x.when)) for x in (first, *others)}
+    return first if len(accesses) == 1 else None
 
 
-def packed_factors(
+def packed_operands(
     builder: Builder,
     dimensions: dict[str, Dimension],
     op: ops.Mma,
-    factors: Sequence[Node],
+    ab_operands: Sequence[Node],
     changed: Collection[str],
 ) -> tuple[list[Node], list[Node], str] | None:
     """Reads of the fp4 bytes and of their scales, and the dimension of the bytes."""
@@ -70,7 +70,7 @@ def packed_factors(
     if depth % 128:
         return None
     reads: list[ops.Read] = []
-    for values, scales in filter(None, map(_values_and_scales, factors)):
+    for values, scales in filter(None, map(_values_and_scales, ab_operands)):
         sources = _bytes_of(values, op.dim), _source(scales, ops.Bitcast) or scales
         for source, (name, ratio) in zip(sources, ratios.items(), strict=True):
             if (

@@ -66,7 +66,7 @@ def _prefetch(roles: _Roles) -> Plan:
 
 
 def _prefetch_attention(roles: _Roles) -> Plan:
-    """A product that needs nothing of the step before overlaps that step's arithmetic."""
+    """A matmul that needs nothing of the step before overlaps that step's arithmetic."""
     return roles.ahead_of({node: 1 for node in roles.free if isinstance(op_of(node), Multiply)})
 
 
@@ -98,6 +98,7 @@ def _is_innermost(op: ops.Op) -> bool:
 
 
 def schedule(kernel: GpuKernel, scheduling: Scheduling) -> GpuKernel:
+    """Needs each tile's layout. Gives software-pipelined loops, and their `schedules`."""
     text = scheduling.edited
     override = None if text is None else ScheduleFile(scheduling.edited_path, text)
     edited = override.loops() if override else {}

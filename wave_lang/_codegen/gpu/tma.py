@@ -86,7 +86,7 @@ def _is_box(kernel: GpuKernel, op: ops.Read, tile: SharedTile) -> bool:
     )
 
 
-def box_copy(
+def tma_copy(
     kernel: GpuKernel, op: ops.Read, dynamic: Sequence[Dims], name: str, tile: SharedTile
 ) -> TmaCopy | None:
     """`dynamic` has the dimensions of each dynamic value. The tile must be in panels."""

@@ -15,7 +15,7 @@ from wave_lang._ir.graph import Rewriter, op_of
 
 
 def count_waits(kernel: GpuKernel) -> GpuKernel:
-    """Lets each wait leave running the copies that began after its own.
+    """Needs the final order. Gives each wait the number of later copies that may still run.
 
     On AMD a masked copy is not counted, since a wave that skips it issues nothing.
     """

@@ -1,6 +1,6 @@
-"""Gives products to `wgmma`, which a group of four waves runs together, on 64 rows at a time.
+"""Gives matmuls to `wgmma`, which a warpgroup of four waves runs, on 64 rows at a time.
 
-Which waves form a group is fixed, so all products must have their rows along one dimension.
+Which waves form a warpgroup is fixed, so all matmuls must have their rows along one dimension.
 """
 
 from __future__ import annotations
@@ -16,18 +16,19 @@ from wave_lang._ir.graph import Rewriter, op_of, walk
 
 
 def group_waves(kernel: GpuKernel) -> GpuKernel:
+    """Needs `Multiply`s. Gives `wgmma` to those that suit it, and sets `warpgroup_rows`."""
     forms = {x.dtype: x for x in kernel.gpu.warpgroup_instructions}
-    products = [op for op in map(op_of, walk(kernel.body)) if isinstance(op, Multiply)]
+    matmuls = [op for op in map(op_of, walk(kernel.body)) if isinstance(op, Multiply)]
 
     def suits(op: Multiply) -> bool:
         return op.instruction.kind == "mma.sync" and op.instruction.dtype in forms
 
     common = (
         dim
-        for op in filter(suits, products)
+        for op in filter(suits, matmuls)
         for dim in op.axes[:2]
         if kernel.dimensions[dim].tile % WARPGROUP_ROWS == 0
-        and all(dim in other.axes[:2] for other in products)
+        and all(dim in other.axes[:2] for other in matmuls)
     )
     if (rows := next(common, None)) is None:
         return kernel

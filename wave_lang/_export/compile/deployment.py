@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
 
 from wave_lang._codegen.cpu.features import feature_guard
 from wave_lang._codegen.mlir.executable import Executable
@@ -23,7 +22,7 @@ Executables = Mapping[str, Executable]
 _NONE: Executables = {}
 
 
-def external_parameters(module: Module) -> list[dict[str, Any]]:
+def external_parameters(module: Module) -> list[dict[str, object]]:
     found = []
     for op in module.members("util.global"):
         own = op.attributes

@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from wave_lang._codegen.iree_compile import compile_file
 from wave_lang._export.compile.spilling import MOST_BINDINGS, MOST_CONSTANTS, spill_arguments
@@ -27,12 +26,12 @@ class _Compiler:
     what: str
     scratch: Path
 
-    def run(self, source: Path, start: str, end: str) -> Any:
+    def run(self, source: Path, start: str, end: str) -> ir.Operation:
         phases = [f"--compile-from={start}", f"--compile-to={end}"]
         compile_file(output := self.scratch / end, source, [*self.flags, *phases], self.what)
         return ir.Module.parseFile(str(output), ir.Context()).operation
 
-    def saved(self, module: Any) -> Path:
+    def saved(self, module: ir.Operation) -> Path:
         with (path := self.scratch / "edited").open("wb") as file:
             module.print(file=file, binary=True)
         return path
@@ -53,16 +52,16 @@ def compile_for_driver(output: Path, source: Path, flags: Sequence[str], what: s
     compile_file(output, compiler.saved(module), [*flags, f"--compile-from={_LOWERED}"], what)
 
 
-def _launches(module: Any) -> list[Any]:
+def _launches(module: ir.Operation) -> list[ir.Operation]:
     return [op for op in nested(module) if op.name == "hal.command_buffer.dispatch"]
 
 
-def _fits(launch: Any) -> bool:
+def _fits(launch: ir.Operation) -> bool:
     *_, constants, bindings, _, _ = launch.attributes["operandSegmentSizes"]
     return bool(bindings <= MOST_BINDINGS and constants <= MOST_CONSTANTS)
 
 
-def _skip_if_empty(launch: Any) -> None:
+def _skip_if_empty(launch: ir.Operation) -> None:
     with inside(launch):
         x, y, z = launch.operands[3:6]
         least = create(
@@ -74,7 +73,7 @@ def _skip_if_empty(launch: Any) -> None:
         launch.move_before(create("scf.yield"))
 
 
-def _allocate_something(op: Any) -> None:
+def _allocate_something(op: ir.Operation) -> None:
     with inside(op):
         last = len(op.operands) - 1
         op.operands[last] = create("arith.maxui", [op.operands[last], index(1)], ["index"]).result

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from wave_lang._export.mlir.building import body_of, create, index, inside, ir, nested, segments
 from wave_lang.errors import CompileError
@@ -21,20 +20,20 @@ _READ, _WRITE = 1, 2
 
 @dataclass(frozen=True)
 class _Binding:
-    resource: Any
-    size: Any
-    offset: Any
-    length: Any
+    resource: ir.Value
+    size: ir.Value
+    offset: ir.Value
+    length: ir.Value
 
     @property
-    def place(self) -> list[Any]:
+    def place(self) -> list[ir.Value]:
         return [self.resource, self.size, self.offset]
 
 
 class _Dispatch:
     """A `stream.cmd.dispatch`."""
 
-    def __init__(self, op: Any) -> None:
+    def __init__(self, op: ir.Operation) -> None:
         operands = iter(op.operands)
         groups = ([next(operands) for _ in range(n)] for n in op.attributes["operandSegmentSizes"])
         self.op, (self.workload, self.constants, *ranges) = op, groups
@@ -58,9 +57,9 @@ class _Plan:
         return bool(self.spilled) or self.words > MOST_CONSTANTS
 
 
-def spill_arguments(module: Any) -> None:
+def spill_arguments(module: ir.Operation) -> None:
     """In a module at IREE's phase `executable-targets`."""
-    uses: dict[tuple[Any, ...], list[_Dispatch]] = {}
+    uses: dict[tuple[ir.Attribute, ...], list[_Dispatch]] = {}
     for op in nested(module):
         if op.name == "stream.cmd.dispatch":
             dispatch = _Dispatch(op)
@@ -94,11 +93,11 @@ def _plan(dispatches: Sequence[_Dispatch]) -> _Plan:
     return _Plan(firsts, accesses, kept, spilled, len(spilled) + constants)
 
 
-def _member(op: Any, name: str) -> Any:
+def _member(op: ir.Operation, name: str) -> ir.Operation:
     return ir.SymbolTable(op.operation)[name].operation
 
 
-def _change_export(module: Any, path: Sequence[str], plan: _Plan) -> None:
+def _change_export(module: ir.Operation, path: Sequence[str], plan: _Plan) -> None:
     variant = _member(_member(module, path[0]), path[1])
     (inner,) = (x for x in body_of(variant).operations if x.operation.name == "builtin.module")
     export, function = _member(variant, path[2]), _member(inner, path[2])
@@ -118,14 +117,14 @@ def _change_export(module: Any, path: Sequence[str], plan: _Plan) -> None:
         _change_function(function, plan)
 
 
-def _change_function(function: Any, plan: _Plan) -> None:
+def _change_function(function: ir.Operation, plan: _Plan) -> None:
     block, i32 = body_of(function), ir.IntegerType.get_signless(32)
     old, shared = list(block.arguments), ir.Type.parse("!llvm.ptr<1>")
 
-    def argument(kind: Any) -> Any:
+    def argument(kind: ir.Type) -> ir.Value:
         return block.add_argument(kind, function.location)
 
-    def address(base: Any, steps: Any, unit: str) -> Any:
+    def address(base: ir.Value, steps: ir.Value, unit: str) -> ir.Value:
         indices = ir.DenseI32ArrayAttr.get([-(2**31)])  # which stands for an operand
         fields = {"rawConstantIndices": indices, "elem_type": unit}
         return create("llvm.getelementptr", [base, steps], [base.type], **fields).result
@@ -148,12 +147,12 @@ def _change_function(function: Any, plan: _Plan) -> None:
 
     known = list(function.attributes["arg_attrs"])
     aligned = ir.Attribute.parse("{llvm.align = 16 : i32}")
-    facts = [known[i] if plan.firsts.count(i) == 1 else aligned for i in plan.kept]
-    facts += [aligned] * plan.has_buffer
-    facts += [ir.DictAttr.get({})] * (len(block.arguments) - len(facts))
+    attributes = [known[i] if plan.firsts.count(i) == 1 else aligned for i in plan.kept]
+    attributes += [aligned] * plan.has_buffer
+    attributes += [ir.DictAttr.get({})] * (len(block.arguments) - len(attributes))
     kind = f"!llvm.func<void ({', '.join(str(x.type) for x in block.arguments)})>"
     function.attributes["function_type"] = ir.Attribute.parse(kind)
-    function.attributes["arg_attrs"] = ir.ArrayAttr.get(facts)
+    function.attributes["arg_attrs"] = ir.ArrayAttr.get(attributes)
 
 
 def _change_dispatch(dispatch: _Dispatch, plan: _Plan) -> None:
@@ -194,15 +193,15 @@ def _change_dispatch(dispatch: _Dispatch, plan: _Plan) -> None:
     op.erase()
 
 
-def _arith(name: str, a: Any, b: Any) -> Any:
+def _arith(name: str, a: ir.Value, b: ir.Value) -> ir.Value:
     return create(f"arith.{name}", [a, b], ["index"]).result
 
 
-def _rounded(size: Any) -> Any:
+def _rounded(size: ir.Value) -> ir.Value:
     return create("util.align", [size, index(_UNIT)], ["index"]).result
 
 
-def _in_order(group: Any) -> Any:
+def _in_order(group: ir.Operation) -> ir.Operation:
     """A `stream.cmd.serial` in place of a group of commands, which may have run all at once."""
     with inside(group):
         serial = ir.Operation.create("stream.cmd.serial", regions=1).operation
@@ -211,13 +210,13 @@ def _in_order(group: Any) -> Any:
     return serial
 
 
-def _capture_new_buffer(execute: Any, size: Any) -> Any:
+def _capture_new_buffer(execute: ir.Operation, size: ir.Value) -> ir.Value:
     """The argument for it in a `stream.cmd.execute`, which takes the place of this one."""
-    facts = {name: execute.attributes[name] for name in execute.attributes}
-    placed = {"affinity": facts["affinity"]} if "affinity" in facts else {}
+    attributes = {name: execute.attributes[name] for name in execute.attributes}
+    placed = {"affinity": attributes["affinity"]} if "affinity" in attributes else {}
     kind = "!stream.resource<transient>"
     buffer = create("stream.resource.alloc", [size], [kind], uninitialized="unit", **placed).result
-    operands, count = list(execute.operands), facts["operandSegmentSizes"][0]
+    operands, count = list(execute.operands), attributes["operandSegmentSizes"][0]
     groups = (
         [*operands[:count], buffer],
         [*operands[count : 2 * count], size],
@@ -227,7 +226,7 @@ def _capture_new_buffer(execute: Any, size: Any) -> Any:
         execute.name,
         [execute.result.type],
         [x for group in groups for x in group],
-        facts | segments(*groups),
+        attributes | segments(*groups),
         regions=1,
     )
     body_of(execute).append_to(wider.regions[0])
@@ -237,7 +236,7 @@ def _capture_new_buffer(execute: Any, size: Any) -> Any:
 
 
 def _dispatch_like(
-    dispatch: _Dispatch, constants: list[Any], bindings: list[_Binding], accesses: list[int]
+    dispatch: _Dispatch, constants: list[ir.Value], bindings: list[_Binding], accesses: list[int]
 ) -> None:
     ranges = zip(*([*x.place, x.length] for x in bindings), strict=True)
     groups = dispatch.workload, constants, *ranges

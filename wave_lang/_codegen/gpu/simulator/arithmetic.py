@@ -21,7 +21,7 @@ _DTYPES = {"index": "i8", "i1": "?", "i16": "i2", "i32": "i4", "i64": "i8", "bf1
 _DTYPES |= {"f16": "f2", "f32": "f4", "f64": "f8"}
 
 
-def dtype_of(element: str) -> np.dtype[Any]:
+def dtype_of(element: str) -> np.dtype[np.generic]:
     return np.dtype(_DTYPES.get(element, "i1"))
 
 
@@ -93,7 +93,7 @@ _INTEGER_TESTS += map(_unsigned_test, _INTEGER_TESTS[2:])
 _FLOAT_TESTS = [np.equal, np.greater, np.greater_equal, np.less, np.less_equal]
 
 
-def _compare_floats(predicate: int, a: Array, b: Array) -> Any:
+def _compare_floats(predicate: int, a: Array, b: Array) -> object:
     """Ordered ones are 1 to 7, and their unordered forms 8 to 14."""
     if predicate > 7:
         holds = _compare_floats(predicate - 7, a, b) if predicate < 14 else False
@@ -112,7 +112,7 @@ def where(mask: Array, a: Array, b: Array) -> Array:
     return np.where(mask if mask.ndim == a.ndim else mask[..., None], a, b)
 
 
-def rule_for(op: Operation) -> Callable[..., Any] | None:
+def rule_for(op: Operation) -> Callable[..., object] | None:
     name, stated = op.name, op.attributes
     if name in _FUNCTIONS:
         return _FUNCTIONS[name]

@@ -22,7 +22,7 @@ _CELLS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @functools.lru_cache(maxsize=16)
-def _prepared(text: str) -> tuple[Program, dict[Operation, Any]]:
+def _prepared(text: str) -> tuple[Program, dict[Operation, Callable[..., object]]]:
     return parse(text), {}
 
 

@@ -91,7 +91,7 @@ class Hopper:
             self.registers[f"${kinds[i] if kinds[i].isdigit() else i}"] = x
         self.op, self.phases, self.is_fenced = op, phases, False
         self.groups = [False]
-        """Whether each group that is not waited for has a product. The last is not committed."""
+        """Whether each group that is not waited for has a wgmma. The last is not committed."""
         for predicate, name, words in _statements(op.attributes["asm_string"]):
             self.active = active & self._value(predicate) if predicate else active
             getattr(self, f"_{name}")(*words)
@@ -221,32 +221,32 @@ class Hopper:
 
     # wgmma
 
-    def _groups(self) -> Array:
-        """Which groups of four waves take part."""
+    def _warpgroups(self) -> Array:
+        """Which warpgroups take part."""
         active = self.active.reshape(self.shape[0], -1, min(self.shape[1], 128))
         if self.shape[1] % 128 or (active.any(2) != active.all(2)).any():
             raise fault(self.op, "only some of a group's 128 threads reach this wgmma", OURS)
         return np.asarray(active.all(2))
 
-    def _held(self, words: str, groups: Array) -> Array:
-        """Groups by threads by registers."""
+    def _held(self, words: str, warpgroups: Array) -> Array:
+        """Warpgroups by threads by registers."""
         values = np.stack([self._value(x) for x in words.strip("{}").split(", ")], -1)
-        return values.reshape(*groups.shape, 128, -1)[groups]
+        return values.reshape(*warpgroups.shape, 128, -1)[warpgroups]
 
-    def _matrix(self, word: str, groups: Array, rows: int, transposed: str) -> Array:
-        descriptors = self._held(word, groups)[..., 0]
+    def _matrix(self, word: str, warpgroups: Array, rows: int, transposed: str) -> Array:
+        descriptors = self._held(word, warpgroups)[..., 0]
         if (descriptors != descriptors[:, :1]).any():
             raise fault(self.op, "the threads of a group give wgmma different descriptors", OURS)
         if (descriptors >> 49 & 7).any():
             raise CompileError("the simulator has no rule for a descriptor's base offset")
         at = formats.matrix_addresses(descriptors[:, 0], rows, transposed == "1")
-        access = self._access(np.nonzero(groups)[0], WGMMA, at, 2)
+        access = self._access(np.nonzero(warpgroups)[0], WGMMA, at, 2)
         values = self.shared.load(access, is_plain=False)
         self.shared.check_fenced(access, False)
         return values.view("i2").reshape(at.shape)
 
     def _fence(self) -> None:
-        self._groups()
+        self._warpgroups()
         self.is_fenced = True
 
     def _multiply(
@@ -254,19 +254,19 @@ class Hopper:
     ) -> None:
         if not self.is_fenced:
             raise fault(self.op, "this wgmma has no wgmma.fence before it", OURS)
-        groups, transposed = self._groups(), flags.split(", ")[1:]
+        warpgroups, transposed = self._warpgroups(), flags.split(", ")[1:]
         if a.startswith("{"):
-            left = np.empty((groups.sum(), 64, 16), "i2")
-            left[:, *formats.group_fragment(16)] = self._held(a, groups).view("i2")
+            left = np.empty((warpgroups.sum(), 64, 16), "i2")
+            left[:, *formats.group_fragment(16)] = self._held(a, warpgroups).view("i2")
         else:
-            left = self._matrix(a, groups, 64, transposed[0])
-        right = self._matrix(b, groups, int(width), transposed[-1])
+            left = self._matrix(a, warpgroups, 64, transposed[0])
+        right = self._matrix(b, warpgroups, int(width), transposed[-1])
         left, right = (
             waves.numbers(x.view("f2") if element == "f16" else x, element) for x in (left, right)
         )
         sums = (left @ right.swapaxes(1, 2))[:, *formats.group_fragment(int(width))]
-        found = np.zeros((*groups.shape, *sums.shape[1:]), "f4")
-        found[groups] = sums + self._held(totals, groups) if adds == "1" else sums
+        found = np.zeros((*warpgroups.shape, *sums.shape[1:]), "f4")
+        found[warpgroups] = sums + self._held(totals, warpgroups) if adds == "1" else sums
         columns = np.moveaxis(found.reshape(*self.shape, -1), 2, 0)
         self.registers.update(zip(totals.split(", "), columns, strict=True))
         self.groups[-1] = True

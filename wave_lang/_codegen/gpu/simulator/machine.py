@@ -44,7 +44,7 @@ class Launch:
 @dataclass(frozen=True)
 class _View:
     memory: Memory
-    dtype: np.dtype[Any]
+    dtype: np.dtype[np.generic]
     size: int
     offset: int = 0
     """In bytes."""
@@ -172,7 +172,7 @@ class Machine:
             raise fault(op, f"only some lanes of a wave reach this {op.name}", OURS)
         return [self._full(x).reshape(-1, self.lanes, *x.shape[2:]) for x in operands]
 
-    def _amdgpu_mfma(self, op: Operation, *operands: Array) -> list[Array]:
+    def _amdgpu_mfma(self, op: Operation, *operands: Array) -> Sequence[object]:
         return [waves.multiply(op, self._by_wave(op, operands)).reshape(*self.shape, -1)]
 
     _amdgpu_wmma = _amdgpu_scaled_mfma = _nvgpu_mma_sync = _amdgpu_mfma
@@ -277,7 +277,7 @@ class Machine:
         self.hopper = Hopper(block.memory, self.shape, self.launch.tensors, self.launch.maps)
         return [np.array([[SHARED_BASE]])]
 
-    def _llvm_inline_asm(self, op: Operation, *operands: Array) -> list[Any]:
+    def _llvm_inline_asm(self, op: Operation, *operands: Array) -> Sequence[object]:
         if self.hopper is None:
             raise CompileError(f"the simulator has no rule for {op.attributes['asm_string'][:80]}")
         results = self.hopper.run(op, operands, self.active, self.phases[True])

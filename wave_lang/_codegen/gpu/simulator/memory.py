@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -39,7 +38,7 @@ class Access:
     def workgroups(self) -> Array:
         return np.asarray(self.stamps // THREADS // PHASES)
 
-    def of(self, chosen: Any) -> Access:
+    def of(self, chosen: Array | slice) -> Access:
         return Access(self.op, self.cells[chosen], self.stamps[chosen])
 
 

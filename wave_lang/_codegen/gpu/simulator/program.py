@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from wave_lang._location import Location
 from wave_lang.errors import CompileError
@@ -80,12 +81,12 @@ def _location(text: str) -> Location | None:
 def parse(text: str) -> Program:
     from iree.compiler import ir
 
-    numbers: dict[Any, int] = {}
+    numbers: dict[ir.Value, int] = {}
 
-    def number(value: Any) -> int:
+    def number(value: ir.Value) -> int:
         return numbers.setdefault(value, len(numbers))
 
-    def attribute(x: Any) -> Any:
+    def attribute(x: ir.Attribute) -> object:
         if isinstance(x, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr | ir.StringAttr):
             return x.value
         if isinstance(x, ir.DenseElementsAttr) and x.is_splat:
@@ -94,13 +95,13 @@ def parse(text: str) -> Program:
             return list(x)
         return str(x)
 
-    def block(region: Any) -> Block:
+    def block(region: ir.Region) -> Block:
         if not len(region.blocks):
             return Block((), ())
         first = region.blocks[0]
         return Block(tuple(map(number, first.arguments)), tuple(map(operation, first.operations)))
 
-    def operation(view: Any) -> Operation:
+    def operation(view: ir.OpView) -> Operation:
         op = view.operation
         return Operation(
             op.name,
@@ -133,7 +134,9 @@ def parse(text: str) -> Program:
 
 
 @functools.cache
-def fragment(intrinsic: str, operand: int, lanes: int) -> tuple[Any, Any]:
+def fragment(
+    intrinsic: str, operand: int, lanes: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The row and the column in each register of each lane, of A[m, k], B[k, n] or C[m, n]."""
     from iree.compiler import ir
     from iree.compiler.dialects import iree_gpu
