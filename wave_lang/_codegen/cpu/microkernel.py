@@ -5,7 +5,7 @@ A strip of rows stays in L1 while it meets each panel of the other operand, whic
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 from torch.fx import Node
@@ -19,6 +19,7 @@ from wave_lang._codegen.cpu.program import Program
 from wave_lang._codegen.cpu.word_packing import bias_row
 from wave_lang._codegen.mlir import arithmetic, vector_math
 from wave_lang._codegen.mlir.code import Body, Value
+from wave_lang._codegen.passes.summation import VERY_DEEP
 from wave_lang._ir import dtypes, index, ops
 from wave_lang._ir.graph import op_as, op_of, operands_of, type_of
 from wave_lang._ir.index import Expr
@@ -120,18 +121,17 @@ class _Microkernel:
         self.unroll = _UNROLL if len(self.points) > _CHAINS // 2 else self.sets
         self.steps = index.ceildiv(nest.count(nest.depth), nest.group)
         self.iterations = self.steps // self.unroll
+        is_deep = self.program.most(nest.depth) > _DEEPEST * nest.group
+        self.takes_runs = is_deep and dtypes.is_float(self.dtype)
 
     def emit(self) -> None:
-        nest, is_float = self.nest, dtypes.is_float(self.dtype)
-        depth = self.program.most(nest.depth)
+        nest, depth = self.nest, self.program.most(self.nest.depth)
         spreads_prefetches = self.is_full_width and self.height > 1 and depth >= _LONG_DEPTH
         if self.is_full_width and not spreads_prefetches:
             nest.prefetcher.before_rows(self.points[:: self.vectors], self.height)
-        # Floats meet the accumulator only as a whole block, or each would be rounded to its size.
-        sums = self._zeros()
-        if not is_float:
-            sums = self._less_bias(self._accumulator())
-        if is_float and depth > _DEEPEST * nest.group:
+        zeros = self._zeros()
+        sums = self._if_in_order(lambda: self._less_bias(self._accumulator()), lambda: zeros)
+        if self.takes_runs:
             sums = self._k_loop_in_runs()
         elif spreads_prefetches:
             sums = self._k_loop(index.wrap(self.height), self._share_of_row, sums)
@@ -139,12 +139,28 @@ class _Microkernel:
             sums = self._k_loop(self.iterations, self._unrolled, sums)
         done = self.iterations * self.unroll
         sums = self.code.loop(self.steps % self.unroll, lambda i, x: self._step(done + i, x), sums)
-        if is_float:
-            sums = self._accumulator(plus=sums)
-        results = [arithmetic.rounded(self.code, x, self.dtype) for x in sums]
+        totals = self._if_in_order(lambda: sums, lambda: self._accumulator(plus=sums))
+        results = [arithmetic.rounded(self.code, x, self.dtype) for x in totals]
         self.program.in_last_step(
             nest.stage, partial(self._epilogue, results), partial(self._store, results)
         )
+
+    def _if_in_order(self, then: Callable[[], Sums], otherwise: Callable[[], Sums]) -> Sums:
+        """Whether each term goes straight onto the accumulator, which rounds it to its own size.
+
+        Otherwise they meet it as a whole block. The error of narrow operands hides that rounding up
+        to a great depth, and Wave's programs expect the order of IREE's own matmul.
+        """
+        if not dtypes.is_float(self.dtype):
+            return then()
+        is_narrow = type_of(self.nest.operands[0]).dtype.bitwidth() < 32
+        extent = self.program.kernel.dimensions[self.nest.depth].extent
+        is_shallow = index.less(extent, VERY_DEEP + 1)
+        if self.takes_runs or not is_narrow or is_shallow == index.ZERO:
+            return otherwise()
+        if is_shallow == index.ONE:
+            return then()
+        return self.code.branch(self.code.holds(is_shallow), then, otherwise)
 
     def _zeros(self) -> Sums:
         zero = self.code.constant(0, arithmetic.register_type(self.dtype), self.nest.lanes)

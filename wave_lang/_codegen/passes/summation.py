@@ -30,7 +30,7 @@ _FLOATS = (dtypes.f16, dtypes.bf16, dtypes.f32, dtypes.f64)
 _FEW_STEPS = 16
 # A second accumulator costs a matmul registers, so it has one only past these depths. The error of
 # narrow operands hides that of their sum for longer, and so does a sum in blocks.
-_DEEP, _VERY_DEEP = 2048, 32768
+_DEEP, VERY_DEEP = 2048, 32768
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,7 @@ def _is_long(kernel: Kernel, loop: Node, found: _Sum, sums_blocks: bool) -> bool
         return steps > _FEW_STEPS
     depth = steps * kernel.dimensions[op.axis].tile
     if sums_blocks or any(type_of(operands_of(x)[0]).dtype.bitwidth() < 32 for x in matmuls):
-        return _VERY_DEEP < depth < math.inf
+        return VERY_DEEP < depth < math.inf
     return depth > _DEEP
 
 
