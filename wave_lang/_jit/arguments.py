@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from wave_lang import _pytorch
-from wave_lang._codegen.launch import Arguments, takes_either_sign
-from wave_lang._codegen.launch import evaluate as evaluate
+from wave_lang._codegen.launch import Arguments, evaluate, takes_either_sign
 from wave_lang._codegen.target import Target
 from wave_lang._ir import dtypes
 from wave_lang._ir.index import variables_in

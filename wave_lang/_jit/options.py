@@ -13,7 +13,6 @@ from typing import Any
 import sympy
 
 from wave_lang._codegen import targets
-from wave_lang._codegen.cpu.target import cpu_name as cpu_name
 from wave_lang._codegen.scheduling import COSTS, Scheduling
 from wave_lang._codegen.target import CompiledTarget, Settings
 from wave_lang._language.annotations import AddressSpace

@@ -117,8 +117,6 @@ class Device:
         kind = dtype or _DTYPES[int(view.element_type)]
         return torch.frombuffer(memory, dtype=kind).view(view.shape)
 
-    take, give = upload, download  # OLD
-
     def _staged(self, buffer: rt.HalBuffer) -> rt.HalBuffer:
         """A copy in memory that the host can map."""
         staging = self.hal.allocator.allocate_buffer(

@@ -138,10 +138,10 @@ class Device:
         return vm.hal_module(self._opened)
 
     def import_torch_tensor(self, t: Tensor) -> rt.HalBufferView:
-        return self._opened.take(t)
+        return self._opened.upload(t)
 
     def export_torch_tensor(self, bv: rt.HalBufferView, like: Tensor) -> Tensor:
-        return self._opened.give(bv, like.dtype).to(self._state.torch_device)
+        return self._opened.download(bv, like.dtype).to(self._state.torch_device)
 
     @staticmethod
     def current() -> Device:

@@ -40,7 +40,10 @@ def cpu_name(target_cpu: str | None) -> str:
 class CpuTarget(CompiledTarget):
     machine: Machine
 
-    name, driver, binary_type, is_tunable = "cpu", "local-task", CpuBinary, True
+    name = "cpu"
+    driver = "local-task"
+    binary_type = CpuBinary
+    is_tunable = True
 
     @classmethod
     def for_modules(cls, target_cpu: str | None) -> CpuTarget:

@@ -132,11 +132,6 @@ class Gpu:
         return 128 if self.instructions else 32
 
     @property
-    def driver(self) -> str:
-        """As IREE's runtime names it."""
-        return {"amd": "hip", "nvidia": "cuda", "vulkan": "vulkan"}[self.vendor]
-
-    @property
     def backend(self) -> str:
         """As IREE's compiler names it."""
         return {"amd": "rocm", "nvidia": "cuda", "vulkan": "vulkan-spirv"}[self.vendor]

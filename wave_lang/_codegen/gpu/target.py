@@ -74,7 +74,8 @@ class GpuTarget(CompiledTarget):
     gpu: Gpu
     is_simulated: bool = False
 
-    binary_type, pipelines_loops = GpuBinary, True
+    binary_type = GpuBinary
+    pipelines_loops = True
 
     @property
     def name(self) -> str:
@@ -82,7 +83,7 @@ class GpuTarget(CompiledTarget):
 
     @property
     def driver(self) -> str:
-        return self.gpu.driver
+        return {"amd": "hip", "nvidia": "cuda", "vulkan": "vulkan"}[self.gpu.vendor]
 
     @property
     def iree_flags(self) -> list[str]:

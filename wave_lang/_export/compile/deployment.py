@@ -105,7 +105,7 @@ def _requirements(module: Module, executables: Executables) -> Iterator[Requirem
         yield executables[name].requirements if name in executables else read_requirements(str(op))
 
 
-def dot_features(module: Module, executables: Executables = _NONE) -> set[str]:
+def dot_features(module: Module, executables: Executables) -> set[str]:
     """What the kernels need of the CPU, beyond what the module is compiled for."""
     return {x for own in _requirements(module, executables) for x in own.features}
 

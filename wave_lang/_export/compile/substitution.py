@@ -14,10 +14,7 @@ from wave_lang._export.mlir.module import Module
 
 
 def set_kernels_aside(
-    module: Module,
-    target: ExecutableTarget,
-    folder: Path,
-    executables: Executables = {},  # noqa: B006
+    module: Module, target: ExecutableTarget, folder: Path, executables: Executables
 ) -> list[str]:
     """Empties their functions, and gives the flags that put them back."""
     flags: list[str] = []
