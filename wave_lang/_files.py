@@ -10,6 +10,7 @@ import shutil
 import stat
 import tempfile
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -105,7 +106,8 @@ def scratch_folder() -> AbstractContextManager[Path]:
 def _locked_folder(parent: Path, stem: str) -> Iterator[Path]:
     """A new folder, locked until it is removed. Any like it that has lost its lock is removed."""
     kind = f"{stem}-{os.getuid()}@"
-    prefix = f"{kind}{os.uname().nodename.replace('/', '')}@"
+    # Not the host's name itself, as IREE writes the paths of its sources into a VMFB.
+    prefix = f"{kind}{zlib.crc32(os.fsencode(os.uname().nodename)):08x}@"
     with suppress(OSError):
         for name in os.listdir(parent):
             if name.startswith(kind):
