@@ -160,6 +160,15 @@ def test_a_deep_product(target, rows):
     accurate(found, a.double() @ b.double().T, 1e-5)
 
 
+def test_narrow_factors_are_added_in_order_until_the_product_is_very_deep():
+    kernel = build(gemm(tkl.f16), subs={M: 8, N: 16}, dynamic=[K])
+    a, b = torch.randn(8, 1000).half(), torch.randn(16, 1000).half()
+    in_order = sum(x[:, None] * y for x, y in zip(a.float().T, b.float().T, strict=True))
+    assert torch.equal(run(kernel, a, b, shape=(8, 16)), in_order)
+    a, b = torch.full((8, 500_001), 0.7).half(), torch.ones(16, 500_001).half()
+    accurate(run(kernel, a, b, shape=(8, 16)), a.double() @ b.double().T, 1e-5)
+
+
 def test_a_product_of_one_deep_tile():
     @tkw.wave()
     def whole(a: ROWS, b: tkl.Memory[N, K, tkl.f32], out: tkl.Memory[M, N, tkl.f32]):
