@@ -30,7 +30,7 @@ from wave_lang._export.compile.deployment import Executables
 from wave_lang._export.compile.target import ModuleTarget, choose
 from wave_lang._export.decompose import guards, interface
 from wave_lang._export.decompose.legalise import legalise
-from wave_lang._export.decompose.table import _table_and_kept
+from wave_lang._export.decompose.table import table_and_kept
 from wave_lang._export.emit.builder import ModuleBuilder
 from wave_lang._export.emit.implementations import expand_custom_ops
 from wave_lang._export.emit.lowering import lower_operations, refusal
@@ -91,7 +91,7 @@ class Export:
         """Decompose and fuse. The captured program is left as it was."""
         dynamic = dynamic_sizes(captured)
         assumed = guards.assumptions(captured.graph_module) or stored_guards(captured)
-        decompositions, kept = _table_and_kept(table)
+        decompositions, kept = table_and_kept(table)
 
         program = decomposed(captured, decompositions)
         rewrite_model(program, self.evidence.quantises)

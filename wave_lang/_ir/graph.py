@@ -50,7 +50,7 @@ def domain_of(node: Node) -> Dims:
     if isinstance(op, ops.Access):
         return op.dims
     dims = type_of(node).dims if node.meta["type"] else ()
-    return (*dims, op.folded_dim) if op.folded_dim and op.folded_dim not in dims else dims
+    return (*dims, op.reduced_dim) if op.reduced_dim and op.reduced_dim not in dims else dims
 
 
 def result_dims(node: Node) -> Dims:

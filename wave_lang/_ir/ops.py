@@ -126,7 +126,7 @@ class Op:
         return ()
 
     @property
-    def folded_dim(self) -> str | None:
+    def reduced_dim(self) -> str | None:
         """The dimension that this reduces, drops or picks from, so that its tile size matters."""
         return None
 
@@ -242,7 +242,7 @@ class Take(Op):
         yield self.at
 
     @property
-    def folded_dim(self) -> str:
+    def reduced_dim(self) -> str:
         return self.dim
 
 
@@ -267,7 +267,7 @@ class Squeeze(Op):
         return TileType(tuple(d for d in operands[0].dims if d != self.dim), operands[0].dtype)
 
     @property
-    def folded_dim(self) -> str:
+    def reduced_dim(self) -> str:
         return self.dim
 
 
@@ -411,7 +411,7 @@ class Check(Access):
 
 
 @dataclass(frozen=True)
-class Fold(Op):
+class ReductionLike(Op):
     """A reduction, scan or matmul over the coordinates of `dim` in the tile and below `limit`."""
 
     dim: str
@@ -423,12 +423,12 @@ class Fold(Op):
         yield self.limit
 
     @property
-    def folded_dim(self) -> str:
+    def reduced_dim(self) -> str:
         return self.dim
 
 
 @dataclass(frozen=True)
-class Reduce(Fold):
+class Reduce(ReductionLike):
     reduction: Reduction
 
     @property
@@ -445,7 +445,7 @@ class Reduce(Fold):
 
 
 @dataclass(frozen=True)
-class Scan(Fold):
+class Scan(ReductionLike):
     """Inclusive prefix sums. The result has `dim` last."""
 
     def result(self, operands: Sequence[TileType]) -> TileType:
@@ -454,7 +454,7 @@ class Scan(Fold):
 
 
 @dataclass(frozen=True)
-class Mma(Fold):
+class Mma(ReductionLike):
     """`acc + sum(lhs * rhs)` along `dim`, in the precision of `acc` or better."""
 
     dims: Dims

@@ -8,6 +8,7 @@ not known may be that object. A loose collection is watched whole.
 from __future__ import annotations
 
 import array
+import builtins
 import collections
 import contextlib
 import dataclasses
@@ -261,7 +262,7 @@ class _Search:
     def _global(self, function: FunctionType, name: str) -> object:
         found = function.__globals__.get(name, _ABSENT)
         if found is _ABSENT:
-            return function.__builtins__.get(name, _UNKNOWN)
+            return vars(builtins).get(name, _UNKNOWN)
         if type(found) is ModuleType and owner_of(vars(found)) is Owner.COMPILER:
             return found
         return self._watch(Kind.ITEM, function.__globals__, name)

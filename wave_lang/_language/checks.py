@@ -71,7 +71,7 @@ def _check_lane_widths(kernel: Kernel, trace: Trace, tiling: Tiling) -> None:
 
 def _is_partial(kernel: Kernel, op: ops.Op) -> bool:
     """Whether the operation reduces a dimension of which other programs hold other parts."""
-    if not isinstance(op, ops.Fold):
+    if not isinstance(op, ops.ReductionLike):
         return False
     dim = kernel.dimensions[op.dim]
     if dim.axis is None:
@@ -98,7 +98,7 @@ def _partial_reductions(kernel: Kernel) -> dict[fx.Node, dict[str, fx.Node]]:
                     partial[slot].update(partial[first] | partial[last])
             for source in sources:
                 reductions.update(partial[source])
-            if isinstance(op, ops.Fold) and _is_partial(kernel, op):
+            if isinstance(op, ops.ReductionLike) and _is_partial(kernel, op):
                 reductions[op.dim] = node
         changed = sum(map(len, partial.values())) > before
     return partial

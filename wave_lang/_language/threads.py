@@ -131,7 +131,7 @@ class Threads:
 
     def adapted(self, op: ops.Op, operands: tuple[Node, ...]) -> tuple[ops.Op, tuple[Node, ...]]:
         """The operation, if some of its operands have a value for each thread."""
-        if op.is_structural or op.folded_dim or not any(LANE in type_of(x).dims for x in operands):
+        if op.is_structural or op.reduced_dim or not any(LANE in type_of(x).dims for x in operands):
             return op, operands
         if isinstance(op, ops.Access):
             operands = tuple(self._bare(x) if LANE in type_of(x).dims else x for x in operands)

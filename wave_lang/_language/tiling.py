@@ -225,7 +225,9 @@ class Tiling:
         """Shares out what every write has, if nothing reduces it and no data passes along it."""
         nodes = list(walk(graph := trace.graph))
         written = [domain_of(n) for n in nodes if isinstance(op_of(n), ops.Store)]
-        reduced = {op.dim for op in map(op_of, nodes) if isinstance(op, ops.Fold | ops.Take)}
+        reduced = {
+            op.dim for op in map(op_of, nodes) if isinstance(op, ops.ReductionLike | ops.Take)
+        }
         reduced |= {*self._followers, *self._uncut, LANE}
         everywhere = (d for d in ops.union(*written) if all(d in dims for dims in written))
         free = {d for d in everywhere if not self.sizing(d)} - reduced - self.batch_dims
@@ -252,7 +254,7 @@ class Tiling:
         exprs = [self.resolver.index(_size(c)) for c in sizings]
         exprs += (size for buffer in trace.allocations.values() for size in buffer.shape)
         for op in map(op_of, walk(trace.graph)):
-            if isinstance(op, ops.Fold) and op.dim in self.workgroups:
+            if isinstance(op, ops.ReductionLike) and op.dim in self.workgroups:
                 exprs.append(trace.extent(op.dim))
         return index.variables_in(exprs)
 

@@ -228,7 +228,9 @@ def _find_anchors(kernel: Kernel) -> set[Node]:
 def _is_pinned(kernel: Kernel, op: ops.Op) -> bool:
     """Whether it must happen once and in order, or has a loop nest of its own."""
     has_effects = bool(op.writes or op.reads & kernel.changed)
-    return has_effects or op.is_structural or isinstance(op, ops.Fold | ops.Pack | ops.Take)
+    return (
+        has_effects or op.is_structural or isinstance(op, ops.ReductionLike | ops.Pack | ops.Take)
+    )
 
 
 def _is_trivial(node: Node, free: set[Node]) -> bool:
@@ -244,7 +246,7 @@ def _is_trivial(node: Node, free: set[Node]) -> bool:
 def _is_gathered_often(kernel: Kernel, node: Node, sinks: set[Node], in_loop: bool) -> bool:
     """Whether it is a read that plain loads cannot serve, which is repeated or reduced."""
     return isinstance(op_of(node), ops.Read) and any(
-        in_loop or len(sinks) > 1 or op_of(sink).folded_dim
+        in_loop or len(sinks) > 1 or op_of(sink).reduced_dim
         for sink in sinks
         if not op_of(sink).is_structural
         and pattern(kernel, node, lane_of(kernel, sink)) != Pattern.DIRECT
@@ -311,7 +313,7 @@ class _Region:
         stage = self._stage_for(result_dims(node), lane, operands_of(node))
         stage.across = self.kernel.across(node, lane, stored=False) or stage.across
         stage.nodes.append(node)
-        if isinstance(op, ops.Fold | ops.Take):
+        if isinstance(op, ops.ReductionLike | ops.Take):
             stage.across = None
         if isinstance(op, ops.Scan | ops.Take | ops.PackWords) or op.is_volatile:
             stage.alone = op

@@ -84,7 +84,7 @@ class _CostModel:
         """The mma that a node is computed only to be an operand of."""
         for node in reversed(self.elements):
             op = op_of(node)
-            if len(node.users) == 1 and not op.is_structural and not op.folded_dim:
+            if len(node.users) == 1 and not op.is_structural and not op.reduced_dim:
                 (user,) = node.users
                 if isinstance(op_of(user), ops.Mma) and node in operands_of(user)[:2]:
                     self.feeds[node] = user

@@ -180,7 +180,7 @@ class _Assigner(Builder):
         return placed(self, layout, Fetch(name, type_of(value)))
 
     def _add(self, node: Node, op: ops.Op, layout: Layout, operands: list[Node]) -> Node:
-        if isinstance(op, ops.Fold):
+        if isinstance(op, ops.ReductionLike):
             return self._reduction(op, layout, operands[0])
         if isinstance(op, Multiply) and not isinstance(op, WarpgroupMultiply):
             fragments = (*operand_layouts(self.kernel, node, self.anchored)[:2], layout)
@@ -194,7 +194,7 @@ class _Assigner(Builder):
             return self._through_shared(new, layout)
         return new
 
-    def _reduction(self, op: ops.Fold, layout: Layout, value: Node) -> Node:
+    def _reduction(self, op: ops.ReductionLike, layout: Layout, value: Node) -> Node:
         """Within each wave, and then over what the waves have found."""
         tile = type_of(value)
         rest = tuple(dim for dim in tile.dims if dim != op.dim)

@@ -137,7 +137,7 @@ def _padded(kernel: GpuKernel, sizes: Mapping[str, int]) -> GpuKernel:
             elif isinstance(op, Multiply):
                 operands[:2] = (self.masked(x, op.axis("k"), op.limit, 0) for x in operands[:2])
                 op = replace(op, limit=index.wrap(sizes[op.axis("k")]))
-            elif isinstance(op, ops.Fold):
+            elif isinstance(op, ops.ReductionLike):
                 dtype = type_of(node).dtype
                 nothing = op.reduction.identity(dtype) if isinstance(op, ops.Reduce) else 0
                 operands = [self.masked(operands[0], op.dim, op.limit, nothing)]
@@ -167,7 +167,7 @@ def _layouts(kernel: GpuKernel) -> dict[frozenset[str], Layout]:
         if isinstance(op, Multiply):
             layouts.setdefault(frozenset(op.dims), result_layout(kernel, op))
     accesses = [op for op in map(op_of, nodes) if isinstance(op, ops.Access)]
-    folded = {op.folded_dim for op in map(op_of, nodes)}
+    folded = {op.reduced_dim for op in map(op_of, nodes)}
     domains = [*map(result_dims, nodes), *(type_of(n).dims for n in nodes if n.meta["type"])]
     for dims in sorted(dict.fromkeys(domains), key=len, reverse=True):
         if not any(known.issuperset(dims) for known in layouts):
@@ -254,7 +254,7 @@ def anchored_nodes(kernel: GpuKernel) -> set[Node]:
     anchored: set[Node] = set()
     for node in walk(kernel.body):
         op = op_of(node)
-        if isinstance(op, Multiply | ops.Fold | ops.Atomic | ops.Carried | ops.Result) or (
+        if isinstance(op, Multiply | ops.ReductionLike | ops.Atomic | ops.Carried | ops.Result) or (
             isinstance(op, ops.Read) and op.volatile
         ):
             anchored.add(node)

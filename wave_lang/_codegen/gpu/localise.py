@@ -78,7 +78,7 @@ class _Localiser(Rewriter):
             op = shifted(op, dim, self.origins[dim])
         if isinstance(op, ops.Access):
             return self.add(self._access(op), *operands)
-        if isinstance(op, ops.Fold):
+        if isinstance(op, ops.ReductionLike):
             return self._reduction(op, operands)
         if isinstance(op, ops.Squeeze):
             op = ops.Take(op.dim, index.ZERO)
@@ -128,7 +128,7 @@ class _Localiser(Rewriter):
         position = tuple(map(self._tight, op.index))
         return replace(op, dims=self._kept(op.dims), index=position, bounds=(), when=when)
 
-    def _reduction(self, op: ops.Fold, operands: list[Node]) -> Node:
+    def _reduction(self, op: ops.ReductionLike, operands: list[Node]) -> Node:
         inside = guards.below(op.dim, op.limit)
         if op.dim in self.units:
             dtype = type_of(operands[0]).dtype

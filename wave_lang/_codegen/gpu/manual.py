@@ -10,9 +10,7 @@ from torch.fx import Node
 from wave_lang._codegen.gpu.dependences import Body, Plan
 from wave_lang._codegen.gpu.kernel import GpuKernel
 from wave_lang._codegen.gpu.ops import Copy, Fetch, Multiply, Stage, Wait
-from wave_lang._codegen.scheduling import Hint
-from wave_lang._codegen.scheduling import LoopSchedule as LoopSchedule
-from wave_lang._codegen.scheduling import Selection as Selection
+from wave_lang._codegen.scheduling import Hint, LoopSchedule, Selection
 from wave_lang._ir import ops
 from wave_lang._ir.graph import notes_of, op_of, walk
 from wave_lang.errors import KernelError, OptionError

@@ -30,7 +30,7 @@ def _work(kernel: GpuKernel, node: Node) -> tuple[str, str, int]:
         return "VALU", "VALU", sum(_work(kernel, inner)[2] for inner in walk(op.regions[0]))
     if isinstance(op, Wait) or op.is_structural:
         return "VALU", "VALU", 0
-    value = operands_of(node)[0] if isinstance(op, Stage | ops.Fold) else node
+    value = operands_of(node)[0] if isinstance(op, Stage | ops.ReductionLike) else node
     count = layout_of(value).count(kernel.sizes(domain_of(value)))
     if isinstance(op, Multiply):
         steps = kernel.dimensions[op.axis("k")].tile // op.instruction.size("k")
@@ -49,7 +49,7 @@ def _work(kernel: GpuKernel, node: Node) -> tuple[str, str, int]:
         return "GLOBAL_MEMORY", delay, -(-count // kernel.gpu.widest(op.dtype))
     return (
         ("SHUFFLE", "SHUFFLE", count)
-        if isinstance(op, ops.Fold | Convert)
+        if isinstance(op, ops.ReductionLike | Convert)
         else ("VALU", "VALU", count)
     )
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 from wave_lang._codegen.gpu.hardware import Instruction
 from wave_lang._codegen.gpu.layout import Bit
-from wave_lang._codegen.scheduling import Hint as Hint
 from wave_lang._ir import index, ops
 from wave_lang._ir.dtypes import DataType
 from wave_lang._ir.index import Expr

@@ -25,7 +25,7 @@ class _Roles:
         free = [node for node in body.nodes if node not in body.pinned]
         computed: set[Node] = set()
         for node in free:
-            if isinstance(op_of(node), Fetch | Multiply | ops.Fold) or computed & {
+            if isinstance(op_of(node), Fetch | Multiply | ops.ReductionLike) or computed & {
                 *body.needs[node]
             }:
                 computed.add(node)

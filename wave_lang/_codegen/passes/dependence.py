@@ -132,7 +132,7 @@ class _Values:
             if not loop and not any(isinstance(op_of(x), ops.Loop) for x in around):
                 continue
             is_derived = op.variables & self.stepping_variables or self.stepping & {*operands}
-            if not is_pure or op.folded_dim or is_derived:
+            if not is_pure or op.reduced_dim or is_derived:
                 self.stepping.add(node)
                 if isinstance(op, ops.Let):
                     self.stepping_variables.add(op.variable)

@@ -277,7 +277,7 @@ class _Poisoner(Rewriter):
             parts = [self._of(old[0], line), chosen]
         elif isinstance(op, ops.Squeeze | ops.Take):
             parts = [self.add(op, x) for x in parts]
-        elif isinstance(op, ops.Fold):
+        elif isinstance(op, ops.ReductionLike):
             reduced = (self.poison[x][line] for x in old[:2] if line in self.poison.get(x, ()))
             parts = [self._reduced(op, x) for x in reduced] + [self._of(x, line) for x in old[2:]]
         elif node in self.doubts and line == location_of(node):
@@ -288,7 +288,7 @@ class _Poisoner(Rewriter):
             parts.append(self._truth(self._in_expressions(node, line, lets := _Operands()), lets))
         return self._joined(f.OR, parts or [self._constant(False)])
 
-    def _reduced(self, op: ops.Fold, poison: Node) -> Node:
+    def _reduced(self, op: ops.ReductionLike, poison: Node) -> Node:
         if not isinstance(op, ops.Scan):
             op = ops.Reduce(op.dim, op.limit, f.SUM, block=op.block)
         count = self.add(op, self.add(ops.Cast(dtypes.i32), poison))

@@ -28,7 +28,7 @@ def shifted(op: ops.Op, dim: str, offset: Expr) -> ops.Op:
     if isinstance(op, ops.Access):
         bounds = tuple((d, limit - offset if d == dim else limit) for d, limit in op.bounds)
         return replace(op, bounds=bounds)
-    if isinstance(op, ops.Fold) and op.dim == dim:
+    if isinstance(op, ops.ReductionLike) and op.dim == dim:
         return replace(op, limit=op.limit - offset)
     if isinstance(op, ops.Take) and op.dim == dim:
         return replace(op, at=op.at - offset)

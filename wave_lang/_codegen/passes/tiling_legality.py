@@ -29,7 +29,7 @@ def exposed_dims(kernel: Kernel) -> set[str]:
         if isinstance(op, ops.Store) and op.memory != CHECKS:
             exposed |= {d for d in op.dims if (d, kernel.dimensions[d].extent) not in op.bounds}
         elif isinstance(op, ops.Squeeze | ops.Take) or (
-            isinstance(op, ops.Fold) and op.limit != kernel.dimensions[op.dim].extent
+            isinstance(op, ops.ReductionLike) and op.limit != kernel.dimensions[op.dim].extent
         ):
             exposed.add(op.dim)
         elif isinstance(op, ops.Iterate) and op.limit != kernel.dimensions[op.axis].extent:
@@ -51,7 +51,7 @@ def passes_data_along(kernel: Kernel, dim: str) -> bool:
 def free_grid_dims(kernel: Kernel) -> list[str]:
     """Those that the grid covers exactly, with no reduction, dependence or use of their id."""
     nodes = list(walk(kernel.body))
-    pinned = {op_of(node).folded_dim for node in nodes}.union(axes_of(nodes), exposed_dims(kernel))
+    pinned = {op_of(node).reduced_dim for node in nodes}.union(axes_of(nodes), exposed_dims(kernel))
     if kernel.allocations or kernel.waits:
         return []
     # Programs that differ only along a dimension that an atomic lacks each apply it.
@@ -95,7 +95,7 @@ def _steps_can_merge(kernel: Kernel, loop: Node, op: ops.Iterate) -> bool:
     written = []
     for node in walk(body_of(loop)):
         inner = op_of(node)
-        if inner.folded_dim == op.axis and node not in accumulating:
+        if inner.reduced_dim == op.axis and node not in accumulating:
             return False
         if op.counter in inner.variables:
             return False

@@ -48,14 +48,14 @@ def merge_waves(kernel: AnyKernel) -> AnyKernel:
 
 
 def _joins(op: ops.Op, dim: Dimension) -> bool:
-    return isinstance(op, ops.Fold) and op.dim == dim.name and op.block
+    return isinstance(op, ops.ReductionLike) and op.dim == dim.name and op.block
 
 
 def _can_merge(kernel: Kernel, dim: Dimension) -> bool:
     nodes = list(walk(kernel.body))
     for op in map(op_of, nodes):
         repeats = isinstance(op, ops.Atomic) and dim.name not in op.dims
-        reduces = op.folded_dim == dim.name and not _joins(op, dim)
+        reduces = op.reduced_dim == dim.name and not _joins(op, dim)
         if repeats or reduces or str(wave_id(dim.name)) in op.variables:
             return False
     return dim.name not in axes_of(nodes) and dim.wave_stride == dim.tile
@@ -134,7 +134,7 @@ class _Stacker(Rewriter):
             self.limits[op.body] = op.limit
         if isinstance(op, ops.Yield):
             return self._yield(node, operands)
-        if isinstance(op, ops.Fold) and (node in self.varying or _joins(op, self.dim)):
+        if isinstance(op, ops.ReductionLike) and (node in self.varying or _joins(op, self.dim)):
             return self._reduction(op, operands)
         if node not in self.varying:
             return self.copy(node, op, operands)
@@ -177,7 +177,7 @@ class _Stacker(Rewriter):
                 operands[position] = self._below(self.dim.name, limit, value, self.new[slot])
         return self.add(ops.Yield(), *operands)
 
-    def _reduction(self, op: ops.Fold, operands: list[Node]) -> Node:
+    def _reduction(self, op: ops.ReductionLike, operands: list[Node]) -> Node:
         name, waves = self.dim.name, self.waves
         if op.dim == name or str(wave_id(name)) in op.variables:
             for position, x in enumerate(operands[:2]):

@@ -35,7 +35,7 @@ def current_aot_decompositions() -> _Table:
     return dict((_ACTIVE.get() or (_default(),))[0])
 
 
-def _table_and_kept(
+def table_and_kept(
     table: Mapping[Any, Callable[..., object]] | None,
 ) -> tuple[_Table, frozenset[_pytorch.OpOverload]]:
     kept = (_ACTIVE.get() or ({}, frozenset()))[1]
@@ -60,7 +60,7 @@ def extend_aot_decompositions(
     remove_ops: Iterable[object] | None = None,
 ) -> Iterator[_Table]:
     """An operator that is removed stays whole in the module, for IREE to lower."""
-    table, kept = _table_and_kept(None) if from_current else ({}, frozenset())
+    table, kept = table_and_kept(None) if from_current else ({}, frozenset())
     added = _pytorch.get_decompositions(list(_overloads(add_ops or ())))
     removed = frozenset(_overloads(remove_ops or ()))
     table = {op: function for op, function in (table | added).items() if op not in removed}

@@ -9,8 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Self
 
-from wave_lang._codegen.gpu.manual import LoopSchedule, Selection
-from wave_lang._codegen.gpu.ops import Hint
+from wave_lang._codegen.scheduling import Hint, LoopSchedule, Selection
 from wave_lang._language.symbols import GLOBAL_ADDRESS_SPACE, SHARED_ADDRESS_SPACE, IndexExpr
 from wave_lang._location import caller
 from wave_lang.errors import KernelError, SignatureError
