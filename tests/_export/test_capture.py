@@ -204,6 +204,10 @@ def test_as_strided_sees_pytorchs_layout_and_costs_no_kernel():
     assert len(data.map_memory()) < model.layers[0].weight.nbytes / 2
 
 
+def test_a_strided_copy_with_as_many_elements_as_its_source():
+    check_calls(Function(lambda x: torch.as_strided_copy(x, (2, 2), (1, 1))), (torch.randn(4),))
+
+
 def test_export_in_a_forked_child():
     model, x = (
         nn.Sequential(nn.Linear(512, 512), nn.GELU()).requires_grad_(False),

@@ -85,7 +85,9 @@ def _resolved(node: Node, base: Node, given: Kwargs) -> Node | None:
         )
     result: Tensor = _value(node)
     is_whole = _pytorch.statically_known_true(math.prod(result.shape) == _value(base).numel())
-    if offset == 0 and is_whole and _pytorch.is_non_overlapping_and_dense_or_false(result):
+    has_strides = node.target == aten.as_strided.default  # A copy is dense, whatever it has read.
+    is_dense = has_strides and _pytorch.is_non_overlapping_and_dense_or_false(result)
+    if offset == 0 and is_whole and is_dense:
         order = _outermost_first(list(map(_value, strides)))
         return from_order(call(aten.reshape.default, memory, [sizes[i] for i in order]), order)
     return call(primitives.strided, memory, sizes, strides, offset)
