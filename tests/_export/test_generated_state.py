@@ -51,7 +51,7 @@ class Writer:
     def __init__(self, seed, model, x, y, places, extra):
         self.random, self.model, self.places, self.extra = random.Random(seed), model, places, extra
         self.targets = [model.a, model.b, model.c, model.inner.d, x, y]
-        self.constants = [model.fixed, torch.ones(SHAPE)]
+        self.constants = [model.fixed, torch.ones(SHAPE), torch.zeros(SHAPE)]
 
     def value(self):
         """Recent ones are likelier."""

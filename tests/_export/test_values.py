@@ -124,6 +124,19 @@ def test_writes_to_a_clone_or_to_a_shared_constant():
     check_calls(Function(accumulating), (torch.randn(300, 600), torch.randn(600, 600) / 30))
 
 
+@pytest.mark.parametrize("value", [0, 1])
+def test_scatters_into_equal_constants_of_every_dtype(value):
+    dtypes = [torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.complex64]
+    dtypes += [torch.int64, torch.uint8, torch.bool]
+
+    def function(first, second, x):
+        tables = ((torch.full([6], value).to(dtype), x.to(dtype)) for dtype in dtypes)
+        return [table.index_put((at,), y) for table, y in tables for at in (first, second)]
+
+    places = torch.tensor([[0, 2], [1, 5]])
+    check_calls(Function(function), (*map(torch.clone, places), torch.tensor([0.0, 3.0])))
+
+
 def test_stock_iree_compiles_the_saved_mlir_to_the_same(tmp_path):
     def forward(self, x, w):
         y = self.late + 0

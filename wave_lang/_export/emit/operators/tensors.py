@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -51,16 +52,23 @@ class TensorCode(HostCode):
         return self.tensor(text, x.shape, x.element)
 
     def opaque_copy(self, x: TensorValue, is_true: Value) -> TensorValue:
-        """A copy that is made for certain, if IREE cannot tell that the flag is true."""
+        """A copy that is made for certain, if IREE cannot tell that the flag is true.
+
+        What stands in for an element depends on the flag too, since the tensor may be any constant.
+        """
+
+        def stand_in(kind: str) -> Value:
+            if kind.startswith("complex"):
+                part = stand_in(kind[8:-1])
+                return self.fixed(f"complex.create {part}, {part} : {kind}", kind)
+            bits = "i" + re.findall(r"\d+", kind)[0]
+            one = self.convert("extui", is_true, bits)
+            return one if kind == bits else self.convert("bitcast", one, kind)
 
         def body(element: Value) -> Value:
-            kind = element.element
-            if kind.startswith("complex"):
-                constant = f"complex.constant [0.0 : {kind[8:-1]}, 0.0 : {kind[8:-1]}]"
-            else:
-                constant = f"arith.constant {'0' if kind[0] == 'i' else '0.0'}"
-            zero = self.fixed(f"{constant} : {kind}", kind)
-            return self.fixed(f"arith.select {is_true}, {element}, {zero} : {kind}", kind)
+            if (kind := element.element) == "i1":
+                return self.compare("eq", element, is_true)
+            return self.fixed(f"arith.select {is_true}, {element}, {stand_in(kind)} : {kind}", kind)
 
         return self.map([x], x.shape, x.element, body)
 
