@@ -20,6 +20,8 @@ from helpers import (
     close,
     elementwise,
     gemm,
+    output_of,
+    python,
     run,
     same,
     softmax,
@@ -30,7 +32,6 @@ import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
 from wave_lang._runtime import vm
 from wave_lang.errors import UnsupportedError
-from wave_lang.kernel.wave import nn
 from wave_lang.kernel.wave.scheduling.schedule import SchedulingType
 from wave_lang.kernel.wave.templates.gemm import get_splitk_gemm_kernel
 
@@ -130,13 +131,20 @@ def test_what_a_driver_would_simplify_or_round():
     same(*(run(build(kernel, name, {N: 5}), x, y, shape=5) for name in ("vulkan", "interpreter")))
 
 
-def test_direct_calls_and_layers_follow_the_default_target(monkeypatch, capsys):
-    monkeypatch.setenv("WAVE_DEFAULT_ARCH", "vulkan")
-    x, kernel = torch.randn(5, 8), adder()
-    same(run(kernel, x, x, shape=x.shape), x + x)
-    assert kernel._runners["vulkan", False].binaries
-    layer, (rows,) = nn.WaveLinear(40, 24), halves((9, 40))
-    close(layer(rows).float(), rows.float() @ layer.weight.float().T + layer.bias, 3e-3)
+def test_direct_calls_and_layers_follow_the_default_target():
+    """In a process of its own, since a layer's kernel stays alive, and keeps lavapipe busy."""
+    script = """
+        import torch
+        from helpers import adder, close, run, same
+        from wave_lang.kernel.wave import nn
+
+        x, kernel = torch.randn(5, 8), adder()
+        same(run(kernel, x, x, shape=x.shape), x + x)
+        layer, rows = nn.WaveLinear(40, 24), torch.randn(9, 40).half()
+        close(layer(rows).float(), rows.float() @ layer.weight.float().T + layer.bias, 3e-3)
+        print(len(kernel._runners["vulkan", False].binaries))
+    """
+    assert output_of(python(script, WAVE_DEFAULT_ARCH="vulkan")) == "1"
 
 
 def test_the_bundle_builds_and_runs(tmp_path):
