@@ -18,8 +18,7 @@ from pathlib import Path
 
 import iree
 
-from wave_lang._turbine.custom_ops import eager
-from wave_lang.runtime.op_reg import impl_helper
+from wave_lang._turbine.custom_ops import eager, templates
 
 THEIRS, OURS = "iree.turbine", "wave_lang"
 SAMPLES = ("_jinja_test_ops", "_str_format_test_ops", "conv_fwd", "insert_slice")
@@ -50,7 +49,5 @@ sys.modules[f"{THEIRS}.runtime.op_reg.compiler"] = types.SimpleNamespace(
     _testing_get_cache_size=lambda: len(eager.COMPILED)
 )
 # IREE has since dropped an operation that two of the sample templates use.
-read = impl_helper._FileLoader._text
-impl_helper._FileLoader._text = lambda *x: read(*x).replace(
-    "linalg.add", "linalg.elementwise <add>"
-)
+read = templates._FileLoader._text
+templates._FileLoader._text = lambda *x: read(*x).replace("linalg.add", "linalg.elementwise <add>")
