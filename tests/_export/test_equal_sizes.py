@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import Function, close, compiled
-from test_rewrites import WithPlainBodies, check, rewritten
+from test_rewrites import WithReferences, check, rewritten
 from torch import nn
 
 SIZE = 4
@@ -93,4 +93,4 @@ def test_generated_models_of_one_size(seed):
     model, args = generated(seed), (torch.randn(shape), torch.randn(SIZE, SIZE))
     module = rewritten(model, args).module(check_guards=False)
     close(module(*args), model(*args), 1e-3)
-    close(WithPlainBodies(module).run(*args), model(*args), 1e-3)
+    close(WithReferences(module).run(*args), model(*args), 1e-3)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from helpers import Function, close
 from sampling import seeds
-from test_rewrites import WithPlainBodies, rewritten
+from test_rewrites import WithReferences, rewritten
 from torch import nn
 from torch.export import Dim
 
@@ -90,7 +90,7 @@ def test_generated_model(seed):
     model = Function(forward, *layers).requires_grad_(False)
     args = torch.randn(1 if seed % 3 == 0 else 2, 4, 6, 6), torch.randn(200)
     program = rewritten(model, args, ({0: Dim.AUTO}, None) if seed % 3 == 1 else None)
-    close(WithPlainBodies(program.module(check_guards=False)).run(*args), model(*args), 1e-3)
+    close(WithReferences(program.module(check_guards=False)).run(*args), model(*args), 1e-3)
     close(
         aot.load(aot.export(program).compile(None, verify=False).map_memory())(*args),
         model(*args),
