@@ -18,6 +18,7 @@ from pathlib import Path
 
 import iree
 
+from wave_lang._turbine import device
 from wave_lang._turbine.custom_ops import eager, templates
 
 THEIRS, OURS = "iree.turbine", "wave_lang"
@@ -51,3 +52,5 @@ sys.modules[f"{THEIRS}.runtime.op_reg.compiler"] = types.SimpleNamespace(
 # IREE has since dropped an operation that two of the sample templates use.
 read = templates._FileLoader._text
 templates._FileLoader._text = lambda *x: read(*x).replace("linalg.add", "linalg.elementwise <add>")
+# Their test of devices imports this private name.
+vars(importlib.import_module(f"{OURS}.runtime.device"))["_CURRENT_THREAD"] = device._CURRENT_THREAD
