@@ -93,7 +93,7 @@ def is_view(node: Node) -> bool:
 
 
 def base_of(node: Node) -> Node:
-    """The node whose memory it may be a view of."""
+    """The node whose memory it may share. That is past any clone, as a rewrite may drop one."""
     while is_view(node) or getattr(node.target, "is_view", False):
         node = node.all_input_nodes[0]
     return node
