@@ -94,10 +94,14 @@ bool read_scalar(const Parameter& parameter, PyObject* object, int64_t& word) {
     return true;
   }
   if (!PyLong_CheckExact(object)) return false;
-  int overflow;
-  word = PyLong_AsLongLongAndOverflow(object, &overflow);
-  const int64_t sign = word >> (parameter.dtype_bits - 1);
-  return !overflow && (sign == 0 || sign == (parameter.dtype_code == kUnsigned ? 1 : -1));
+  const bool is_unsigned = parameter.dtype_code == kUnsigned;
+  word = is_unsigned ? PyLong_AsUnsignedLongLong(object) : PyLong_AsLongLong(object);
+  if (word == -1 && PyErr_Occurred()) {
+    PyErr_Clear();
+    return false;
+  }
+  const int64_t top = word >> (parameter.dtype_bits - 1);
+  return top == 0 || top == (is_unsigned && parameter.dtype_bits < 64 ? 1 : -1);
 }
 
 bool read_tensor(const Parameter& parameter, PyObject* object, bool vetted, Tensor& tensor) {

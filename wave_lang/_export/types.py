@@ -36,6 +36,11 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     """Narrow floats are computed in f32, and bools and narrow integers in i32."""
     if dtype.is_floating_point:
         return torch.float64 if dtype == torch.float64 else torch.float32
+    if dtype == torch.uint64:  # which no signed type holds
+        raise ExportError(
+            "only a kernel can compute with torch.uint64",
+            "do that work in a Wave kernel, or on tensor.view(torch.int64)",
+        )
     return torch.int64 if dtype in (torch.int64, torch.uint32) else torch.int32
 
 

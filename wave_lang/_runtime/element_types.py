@@ -7,6 +7,7 @@ SIGNED = {
     torch.uint8: "ui8",
     torch.uint16: "ui16",
     torch.uint32: "ui32",
+    torch.uint64: "ui64",
     torch.int8: "si8",
     torch.int16: "si16",
     torch.int32: "si32",

@@ -42,6 +42,9 @@ _LEAST_SCRATCH_BYTES = 1 << 20
 _ELEMENT_TYPES = {
     torch.bool: "BOOL_8",
     torch.uint8: "UINT_8",
+    torch.uint16: "UINT_16",
+    torch.uint32: "UINT_32",
+    torch.uint64: "UINT_64",
     torch.int8: "SINT_8",
     torch.int16: "SINT_16",
     torch.int32: "SINT_32",
