@@ -11,7 +11,6 @@ import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
 from wave_lang._codegen.mlir import arithmetic
 from wave_lang._ir import dtypes, functions
-from wave_lang.errors import UnsupportedError
 
 SPECIAL = [0.0, -0.0, 0.5, -0.5, 1.0, -1.0, 1.5, 2.5, -2.5, 0.49999997, 1e-20, 1e-40, 88.5, 127.9]
 SPECIAL += [-200.0, 8388609.0, 1e30, -1e30, math.inf, -math.inf, math.nan]
@@ -31,17 +30,22 @@ def pairs(values, dtype):
 UNARY = {
     "abs": torch.abs,
     "cbrt": lambda x: x.abs().pow(1 / 3).copysign(x),
+    "ceil": torch.ceil,
     "cos": torch.cos,
     "erf": torch.erf,
     "exp": torch.exp,
     "exp2": torch.exp2,
+    "expm1": torch.expm1,
+    "floor": torch.floor,
     "log": torch.log,
+    "log1p": torch.log1p,
     "log2": torch.log2,
     "log10": torch.log10,
     "reciprocal": torch.reciprocal,
     "round": lambda x: (x.abs() + 0.5).floor().copysign(x),
     "roundeven": torch.round,
     "rsqrt": torch.rsqrt,
+    "sigmoid": torch.sigmoid,
     "sin": torch.sin,
     "sinh": torch.sinh,
     "softsign": lambda x: x / (1 + (x / 30).abs()),
@@ -243,14 +247,28 @@ def test_f64_keeps_its_precision(target):
     close(actual, torch.maximum(a.sqrt(), b) / 3 + a.round(), 1e-15)
 
 
-def test_every_function_is_lowered_for_the_cpu_or_refused_by_name():
+def test_every_function_is_lowered_for_every_dtype():
     for function in functions.ALL:
-        for dtype in (tkl.f32, tkl.f16, tkl.i32, tkl.bool):
-            assert dtypes.kind(dtype) not in function.kinds or function in arithmetic.rules_for(
-                dtype
-            )
-    with pytest.raises(UnsupportedError, match="no erf for f64"):
-        apply(tkw.erf, "cpu", torch.ones(1, dtype=torch.float64))
+        for dtype in dtypes.FROM_TORCH.values():
+            if dtypes.kind(dtype) in function.kinds:
+                assert function in arithmetic.rules_for(dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32, sometimes(torch.bfloat16, 2)])
+def test_clamp(dtype, target):
+    a, b = pairs(SPECIAL if dtype.is_floating_point else [-9, -1, 0, 2, 3, 7], dtype)
+
+    def formula(x, y, space):
+        both = space.clamp(x, -1, 2) + space.clamp(x, 3, 2) + space.clamp(x, y, -y)
+        return space.floor(both) + space.clamp(x, min=0) - space.ceil(space.clamp(x, max=y))
+
+    same(apply(lambda x, y: formula(x, y, tkw), target, a, b), formula(a, b, torch))
+
+
+def test_clamp_has_pytorchs_gradient_at_its_bounds():
+    x = torch.tensor([-1.0, 0.0, 0.5, 1.0, 2.0], requires_grad=True)
+    tkw.torch_op(elementwise(lambda a: tkw.clamp(a, 0, 1), tkl.f32, tkl.f32))(x).sum().backward()
+    assert x.grad.tolist() == [0, 1, 1, 1, 0]
 
 
 def test_index_expressions_round_down(target):

@@ -77,7 +77,28 @@ def _round_away(x: Tensor) -> Tensor:
 
 
 def _cbrt(x: Tensor) -> Tensor:
-    return x.double().abs().pow(1 / 3).copysign(x)
+    """A Newton step makes up for the rounding of 1 / 3."""
+    size = x.double().abs()
+    root = size.pow(1 / 3)
+    refined = root + (size / (root * root) - root) / 3
+    return torch.where(refined.isnan(), root, refined).copysign(x)
+
+
+def _sinh(x: Tensor) -> Tensor:
+    """PyTorch's overflows along with exp, which is too soon."""
+    x = x.double()
+    root = (x.abs() / 2).exp()
+    return torch.where(x.abs() > 700, (root / 2 * root).copysign(x), x.sinh())
+
+
+def _log1p(x: Tensor) -> Tensor:
+    """PyTorch's loses the last bit of a subnormal number."""
+    return torch.where(x.abs() < 1e-30, x, x.log1p())
+
+
+def _sigmoid(x: Tensor) -> Tensor:
+    """PyTorch's gives 0 in place of the subnormal numbers."""
+    return torch.where(x < -80, x.clamp(max=-80).exp(), x.sigmoid())
 
 
 ADD = Function("add", _NUMBER, torch.add)
@@ -107,18 +128,23 @@ NOT = Function("not", _BITS, torch.bitwise_not)
 ABS = Function("abs", _NUMBER, torch.abs)
 EXP = Function("exp", _FLOAT, torch.exp)
 EXP2 = Function("exp2", _FLOAT, torch.exp2)
+EXPM1 = Function("expm1", _FLOAT, torch.expm1)
+SIGMOID = Function("sigmoid", _FLOAT, _sigmoid)
 ERF = Function("erf", _FLOAT, torch.erf)
 LOG = Function("log", _FLOAT, torch.log)
 LOG2 = Function("log2", _FLOAT, torch.log2)
 LOG10 = Function("log10", _FLOAT, torch.log10)
+LOG1P = Function("log1p", _FLOAT, _log1p)
 SQRT = Function("sqrt", _FLOAT, torch.sqrt)
 RSQRT = Function("rsqrt", _FLOAT, torch.rsqrt)
 CBRT = Function("cbrt", _FLOAT, _cbrt)
 RECIPROCAL = Function("reciprocal", _FLOAT, torch.reciprocal)
 SIN = Function("sin", _FLOAT, torch.sin)
 COS = Function("cos", _FLOAT, torch.cos)
-SINH = Function("sinh", _FLOAT, lambda x: x.double().sinh())
+SINH = Function("sinh", _FLOAT, _sinh)
 TANH = Function("tanh", _FLOAT, torch.tanh)
+FLOOR = Function("floor", _FLOAT, torch.floor)
+CEIL = Function("ceil", _FLOAT, torch.ceil)
 ROUND = Function("round", _FLOAT, _round_away)
 ROUNDEVEN = Function("roundeven", _FLOAT, torch.round)
 

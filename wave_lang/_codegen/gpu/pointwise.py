@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Sequence
+from functools import partial
 
 from torch.fx import Node
 
@@ -30,52 +31,6 @@ def _exp(code: GpuCode, x: Value) -> Value:
     return code.op("arith.mulf", code.exp2(bits), code.op("arith.addf", error, 1.0))
 
 
-def _power_of_two(code: GpuCode, n: Value) -> Value:
-    """For a whole f64 from -1022 to 1023."""
-    biased = code.op("arith.addi", code.convert("fptosi", n, "i64"), 1023)
-    return code.convert("bitcast", code.op("arith.shli", biased, 52), "f64")
-
-
-def _positive_power(code: GpuCode, size: Value, exponent: Value) -> Value:
-    """The exponent multiplies the error of the logarithm, so that is refined in f64."""
-    rough = vector_math.logarithm(code, size, 2)
-    is_finite = code.compare("olt", code.op("math.absf", rough), 200.0)
-    near = code.op("math.floor", code.op("arith.addf", code.select(is_finite, rough, 0.0), 0.5))
-    rough, near, size, exponent = (
-        code.convert("extf", x, "f64") for x in (rough, near, size, exponent)
-    )
-    whole = _power_of_two(code, near)
-    ratio = code.op(
-        "arith.divf", code.op("arith.subf", size, whole), code.op("arith.addf", size, whole)
-    )
-    series = [2 / n / math.log(2) for n in range(1, 16, 2)]
-    exact = code.op("arith.addf", near, vector_math.odd_polynomial(code, ratio, series))
-    bits = code.op("arith.mulf", exponent, code.select(is_finite, exact, rough))
-    bits = vector_math.clamp(code, bits, -200.0, 200.0)
-    n = code.select(code.compare("uno", bits, bits), 0.0, code.op("math.floor", bits))
-    rest = apply(
-        code, f.EXP2, dtypes.f32, [code.convert("truncf", code.op("arith.subf", bits, n), "f32")]
-    )
-    power = code.op("arith.mulf", code.convert("extf", rest, "f64"), _power_of_two(code, n))
-    return code.convert("truncf", power, "f32")
-
-
-def _power(code: GpuCode, base: Value, exponent: Value) -> Value:
-    """A negative base has a power only if the exponent is whole."""
-    size, half = code.op("math.absf", base), code.op("arith.mulf", exponent, 0.5)
-    is_one = code.op(
-        "arith.ori", code.compare("oeq", size, 1.0), code.compare("oeq", exponent, 0.0)
-    )
-    power = code.select(is_one, 1.0, _positive_power(code, size, exponent))
-    is_whole = code.compare("oeq", code.op("math.floor", exponent), exponent)
-    is_odd = code.op("arith.andi", is_whole, code.compare("one", code.op("math.floor", half), half))
-    is_below = code.op(
-        "arith.andi", code.compare("olt", base, 0.0), code.compare("ogt", base, -math.inf)
-    )
-    power = code.select(is_whole, power, code.select(is_below, math.nan, power))
-    return code.select(is_odd, code.op("math.copysign", power, base), power)
-
-
 def _fmod(code: GpuCode, a: Value, b: Value) -> Value:
     """A GPU's own rounds the quotient. This takes 28 bits of it at a time, exactly, in f64."""
     rest, size = (code.convert("extf", code.op("math.absf", x), "f64") for x in (a, b))
@@ -92,13 +47,16 @@ def _fmod(code: GpuCode, a: Value, b: Value) -> Value:
 
 
 _DIVISIONS = division.float_rules(_fmod)
+_BY_EXP2: dict[f.Function, arithmetic.Rule] = {
+    f.EXP2: GpuCode.exp2,
+    f.EXP: _exp,
+    f.SIGMOID: partial(vector_math.sigmoid, exp=_exp),
+}
 
 
 def apply(code: GpuCode, function: f.Function, dtype: DataType, operands: Sequence[Value]) -> Value:
     """The result before it is rounded to a narrow float."""
     x, is_vulkan = operands[0], code.gpu.vendor == "vulkan"
-    if function == f.POW:
-        return _power(code, *operands)
     if function in _DIVISIONS and x.element == "f32":
         return _DIVISIONS[function](code, *operands)
     if function == f.ROUNDEVEN and is_vulkan:
@@ -115,10 +73,8 @@ def apply(code: GpuCode, function: f.Function, dtype: DataType, operands: Sequen
     if dtypes.is_float(dtype) and not is_vulkan:
         if function in (f.MAXIMUM, f.MINIMUM):
             return code.intrinsic(function.name, *operands)
-        if function == f.EXP2:
-            return code.exp2(x)
-        if function == f.EXP:
-            return _exp(code, x)
+        if function in _BY_EXP2 and x.element == "f32":
+            return _BY_EXP2[function](code, x)
     return arithmetic.apply(code, function, dtype, operands)
 
 

@@ -8,8 +8,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import ModuleType
 
-from wave_lang._codegen.mlir import division, vector_math
+from wave_lang._codegen.mlir import division, double_math, vector_math
 from wave_lang._codegen.mlir.code import Code, Value
 from wave_lang._codegen.mlir.small_floats import FORMATS
 from wave_lang._ir import dtypes
@@ -141,7 +142,6 @@ _FLOAT: dict[f.Function, Rule] = {
     f.SUB: _op("arith.subf"),
     f.MUL: _op("arith.mulf"),
     f.DIV: _op("arith.divf"),
-    **division.float_rules(division.double_fmod),
     f.MAXIMUM: partial(_float_extreme, predicate="ogt"),
     f.MINIMUM: partial(_float_extreme, predicate="olt"),
     f.EQ: _compare("oeq"),
@@ -155,24 +155,42 @@ _FLOAT: dict[f.Function, Rule] = {
     f.SQRT: _op("math.sqrt"),
     f.RSQRT: lambda code, x: code.op("arith.divf", 1.0, code.op("math.sqrt", x)),
     f.RECIPROCAL: lambda code, x: code.op("arith.divf", 1.0, x),
+    f.FLOOR: _op("math.floor"),
+    f.CEIL: _op("math.ceil"),
     f.ROUND: _round_away,
     f.ROUNDEVEN: lambda code, x: code.intrinsic("roundeven", x),
+    f.POW: double_math.power,
+    f.ATAN2: vector_math.atan2,
 }
+
+
+def _transcendental(library: ModuleType) -> dict[f.Function, Rule]:
+    return {
+        f.EXP: library.exp,
+        f.EXP2: library.exp2,
+        f.EXPM1: library.expm1,
+        f.SIGMOID: partial(vector_math.sigmoid, exp=library.exp),
+        f.ERF: library.erf,
+        f.LOG: partial(library.logarithm, base=math.e),
+        f.LOG2: partial(library.logarithm, base=2),
+        f.LOG10: partial(library.logarithm, base=10),
+        f.LOG1P: library.log1p,
+        f.CBRT: partial(vector_math.cbrt, exp2=library.exp2, logarithm=library.logarithm),
+        f.SIN: partial(library.sine, quarter_turns=0),
+        f.COS: partial(library.sine, quarter_turns=1),
+        f.SINH: library.sinh,
+    }
+
+
 _SINGLE: dict[f.Function, Rule] = _FLOAT | {
     **division.float_rules(_op("arith.remf")),
-    f.POW: lambda code, a, b: code.intrinsic("pow", a, b),
-    f.ATAN2: vector_math.atan2,
-    f.EXP: vector_math.exp,
-    f.EXP2: vector_math.exp2,
-    f.ERF: vector_math.erf,
-    f.LOG: partial(vector_math.logarithm, base=math.e),
-    f.LOG2: partial(vector_math.logarithm, base=2),
-    f.LOG10: partial(vector_math.logarithm, base=10),
-    f.CBRT: vector_math.cbrt,
-    f.SIN: partial(vector_math.sine, quarter_turns=0),
-    f.COS: partial(vector_math.sine, quarter_turns=1),
-    f.SINH: vector_math.sinh,
+    **_transcendental(vector_math),
     f.TANH: _op("math.tanh"),
+}
+_DOUBLE: dict[f.Function, Rule] = _FLOAT | {
+    **division.float_rules(division.double_fmod),
+    **_transcendental(double_math),
+    f.TANH: double_math.tanh,
 }
 _INTEGER: dict[f.Function, Rule] = {
     f.ADD: _op("arith.addi"),
@@ -215,21 +233,21 @@ _UNSIGNED: dict[f.Function, Rule] = _INTEGER | {
 def rules_for(dtype: DataType) -> dict[f.Function, Rule]:
     if not dtypes.is_float(dtype):
         return _UNSIGNED if dtypes.is_unsigned(dtype) else _INTEGER
-    return _FLOAT if dtype == dtypes.f64 else _SINGLE
+    return _DOUBLE if dtype == dtypes.f64 else _SINGLE
 
 
 def require_rule(function: f.Function, dtype: DataType, at: Location | None) -> None:
     if function not in rules_for(dtype):
         raise UnsupportedError(
             f"compiled code has no {function} for {dtype}",
-            'compute it in f32, or use target="interpreter"',
+            'use target="interpreter"',
             at,
         )
 
 
 def is_long(function: f.Function, dtype: DataType) -> bool:
     """Whether it is a long chain of instructions, each waiting for the last."""
-    return rules_for(dtype) is _SINGLE and function in (f.EXP, f.EXP2, f.ERF, f.TANH)
+    return rules_for(dtype) is _SINGLE and function in (f.EXP, f.EXP2, f.SIGMOID, f.ERF, f.TANH)
 
 
 def apply(code: Code, function: f.Function, dtype: DataType, operands: Sequence[Value]) -> Value:

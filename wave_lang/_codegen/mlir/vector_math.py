@@ -1,4 +1,4 @@
-"""Transcendental functions of f32 as vector code.
+"""Transcendental functions of f32 as vector code. `sigmoid`, `cbrt` and `atan2` also serve f64.
 
 The coefficients are minimax fits for relative error. Results below 2**-126 are flushed to zero.
 """
@@ -65,6 +65,20 @@ def exp(code: Code, x: Value) -> Value:
     n = code.op("math.floor", code.op("arith.mulf", x, 1 / math.log(2)))
     rest = fma(code, n, _LN2_HIGH - math.log(2), fma(code, n, -_LN2_HIGH, x))
     return code.op("arith.mulf", polynomial(code, rest, _EXP), _power_of_two(code, n))
+
+
+def expm1(code: Code, x: Value) -> Value:
+    """A series near 0, where the difference would cancel."""
+    series = polynomial(code, x, [1 / math.factorial(n) for n in range(1, 11)])
+    near, far = code.op("arith.mulf", x, series), code.op("arith.subf", exp(code, x), 1.0)
+    return code.select(code.compare("olt", code.op("math.absf", x), 1.0), near, far)
+
+
+def sigmoid(code: Code, x: Value, exp: Callable[..., Value] = exp) -> Value:
+    """From exp(-|x|), which cannot overflow."""
+    small = exp(code, code.op("arith.negf", code.op("math.absf", x)))
+    top = code.select(code.compare("olt", x, 0.0), small, 1.0)
+    return code.op("arith.divf", top, code.op("arith.addf", small, 1.0))
 
 
 def erf(code: Code, x: Value) -> Value:
@@ -175,12 +189,32 @@ def logarithm(code: Code, x: Value, base: float) -> Value:
     series = [2 / n / math.log(base) for n in range(1, 10, 2)]
     rest = odd_polynomial(code, ratio, series)
     result = fma(code, code.convert("sitofp", power, "f32"), math.log(2, base), rest)
+    return with_poles(code, x, result)
+
+
+def with_poles(code: Code, x: Value, result: Value) -> Value:
+    """A logarithm of `x`, from a result that is right where `x` is positive and finite."""
     result = code.select(code.compare("oeq", x, math.inf), math.inf, result)
     result = code.select(code.compare("oeq", x, 0.0), -math.inf, result)
     return code.select(code.compare("ult", x, 0.0), math.nan, result)
 
 
-def cbrt(code: Code, x: Value) -> Value:
+def log1p(code: Code, x: Value) -> Value:
+    """Near 0, where 1 + x would lose bits, the logarithm's series is taken of x itself."""
+    ratio = code.op("arith.divf", 1.0, code.op("arith.addf", x, 2.0))
+    square = code.op("arith.mulf", *[code.op("arith.mulf", x, ratio)] * 2)
+    series = polynomial(code, square, [2 / n for n in range(1, 10, 2)])
+    near = code.op("arith.mulf", x, code.op("arith.mulf", ratio, series))
+    far = logarithm(code, code.op("arith.addf", x, 1.0), math.e)
+    return code.select(code.compare("olt", code.op("math.absf", x), 0.3), near, far)
+
+
+def cbrt(
+    code: Code,
+    x: Value,
+    exp2: Callable[..., Value] = exp2,
+    logarithm: Callable[..., Value] = logarithm,
+) -> Value:
     """An estimate from the logarithm, and one Newton step."""
     size = code.op("math.absf", x)
     root = exp2(code, code.op("arith.mulf", logarithm(code, size, 2), 1 / 3))
@@ -196,8 +230,8 @@ def _atan(code: Code, x: Value) -> Value:
     is_low, is_high = code.compare("olt", x, 2**0.5 - 1), code.compare("ogt", x, 2**0.5 + 1)
     top = code.select(is_low, x, code.select(is_high, -1.0, code.op("arith.subf", x, 1.0)))
     bottom = code.select(is_low, 1.0, code.select(is_high, x, code.op("arith.addf", x, 1.0)))
-    centre = code.select(is_high, code.constant(math.pi / 2, "f32"), math.pi / 4)
-    series = [(-1) ** n / (2 * n + 1) for n in range(9)]
+    centre = code.select(is_high, code.constant(math.pi / 2, x.element), math.pi / 4)
+    series = [(-1) ** n / (2 * n + 1) for n in range(9 if x.element == "f32" else 20)]
     near = odd_polynomial(code, code.op("arith.divf", top, bottom), series)
     return code.op("arith.addf", code.select(is_low, 0.0, centre), near)
 
@@ -210,6 +244,6 @@ def atan2(code: Code, y: Value, x: Value) -> Value:
     )
     angle = _atan(code, ratio)
     angle = code.select(code.compare("oeq", code.op("arith.addf", height, width), 0.0), 0.0, angle)
-    is_left = code.compare("slt", code.convert("bitcast", x, "i32"), 0)
+    is_left = code.compare("slt", code.convert("bitcast", x, "i" + x.element[1:]), 0)
     angle = code.select(is_left, code.op("arith.subf", math.pi, angle), angle)
     return code.op("math.copysign", angle, y)

@@ -3,10 +3,11 @@
 import math
 from typing import Protocol
 
-from wave_lang._ir import functions, ops
+from wave_lang._ir import dtypes, functions, ops
 from wave_lang._ir.dtypes import DataType
+from wave_lang._ir.graph import type_of
 from wave_lang._language.tracer import Operand, Tile, current, taggable
-from wave_lang.errors import DTypeError
+from wave_lang.errors import DTypeError, KernelError
 
 
 class _Unary(Protocol):
@@ -39,13 +40,16 @@ cos = _unary(functions.COS)
 erf = _unary(functions.ERF)
 exp = _unary(functions.EXP)
 exp2 = _unary(functions.EXP2)
+expm1 = _unary(functions.EXPM1)
 log = _unary(functions.LOG)
 log10 = _unary(functions.LOG10)
+log1p = _unary(functions.LOG1P)
 log2 = _unary(functions.LOG2)
 reciprocal = _unary(functions.RECIPROCAL)
 round = _unary(functions.ROUND)
 roundeven = _unary(functions.ROUNDEVEN)
 rsqrt = _unary(functions.RSQRT)
+sigmoid = _unary(functions.SIGMOID)
 sin = _unary(functions.SIN)
 sinh = _unary(functions.SINH)
 sqrt = _unary(functions.SQRT)
@@ -64,6 +68,49 @@ minimum = _binary(functions.MINIMUM)
 ne = _binary(functions.NE)
 powf = _binary(functions.POW)
 remf = fmod
+
+
+def _whole(function: functions.Function, arg: Operand) -> Tile:
+    trace = current()
+    (node,) = trace.operands([arg], f"the operand of {function}")
+    is_whole = dtypes.kind(type_of(node).dtype) == "int"
+    return Tile(node) if is_whole else trace.apply(function, Tile(node))
+
+
+@taggable
+def floor(arg: Operand, *, tag: str | None = None) -> Tile:
+    """Round down, within the same dtype."""
+    return _whole(functions.FLOOR, arg)
+
+
+@taggable
+def ceil(arg: Operand, *, tag: str | None = None) -> Tile:
+    """Round up, within the same dtype."""
+    return _whole(functions.CEIL, arg)
+
+
+@taggable
+def clamp(
+    x: Operand, min: Operand | None = None, max: Operand | None = None, *, tag: str | None = None
+) -> Tile:
+    """`x`, but at least `min`, and then at most `max`. A NaN in any of the three gives NaN."""
+    sides = [(min, functions.MAXIMUM, functions.LT), (max, functions.MINIMUM, functions.GT)]
+    given = [side for side in sides if side[0] is not None]
+    if not given:
+        raise KernelError("clamp has no bound", "pass min, max or both")
+    trace = current()
+    values = [value for value in (x, min, max) if value is not None]
+    result, *bounds = map(Tile, trace.operands(values, "an operand of clamp"))
+    for bound, (value, extreme, is_past) in zip(bounds, given, strict=True):
+        if not dtypes.is_float(type_of(bound._node).dtype):
+            result = trace.apply(extreme, result, bound)
+            continue
+        # Unlike `maximum`, a choice gives `x` the whole gradient at the bound, as PyTorch does.
+        is_outside = trace.apply(is_past, result, bound)
+        if not isinstance(value, int | float) or math.isnan(value):
+            is_outside |= bound != bound
+        result = select(is_outside, bound, result)
+    return result
 
 
 @taggable

@@ -78,6 +78,7 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "arith.shrui": _on_unsigned(np.right_shift),
     "math.absf": np.abs,
     "math.copysign": np.copysign,
+    "math.ceil": np.ceil,
     "math.floor": np.floor,
     "math.sqrt": np.sqrt,
     "math.tanh": np.tanh,

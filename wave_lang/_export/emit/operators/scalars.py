@@ -8,9 +8,8 @@ from functools import partial
 
 import torch
 
-from wave_lang._codegen.mlir import arithmetic, vector_math
+from wave_lang._codegen.mlir import arithmetic, division, double_math, vector_math
 from wave_lang._codegen.mlir.code import Code, Value
-from wave_lang._export.emit.operators import doubles
 from wave_lang._export.types import compute_dtype, element_of
 from wave_lang._ir import dtypes
 
@@ -83,7 +82,7 @@ def _signs_differ(code: Code, rest: Value, divisor: Value) -> Value:
 
 
 def _float_fmod(code: Code, a: Value, b: Value) -> Value:
-    return doubles.fmod(code, a, b) if a.element == "f64" else code.op("arith.remf", a, b)
+    return division.double_fmod(code, a, b) if a.element == "f64" else code.op("arith.remf", a, b)
 
 
 def _float_remainder(code: Code, a: Value, b: Value) -> Value:
@@ -96,11 +95,6 @@ def _float_floor_divide(code: Code, a: Value, b: Value) -> Value:
     whole = _round(code, code.op("arith.divf", code.op("arith.subf", a, rest), b))
     whole = code.select(_signs_differ(code, rest, b), code.op("arith.subf", whole, 1.0), whole)
     return code.select(code.compare("oeq", b, 0.0), code.op("arith.divf", a, b), whole)
-
-
-def _float_power(code: Code, a: Value, b: Value) -> Value:
-    wide = (code.convert("extf", x, "f64") for x in (a, b))
-    return code.convert("truncf", doubles.power(code, *wide), a.element)
 
 
 def _fmod(code: Code, a: Value, b: Value) -> Value:
@@ -151,25 +145,23 @@ _FLOAT: dict[str, Rule] = {
     "minimum": partial(_extreme, predicate="olt"),
     "trunc": _trunc,
     "round": _round,
-    "pow": _float_power,
+    "pow": double_math.power,
+    "atan2": vector_math.atan2,
     "copy": _same,
 }
 _SINGLE, _DOUBLE = (
     _FLOAT
-    | {name: getattr(library, name) for name in ("exp", "exp2", "erf", "atan2")}
+    | {name: getattr(library, name) for name in ("exp", "exp2", "erf")}
     | {
         "log": partial(library.logarithm, base=math.e),
         "log2": partial(library.logarithm, base=2),
         "log10": partial(library.logarithm, base=10),
-        "sin": partial(sine, quarter_turns=0),
-        "cos": partial(sine, quarter_turns=1),
+        # IREE takes no branch within an elementwise operation.
+        "sin": partial(library.sine, quarter_turns=0, may_branch=False),
+        "cos": partial(library.sine, quarter_turns=1, may_branch=False),
         "tanh": tanh,
     }
-    for library, sine, tanh in (
-        # IREE takes no branch within an elementwise operation.
-        (vector_math, partial(vector_math.sine, may_branch=False), _op("math.tanh")),
-        (doubles, doubles.sine, doubles.tanh),
-    )
+    for library, tanh in ((vector_math, _op("math.tanh")), (double_math, double_math.tanh))
 )
 _INTEGER: dict[str, Rule] = {
     **{name: _op(f"arith.{name}i") for name in ("add", "sub", "mul")},
@@ -188,7 +180,7 @@ _INTEGER: dict[str, Rule] = {
     "minimum": _op("arith.minsi"),
     "pow": _power,
 }
-_DOUBLE["scaled_erfc"] = doubles.scaled_erfc
+_DOUBLE["scaled_erfc"] = double_math.scaled_erfc
 
 
 def apply(code: Code, function: str, *operands: Value) -> Value:
