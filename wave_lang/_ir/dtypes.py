@@ -40,6 +40,9 @@ i16 = DataType("i16", "int", 16, torch.int16)
 i32 = DataType("i32", "int", 32, torch.int32)
 i64 = DataType("i64", "int", 64, torch.int64)
 u8 = DataType("u8", "int", 8, torch.uint8, True)
+u16 = DataType("u16", "int", 16, torch.uint16, True)
+u32 = DataType("u32", "int", 32, torch.uint32, True)
+u64 = DataType("u64", "int", 64, torch.uint64, True)
 index = DataType("index", "int", 64, torch.int64)
 f16 = DataType("f16", "float", 16, torch.float16)
 bf16 = DataType("bf16", "float", 16, torch.bfloat16)
@@ -57,7 +60,9 @@ f4e2m1fn = DataType("f4e2m1fn", "float", 4, torch.float32)
 EIGHT_BIT = (f8e4m3fn, f8e4m3fnuz, f8e5m2, f8e5m2fnuz, f8e8m0fnu)
 SUB_BYTE = (i4, f6e2m3fn, f4e2m1fn)
 """Only tiles have these. No tensor does, and PyTorch holds their values in a wider type."""
-FROM_TORCH = {t._torch: t for t in (i1, i8, i16, i32, i64, u8, f16, bf16, f32, f64, *EIGHT_BIT)}
+FROM_TORCH = {
+    t._torch: t for t in (i1, i8, i16, i32, i64, u8, u16, u32, u64, f16, bf16, f32, f64, *EIGHT_BIT)
+}
 
 
 def kind(dtype: DataType) -> Kind:

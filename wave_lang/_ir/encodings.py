@@ -10,6 +10,7 @@ from wave_lang._ir.dtypes import DataType
 
 # Both have two exponent bits with a bias of 1, and neither infinity nor NaN.
 _MANTISSA_BITS = {dtypes.f4e2m1fn: 1, dtypes.f6e2m3fn: 3}
+_SIGNED_HOLDERS = {dtypes.u16: torch.int32, dtypes.u32: torch.int64, dtypes.u64: torch.int64}
 
 
 def _sizes(dtype: DataType) -> Tensor:
@@ -28,7 +29,13 @@ def _position(size: Tensor, dtype: DataType) -> Tensor:
 
 
 def nearest(x: Tensor, dtype: DataType) -> Tensor:
-    """Rounded or wrapped to the dtype. PyTorch has few operators for 8 bits, so those are f32."""
+    """Rounded or wrapped to the dtype, and held in one for which PyTorch has operators.
+
+    An 8-bit float is held in f32, `u16` and `u32` in wider integers, and a `u64` as its bits.
+    """
+    if dtype in _SIGNED_HOLDERS:
+        x = x.to(_SIGNED_HOLDERS[dtype])
+        return x if dtype == dtypes.u64 else x & int(dtypes.limits(dtype)[1])
     x = x.to(dtypes.to_torch(dtype))
     if dtype == dtypes.i4:
         return (x << 4) >> 4

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from wave_lang._ir import dtypes, encodings
+from wave_lang._ir import dtypes, encodings, u64
 from wave_lang._ir.dtypes import DataType, Kind, Number
 
 _FLOAT: tuple[Kind, ...] = ("float",)
@@ -28,6 +28,10 @@ class Function:
     kinds: tuple[Kind, ...]
     reference: Callable[..., Tensor]
     is_predicate: bool = False
+
+    def on(self, dtype: DataType) -> Callable[..., Tensor]:
+        """The reference for operands of the dtype, held as `encodings.nearest` holds them."""
+        return _ON_U64.get(self, self.reference) if dtype == dtypes.u64 else self.reference
 
     def __repr__(self) -> str:
         return self.name
@@ -112,10 +116,11 @@ REM = Function("rem", _NUMBER, remainder)
 MAXIMUM = Function("maximum", _NUMBER, torch.maximum)
 MINIMUM = Function("minimum", _NUMBER, torch.minimum)
 ATAN2 = Function("atan2", _FLOAT, torch.atan2)
-POW = Function("pow", _FLOAT, torch.pow)
+POW = Function("pow", _NUMBER, torch.pow)
 AND = Function("and", _BITS, torch.bitwise_and)
 OR = Function("or", _BITS, torch.bitwise_or)
 XOR = Function("xor", _BITS, torch.bitwise_xor)
+SHIFT_LEFT = Function("shift_left", ("int",), torch.bitwise_left_shift)
 SHIFT_RIGHT = Function("shift_right", ("int",), torch.bitwise_right_shift)
 EQ = Function("eq", _ANY, torch.eq, is_predicate=True)
 NE = Function("ne", _ANY, torch.ne, is_predicate=True)
@@ -149,6 +154,16 @@ ROUND = Function("round", _FLOAT, _round_away)
 ROUNDEVEN = Function("roundeven", _FLOAT, torch.round)
 
 ALL = tuple(value for value in list(globals().values()) if isinstance(value, Function))
+_ON_U64: dict[Function, Callable[..., Tensor]] = {
+    **{test: u64.comparison(test.reference) for test in (LT, LE, GT, GE)},
+    **{choice: u64.extreme(choice.reference) for choice in (MAXIMUM, MINIMUM)},
+    DIV: u64.divide,
+    FMOD: u64.remainder,
+    REM: u64.remainder,
+    POW: u64.power,
+    SHIFT_RIGHT: u64.shift_right,
+    ABS: lambda x: x,
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -157,6 +172,13 @@ class Reduction:
     combine: Function
     identity: Callable[[DataType], Number]
     reference: Callable[[Tensor, int], Tensor]
+
+    def on(self, dtype: DataType) -> Reduction:
+        """With the identity and the reference for values as `encodings.nearest` holds them."""
+        if dtype != dtypes.u64 or self.combine not in (MAXIMUM, MINIMUM):
+            return self
+        bits = -1 if self.combine == MINIMUM else 0
+        return replace(self, identity=lambda _: bits, reference=u64.reduction(self.reference))
 
     def __repr__(self) -> str:
         return self.name
@@ -167,9 +189,10 @@ MAX = Reduction("max", MAXIMUM, lambda dtype: dtypes.limits(dtype)[0], torch.ama
 MIN = Reduction("min", MINIMUM, lambda dtype: dtypes.limits(dtype)[1], torch.amin)
 
 
-def cast(x: Tensor, to: DataType) -> Tensor:
+def cast(x: Tensor, source: DataType, to: DataType) -> Tensor:
     """The reference meaning of a cast."""
     if dtypes.is_float(to):
+        x = x.to(torch.uint64) if source == dtypes.u64 else x
         return encodings.nearest(x.to(dtypes.to_torch(dtypes.widened(to))), to)
     if to == dtypes.i1:
         return x != 0
@@ -177,5 +200,6 @@ def cast(x: Tensor, to: DataType) -> Tensor:
         low, high = dtypes.limits(to)
         x = x.double().nan_to_num(0.0)
         above = x >= float(high + 1)
-        x = torch.where(above, int(high), x.clamp(min=low).masked_fill(above, 0).long())
+        whole = x.clamp(min=low).masked_fill(above, 0).to(dtypes.to_torch(to)).long()
+        x = torch.where(above, -1 if dtypes.is_unsigned(to) else int(high), whole)
     return encodings.nearest(x, to)

@@ -113,6 +113,8 @@ class Tile:
     __and__ = __rand__ = _operator(functions.AND)
     __or__ = __ror__ = _operator(functions.OR)
     __xor__ = __rxor__ = _operator(functions.XOR)
+    __rlshift__ = _operator(functions.SHIFT_LEFT, swap=True)
+    __rrshift__ = _operator(functions.SHIFT_RIGHT, swap=True)
     __eq__ = _operator(functions.EQ)  # type: ignore[assignment]
     __ne__ = _operator(functions.NE)  # type: ignore[assignment]
     __lt__, __le__ = _operator(functions.LT), _operator(functions.LE)
@@ -127,13 +129,24 @@ class Tile:
     __float__ = __int__ = _refused("a Python number", "use the tkw function, such as tkw.exp")
     __getitem__ = __iter__ = _refused("indexed or unpacked", "pick elements with an IndexMapping")
     __matmul__ = _refused("an operand of @", "use tkw.mma(a, b, acc)")
-    __pow__ = __rpow__ = _refused("an operand of **", "multiply, or use tkw.powf or tkw.exp2")
 
     def __floordiv__(self, other: Operand) -> Tile:
         return current().floor_divide(self, other)
 
     def __rfloordiv__(self, other: Operand) -> Tile:
         return current().floor_divide(other, self)
+
+    def __pow__(self, exponent: Operand) -> Tile:
+        return current().power(self, exponent)
+
+    def __rpow__(self, base: Operand) -> Tile:
+        return current().power(base, self)
+
+    def __lshift__(self, count: Operand) -> Tile:
+        return current().shift(functions.SHIFT_LEFT, self, count)
+
+    def __rshift__(self, count: Operand) -> Tile:
+        return current().shift(functions.SHIFT_RIGHT, self, count)
 
 
 Operand: TypeAlias = Tile | float | IndexExpr
@@ -316,7 +329,37 @@ class Trace(Recording):
         dtype = ops.Elementwise(functions.DIV).result(list(map(type_of, operands))).dtype
         if dtypes.is_float(dtype):
             return Tile(self.add(ops.Elementwise(functions.FLOOR_DIV), *operands))
+        if dtype == dtypes.u64:  # which an index expression would take as signed
+            return Tile(self.add(ops.Elementwise(functions.DIV), *operands))
         return Tile(self.add(ops.Index(ops.operand(0) // ops.operand(1), dtype), *operands))
+
+    def shift(self, function: functions.Function, x: Tile, count: Operand) -> Tile:
+        """Any count that is out of range acts like the width, which every dtype can hold."""
+        width = type_of(self.node(x, f"an operand of {function}")).dtype.bitwidth()
+        is_outside = isinstance(count, int) and not 0 <= count < width
+        return self.apply(function, x, width if is_outside else count)
+
+    def power(self, base: Operand, exponent: Operand) -> Tile:
+        operands = self.operands([base, exponent], "an operand of **")
+        tile = ops.Elementwise(functions.POW).result(list(map(type_of, operands)))
+        op, is_float = op_of(operands[1]), dtypes.is_float(tile.dtype)
+        n = op.value if isinstance(op, ops.Constant) else math.nan
+        if not is_float and (n < 0 or isinstance(base, float)):
+            what = f"to the power {n}" if n < 0 else f"as the exponent of {base}"
+            raise DTypeError(
+                f"a tile of {tile.dtype} {what} would give a float",
+                "convert it first, with tkw.cast(x, tkl.f32)",
+            )
+        if n == 0:
+            return Tile(self.add(ops.Broadcast(tile.dims), self.number(1, tile.dtype)))
+        if n in _ROOTS:
+            return Tile(self.add(ops.Elementwise(_ROOTS[n]), operands[0]))
+        if n not in _MULTIPLIED and (is_float or math.isnan(n)):
+            return Tile(self.add(ops.Elementwise(functions.POW), *operands))
+        total = x = Tile(self.add(ops.Cast(dtypes.widened(tile.dtype)), operands[0]))
+        for bit in f"{abs(int(n)):b}"[1:]:
+            total = total * total * x if bit == "1" else total * total
+        return Tile(self.add(ops.Cast(tile.dtype), (1 / total if n < 0 else total)._node))
 
     def squeezed(self, node: Node, keep: Dims) -> Node:
         """The tile without the unit dimensions that are not in `keep`."""
@@ -369,6 +412,8 @@ class Trace(Recording):
 
 
 _LOGIC = (functions.AND, functions.OR, functions.XOR, functions.NOT)
+_ROOTS = {0.5: functions.SQRT, -0.5: functions.RSQRT}
+_MULTIPLIED = range(-2, 9)  # the exponents of floats for which that is accurate enough
 _REAL_FUNCTIONS = {sympy.Add: functions.ADD, sympy.Mul: functions.MUL, sympy.Pow: functions.POW}
 
 

@@ -145,12 +145,12 @@ class Programs:
     @_evaluate.register
     def _index_tile(self, op: ops.Index, node: Node) -> Tensor:
         wide = self._index(op.expr, domain_of(node), operands_of(node))
-        return nearest(functions.cast(wide, op.dtype), op.dtype)
+        return nearest(functions.cast(wide, dtypes.i64, op.dtype), op.dtype)
 
     @_evaluate.register
     def _elementwise(self, op: ops.Elementwise, node: Node) -> Tensor:
         operands = (_widen(self._get(x, domain_of(node))) for x in operands_of(node))
-        apply = op.function.reference
+        apply = op.function.on(type_of(operands_of(node)[0]).dtype)
         found = apply(*operands) if op.function.is_predicate else guarded(apply, *operands)
         return nearest(found, type_of(node).dtype)
 
@@ -161,7 +161,9 @@ class Programs:
 
     @_evaluate.register
     def _cast(self, op: ops.Cast, node: Node) -> Tensor:
-        return nearest(functions.cast(self.values[operands_of(node)[0]], op.dtype), op.dtype)
+        (source,) = operands_of(node)
+        found = functions.cast(self.values[source], type_of(source).dtype, op.dtype)
+        return nearest(found, op.dtype)
 
     @_evaluate.register
     def _rearranged(self, op: ops.Broadcast | ops.Pack, node: Node) -> Tensor:
@@ -207,9 +209,10 @@ class Programs:
 
     @_evaluate.register
     def _reduce(self, op: ops.Reduce, node: Node) -> Tensor:
-        dims, dtype, reduce = domain_of(node), type_of(node).dtype, op.reduction.reference
+        dims, dtype = domain_of(node), type_of(node).dtype
+        reduce, identity = op.reduction.on(dtype).reference, op.reduction.on(dtype).identity(dtype)
         x = _widen(self._get(operands_of(node)[0], dims))
-        x = x.masked_fill(~self._below(op.dim, op.limit, dims), op.reduction.identity(dtype))
+        x = x.masked_fill(~self._below(op.dim, op.limit, dims), identity)
         x = guarded(lambda x: reduce(x, -1), x)
         if op.block and self.kernel.dimensions[op.dim].waves > 1:
             x = self._by_wave(x, op.dim, dims[:-1], lambda x, axis: reduce(x, axis).unsqueeze(axis))

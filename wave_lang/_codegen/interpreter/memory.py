@@ -100,7 +100,7 @@ class Memory:
         op = op_as(ops.Atomic, node)
 
         def combined(a: Tensor, b: Tensor) -> Tensor:
-            return encodings.nearest(op.function.reference(a, b), op.dtype)
+            return encodings.nearest(op.function.on(op.dtype)(a, b), op.dtype)
 
         address, order = at.address.sort(stable=True)
         start, totals = self.load(node, at)[order], values[order]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from types import ModuleType
 
-from wave_lang._codegen.mlir import division, double_math, vector_math
+from wave_lang._codegen.mlir import division, double_math, integer_math, vector_math
 from wave_lang._codegen.mlir.code import Code, Value
 from wave_lang._codegen.mlir.small_floats import FORMATS
 from wave_lang._ir import dtypes
@@ -204,7 +204,9 @@ _INTEGER: dict[f.Function, Rule] = {
     f.AND: _op("arith.andi"),
     f.OR: _op("arith.ori"),
     f.XOR: _op("arith.xori"),
-    f.SHIFT_RIGHT: _op("arith.shrsi"),
+    f.SHIFT_LEFT: integer_math.shift_left,
+    f.SHIFT_RIGHT: integer_math.signed_shift_right,
+    f.POW: integer_math.signed_power,
     f.EQ: _compare("eq"),
     f.NE: _compare("ne"),
     f.LT: _compare("slt"),
@@ -221,7 +223,8 @@ _UNSIGNED: dict[f.Function, Rule] = _INTEGER | {
     f.REM: division.unsigned("arith.remui"),
     f.MAXIMUM: _op("arith.maxui"),
     f.MINIMUM: _op("arith.minui"),
-    f.SHIFT_RIGHT: _op("arith.shrui"),
+    f.SHIFT_RIGHT: integer_math.unsigned_shift_right,
+    f.POW: integer_math.unsigned_power,
     f.LT: _compare("ult"),
     f.LE: _compare("ule"),
     f.GT: _compare("ugt"),

@@ -13,8 +13,8 @@ from wave_lang._ir.graph import lets_in, op_of, operands_of, sources_in, type_of
 from wave_lang._ir.index import Expr
 from wave_lang._ir.types import Parameter
 
-# These give the same bits for either sign. Only a bitcast shifts, and it keeps just the low bits.
-_WRAPPING = {f.ADD, f.SUB, f.MUL, f.NEG, f.AND, f.OR, f.XOR, f.NOT, f.SHIFT_RIGHT}
+# These give the same bits for either sign. A count with its top bit set is too large for both.
+_WRAPPING = {f.ADD, f.SUB, f.MUL, f.NEG, f.AND, f.OR, f.XOR, f.NOT, f.SHIFT_LEFT}
 _MOVING = ops.Broadcast | ops.Squeeze | ops.Take | ops.Select | ops.Carried | ops.Result | ops.Let
 _NUMBER = "$number"
 """The origin of a value that was computed as a signed number, and may be below 0."""
@@ -35,6 +35,24 @@ def _constant(node: Node) -> float | None:
 
 def _has_small_constant(node: Node) -> bool:
     return any(x is not None and x >= 0 for x in map(_constant, operands_of(node)))
+
+
+def _bits_used(user: Node) -> int:
+    """How many of a byte's low bits it looks at."""
+    op = op_of(user)
+    if isinstance(op, ops.Cast) and op.dtype == dtypes.i4:
+        return 4
+    constants = map(_constant, operands_of(user)) if op == ops.Elementwise(f.AND) else ()
+    return min((int(x).bit_length() for x in constants if x is not None and x >= 0), default=8)
+
+
+def _drops_sign(shift: Node) -> bool:
+    """Whether nothing looks at the bits that a right shift brings in, as in `(x >> 4) & 15`."""
+    count = operands_of(shift)[1]
+    op, known = op_of(count), _constant(count)
+    low, high = op.expr.interval() if isinstance(op, ops.Index) else (-1, 0)
+    low, high = (low, high) if known is None else (known, known)
+    return low >= 0 and all(high + _bits_used(user) <= 8 for user in shift.users)
 
 
 def _without_zero_tests(expr: Expr) -> Expr:
@@ -95,7 +113,7 @@ class _Analysis:
         if function in (f.AND, f.EQ, f.NE) and _has_small_constant(node):
             return frozenset()
         is_sum = isinstance(op, ops.Scan) or (isinstance(op, ops.Reduce) and op.reduction == f.SUM)
-        if function in _WRAPPING or is_sum:
+        if function in _WRAPPING or is_sum or (function == f.SHIFT_RIGHT and _drops_sign(node)):
             return self._of(x for x in operands if _constant(x) is None)
         is_narrowing = (
             isinstance(op, ops.Cast)

@@ -21,6 +21,9 @@ from wave_lang._ir.dtypes import (
     i64,
     index,
     u8,
+    u16,
+    u32,
+    u64,
 )
 from wave_lang._ir.dtypes import i1 as bool
 
@@ -46,4 +49,7 @@ __all__ = [
     "i64",
     "index",
     "u8",
+    "u16",
+    "u32",
+    "u64",
 ]

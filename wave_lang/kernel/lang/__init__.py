@@ -21,6 +21,9 @@ from wave_lang._ir.dtypes import (
     i64,
     index,
     u8,
+    u16,
+    u32,
+    u64,
 )
 from wave_lang._ir.dtypes import i1 as bool
 from wave_lang._language.annotations import (
@@ -78,4 +81,7 @@ __all__ = [
     "index",
     "sym",
     "u8",
+    "u16",
+    "u32",
+    "u64",
 ]

@@ -82,6 +82,7 @@ from wave_lang._language.ops.hardware import (
 from wave_lang._language.ops.loops import iterate
 from wave_lang._language.ops.memory import MemoryAccessFlags, allocate, read, write
 from wave_lang._language.ops.packed import bitcast, scaled_mma
+from wave_lang._language.ops.random import rand, randn
 from wave_lang._language.ops.schedules import (
     MMA,
     Read,
@@ -206,6 +207,8 @@ __all__ = [
     "permute",
     "pipeline",
     "powf",
+    "rand",
+    "randn",
     "read",
     "reciprocal",
     "register",

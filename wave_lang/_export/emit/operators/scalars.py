@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from wave_lang._codegen.mlir import arithmetic, division, double_math, vector_math
+from wave_lang._codegen.mlir import arithmetic, division, double_math, integer_math, vector_math
 from wave_lang._codegen.mlir.code import Code, Value
 from wave_lang._export.types import compute_dtype, element_of
 from wave_lang._ir import dtypes
@@ -26,10 +26,20 @@ def _narrowed(code: Code, x: Value, target: torch.dtype) -> Value:
     return code.convert("bitcast", bits, element)
 
 
+def _with_top_bit(code: Code, x: Value, signed: Value) -> Value:
+    """A float as a u64, from the i64 that it gives."""
+    is_high = code.op(
+        "arith.andi", code.compare("oge", x, 2.0**63), code.compare("olt", x, 2.0**64)
+    )
+    below = code.select(is_high, code.op("arith.subf", x, 2.0**64), 0.0)
+    return code.select(is_high, code.convert("fptosi", below, signed.element), signed)
+
+
 def convert(code: Code, x: Value, source: torch.dtype, target: torch.dtype) -> Value:
     element = element_of(target)
     if source == target:
         return x
+    to_float = "uitofp" if source == torch.uint64 else "sitofp"
     if source != compute_dtype(source):
         widen = "extf" if source.is_floating_point else "extsi" if source.is_signed else "extui"
         x, source = code.convert(widen, x, element_of(compute_dtype(source))), compute_dtype(source)
@@ -37,14 +47,15 @@ def convert(code: Code, x: Value, source: torch.dtype, target: torch.dtype) -> V
         return code.compare("une" if source.is_floating_point else "ne", x, 0)
     if target.is_floating_point:
         name = "truncf" if source == torch.float64 else "extf"
-        name = name if source.is_floating_point else "sitofp"
+        name = name if source.is_floating_point else to_float
         return _narrowed(code, code.convert(name, x, element_of(compute_dtype(target))), target)
     if source.is_floating_point:
         source = compute_dtype(target)
         # Out of range, LLVM's result is poison, and x86's is the lowest integer.
         limit = 2.0 ** (8 * source.itemsize - 1)
         fits = code.compare("olt", code.op("math.absf", x), limit)
-        x = code.convert("fptosi", code.select(fits, x, -limit), element_of(source))
+        whole = code.convert("fptosi", code.select(fits, x, -limit), element_of(source))
+        x = _with_top_bit(code, x, whole) if target == torch.uint64 else whole
     return code.convert("extsi" if target.itemsize > source.itemsize else "trunci", x, element)
 
 
@@ -106,26 +117,6 @@ def _remainder(code: Code, a: Value, b: Value) -> Value:
     return code.select(_signs_differ(code, rest, b), code.op("arith.addi", rest, b), rest)
 
 
-def _power(code: Code, a: Value, b: Value) -> Value:
-    total, square = code.constant(1, a.element), a
-    for bit in range(int(a.element[1:]) - 1):
-        is_set = code.compare("ne", code.op("arith.andi", b, 1 << bit), 0)
-        total = code.select(is_set, code.op("arith.muli", total, square), total)
-        square = code.op("arith.muli", square, square)
-    is_unit = code.op("arith.ori", code.compare("eq", a, 1), code.compare("eq", a, -1))
-    return code.select(code.op("arith.ori", is_unit, code.compare("sge", b, 0)), total, 0)
-
-
-def _shift_left(code: Code, a: Value, b: Value) -> Value:
-    most = int(a.element[1:]) - 1
-    shifted = code.op("arith.shli", a, code.op("arith.andi", b, most))
-    return code.select(code.compare("ugt", b, most), 0, shifted)
-
-
-def _shift_right(code: Code, a: Value, b: Value) -> Value:
-    return code.op("arith.shrsi", a, code.op("arith.minui", b, int(a.element[1:]) - 1))
-
-
 def _same(code: Code, x: Value) -> Value:
     return x
 
@@ -168,8 +159,8 @@ _INTEGER: dict[str, Rule] = {
     **{f"bitwise_{name}": _op(f"arith.{name}i") for name in ("and", "or", "xor")},
     **{name: _compare(name if name in ("eq", "ne") else f"s{name}") for name in COMPARISONS},
     **dict.fromkeys(("floor", "ceil", "trunc", "round", "copy"), _same),
-    "bitwise_left_shift": _shift_left,
-    "bitwise_right_shift": _shift_right,
+    "bitwise_left_shift": integer_math.shift_left,
+    "bitwise_right_shift": integer_math.signed_shift_right,
     "neg": lambda code, x: code.op("arith.subi", 0, x),
     "abs": lambda code, x: code.op("arith.maxsi", x, code.op("arith.subi", 0, x)),
     "fmod": _fmod,
@@ -178,7 +169,7 @@ _INTEGER: dict[str, Rule] = {
     "trunc_divide": Code.signed_quotient,
     "maximum": _op("arith.maxsi"),
     "minimum": _op("arith.minsi"),
-    "pow": _power,
+    "pow": integer_math.signed_power,
 }
 _DOUBLE["scaled_erfc"] = double_math.scaled_erfc
 
