@@ -128,6 +128,12 @@ def check_shapes(
                     buffer.location,
                 )
             expected = evaluate(declared, sizes)
+            if actual != expected and dim.rstrip("'") == str(expected):
+                raise ArgumentError(
+                    f"argument '{buffer.name}' of {kernel} has shape {shape}, "
+                    f"but is declared {show(buffer.dims)}",
+                    f"pass a tensor with {expected} in place of {actual}",
+                )
             if actual != expected:
                 others = sorted({f"'{sources[symbol][1]}'" for symbol in declared.variables})
                 reason = f"argument {' and '.join(others)} has" if others else "it is compiled for"

@@ -20,8 +20,9 @@ from wave_lang._ir.printer import print_kernel
 from wave_lang._jit import saved
 from wave_lang._jit.binary import compile_binary
 from wave_lang._jit.callable import KernelCallable, Place, with_declared_sizes
+from wave_lang._jit.dispatch import splitter
 from wave_lang._jit.files import print_mlir, write_requested_files
-from wave_lang._jit.kernel import WaveKernel, definition_of
+from wave_lang._jit.kernel import AnyKernel, generic_of, taken_logs
 from wave_lang._jit.options import (
     DefaultTarget,
     FilePath,
@@ -35,6 +36,7 @@ from wave_lang._jit.options import (
     target_of,
 )
 from wave_lang._language.definition import Definition
+from wave_lang._language.generic import Generic
 from wave_lang._location import LEVEL
 from wave_lang.errors import KernelError, OptionError
 
@@ -139,10 +141,35 @@ class CompiledKernel(KernelCallable):
         return scheduling_of(self._options, self._schedule)
 
 
+class CompiledSpecialisation(CompiledKernel):
+    """A compiled generic kernel. It takes the parameters that are left, with their defaults."""
+
+    def __init__(
+        self, kernel: Kernel, options: WaveCompileOptions, schedule: object, generic: Generic
+    ) -> None:
+        super().__init__(kernel, options, schedule, generic.definition())
+        self._generic, self._split = generic, splitter(generic.parameters)
+
+    def _call_slowly(self, /, *args: object, **kwargs: object) -> str | None:
+        logs = taken_logs(self._generic, kwargs)
+        if not kwargs and len(args) == len(self._generic.parameters):
+            return super()._call_slowly(*args, **logs)
+        try:
+            values = self._split(*args, **kwargs)[1]
+        except TypeError:
+            values = None
+        values = values or tuple(self._generic.bind(args, kwargs).values())
+        result: str | None = self(*values, **logs)
+        return result
+
+
 def wave_compile(
-    options: WaveCompileOptions, kernel: WaveKernel, schedule: object = None
+    options: WaveCompileOptions, kernel: AnyKernel, schedule: object = None
 ) -> CompiledKernel:
     """Compile for the sizes in `options.subs`; `options.dynamic_symbols` come from each call.
+
+    `subs` also gives a generic kernel's constants and dtypes, and says which of its optional
+    parameters are there.
 
     A manual `schedule` orders the work on a GPU. The other targets do not run it.
     """
@@ -150,14 +177,19 @@ def wave_compile(
     options = copy.copy(options)
     options.target = target
     check_options(options)
+    generic, options.subs = generic_of(kernel, options.subs, "wave_compile")
+    generic = generic.with_defaults()
+    definition = generic.definition()
     dynamic = {symbol_name(s, "dynamic_symbols") for s in options.dynamic_symbols or ()}
     subs = named_subs(options.subs) | subs_for(target)
     token = LEVEL.set(location_level(options))
     try:
-        graph = definition_of(kernel, "wave_compile").build(subs, dynamic)
+        graph = definition.build(subs, dynamic)
     finally:
         LEVEL.reset(token)
     if options.use_bound_check:
         graph = check_bounds(graph)
         check_parameters(graph.name, graph.parameters, graph.location)
-    return CompiledKernel(graph, options, schedule, kernel._definition)
+    if generic.is_plain and not definition.constants:
+        return CompiledKernel(graph, options, schedule, definition)
+    return CompiledSpecialisation(graph, options, schedule, generic)

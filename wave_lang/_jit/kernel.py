@@ -7,6 +7,7 @@ import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from wave_lang._ir import index
 from wave_lang._ir.kernel import Kernel
@@ -14,10 +15,13 @@ from wave_lang._ir.types import Buffer, Parameter, size_source
 from wave_lang._jit.arguments import symbol_arguments
 from wave_lang._jit.cache import Compiling
 from wave_lang._jit.callable import KernelCallable
+from wave_lang._jit.dispatch import MISSES, Recompilations, Table
 from wave_lang._jit.options import WaveCompileOptions, subs_for
 from wave_lang._jit.watch import Watched, has_changed, unchanged, watch
 from wave_lang._language.constraints import Constraint, IteratorBindings
 from wave_lang._language.definition import Definition, Outline
+from wave_lang._language.generic import Generic
+from wave_lang._language.signature import read_signature
 from wave_lang.errors import ConstraintError, MissingSymbolError, SignatureError
 
 _TUNABLE: weakref.WeakSet[WaveKernel] = weakref.WeakSet()
@@ -71,7 +75,7 @@ class WaveKernel(KernelCallable):
             return self._outline
 
     def _traced(self) -> tuple[Outline, Watched]:
-        variables = watch(self._definition.function)
+        variables = watch(self._definition.function, self._definition.constants)
         return self._definition.outline(self._subs), variables
 
     def _graph(self, sizes: Mapping[str, int], target: str = "cpu") -> Kernel:
@@ -105,9 +109,66 @@ def _pinned(parameter: Parameter, fixed: Mapping[str, int], outline: Outline) ->
     return replace(parameter, physical=tuple(physical))
 
 
+class GenericKernel:
+    """What `@wave` returns for a function with constants, defaults, optional parameters or dtype
+    variables. Each call goes to the `WaveKernel` that is specialised for it.
+    """
+
+    def __init__(self, generic: Generic, options: WaveCompileOptions | None) -> None:
+        functools.update_wrapper(self, generic.function, updated=())
+        self._generic, self._options = generic, options
+        self._table, self._recompilations = Table(generic), Recompilations()
+        self._kernels = weakref.WeakValueDictionary[Definition, WaveKernel]()
+
+    def __reduce__(self) -> str:
+        return self._generic.function.__qualname__
+
+    def __deepcopy__(self, memo: object) -> GenericKernel:
+        return self
+
+    def __repr__(self) -> str:
+        return f"<wave kernel {self._generic.name}>"
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        try:
+            key, values = self._table.split(*args, **kwargs)
+            kernel, pick = self._table.entries[key]
+        except MISSES:
+            pass
+        else:
+            return kernel(*pick(values))
+        return self._specialise_and_call(args, kwargs)
+
+    def _specialise_and_call(self, args: Sequence[object], kwargs: dict[str, object]) -> Any:
+        logs = taken_logs(self._generic, kwargs)
+        arguments = self._generic.bind(args, kwargs)
+        with Compiling.lock:
+            definition = self._generic.with_arguments(arguments).definition()
+            kernel = self._kernels.get(definition) or WaveKernel(definition, {}, self._options)
+            self._kernels[definition] = kernel
+            self._table.add(arguments, kernel, definition.annotations)
+            self._recompilations.note(definition)
+        return kernel(*(arguments[name] for name in definition.annotations), **logs)
+
+
+def taken_logs(generic: Generic, kwargs: dict[str, object]) -> dict[str, object]:
+    """Moves `debug_logs=` out of a call's keywords, unless it is for a parameter."""
+    is_given = "debug_logs" in kwargs.keys() - generic.binding.declared.keys()
+    return {"debug_logs": kwargs.pop("debug_logs")} if is_given else {}
+
+
+AnyKernel = WaveKernel | GenericKernel
+
+
+def _kernel_of(generic: Generic, options: WaveCompileOptions | None = None) -> AnyKernel:
+    if generic.is_plain:
+        return WaveKernel(generic.definition(), {}, options)
+    return GenericKernel(generic, options)
+
+
 def wave(
     constraints: Sequence[Constraint] | None = None,
-) -> Callable[[Callable[..., object]], WaveKernel]:
+) -> Callable[[Callable[..., object]], AnyKernel]:
     """Make a kernel of a function. The compiler supplies the tiling that `constraints` omit."""
     scope = dict(sys._getframe(1).f_locals)
     if callable(constraints):
@@ -115,23 +176,29 @@ def wave(
     if not isinstance(constraints, Sequence | None):
         raise ConstraintError(f"the constraints are {constraints!r}", "give a list of them")
     listed = [] if constraints is None else constraints
-    return lambda function: WaveKernel(Definition(function, listed, scope), {})
+    return lambda function: _kernel_of(Generic(function, listed, read_signature(function, scope)))
 
 
-def definition_of(kernel: object, where: str) -> Definition:
+def generic_of(kernel: object, subs: Any, where: str) -> tuple[Generic, Any]:
+    """The kernel, with what `subs` says of its parameters fixed; and the rest of `subs`."""
+    if isinstance(kernel, GenericKernel):
+        generic = kernel._generic
+        return generic.with_subs(subs) if isinstance(subs, Mapping) else (generic, subs)
     if not isinstance(kernel, WaveKernel):
         raise SignatureError(
             f"{where} needs a kernel, but got {kernel!r}",
             "pass a function decorated with @tkw.wave()",
         )
-    return kernel._definition
+    return Generic.of(kernel._definition), subs
 
 
 def wave_sim(
     constraints: Sequence[Constraint] | None = None,
-) -> Callable[[Callable[..., object]], WaveKernel]:
+) -> Callable[[Callable[..., object]], AnyKernel]:
     """Make a kernel that the interpreter runs, with no need for `subs`. The tiling is ignored."""
     scope = dict(sys._getframe(1).f_locals)
     kept = [c for c in constraints or () if isinstance(c, IteratorBindings)]
     options = WaveCompileOptions(target="interpreter")
-    return lambda function: WaveKernel(Definition(function, kept, scope, hints=False), {}, options)
+    return lambda function: _kernel_of(
+        Generic(function, kept, read_signature(function, scope), hints=False), options
+    )

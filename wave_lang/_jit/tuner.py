@@ -19,7 +19,7 @@ from wave_lang._codegen.launch import evaluate
 from wave_lang._codegen.pipeline import run_passes
 from wave_lang._ir.printer import print_kernel
 from wave_lang._jit import tuning
-from wave_lang._jit.kernel import WaveKernel, definition_of, forget_variants
+from wave_lang._jit.kernel import AnyKernel, forget_variants, generic_of
 from wave_lang._jit.options import named_subs, symbol_name
 from wave_lang._jit.trials import BURST, Bench
 from wave_lang._jit.tuning import Choice
@@ -172,23 +172,28 @@ def _show(trial: Trial) -> None:
 
 
 def tune(
-    kernel: WaveKernel,
+    kernel: AnyKernel,
     *args: object,
     subs: Mapping[Any, Any] | None = None,
     space: Mapping[Any, Iterable[int]] | None = None,
     seconds: float = 60,
     progress: Callable[[Trial], None] | None = _show,
+    **kwargs: object,
 ) -> TuningResult:
     """Search for about `seconds`, and keep the result for later calls and exports.
 
     The arguments are those of a call, and are not changed. `space` lists values to try for some of
-    the `subs`. `progress` is told of each candidate.
+    the `subs` and the integer constants. `progress` is told of each candidate.
     """
     if not isinstance(seconds, numbers.Real) or not seconds > 0:
         raise OptionError(f"seconds is {seconds!r}", "give a number above 0")
     end = time.monotonic() + seconds
-    definition, named = definition_of(kernel, "tune"), named_subs(subs)
-    values, bench = _checked_space(space, named), Bench(definition, named, args)
+    generic, subs = generic_of(kernel, subs, "tune")
+    arguments, named = generic.bind(args, kwargs), named_subs(subs)
+    definition = generic.with_arguments(arguments).definition()
+    defaults = {**definition.sizes, **named}
+    values = _checked_space(space, defaults)
+    bench = Bench(definition, defaults, [arguments[name] for name in definition.annotations])
     identity, symbols = definition.identity(named)
     for symbol in sorted(symbols & values.keys()):
         raise OptionError(f"space has {symbol}, which is a tensor's size", "list only tile sizes")

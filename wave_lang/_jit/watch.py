@@ -75,9 +75,12 @@ _REFLECTIVE = vars, dataclasses.asdict, dataclasses.astuple
 _MOST_COMPARED_BYTES = 1 << 14  # a larger tensor is watched by its version
 
 
-def watch(function: Callable[..., object]) -> Watched:
+def watch(
+    function: Callable[..., object], constants: Mapping[str, object] = MappingProxyType({})
+) -> Watched:
+    """`constants` has the values of some of its parameters."""
     assert isinstance(function, FunctionType)
-    return _Search(function).run()
+    return _Search(function, constants).run()
 
 
 def has_changed(watched: Watched) -> bool:
@@ -141,7 +144,7 @@ def _instance_dict(x: object) -> dict[str, object] | None:
 
 
 class _Search:
-    def __init__(self, kernel: FunctionType) -> None:
+    def __init__(self, kernel: FunctionType, constants: Mapping[str, object]) -> None:
         self.package = str(kernel.__globals__.get("__name__")).partition(".")[0]
         self.places: dict[tuple[object, ...], tuple[bytes, object, object, object]] = {}
         self.scopes: dict[FunctionType, _Scope] = {}
@@ -149,7 +152,7 @@ class _Search:
         self.loose: list[object] = []
         self.seen: dict[tuple[str, int], object] = {}
         self.bindings = 0
-        self._enter(kernel)
+        self._enter(kernel, named={name: [x] for name, x in constants.items()})
 
     def run(self) -> Watched:
         progress = None

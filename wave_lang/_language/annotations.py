@@ -1,38 +1,42 @@
-"""`Memory[...]`, and the reading of a kernel's signature."""
+"""`Memory[...]`, and the other annotations of a kernel's parameters."""
 
 from __future__ import annotations
 
-import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar, Union
 
 import sympy
 import torch
 
-from wave_lang._codegen.limits import PARAMETERS
 from wave_lang._ir import dtypes
 from wave_lang._ir.dtypes import DataType
 from wave_lang._ir.index import Expr
+from wave_lang._ir.types import Buffer
 from wave_lang._language.symbols import (
     GLOBAL_ADDRESS_SPACE,
     SHARED_ADDRESS_SPACE,
     IndexExpr,
     IndexLike,
     Resolver,
+    with_literals,
 )
 from wave_lang._location import Location, caller
-from wave_lang.errors import DTypeError, KernelError, MissingSymbolError, ShapeError, SignatureError
+from wave_lang.errors import DTypeError, MissingSymbolError, ShapeError, SignatureError
 
 _SPACES = {GLOBAL_ADDRESS_SPACE: False, SHARED_ADDRESS_SPACE: True}
 
 
+class _SpaceNumber(int):
+    """Its type tells `Memory[N, AddressSpace.GLOBAL_MEMORY.value]` from `Memory[N, 2]`."""
+
+
 class AddressSpace(Enum):
-    REGISTER = 0
-    SHARED_MEMORY = 1
-    GLOBAL_MEMORY = 2
+    REGISTER = _SpaceNumber(0)
+    SHARED_MEMORY = _SpaceNumber(1)
+    GLOBAL_MEMORY = _SpaceNumber(2)
 
 
 class KernelBufferUsage(Enum):
@@ -56,14 +60,15 @@ class ExactLayout(MemoryLayout):
 
 
 def checked_dims(dims: object, what: str, at: Location | None = None) -> tuple[IndexExpr, ...]:
-    """The dimensions, once it is clear that they are distinct symbols or expressions of them."""
+    """The dimensions, once it is clear that they are sizes, or distinct expressions of symbols."""
     if not isinstance(dims, Sequence) or isinstance(dims, str):
         raise ShapeError(f"{what} is {dims!r}", "give a list of dimensions, such as [M, N]", at)
+    dims = with_literals(dims)
     for position, dim in enumerate(dims):
-        if not isinstance(dim, sympy.Expr) or dim.is_number:
+        if not isinstance(dim, sympy.Expr) or (dim.is_number and not (dim.is_Integer and dim >= 0)):
             raise ShapeError(
                 f"{what} has {dim!r} where a dimension belongs",
-                "name it with a symbol, such as tkl.sym.N; sizes come from subs or the tensors",
+                "name it with a symbol, such as tkl.sym.N, or give its size",
                 at,
             )
         if dim in dims[:position]:
@@ -75,28 +80,36 @@ def checked_dims(dims: object, what: str, at: Location | None = None) -> tuple[I
     return tuple(dims)
 
 
-def split_subscript(owner: str, items: object) -> tuple[list[IndexExpr], DataType]:
+def split_subscript(owner: str, items: object) -> tuple[list[IndexExpr], Any]:
     """What comes before the dtype in `owner[...]`, with a tuple of dimensions spread out."""
     *leading, dtype = items if isinstance(items, tuple) and items else (items,)
-    if not isinstance(dtype, DataType):
+    if not isinstance(dtype, DataType | TypeVar):
         raise SignatureError(
             f"{owner}[...] must end with a dtype, not {dtype!r}",
             f"write it like {owner}[M, N, tkl.f32]",
         )
-    if leading and isinstance(leading[0], tuple | list):
-        leading[:1] = leading[0]
-    return leading, dtype
+    return _spread(leading), dtype
 
 
-@dataclass(frozen=True)
+def _spread(items: list[Any]) -> list[Any]:
+    return [*items[0], *items[1:]] if items and isinstance(items[0], tuple | list) else items
+
+
+@dataclass(frozen=True, eq=False)
 class MemoryType:
     """The value of `Memory[...]`. Only `subs` can tell if the last item is an address space."""
 
     items: tuple[IndexExpr | AddressSpace | int, ...]
-    dtype: DataType
+    dtype: DataType | TypeVar | None
+    """Unless it is a dtype, the argument gives it."""
     location: Location | None
     layout: MemoryLayout | None = None
     usage: KernelBufferUsage = KernelBufferUsage.NONE
+
+    def __or__(self, other: object) -> object:
+        return Union[self, other]  # noqa: UP007
+
+    __ror__ = __or__
 
     def physical(self, name: str, rank: int, resolver: Resolver) -> tuple[Expr | None, ...]:
         """The sizes that the layout fixes. The first affects no stride, so it is left free."""
@@ -115,6 +128,12 @@ class MemoryType:
             else resolver.index(size, self.location)
             for axis, size in enumerate(self.layout.shape)
         )
+
+    def ending_in_a_space(self) -> MemoryType:
+        """With a last 0, 1 or 2 read as an `AddressSpace`, and not as a size."""
+        if not self.items or type(last := self.items[-1]) is not int or last not in (0, 1, 2):
+            return self
+        return replace(self, items=(*self.items[:-1], AddressSpace(last)))
 
     def resolve(
         self, name: str, resolver: Resolver, hints: bool
@@ -146,6 +165,8 @@ class MemoryType:
                     self.location,
                 )
             item = value
+        elif not isinstance(item, AddressSpace | _SpaceNumber):
+            return None
         item = item.value if isinstance(item, AddressSpace) else item
         return item == AddressSpace.SHARED_MEMORY.value if item in (0, 1, 2) else None
 
@@ -157,15 +178,23 @@ def _names_a_space(symbol: sympy.Symbol) -> bool:
 class Memory:
     """`Memory[*dims, address_space, dtype, layout, usage]` annotates a tensor.
 
-    The address space, the `MemoryLayout` and the `KernelBufferUsage` are each optional.
+    A dimension is an expression of symbols, or a size. All after the dimensions is optional. With
+    a `TypeVar` for the dtype, or none, the kernel compiles for that of each argument.
     """
 
     _usage = KernelBufferUsage.NONE
+    _buffer: Buffer
+
+    @property
+    def dtype(self) -> DataType:
+        return self._buffer.dtype
 
     def __class_getitem__(cls, items: Any) -> MemoryType:
         items = list(items) if isinstance(items, tuple) else [items]
         usage = items.pop() if items and isinstance(items[-1], KernelBufferUsage) else cls._usage
         layout = items.pop() if items and isinstance(items[-1], MemoryLayout | None) else None
+        if not items or isinstance(items[-1], sympy.Expr | int | AddressSpace | tuple | list):
+            return MemoryType(tuple(_spread(items)), None, caller(), layout, usage)
         leading, dtype = split_subscript(cls.__name__, tuple(items))
         return MemoryType(tuple(leading), dtype, caller(), layout, usage)
 
@@ -231,52 +260,3 @@ def check_storable(dtype: object, what: str, at: Location | None = None) -> None
 
 
 Annotation = MemoryType | DataType | SymbolBind
-
-
-def definition_site(function: Callable[..., object]) -> Location:
-    return Location(function.__code__.co_filename, function.__code__.co_firstlineno)
-
-
-def read_signature(
-    function: Callable[..., object], scope: Mapping[str, object]
-) -> dict[str, Annotation]:
-    """Each parameter's annotation. Those given as text are evaluated with `scope` in view."""
-    at = definition_site(function)
-    annotations: dict[str, Annotation] = {}
-    for name, parameter in inspect.signature(function).parameters.items():
-        annotation = parameter.annotation
-        if isinstance(annotation, str):
-            code = compile("\n" * (at.line - 1) + annotation, at.file, "eval")
-            try:
-                annotation = eval(code, function.__globals__, scope)
-            except KernelError:
-                raise
-            except Exception as error:
-                raise SignatureError(
-                    f"the annotation of {name} cannot be evaluated: {error}",
-                    "define its names before the kernel",
-                    at,
-                ) from error
-        positional = parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
-        if not positional or parameter.default is not parameter.empty:
-            raise SignatureError(
-                f"parameter {name} is not a plain positional parameter",
-                "remove its default, and any * from the signature",
-                at,
-            )
-        annotation = dtypes.index if annotation is Index else annotation
-        if not isinstance(annotation, Annotation):
-            raise SignatureError(
-                f"parameter {name} is not annotated as a tensor or a scalar",
-                f"write {name}: tkl.Memory[M, N, tkl.f32], or {name}: tkl.f32",
-                at,
-            )
-        check_storable(getattr(annotation, "dtype", annotation), f"parameter {name}", at)
-        annotations[name] = annotation
-    if len(annotations) > PARAMETERS:
-        raise SignatureError(
-            f"the kernel has {len(annotations)} parameters, and the limit is {PARAMETERS}",
-            "stack some of the tensors, or split the kernel",
-            at,
-        )
-    return annotations

@@ -7,7 +7,7 @@ from numbers import Integral
 
 import sympy
 
-from wave_lang._language.symbols import IndexExpr, IndexLike, IndexSymbol
+from wave_lang._language.symbols import IndexExpr, IndexLike, IndexSymbol, with_literals
 from wave_lang._location import caller
 from wave_lang.errors import ConstraintError
 
@@ -54,8 +54,11 @@ class Constraint:
 
     def __post_init__(self) -> None:
         self._location = caller()
-        dim = getattr(self, "dim", sympy.Dummy())
-        if not isinstance(dim, sympy.Expr) or dim.is_number:
+        if "dim" not in vars(self):
+            return
+        (dim,) = with_literals([vars(self)["dim"]])
+        vars(self)["dim"] = dim
+        if not isinstance(dim, sympy.Expr) or (dim.is_number and not dim.is_Integer):
             raise ConstraintError(
                 f"the first argument of {type(self).__name__} must be a dimension, not {dim!r}",
                 "pass a symbol such as tkl.sym.M",

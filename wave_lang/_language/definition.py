@@ -3,26 +3,35 @@
 from __future__ import annotations
 
 import hashlib
-import inspect
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from wave_lang._codegen.passes.recompute import recompute_taken
 from wave_lang._ir import index, ops
+from wave_lang._ir.dtypes import DataType
 from wave_lang._ir.graph import domain_of, op_of, walk
 from wave_lang._ir.kernel import Kernel, workgroup_id
 from wave_lang._ir.types import Buffer, Parameter, Scalar, is_hidden, size_source
 from wave_lang._ir.verifier import verify
 from wave_lang._language import checks, truth
-from wave_lang._language.annotations import MemoryType, SymbolBind, definition_site, read_signature
+from wave_lang._language.annotations import Annotation, MemoryType, SymbolBind
 from wave_lang._language.constraints import Constraint
-from wave_lang._language.symbols import Resolver
+from wave_lang._language.literals import check_literals
+from wave_lang._language.signature import Binding, definition_site, read_signature
+from wave_lang._language.symbols import IndexExpr, Resolver, index_symbol, literal_size
 from wave_lang._language.tiling import Tiling
 from wave_lang._language.tracer import ACTIVE, MemoryArgument, Tile, Trace
 from wave_lang.errors import MissingSymbolError, OptionError, SignatureError
 
 Subs = Mapping[str, object]
+
+
+@dataclass(frozen=True)
+class TensorArgument(MemoryArgument):
+    shape: tuple[IndexExpr, ...] = ()
+    """Its dimensions, which serve as `dim=` and as sizes."""
 
 
 class Definition:
@@ -32,18 +41,47 @@ class Definition:
         constraints: Sequence[Constraint],
         scope: Mapping[str, object],
         hints: bool = True,
+        binding: Binding | None = None,
     ) -> None:
-        """Without `hints`, address spaces and `elements_per_thread` need no values."""
-        if not inspect.isfunction(function):
-            raise SignatureError(
-                f"@wave cannot make a kernel of {function!r}", "apply it to a plain function"
-            )
+        """Without `hints`, address spaces and `elements_per_thread` need no values.
+
+        A generic kernel's specialisation has a `binding`, in which nothing is left open.
+        """
+        binding = binding or read_signature(function, scope)
         self.function, self.hints = function, hints
         self.name = function.__name__
         self.constraints = constraints
         self.location = definition_site(function)
-        self.annotations = read_signature(function, scope)
+        self.annotations: dict[str, Annotation] = {}
+        for name, declared in binding.parameters.items():
+            assert isinstance(declared.annotation, Annotation)
+            self.annotations[name] = declared.annotation
+        self.binding, self._declared, self.dtypes = binding, binding.declared, binding.dtypes
+        self.constants = dict(sorted(binding.constants.items()))
+        self.sizes = {name: x for name, x in self.constants.items() if type(x) is int}
+        """An integer constant is also the value of its symbol, unless the tuner gives another."""
         self._bound_symbols = {n for n, a in self.annotations.items() if isinstance(a, SymbolBind)}
+
+    @property
+    def specialisation(self) -> str:
+        """Text that tells it from the kernel's other specialisations. A plain kernel has none."""
+        values = [*self.constants.items(), *sorted(self.dtypes.items())]
+        return _without_addresses(", ".join(f"{name}={x!r}" for name, x in values))
+
+    @cached_property
+    def _dimension_symbols(self) -> frozenset[str]:
+        dims = [getattr(constraint, "dim", None) for constraint in self.constraints]
+        dims += (x for p in self._declared.values() for x in getattr(p.annotation, "items", ()))
+        return frozenset(s.name for dim in dims for s in getattr(dim, "free_symbols", ()))
+
+    def _memories(self, resolver: Resolver) -> dict[str, MemoryType]:
+        """Where one of them names an address space, the others may give theirs by number."""
+        found = {name: x for name, x in self.annotations.items() if isinstance(x, MemoryType)}
+        numbered = {name: x.ending_in_a_space() for name, x in found.items()}
+        has_spaces = numbered != found and any(
+            len(x.resolve(name, resolver, self.hints)[0]) < len(x.items) for name, x in found.items()
+        )
+        return numbered if has_spaces else found
 
     def outline(self, subs: Subs) -> Outline:
         """What can be said of the kernel before the sizes outside `subs` are known."""
@@ -56,11 +94,12 @@ class Definition:
         Tuning entries are stored under it, so the names and reprs that it hashes must not change.
         """
         resolver = Resolver(subs)
-        memories = (x for x in self.annotations.values() if isinstance(x, MemoryType))
+        memories = self._memories(resolver).values()
         symbols = frozenset(
             str(s)
             for x in memories
             for dim in x.resolve("", resolver, self.hints)[0]
+            if literal_size(dim) is None
             for s in dim.free_symbols
         ).union(self._bound_symbols)
         others = {k: v for k, v in sorted(subs.items()) if k not in symbols}
@@ -71,13 +110,19 @@ class Definition:
             op = op_of(node)
             facts = [getattr(op, x, None) for x in ("function", "reduction", "memory", "value")]
             parts.append((op.name, domain_of(node), facts, list(op.expressions())))
-        text = re.sub(r" at 0x\w+", "", repr(parts))
+        parts += [self.specialisation] if self.specialisation else []
+        text = _without_addresses(repr(parts))
         return hashlib.sha256(text.encode()).hexdigest()[:32], symbols
 
     def build(
         self, subs: Subs, dynamic: Collection[str], largest: Mapping[str, int] | None = None
     ) -> Kernel:
         """The checked and tiled graph. `largest` holds any known limits of dynamic sizes."""
+        for name in sorted(self.sizes.keys() & dynamic):
+            raise OptionError(
+                f"dynamic_symbols has {name}, which is a constant of {self.name}",
+                f"remove it from there, or annotate it as {name}: tkl.SymbolBind[tkl.i32]",
+            )
         dynamic = {*dynamic, *self._bound_symbols}
         trace, tiling = self._trace({k: v for k, v in subs.items() if k not in dynamic})
         with truth.by_value(tiling.functions, trace.resolver, {}):
@@ -122,12 +167,17 @@ class Definition:
 
     def _trace(self, subs: Subs, tested: Subs | None = None) -> tuple[Trace, Tiling]:
         """`tested` has values that only the function's own tests of symbols see."""
-        resolver = Resolver(subs)
+        resolver = Resolver({**self.sizes, **subs})
         tiling = Tiling(self.constraints, resolver, self.location)
         trace = Trace(resolver, tiling)
-        arguments: list[MemoryArgument | Tile] = []
-        for name, annotation in self.annotations.items():
+        trace.dtype_variables = self.dtypes
+        arguments = dict(self.constants)
+        for name in self.sizes:
+            is_dimension = name in self._dimension_symbols
+            arguments[name] = index_symbol(name) if is_dimension else resolver.subs[name]
+        for name, annotation in (self.annotations | self._memories(resolver)).items():
             if isinstance(annotation, MemoryType):
+                assert isinstance(annotation.dtype, DataType)
                 symbolic, shared = annotation.resolve(name, resolver, self.hints)
                 dims = trace.dims(symbolic, name, annotation.location)
                 sizes = tuple(resolver.index(dim, annotation.location) for dim in symbolic)
@@ -136,17 +186,21 @@ class Definition:
                     name, dims, sizes, annotation.dtype, shared, bool(physical), physical
                 )
                 trace.parameters[name] = replace(buffer, location=annotation.location)
-                arguments.append(MemoryArgument(buffer, annotation.usage))
+                arguments[name] = TensorArgument(buffer, annotation.usage, symbolic)
             else:
                 dtype = annotation.dtype if isinstance(annotation, SymbolBind) else annotation
                 trace.parameters[name] = Scalar(
                     name, dtype, name in self._bound_symbols, self.location
                 )
-                arguments.append(Tile(trace.add(ops.Argument(name, dtype))))
+                arguments[name] = Tile(trace.add(ops.Argument(name, dtype)))
+        keywords = {
+            name: arguments.pop(name) for name, p in self._declared.items() if p.is_keyword_only
+        }
+        positional = [arguments[name] for name in self._declared if name in arguments]
         token, resolver.thread = ACTIVE.set(trace), trace.threads.id_of
         try:
             with truth.by_value([self.function], resolver, tested or {}):
-                result = self.function(*arguments)
+                result = self.function(*positional, **keywords)
         finally:
             ACTIVE.reset(token)
         resolver.set_symbols, resolver.thread = {}, None
@@ -160,10 +214,25 @@ class Definition:
             )
         for name in trace.mapped:
             if isinstance(mapped := trace.parameters.get(name), Buffer) and not is_hidden(name):
-                trace.parameters[name] = replace(mapped, own_size=True)
+                trace.parameters[name] = self._with_own_size(mapped, trace)
+        check_literals(trace, self.constraints)
         trace.builder.regions[0] = recompute_taken(trace.graph)
         tiling.complete(trace)
         return trace, tiling
+
+    def _with_own_size(self, buffer: Buffer, trace: Trace) -> Buffer:
+        """A mapped argument may have any size, but for those that are numbers or constants."""
+        physical = []
+        for dim, size in zip(map(trace.symbolic, buffer.dims), buffer.declared, strict=True):
+            is_stated = literal_size(dim) is not None or str(dim) in self.sizes
+            physical.append(size if is_stated else None)
+        if buffer.own_size or all(size is None for size in physical):
+            return replace(buffer, own_size=True)
+        return replace(buffer, own_size=True, physical=tuple(physical))
+
+
+def _without_addresses(text: str) -> str:
+    return re.sub(r" at 0x\w+", "", text)
 
 
 def _variables_in(kernel: Kernel) -> frozenset[str]:

@@ -1,10 +1,11 @@
 """What a trace has found out about a kernel. Its tiling is completed from this."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch.fx import Graph, Node
 
+from wave_lang._ir.dtypes import DataType
 from wave_lang._ir.graph import Builder
 from wave_lang._ir.index import Expr
 from wave_lang._ir.types import Buffer, Dims, Log, Parameter
@@ -36,6 +37,9 @@ class Recording:
         self.mapped: set[str] = set()
         """The memories that are reached through more than a permutation."""
         self.symbolic_dims: dict[str, tuple[IndexExpr, Location | None]] = {}
+        self.named_by_size: set[tuple[str, Location | None]] = set()
+        """Each dimension that was asked for by a bare number, and where."""
+        self.dtype_variables: Mapping[str, DataType] = {}
         self.walks: dict[str, Walk] = {}
         """The open while loops, by axis."""
         self.walked: set[str] = set()
@@ -50,6 +54,9 @@ class Recording:
     def dims(self, dims: object, what: str, at: Location | None = None) -> Dims:
         """The names of symbolic dimensions, which the trace now knows of."""
         named = [(dim_name(dim), dim) for dim in checked_dims(dims, what, at)]
+        assert isinstance(dims, Sequence)
+        sizes = [x for x in dims if type(x) is int]
+        self.named_by_size.update((str(x), caller()) for x in sizes if sizes.count(x) == 1)
         for name, dim in named:
             if name not in self.symbolic_dims:
                 self._declare(name, dim, at or caller())

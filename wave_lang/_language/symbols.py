@@ -1,7 +1,7 @@
 """Symbols as users write them, in sympy, and their conversion to index expressions."""
 
 import numbers
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from typing import Any, TypeAlias
@@ -65,8 +65,37 @@ class NotAnIndexError(UnsupportedError):
     """The expression is more than integer arithmetic."""
 
 
+class RepeatedSize(sympy.Symbol):  # type: ignore[misc]
+    """A dimension that is written as a number which a later one of its shape has too."""
+
+    size: int
+
+
+def with_literals(dims: Sequence[Any]) -> list[Any]:
+    """Makes dimensions of numbers. Equal ones are told apart from the right, as in `[3', 3]`."""
+    found = list(dims)
+    places = [i for i, x in enumerate(dims) if isinstance(x, numbers.Integral)]
+    for place in (i for i in places if not isinstance(dims[i], bool)):
+        size = int(dims[place])
+        found[place] = sympy.Integer(size)
+        later = sum(dims[i] == size for i in places if i > place)
+        if later and size >= 0 and not isinstance(dims[place], sympy.Basic):
+            found[place] = RepeatedSize(str(size) + "'" * later, integer=True, nonnegative=True)
+            found[place].size = size
+    return found
+
+
+def literal_size(dim: object) -> int | None:
+    """That of a dimension which is written as a number."""
+    if isinstance(dim, RepeatedSize):
+        return dim.size
+    return int(dim) if isinstance(dim, numbers.Integral) else None
+
+
 def dim_name(dim: sympy.Expr) -> str:
-    return str(dim.name) if isinstance(dim, sympy.Symbol) else f"({dim})"
+    if isinstance(dim, sympy.Symbol):
+        return str(dim.name)
+    return str(dim) if isinstance(dim, numbers.Integral) else f"({dim})"
 
 
 def scale_of(dim: sympy.Expr) -> tuple[sympy.Rational, sympy.Expr]:
@@ -145,7 +174,9 @@ class Resolver:
         expr = sympy.sympify(value)
         fixed = self.subs.keys() - self.set_symbols.keys()
         for _ in range(len(self.subs) + 1):
-            known = {s: self.subs[s.name] for s in expr.free_symbols if s.name in fixed}
+            symbols = expr.free_symbols
+            known = {s: self.subs[s.name] for s in symbols if s.name in fixed}
+            known |= {s: s.size for s in symbols if isinstance(s, RepeatedSize)}
             if not known:
                 break
             expr = sympy.sympify(expr.xreplace(known))
@@ -159,6 +190,8 @@ class Resolver:
         name = symbol.name
         if name in self._bound:
             return self._bound[name], ONE
+        if isinstance(symbol, RepeatedSize):
+            return index.wrap(symbol.size), ONE
         if symbol in THREAD_IDS:
             if self.thread is None:
                 raise UnsupportedError(

@@ -5,6 +5,7 @@ while a kernel is traced its methods are wrapped, and answer by value when the u
 """
 
 import numbers
+import operator
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
@@ -108,6 +109,19 @@ def _truth(original: Method | None) -> Method:
     return truth
 
 
+def _conversion(original: Method | None, kind: Callable[[Any], object]) -> Method:
+    """For `range(N)`, `int(N)` and `math.sqrt(N)`."""
+
+    def convert(self: sympy.Basic) -> object:
+        if (frame := _asker()) and _is_symbolic(self):
+            return kind(_value(self, frame))
+        if original is None:
+            raise TypeError(f"{type(self).__name__!r} object cannot be interpreted as an integer")
+        return original(self)
+
+    return convert
+
+
 def _comparison(original: Method, is_equality: bool) -> Method:
     def compare(self: sympy.Basic, other: object) -> object:
         if self is not other and (frame := _asker()):
@@ -168,6 +182,13 @@ class _Wrappers:
             for name in vars(kind).keys() & {"__eq__", "__ne__"}:
                 original = vars(kind)[name]
                 self.methods[kind, name] = original, _comparison(original, name == "__eq__")
+        for name, convert in (
+            ("__index__", operator.index),
+            ("__int__", int),
+            ("__float__", float),
+        ):
+            original = vars(sympy.Expr).get(name)
+            self.methods[sympy.Expr, name] = original, _conversion(original, convert)
         for kind in (sympy.Basic, sympy.Expr):
             if original := vars(kind).get("__hash__"):
                 self.methods[kind, "__hash__"] = original, _hash(original)

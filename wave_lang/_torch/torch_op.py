@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from wave_lang import _pytorch
-from wave_lang._jit.kernel import WaveKernel, definition_of
+from wave_lang._jit.kernel import AnyKernel, generic_of
 from wave_lang._jit.options import named_subs
+from wave_lang._language.definition import Definition
 from wave_lang._language.symbols import dim_name
 from wave_lang._torch import gradients, transforms
+from wave_lang._torch.generic import GenericOperator, as_function, specialised_for_backward
 from wave_lang._torch.operator import LIBRARY, KernelOperator, overload_named
 from wave_lang._torch.pure import Results, schema_of, unpacked
 
@@ -21,10 +23,10 @@ if TYPE_CHECKING:
 
 
 def torch_op(
-    kernel: WaveKernel,
+    kernel: AnyKernel,
     subs: Mapping[Any, Any] | None = None,
     *,
-    backward: WaveKernel | Sequence[WaveKernel] | None = None,
+    backward: AnyKernel | Sequence[AnyKernel] | None = None,
     mesh: DeviceMesh | None = None,
 ) -> Callable[..., Any]:
     """Register the kernel as an operator, which models can call and `aot.export` compiles in.
@@ -35,23 +37,37 @@ def torch_op(
     The gradient is derived, unless `backward` has kernels for it: these read the parameters by
     name, and `grad_` before a result's name, and write `grad_` before an input's. With a `mesh`,
     its processes share the work as the kernel's `DeviceConstraint`s say.
+
+    A generic kernel gives a function, which registers an operator for each specialisation. What
+    `subs` says of constants, optional parameters and dtypes holds for all of them.
     """
-    definition, named, split = definition_of(kernel, "torch_op"), named_subs(subs), {}
+    generic, rest = generic_of(kernel, subs, "torch_op")
+    kernels = (
+        backward if isinstance(backward, list | tuple) else [backward] * (backward is not None)
+    )
+    generic_steps = [generic_of(x, subs, "backward")[0] for x in kernels]
+    named, split = named_subs(rest), {}
     if mesh is not None:
         from wave_lang._torch import sharding
 
-        split = sharding.split_dims(definition.constraints, mesh)
+        split = sharding.split_dims(generic.constraints, mesh)
         cut = {dim_name(constraint.dim) for constraint in split.values()}
         named = {symbol: value for symbol, value in named.items() if symbol not in cut}
-    pure, steps = KernelOperator(definition, named), []
-    if backward is not None:
-        kernels = backward if isinstance(backward, list | tuple) else [backward]
-        steps = [KernelOperator(definition_of(x, "backward"), named) for x in kernels]
-        gradients.use_kernels(pure, steps)
-    make_shardable(pure, *steps)
-    if mesh is not None:
-        return _with_updates(pure, sharding.over_mesh(pure, mesh, split))
-    return _in_place(pure) if pure.updated else pure.overload
+
+    def register(definition: Definition, filled: Collection[str] = ()) -> Callable[..., Any]:
+        pure = KernelOperator(definition, named, updated=filled)
+        specialised = (specialised_for_backward(x, definition) for x in generic_steps)
+        steps = [KernelOperator(x, {**definition.sizes, **named}) for x in specialised if x]
+        if backward is not None:
+            gradients.use_kernels(pure, steps)
+        make_shardable(pure, *steps)
+        if mesh is not None:
+            return _with_updates(pure, sharding.over_mesh(pure, mesh, split))
+        return _in_place(pure) if pure.updated else pure.overload
+
+    if generic.is_plain:
+        return register(generic.definition())
+    return as_function(GenericOperator(generic, named, register), generic.function)
 
 
 def make_shardable(*operators: KernelOperator) -> None:
