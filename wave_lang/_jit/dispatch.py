@@ -1,4 +1,4 @@
-"""Finds the specialisation that a call of a generic kernel needs, in well under a microsecond."""
+"""Finds the specialisation that a call of a generic kernel needs."""
 
 from __future__ import annotations
 

@@ -79,7 +79,8 @@ class Definition:
         found = {name: x for name, x in self.annotations.items() if isinstance(x, MemoryType)}
         numbered = {name: x.ending_in_a_space() for name, x in found.items()}
         has_spaces = numbered != found and any(
-            len(x.resolve(name, resolver, self.hints)[0]) < len(x.items) for name, x in found.items()
+            len(x.resolve(name, resolver, self.hints)[0]) < len(x.items)
+            for name, x in found.items()
         )
         return numbered if has_spaces else found
 

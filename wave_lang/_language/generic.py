@@ -143,13 +143,13 @@ class Generic:
                 values[name] = value
             elif p and p.is_optional and (value is None or isinstance(value, bool)):
                 values[name] = value or None
-            elif name in variables and dtype:
-                given_dtypes[name] = dtype
+            elif dtype and (name in variables or isinstance(key, TypeVar)):
+                given_dtypes |= {name: dtype} if name in variables else {}
                 values |= {name: True} if p else {}
             elif isinstance(key, TypeVar):
                 raise OptionError(
                     f"subs gives the dtype variable {name} the value {value!r}",
-                    f"give a dtype such as tkl.f32, for a variable that {self.name} has",
+                    "give a dtype, such as tkl.f32",
                 )
             else:
                 rest[key] = value
