@@ -6,7 +6,6 @@ import importlib.util
 import re
 import shutil
 import subprocess
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -96,7 +95,7 @@ def _ptxas() -> str | None:
 def _by_ptxas(ptx: str, target: str) -> tuple[int | None, int | None]:
     if (tool := _ptxas()) is None:
         return None, None
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         Path(folder, "kernel.ptx").write_text(ptx)
         command = [tool, "--verbose", f"--gpu-name={target}", "kernel.ptx"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)

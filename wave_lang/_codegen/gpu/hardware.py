@@ -121,6 +121,8 @@ class Gpu:
     """Those that a warpgroup runs, on operands in shared memory."""
     has_tma: bool = False
     """Whether TMA may fill shared tiles. A launch must then supply tensor maps."""
+    features: str = ""
+    """As IREE spells them, where no flag of IREE's has this GPU's limits."""
 
     @property
     def lane_bits(self) -> int:
@@ -157,38 +159,23 @@ class Gpu:
         return Instruction("fma", dtype, a, b, c)
 
     @property
-    def _inline_target(self) -> tuple[str, str, str, str, str] | None:
-        return {
-            "sm_86": ("cuda", "cuda", "cuda-nvptx-fb", "sm_86", "+ptx76"),
-            "sm_89": ("cuda", "cuda", "cuda-nvptx-fb", "sm_89", "+ptx78"),
-            "sm_120": ("cuda", "cuda", "cuda-nvptx-fb", "sm_120", "+ptx87"),
-            "sm_90": ("cuda", "cuda", "cuda-nvptx-fb", "sm_90", "+ptx80"),
-            "sm_90a": ("cuda", "cuda", "cuda-nvptx-fb", "sm_90a", "+ptx80"),
-            "vulkan": (
-                "vulkan",
-                "vulkan-spirv",
-                "vulkan-spirv-fb",
-                "generic",
-                "spirv:v1.6,cap:Shader",
-            ),
-        }.get(self.name)
-
-    @property
     def iree_flags(self) -> list[str]:
         if self.vendor == "amd":
             return ["--iree-hal-target-device=hip", f"--iree-rocm-target={self.name}"]
         if self.vendor == "vulkan":
             return ["--iree-spirv-index-bits=64", "--iree-input-demote-f64-to-f32=false"]
-        if self._inline_target:
+        if self.features:
             return []
         return ["--iree-hal-target-device=cuda", f"--iree-cuda-target={self.name}"]
 
     @property
     def device_targets(self) -> str | None:
-        """The module's `hal.device.targets`, where no flag of IREE's has this GPU's limits."""
-        if self._inline_target is None:
+        """The module's `hal.device.targets`, for a GPU that is described by its `features`."""
+        if not self.features:
             return None
-        device, backend, form, arch, features = self._inline_target
+        device, form, arch = "cuda", "cuda-nvptx-fb", self.name
+        if self.vendor == "vulkan":
+            device, form, arch = "vulkan", "vulkan-spirv-fb", "generic"
         limits = (
             "compute = fp64|fp32|fp16|int64|int32|int16|int8, storage = b64|b32|b16|b8, "
             f"subgroup = shuffle|arithmetic, subgroup_size_choices = [{self.lanes}], "
@@ -197,8 +184,8 @@ class Gpu:
             f"max_workgroup_memory_bytes = {self.shared_bytes}, "
             f"max_workgroup_counts = [{self.most_workgroups}, 65535, 65535]"
         )
-        info = f'#iree_gpu.target<arch = "{arch}", features = "{features}", wgp = <{limits}>>'
-        executable = f'"{backend}", "{form}", {{iree_codegen.target_info = {info}}}'
+        info = f'#iree_gpu.target<arch = "{arch}", features = "{self.features}", wgp = <{limits}>>'
+        executable = f'"{self.backend}", "{form}", {{iree_codegen.target_info = {info}}}'
         return f'[#hal.device.target<"{device}", [#hal.executable.target<{executable}>]> : !hal.device]'  # noqa: E501
 
     def in_module(self, text: str) -> str:
@@ -226,7 +213,7 @@ SCALED_FP4 = replace(_amd("mfma", dtypes.f4e2m1fn, 16, 64), kind="scaled_mfma")
 _CDNA4 = (*_mfma({f16: 32, bf16: 32, i8: 64}), *_CDNA, *_mfma(dict.fromkeys(_OCP, 32)), SCALED_FP4)
 _RDNA4 = tuple(_amd("wmma", dtype, 16, 16) for dtype in (f16, bf16, i8, *_OCP))
 _AMPERE = tuple(map(_mma_sync, (f16, bf16, i8)))
-_SM_90 = Gpu("sm_90", "nvidia", 32, 227 << 10, _AMPERE, (4, 8, 16))
+_SM_90 = Gpu("sm_90", "nvidia", 32, 227 << 10, _AMPERE, (4, 8, 16), features="+ptx80")
 _WGMMA = tuple(map(_wgmma, (f16, bf16)))
 
 _GPUS = (
@@ -236,8 +223,10 @@ _GPUS = (
     Gpu("sm_80", "nvidia", 32, 163 << 10, _AMPERE, (4, 8, 16)),
     _SM_90,
     replace(_SM_90, name="sm_90a", warpgroup_instructions=_WGMMA, has_tma=True),
-    *(replace(_SM_90, name=x, shared_bytes=99 << 10) for x in ("sm_86", "sm_89", "sm_120")),
-    Gpu("vulkan", "vulkan", 32, 32 << 10, words=16),
+    replace(_SM_90, name="sm_86", shared_bytes=99 << 10, features="+ptx76"),
+    replace(_SM_90, name="sm_89", shared_bytes=99 << 10, features="+ptx78"),
+    replace(_SM_90, name="sm_120", shared_bytes=99 << 10, features="+ptx87"),
+    Gpu("vulkan", "vulkan", 32, 32 << 10, words=16, features="spirv:v1.6,cap:Shader"),
 )
 GPUS = {gpu.name: gpu for gpu in _GPUS}
 
@@ -246,11 +235,10 @@ def gpu_named(name: str) -> Gpu:
     """Vulkan code loads only on a device of its subgroup size, so it is made for the one here."""
     if name == "vulkan" and (device := vulkan.first_device()):
         threads = 1 << min(device.threads, 1024).bit_length() - 1
-        return Gpu(
-            name,
-            "vulkan",
-            device.lanes,
-            device.shared_bytes,
+        return replace(
+            GPUS[name],
+            lanes=device.lanes,
+            shared_bytes=device.shared_bytes,
             threads=threads,
             words=device.constant_bytes // 8,
         )
