@@ -62,7 +62,19 @@ def refusal(module: Module, is_certain: bool) -> CompileError | None:
             at, when = use.location, own[REFUSED].value if REFUSED in own else ""
             problem = f"{use.operator.removeprefix('torch.')} cannot be compiled {when}".rstrip()
             return CompileError(
-                f"{at}: {problem}\n    {at.source}" if at else problem,
-                "rewrite that line with the operators in docs/operators.md, or as a kernel",
+                f"{at}: {problem}\n    {at.source}" if at else problem, _cure(use.operator)
             )
     return None
+
+
+def _cure(operator: str) -> str:
+    """A custom operator is often called by a library, whose lines the user cannot rewrite."""
+    path = f"{operator}.default".split(".")[1:4]
+    cure = "rewrite that line with the operators in docs/operators.md, or as a kernel"
+    if path[0] in ("aten", "prims", "wave_lang"):
+        return cure
+    key = ".".join(["torch.ops", *path])
+    return (
+        f"{cure}. Or, as this is a custom operator, say what it computes: export within "
+        f"`with aot.extend_aot_decompositions() as table:`, after `table[{key}] = function`"
+    )
