@@ -42,11 +42,11 @@ _OPERATORS = (
     "or_",
     "invert",
 )
-_NAMED = ("abs", "erf", "exp", "log", "maximum", "minimum", "rsqrt", "sqrt", "tanh")
+NAMED = ("abs", "erf", "exp", "log", "maximum", "minimum", "rsqrt", "sqrt", "tanh")
 # On tiles, and on tensors.
 _FUNCTIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
     **{name: (getattr(operator, name),) * 2 for name in _OPERATORS},
-    **{name: (getattr(elementwise, name), getattr(torch, name)) for name in _NAMED},
+    **{name: (getattr(elementwise, name), getattr(torch, name)) for name in NAMED},
     "select": (elementwise.select, torch.where),
     "rounded": (
         lambda x, dtype: cast(cast(x, dtype), f32),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import json
 import os
@@ -149,23 +148,18 @@ class FxProgramsBuilder(FxPrograms):
         from wave_lang._export.failures import explained
         from wave_lang._export.fuse.model import decomposed
 
-        if f is None:
-            settings: dict[str, Any] = {
-                "args": args,
-                "kwargs": kwargs,
-                "dynamic_shapes": dynamic_shapes,
-            }
-            return functools.partial(
-                self.export_program, **settings, strict=strict, name=name, arg_device=arg_device
-            )
-        name = name or f.__name__
-        if name in self.programs:
-            raise OptionError(f"there is a program named '{name}' already", "pass another name=")
-        program = capture(_entry(self.root_module, f), args, kwargs, dynamic_shapes, strict)
-        with explained("the model cannot be exported"):
-            program = decomposed(program, current_aot_decompositions())
-        self.programs[name] = ExportTargetDef(program, arg_device=arg_device)
-        return program
+        def add(function: Callable[..., object]) -> ExportedProgram:
+            key = name or function.__name__
+            if key in self.programs:
+                raise OptionError(f"there is a program named '{key}' already", "pass another name=")
+            entry = _entry(self.root_module, function)
+            program = capture(entry, args, kwargs, dynamic_shapes, strict)
+            with explained("the model cannot be exported"):
+                program = decomposed(program, current_aot_decompositions())
+            self.programs[key] = ExportTargetDef(program, arg_device=arg_device)
+            return program
+
+        return add if f is None else add(f)
 
 
 def _entry(root: torch.nn.Module, function: Callable[..., object]) -> torch.nn.Module:

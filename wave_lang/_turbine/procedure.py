@@ -187,12 +187,10 @@ def _call(program: Program, function: ir.Operation, given: Sequence[object]) -> 
 
 
 def _from_torch(value: ir.Value) -> Traced:
-    kind = TorchType.of(value)
-    is_scalar = kind.shape is None
-    abstract = (
-        SCALARS[kind.element] if is_scalar else AbstractTensor(*kind.shape or (), dtype=kind.dtype)
-    )
-    return traced(conversion.to_native(value), abstract)
+    kind, native = TorchType.of(value), conversion.to_native(value)
+    if kind.shape is None:
+        return TracedScalar(native, SCALARS[kind.element])
+    return TracedTensor(native, AbstractTensor(*kind.shape, dtype=kind.dtype))
 
 
 def _private_program(program: Program, function: ir.Operation) -> Callable[..., object]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,9 +14,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from wave_lang import _pytorch
 from wave_lang._export.backend.composites import DECOMPOSITIONS, restore_composites
 from wave_lang._export.backend.training import use_library_layers
+from wave_lang._export.decompose.strides import outermost_first
 from wave_lang._export.fuse.editing import RESHAPES, aten, is_fixed, same_sizes, value
 from wave_lang._export.fuse.model import rewrite_graph
 from wave_lang._export.fuse.positions import base_of, is_view
+from wave_lang._export.fuse.updates import results_of
 from wave_lang._pytorch import pytree
 from wave_lang._torch.implementations import implementation_of
 from wave_lang._torch.operator import KernelOperator
@@ -43,12 +44,11 @@ def _compile(module: GraphModule, examples: Sequence[object]) -> object:
     values = pytree.tree_leaves([value(node) for node in module.graph.nodes])
     tensors = [x for x in values if isinstance(x, Tensor)]
     if all(x.device.type == "cpu" and x.layout == torch.strided for x in tensors):
-        traced = [value(x) for x in _results(module.graph)]
+        traced = [value(x) for x in results_of(module.graph)]
         restore_composites(module.graph)
         rewrite_graph(module.graph)
         _join_reshapes(module.graph)
-        _restore_copies(module.graph, traced)
-        _restore_strides(module.graph, traced)
+        _restore_results(module.graph, traced)
     left: Counter[str] = Counter()
     for node in module.graph.nodes:
         if operator := implementation_of(node.target, KernelOperator):
@@ -65,10 +65,6 @@ def _compile(module: GraphModule, examples: Sequence[object]) -> object:
     return _pytorch.make_boxed_func(module.forward)
 
 
-def _results(graph: Graph) -> list[Any]:
-    return list(graph.output_node().args[0])  # type: ignore[arg-type]
-
-
 def _join_reshapes(graph: Graph) -> None:
     """Each costs a call of PyTorch's, so one of another starts from the first's source."""
     for node in graph.find_nodes(op="call_function", target=aten.reshape.default):
@@ -81,35 +77,24 @@ def _join_reshapes(graph: Graph) -> None:
     graph.eliminate_dead_code()
 
 
-def _restore_copies(graph: Graph, traced: Sequence[object]) -> None:
-    """The rewrites look through copies, but a result shares memory only where PyTorch's does."""
-    output = graph.output_node()
-    results = _results(graph)
+def _restore_results(graph: Graph, traced: Sequence[object]) -> None:
+    """The rewrites look through copies, but a result shares memory only where PyTorch's does.
+
+    It is also laid out as PyTorch would have it, which later views rely on.
+    """
+    output, results = graph.output_node(), results_of(graph)
     owners = {x: value(x) for x in graph.find_nodes(op="placeholder")}
     for position, x in enumerate(traced):
         if not isinstance(x, Tensor):
             continue
-        owner = owners.setdefault(base_of(results[position]), x)
-        if StorageWeakRef(owner.untyped_storage()) != StorageWeakRef(x.untyped_storage()):
-            with graph.inserting_before(output):
-                results[position] = graph.call_function(torch.clone, (results[position],))
-    output.args = (tuple(results),)
-
-
-def _restore_strides(graph: Graph, traced: Sequence[object]) -> None:
-    """Results are laid out as PyTorch would have them, which later views rely on."""
-    output = graph.output_node()
-    results = _results(graph)
-    for position, x in enumerate(traced):
-        if (
-            isinstance(x, Tensor)
-            and x.ndim > 1
-            and _pytorch.is_non_overlapping_and_dense_or_false(x)
-        ):
-            strides = [_pytorch.optimization_hint(stride) for stride in x.stride()]
-            order = sorted(range(x.ndim), key=strides.__getitem__, reverse=True)
-            with graph.inserting_before(output):
-                results[position] = graph.call_function(_stored_as, (results[position], order))
+        result = results[position]
+        owner = owners.setdefault(base_of(result), x)
+        with graph.inserting_before(output):
+            if StorageWeakRef(owner.untyped_storage()) != StorageWeakRef(x.untyped_storage()):
+                result = graph.call_function(torch.clone, (result,))
+            if x.ndim > 1 and _pytorch.is_non_overlapping_and_dense_or_false(x):
+                result = graph.call_function(_stored_as, (result, outermost_first(x.stride())))
+        results[position] = result
     output.args = (tuple(results),)
 
 

@@ -63,10 +63,6 @@ def _is_empty(x: object) -> bool:
     return isinstance(x, Tensor) and 0 in shape_of(x.shape)
 
 
-def _is_complex(x: object) -> bool:
-    return isinstance(x, complex) or (isinstance(x, Tensor) and x.is_complex())
-
-
 def _is_foreign(func: Operator) -> bool:
     is_strided = func in (primitives.strided, primitives.strided_scatter)
     is_described = is_strided or func in _pytorch.decomposition_table
@@ -77,7 +73,7 @@ def is_legal(func: Operator, args: Args, values: Sequence[object]) -> bool:
     """Whether a node with these operands and results plainly stays as it is."""
     if _is_foreign(func):
         return True
-    is_ordinary = not any(_is_empty(x) or _is_complex(x) for x in values)
+    is_ordinary = not any(_is_empty(x) or complexes.is_complex(x) for x in values)
     is_final = _is_primitive(func) and func not in rule_table()
     return is_final and is_ordinary and not _numbers(func, args)
 
@@ -96,7 +92,7 @@ def expand(func: Operator, args: Args, kwargs: Kwargs) -> object:
     if (found := _if_empty(func, args, kwargs, operands)) is not None:
         return found
     gives_complex = getattr(kwargs.get("dtype"), "is_complex", False)
-    is_complex = gives_complex or any(map(_is_complex, operands))
+    is_complex = gives_complex or any(map(complexes.is_complex, operands))
     if is_complex and (found := complexes.expand(func, args, kwargs)) is not NotImplemented:
         return found
     if (rule := rule_table().get(func)) and (found := rule(*args, **kwargs)) is not NotImplemented:

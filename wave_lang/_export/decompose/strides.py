@@ -55,7 +55,7 @@ def _base_of(node: Node) -> Node:
     return node
 
 
-def _outermost_first(strides: Sequence[int]) -> list[int]:
+def outermost_first(strides: Sequence[int]) -> list[int]:
     return sorted(range(len(strides)), key=lambda axis: -_pytorch.optimization_hint(strides[axis]))
 
 
@@ -77,7 +77,7 @@ def _resolved(node: Node, base: Node, given: Kwargs) -> Node | None:
         return None
     offset = call(operator.sub, offset, start) if isinstance(offset, Node) and start else offset
     offset = offset - start if isinstance(offset, int) else offset
-    order = _outermost_first(_value(base).stride())
+    order = outermost_first(_value(base).stride())
     memory = call(aten.permute.default, base, order)
     if node.target not in _READS:
         return from_order(
@@ -88,6 +88,6 @@ def _resolved(node: Node, base: Node, given: Kwargs) -> Node | None:
     has_strides = node.target == aten.as_strided.default  # A copy is dense, whatever it has read.
     is_dense = has_strides and _pytorch.is_non_overlapping_and_dense_or_false(result)
     if offset == 0 and is_whole and is_dense:
-        order = _outermost_first(list(map(_value, strides)))
+        order = outermost_first(list(map(_value, strides)))
         return from_order(call(aten.reshape.default, memory, [sizes[i] for i in order]), order)
     return call(primitives.strided, memory, sizes, strides, offset)

@@ -124,9 +124,8 @@ def merge_projections(editor: Editor, node: Node) -> None:
     editor.start(layers[0].node)
     rows, biases = [], []
     for layer in layers:
-        rows.append(_moved(editor, layer.weight))
-        if layer.axes == "KN":
-            rows[-1] = editor.call(aten.permute.default, rows[-1], [1, 0])
+        _moved(editor, layer.weight)
+        rows.append(layer.rows_of_weight(editor))
         biases.append(
             _moved(editor, layer.bias)
             if layer.bias

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 
 from wave_lang import _pytorch
 from wave_lang._export.decompose.strides import resolve_strides
@@ -92,11 +92,7 @@ def _weights(program: ExportedProgram) -> tuple[set[Node], set[Node]]:
         if identity_of(tensor) in written:
             state.add(node)
         elif (first := frozen.setdefault(identity_of(tensor), node)) is not node:
-            for user in [x for x in node.users if x.op != "output"]:
-                user.args, user.kwargs = map_arg(
-                    (user.args, user.kwargs),
-                    lambda x: first if x is node else x,  # noqa: B023
-                )
+            node.replace_all_uses_with(first, lambda user: user.op != "output")
     return set(frozen.values()), state
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from wave_lang._export.fuse.editing import aten
-from wave_lang._library.formula import Term, apply, constant
+from wave_lang._library.formula import NAMED, Term, apply, constant
 
 Fold = Callable[[str, Term], Term]
 
@@ -74,21 +74,7 @@ ARITHMETIC: dict[object, Callable[..., Any]] = {
     **_both(aten.rsub, lambda a, b, alpha: b - _scaled(a, alpha)),
     **_both(aten.mul, _function("mul")),
     **_both(aten.div, _function("truediv")),
-    **{
-        getattr(aten, name).default: _function(name)
-        for name in (
-            "abs",
-            "erf",
-            "exp",
-            "log",
-            "maximum",
-            "minimum",
-            "neg",
-            "rsqrt",
-            "sqrt",
-            "tanh",
-        )
-    },
+    **{getattr(aten, name).default: _function(name) for name in (*NAMED, "neg")},
     aten.reciprocal.default: _POWERS[-1],
     aten.pow.Tensor_Scalar: lambda x, exponent: _POWERS.get(exponent, lambda _: None)(x),
     aten.relu.default: lambda x: _clamp(x, 0.0, None),

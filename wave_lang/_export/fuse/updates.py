@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.export import ExportedProgram, ExportGraphSignature
 from torch.export.graph_signature import OutputKind
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from wave_lang import _pytorch
 from wave_lang._export.fuse.editing import aten, same_sizes, value
@@ -21,8 +21,8 @@ from wave_lang._export.fuse.positions import base_of
 _STATE = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
 
-def _results(module: GraphModule) -> list[Any]:
-    return list(module.graph.output_node().args[0])  # type: ignore[arg-type]
+def results_of(graph: Graph) -> list[Any]:
+    return list(graph.output_node().args[0])  # type: ignore[arg-type]
 
 
 def with_old_values_copied(program: ExportedProgram) -> ExportedProgram:
@@ -33,14 +33,14 @@ def with_old_values_copied(program: ExportedProgram) -> ExportedProgram:
     names.update(x.target for x in specs.output_specs if x.kind == OutputKind.USER_INPUT_MUTATION)
     places = [
         position
-        for position, x in enumerate(_results(program.graph_module))
+        for position, x in enumerate(results_of(program.graph))
         if isinstance(x, Node) and base_of(x).name in names
     ]
     if not places:
         return program
     module = GraphModule(program.graph_module, copy.deepcopy(program.graph))
     module.meta.update(program.graph_module.meta)
-    results, output = _results(module), module.graph.output_node()
+    results, output = results_of(module.graph), module.graph.output_node()
     with module.graph.inserting_before(output):
         for position in places:
             old = results[position]
@@ -60,14 +60,18 @@ def _drop_idle_copies(
 ) -> tuple[GraphModule, ExportGraphSignature]:
     with _pytorch.replace_hook(module, specs.get_replace_hook()):
         for position, spec in enumerate(specs.output_specs):
-            node = _results(module)[position]
+            node = results_of(module.graph)[position]
             if spec.kind not in _STATE or node.target != aten.copy.default:
                 continue
             new = node.args[1]
             is_alike = value(new).dtype == value(node).dtype and same_sizes(
                 value(new).shape, value(node).shape
             )
-            if is_alike and base_of(new).op != "placeholder" and new not in _results(module):
+            if (
+                is_alike
+                and base_of(new).op != "placeholder"
+                and new not in results_of(module.graph)
+            ):
                 node.replace_all_uses_with(new)
                 module.graph.erase_node(node)
     module.recompile()

@@ -98,6 +98,7 @@ class AttrArg(_Descriptor):
 
 class IntArg(_Descriptor):
     ir_arity = 1
+    mlir_type_asm = "i64"
 
     def __init__(self, v: int) -> None:
         self.v, self.spec_value = v, None
@@ -105,10 +106,6 @@ class IntArg(_Descriptor):
     @property
     def spec_key(self) -> str:
         return f"int {self.spec_value}"
-
-    @property
-    def mlir_type_asm(self) -> str:
-        return "i64"
 
 
 class EmptyOptionalTensorArg(_Descriptor):

@@ -92,8 +92,8 @@ def _each(
     return real, imaginary
 
 
-def _is_complex(x: object) -> bool:
-    return isinstance(x, Tensor) and x.is_complex()
+def is_complex(x: object) -> bool:
+    return isinstance(x, complex) or (isinstance(x, Tensor) and x.is_complex())
 
 
 def _on_parts(func: Operator, args: Args, kwargs: Kwargs) -> object:
@@ -102,7 +102,7 @@ def _on_parts(func: Operator, args: Args, kwargs: Kwargs) -> object:
         return _UNARY[name](*_parts(first))
     if name in _ARITHMETIC and _pytorch.overload_name(func) in ("default", "Tensor", "Scalar"):
         dtype = torch.result_type(*args[:2]).to_real()
-        if name in ("mul", "div") and not isinstance(args[1], complex) and not _is_complex(args[1]):
+        if name in ("mul", "div") and not is_complex(args[1]):
             return tuple(func(x, args[1]) for x in _parts(first, dtype))
         return _ARITHMETIC[name](*(_parts(x, dtype) for x in args[:2]), *args[2:], **kwargs)
     if func == aten._to_copy.default:
@@ -122,7 +122,7 @@ def _on_parts(func: Operator, args: Args, kwargs: Kwargs) -> object:
         return _each(func, args, kwargs, lambda x: isinstance(x, Tensor) and x is not first, dtype)
     combines = func in (primitives.reduce, primitives.scan, primitives.put)
     is_sum = combines and args[-1] in ("add", "copy")
-    return _each(func, args, kwargs, _is_complex, None) if is_sum or func in _LINEAR else None
+    return _each(func, args, kwargs, is_complex, None) if is_sum or func in _LINEAR else None
 
 
 def expand(func: Operator, args: Args, kwargs: Kwargs) -> object:
