@@ -152,6 +152,9 @@ class _Search:
         self.loose: list[object] = []
         self.seen: dict[tuple[str, int], object] = {}
         self.bindings = 0
+        if self._is_followed(kernel) and "__wrapped__" not in vars(kernel):
+            # A trace gives it every argument, so its defaults need no watching.
+            self.scopes[kernel] = _Scope(kernel)
         self._enter(kernel, named={name: [x] for name, x in constants.items()})
 
     def run(self) -> Watched:

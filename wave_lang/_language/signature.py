@@ -39,11 +39,14 @@ class constexpr:
 
 def key_of(value: object) -> object:
     """Tells apart values that are equal but trace differently, as 1 and True, or 0.0 and -0.0."""
+    kind = type(value)
+    if kind is float and value and value == value:
+        return kind, value  # the usual float, which is neither a zero nor NaN, is spared the rest
     if isinstance(value, _FLOATS):
-        return type(value), float(value).hex()
+        return kind, float(value).hex()
     if isinstance(value, tuple):
-        return type(value), *map(key_of, value)
-    return type(value), value
+        return kind, *map(key_of, value)
+    return kind, value
 
 
 def concrete(value: Any) -> object:
