@@ -135,7 +135,8 @@ class Generic:
     def with_subs(self, subs: Mapping[Any, object]) -> tuple[Generic, dict[Any, object]]:
         """Fixes what `subs` says of parameters and dtype variables, and returns the rest of it."""
         variables = {p.variable for p in self.binding.declared.values()} - {None}
-        values, given_dtypes, rest = {}, {}, {}
+        given_dtypes: dict[str, DataType] = {}
+        values, rest = {}, {}
         for key, value in subs.items():
             name, dtype = _name_of(key), _as_dtype(value)
             p = self.parameters.get(name)
