@@ -118,7 +118,8 @@ def test_powers_of_floats(dtype, target):
     expected = torch.stack([f(a.double(), b.double()) for f in functions]).to(a.dtype)
     found, eps = table(functions, dtype, dtype, target, a, b), torch.finfo(a.dtype).eps
     torch.testing.assert_close(found, expected, rtol=4 * eps, atol=1e-44, equal_nan=True)
-    same(found[2], a**2)
+    for n in (2, 3, -1, -2):
+        same(found[exponents.index(n)], a**n)
 
 
 def test_a_power_that_is_a_float_is_exact(target):

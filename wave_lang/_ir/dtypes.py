@@ -29,6 +29,11 @@ class DataType:
     def is_int_asm(self) -> bool:
         return self._kind != "float" and self.name != "index"
 
+    def __eq__(self, other: object) -> bool:
+        """PyTorch's counts too, so that `tile.dtype == torch.float16` is not quietly false."""
+        other = FROM_TORCH.get(other) if isinstance(other, torch.dtype) else other
+        return isinstance(other, DataType) and self.name == other.name
+
     def __repr__(self) -> str:
         return self.name
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import numbers
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -44,15 +45,33 @@ def current() -> Trace:
     return trace
 
 
+def check_call(
+    name: str, function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+) -> None:
+    signature = inspect.signature(function)
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        names = ", ".join(x for x in signature.parameters if x != "tag")
+        raise DTypeError(f"the call of {name} is wrong: {error}", f"call {name}({names})") from None
+
+
 def taggable(operation: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Gives the `tag=` of a call to the nodes that it adds, for manual schedules."""
+    """Gives the `tag=` of a call to the nodes that it adds, for manual schedules.
+
+    It also explains a call that does not fit the signature, as Triton's `sum(x, axis=1)` does not.
+    """
 
     @wraps(operation)
     def tagging(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if kwargs.get("tag") is None:
-            return operation(*args, **kwargs)
-        with current().tagged(kwargs["tag"]):
-            return operation(*args, **kwargs)
+        try:
+            if kwargs.get("tag") is None:
+                return operation(*args, **kwargs)
+            with current().tagged(kwargs["tag"]):
+                return operation(*args, **kwargs)
+        except TypeError:
+            check_call(operation.__name__, operation, args, kwargs)
+            raise
 
     return tagging
 
@@ -72,7 +91,9 @@ class MemoryArgument(Memory):
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _needs_read
     __truediv__ = __rtruediv__ = __neg__ = __matmul__ = __lt__ = __gt__ = _needs_read
-    __le__ = __ge__ = __getitem__ = __setitem__ = _needs_read
+    __le__ = __ge__ = __getitem__ = __setitem__ = __pow__ = __rpow__ = __abs__ = _needs_read
+    __floordiv__ = __mod__ = __lshift__ = __rshift__ = __invert__ = __float__ = _needs_read
+    __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = _needs_read
 
 
 def _operator(function: functions.Function, swap: bool = False) -> Callable[..., Tile]:
@@ -83,16 +104,17 @@ def _operator(function: functions.Function, swap: bool = False) -> Callable[...,
 
 
 def _refused(what: str, cure: str) -> Callable[..., NoReturn]:
-    def method(*_: object) -> NoReturn:
+    def method(*_: object, **__: object) -> NoReturn:
         raise UnsupportedError(f"a tile cannot be {what}", cure)
 
     return method
 
 
 class Tile:
-    """A value in a kernel. Operators work elementwise and broadcast by dimension name."""
+    """A value in a kernel. Operators work elementwise and broadcast by dimension name.
 
-    __array_ufunc__ = None  # so that a NumPy scalar on the left defers to us
+    Its methods, such as `exp` and `to`, are in `spellings.py`.
+    """
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -128,7 +150,17 @@ class Tile:
     )
     __float__ = __int__ = _refused("a Python number", "use the tkw function, such as tkw.exp")
     __getitem__ = __iter__ = _refused("indexed or unpacked", "pick elements with an IndexMapping")
-    __matmul__ = _refused("an operand of @", "use tkw.mma(a, b, acc)")
+    __matmul__ = __rmatmul__ = _refused("an operand of @", "use tkw.mma(a, b, acc)")
+    __index__ = _refused("a Python index or count", "loop with tkw.iterate; gather with tkw.read")
+    __len__ = _refused("measured with len", "x.shape has its dimensions")
+    __setitem__ = _refused("changed", "make a new one, with tkw.select(where, value, x)")
+    __array__ = _refused("an array while the kernel is traced", "see it with tkw.debug_log(x)")
+
+    def __pos__(self) -> Tile:
+        return self
+
+    def __divmod__(self, other: Operand) -> tuple[Tile, Tile]:
+        return self // other, self % other
 
     def __floordiv__(self, other: Operand) -> Tile:
         return current().floor_divide(self, other)
@@ -284,7 +316,10 @@ class Trace(Recording):
 
     def dtype(self, dtype: object) -> DataType:
         if not isinstance(dtype, DataType):
-            raise DTypeError(f"{dtype!r} is not a dtype of the language", "use one such as tkl.f32")
+            meant = next((x for x in dtypes.FROM_TORCH.values() if x == dtype), dtypes.f32)
+            raise DTypeError(
+                f"{dtype!r} is not a dtype of the language", f"use one such as tkl.{meant}"
+            )
         return dtype
 
     def node(self, value: object, what: str) -> Node:
@@ -356,7 +391,9 @@ class Trace(Recording):
             return Tile(self.add(ops.Elementwise(_ROOTS[n]), operands[0]))
         if n not in _MULTIPLIED and (is_float or math.isnan(n)):
             return Tile(self.add(ops.Elementwise(functions.POW), *operands))
-        total = x = Tile(self.add(ops.Cast(dtypes.widened(tile.dtype)), operands[0]))
+        rounds_each = tile.dtype == dtypes.bf16 and n <= 3  # as PyTorch does
+        wide = tile.dtype if rounds_each else dtypes.widened(tile.dtype)
+        total = x = Tile(self.add(ops.Cast(wide), operands[0]))
         for bit in f"{abs(int(n)):b}"[1:]:
             total = total * total * x if bit == "1" else total * total
         return Tile(self.add(ops.Cast(tile.dtype), (1 / total if n < 0 else total)._node))

@@ -1,5 +1,7 @@
 """`tkl`: symbols and types."""
 
+from typing import TYPE_CHECKING
+
 from wave_lang._ir.dtypes import (
     DataType,
     bf16,
@@ -26,6 +28,7 @@ from wave_lang._ir.dtypes import (
     u64,
 )
 from wave_lang._ir.dtypes import i1 as bool
+from wave_lang._language import protocols as _protocols
 from wave_lang._language.annotations import (
     AddressSpace,
     Grid,
@@ -85,3 +88,8 @@ __all__ = [
     "u32",
     "u64",
 ]
+
+if not TYPE_CHECKING:  # which would take every name to exist
+
+    def __getattr__(name):
+        _protocols.missing_name("tkl", __all__, name)

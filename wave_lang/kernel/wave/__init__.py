@@ -1,8 +1,11 @@
 """`tkw`: the decorator, the operations and the constraints."""
 
+from typing import TYPE_CHECKING
+
 from wave_lang._ir.dtypes import i1
 from wave_lang._jit.kernel import wave
 from wave_lang._jit.tuner import tune
+from wave_lang._language import protocols as _protocols
 from wave_lang._language.constraints import (
     Assumption,
     Constraint,
@@ -248,3 +251,10 @@ __all__ = [
     "workgroup_barrier",
     "write",
 ]
+
+_protocols.install()
+
+if not TYPE_CHECKING:  # which would take every name to exist
+
+    def __getattr__(name):
+        _protocols.missing_name("tkw", __all__, name)

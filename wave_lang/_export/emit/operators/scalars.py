@@ -26,20 +26,10 @@ def _narrowed(code: Code, x: Value, target: torch.dtype) -> Value:
     return code.convert("bitcast", bits, element)
 
 
-def _with_top_bit(code: Code, x: Value, signed: Value) -> Value:
-    """A float as a u64, from the i64 that it gives."""
-    is_high = code.op(
-        "arith.andi", code.compare("oge", x, 2.0**63), code.compare("olt", x, 2.0**64)
-    )
-    below = code.select(is_high, code.op("arith.subf", x, 2.0**64), 0.0)
-    return code.select(is_high, code.convert("fptosi", below, signed.element), signed)
-
-
 def convert(code: Code, x: Value, source: torch.dtype, target: torch.dtype) -> Value:
     element = element_of(target)
     if source == target:
         return x
-    to_float = "uitofp" if source == torch.uint64 else "sitofp"
     if source != compute_dtype(source):
         widen = "extf" if source.is_floating_point else "extsi" if source.is_signed else "extui"
         x, source = code.convert(widen, x, element_of(compute_dtype(source))), compute_dtype(source)
@@ -47,15 +37,14 @@ def convert(code: Code, x: Value, source: torch.dtype, target: torch.dtype) -> V
         return code.compare("une" if source.is_floating_point else "ne", x, 0)
     if target.is_floating_point:
         name = "truncf" if source == torch.float64 else "extf"
-        name = name if source.is_floating_point else to_float
+        name = name if source.is_floating_point else "sitofp"
         return _narrowed(code, code.convert(name, x, element_of(compute_dtype(target))), target)
     if source.is_floating_point:
         source = compute_dtype(target)
         # Out of range, LLVM's result is poison, and x86's is the lowest integer.
         limit = 2.0 ** (8 * source.itemsize - 1)
         fits = code.compare("olt", code.op("math.absf", x), limit)
-        whole = code.convert("fptosi", code.select(fits, x, -limit), element_of(source))
-        x = _with_top_bit(code, x, whole) if target == torch.uint64 else whole
+        x = code.convert("fptosi", code.select(fits, x, -limit), element_of(source))
     return code.convert("extsi" if target.itemsize > source.itemsize else "trunci", x, element)
 
 
