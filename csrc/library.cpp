@@ -1,7 +1,6 @@
 #include "library.h"
 
 #include <dlfcn.h>
-#include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -13,18 +12,19 @@
 #include <stdexcept>
 #include <string>
 #include <thread>
-#include <vector>
+
+#include "crew.h"
 
 namespace wave {
 namespace {
 
 constexpr uint32_t kLibraryVersion = 6;
-constexpr size_t kScratchPage = 4096;
-const uint64_t kEnvironment[16] = {};
+constexpr uint32_t kScratchPage = 4096;
 
 struct ExportAttributes {
   uint64_t flags;
   uint16_t scratch_pages;
+  uint8_t unused[54];
 };
 
 struct LibraryTable {
@@ -37,11 +37,10 @@ struct LibraryTable {
     uint32_t count;
     void* const* entries;
     const ExportAttributes* attributes;
+    const void *parameters, *occupancy;
+    const char* const* names;
   } exports;
 };
-
-void (*omp_parallel)(void (*)(void*), void*, unsigned, unsigned) = nullptr;
-int (*omp_thread_number)() = nullptr;
 
 class ThreadScratch {
  public:
@@ -105,74 +104,64 @@ void* open_image(const char* image, size_t size) {
 
 }  // namespace
 
-Library::Library(const char* image, size_t size) : handle_(open_image(image, size)) {
-  using Query = const LibraryTable* (*)(uint32_t, const void*);
+Library::Library(const char* image, size_t size, std::vector<uint32_t> constants)
+    : handle_(open_image(image, size)), constants_(std::move(constants)) {
+  environment_.constants = constants_.data();
+  using Query = const LibraryTable* (*)(uint32_t, const Environment*);
   const auto query = reinterpret_cast<Query>(dlsym(handle_, "iree_hal_executable_library_query"));
-  const LibraryTable* table = query ? query(kLibraryVersion, kEnvironment) : nullptr;
-  if (!table || *table->version != kLibraryVersion || table->imports.count ||
-      table->exports.count != 1) {
+  const LibraryTable* table = query ? query(kLibraryVersion, &environment_) : nullptr;
+  if (!table || *table->version != kLibraryVersion || table->imports.count) {
     dlclose(handle_);
-    throw std::runtime_error("it is not an IREE executable of version 6 with one entry point");
+    throw std::runtime_error("it is not an IREE executable of version 6 that stands alone");
   }
-  entry_ = reinterpret_cast<decltype(entry_)>(table->exports.entries[0]);
-  const size_t pages = table->exports.attributes ? table->exports.attributes->scratch_pages : 0;
-  scratch_bytes_ = std::max<size_t>(pages, 1) * kScratchPage;
+  const auto& exports = table->exports;
+  for (uint32_t i = 0; i < exports.count; ++i) {
+    const uint32_t pages = exports.attributes ? exports.attributes[i].scratch_pages : 0;
+    kernels.push_back({reinterpret_cast<decltype(Kernel::entry)>(exports.entries[i]), &environment_,
+                       exports.names ? exports.names[i] : "", std::max(pages, 1u) * kScratchPage});
+  }
 }
 
 Library::~Library() { dlclose(handle_); }
 
-// Each thread has a range of workgroups, so that from call to call it meets the same data in its
-// cache. When that runs out it helps with the others.
-struct Library::Job {
-  struct alignas(64) Range {
-    std::atomic<uint64_t> next;
-    uint64_t end;
-  };
-  const Library& library;
-  const Dispatch& dispatch;
-  std::vector<Range> ranges;
-  uint64_t chunk;
-};
-
-void Library::work(void* argument) {
-  Job& job = *static_cast<Job*>(argument);
-  Workgroup group;
-  group.scratch_bytes = job.library.scratch_bytes_;
-  group.scratch = thread_scratch.reserve(group.scratch_bytes);
-  if (!group.scratch) return;  // the calling thread has its own, and will take over
-  const size_t own = omp_thread_number();
-  for (size_t i = 0; i < job.ranges.size(); ++i) {
-    Job::Range& range = job.ranges[(own + i) % job.ranges.size()];
-    for (uint64_t first; (first = range.next.fetch_add(job.chunk)) < range.end;) {
-      const uint64_t last = std::min(first + job.chunk, range.end);
-      for (group.x = first; group.x < last; ++group.x)
-        job.library.entry_(kEnvironment, &job.dispatch, &group);
-    }
-  }
+uint64_t Launch::count() const {
+  const uint64_t row = (uint64_t{dispatch.count_x} + kernel.spacing - 1) / kernel.spacing;
+  return row * dispatch.count_y * dispatch.count_z;
 }
 
-bool Library::run(const Dispatch& dispatch, int threads) const {
+bool Launch::run_range(const void* launch, uint32_t first, uint32_t last) {
+  const auto& [kernel, dispatch] = *static_cast<const Launch*>(launch);
   Workgroup group;
-  group.scratch_bytes = scratch_bytes_;
-  group.scratch = thread_scratch.reserve(scratch_bytes_);
+  group.scratch_bytes = kernel.scratch_bytes;
+  group.scratch = thread_scratch.reserve(kernel.scratch_bytes);
   if (!group.scratch) return false;
-  const uint64_t count = dispatch.count_x;
-  if (threads <= 1 || count <= 1) {
-    for (; group.x < count; ++group.x) entry_(kEnvironment, &dispatch, &group);
-    return true;
+  if (first) {
+    const uint32_t row = (dispatch.count_x - 1) / kernel.spacing + 1;
+    group.x = first % row * kernel.spacing;
+    group.y = first / row % dispatch.count_y;
+    group.z = first / row / dispatch.count_y;
   }
-  const uint64_t shares = std::min<uint64_t>(threads, count);
-  Job job{*this, dispatch, std::vector<Job::Range>(shares), 1 + count / (32 * shares)};
-  for (uint64_t i = 0; i < shares; ++i) {
-    job.ranges[i].next = count * i / shares;
-    job.ranges[i].end = count * (i + 1) / shares;
+  for (; first < last; ++first) {
+    kernel.entry(kernel.environment, &dispatch, &group);
+    if (dispatch.count_x - group.x > kernel.spacing) {
+      group.x += kernel.spacing;
+      continue;
+    }
+    group.x = 0;
+    if (++group.y == dispatch.count_y) group.y = 0, ++group.z;
   }
-  // A smaller team would make OpenMP end the spare threads, and start them again for PyTorch.
-  omp_parallel(work, &job, threads, 0);
   return true;
 }
 
-bool Library::run_together(const Dispatch& dispatch) const {
+void Launch::run(int threads) const {
+  const uint32_t workgroups = count();
+  const bool is_alone = threads <= 1 || workgroups <= 1;
+  if (!(is_alone ? run_range(this, 0, workgroups)
+                 : Crew::do_job(threads, workgroups, run_range, this)))
+    throw std::bad_alloc();
+}
+
+void Launch::run_together() const {
   std::vector<ThreadScratch> scratch(dispatch.count_x);
   std::vector<std::thread> threads;
   threads.reserve(dispatch.count_x);
@@ -180,29 +169,19 @@ bool Library::run_together(const Dispatch& dispatch) const {
   std::promise<bool> all_ready;
   const std::shared_future<bool> starts = all_ready.get_future();
   Workgroup group;
-  group.scratch_bytes = scratch_bytes_;
+  group.scratch_bytes = kernel.scratch_bytes;
   try {
     for (; group.x < dispatch.count_x; ++group.x) {
-      if (!(group.scratch = scratch[group.x].reserve(scratch_bytes_))) break;
-      threads.emplace_back([=, &dispatch] {
-        if (starts.get()) entry_(kEnvironment, &dispatch, &group);
+      if (!(group.scratch = scratch[group.x].reserve(kernel.scratch_bytes))) break;
+      threads.emplace_back([this, starts, group] {
+        if (starts.get()) kernel.entry(kernel.environment, &dispatch, &group);
       });
     }
   } catch (const std::exception&) {
   }
   all_ready.set_value(threads.size() == dispatch.count_x);
   for (std::thread& thread : threads) thread.join();
-  return starts.get();
+  if (!starts.get()) throw std::bad_alloc();
 }
-
-void adopt_threads_of(const char* path) {
-  void* handle = dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
-  if (!handle) return;
-  omp_parallel = reinterpret_cast<decltype(omp_parallel)>(dlsym(handle, "GOMP_parallel"));
-  omp_thread_number = reinterpret_cast<int (*)()>(dlsym(handle, "omp_get_thread_num"));
-  pthread_atfork(nullptr, nullptr, [] { omp_parallel = nullptr; });
-}
-
-bool threads_are_usable() { return omp_parallel && omp_thread_number; }
 
 }  // namespace wave

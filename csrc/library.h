@@ -1,8 +1,10 @@
-// An IREE CPU executable, loaded into this process and run on PyTorch's threads.
+// An IREE CPU executable, loaded into this process.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <string_view>
+#include <vector>
 
 namespace wave {
 
@@ -26,34 +28,53 @@ struct Workgroup {
   uint32_t scratch_bytes = 0;
 };
 
+struct Environment {
+  const uint32_t* constants = nullptr;
+  uint64_t imports_and_processor[11] = {};
+};
+
+// One of an executable's entry points.
+struct Kernel {
+  int (*entry)(const Environment*, const Dispatch*, const Workgroup*);
+  const Environment* environment;
+  std::string_view name;
+  uint32_t scratch_bytes;
+  // Only every so many workgroups along x have work, for the sake of IREE's own runtime.
+  uint32_t spacing = 1;
+  // Whether its tensors must start at multiples of 64 bytes, as IREE's generated code assumes.
+  bool needs_alignment = true;
+};
+
+// A kernel with its arguments. Nothing here needs the GIL.
+struct Launch {
+  const Kernel& kernel;
+  Dispatch dispatch;
+
+  // Of the workgroups that have work.
+  uint64_t count() const;
+  // A `Crew::Work`. False, with nothing run, if there is no memory for the tiles.
+  static bool run_range(const void* launch, uint32_t first, uint32_t last);
+
+  // Run every workgroup, or throw std::bad_alloc.
+  void run(int threads) const;
+  // For workgroups that wait for each other: each has a thread of its own.
+  void run_together() const;
+};
+
 class Library {
  public:
   // Throws std::runtime_error unless the bytes are an executable of the known version.
-  Library(const char* image, size_t size);
+  Library(const char* image, size_t size, std::vector<uint32_t> constants = {});
   ~Library();
   Library(const Library&) = delete;
   Library& operator=(const Library&) = delete;
 
-  // Runs every workgroup. False, with nothing run, if there is no memory for their tiles.
-  // Needs no GIL.
-  bool run(const Dispatch& dispatch, int threads) const;
-
-  // The same for workgroups that wait for each other: each has a thread of its own.
-  bool run_together(const Dispatch& dispatch) const;
+  std::vector<Kernel> kernels;
 
  private:
-  struct Job;
-  static void work(void* job);
-
-  void* handle_ = nullptr;
-  int (*entry_)(const void*, const Dispatch*, const Workgroup*) = nullptr;
-  size_t scratch_bytes_ = 0;
+  void* handle_;
+  std::vector<uint32_t> constants_;
+  Environment environment_;
 };
-
-// Finds the OpenMP runtime that the shared object at `path`, already loaded, is linked with.
-void adopt_threads_of(const char* path);
-
-// False without OpenMP, and in a forked child, where the parent's pool would hang.
-bool threads_are_usable();
 
 }  // namespace wave

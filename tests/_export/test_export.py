@@ -165,9 +165,11 @@ def test_loading_needs_no_compiler_and_survives_threads_and_a_fork(block):
 
 def edited(data, old, new):
     """A VMFB whose checksum still holds."""
-    module = zipfile.ZipFile(io.BytesIO(data)).read("module.fb")
-    sums = (zlib.crc32(x).to_bytes(4, "little") for x in (module, module.replace(old, new)))
-    return data.replace(old, new).replace(*sums)
+    archive, data = zipfile.ZipFile(io.BytesIO(data)), data.replace(old, new)
+    for member in map(archive.read, archive.namelist()):
+        sums = (zlib.crc32(x).to_bytes(4, "little") for x in (member, member.replace(old, new)))
+        data = data.replace(*sums)
+    return data
 
 
 def test_files_that_cannot_be_loaded(block, tmp_path):
@@ -176,7 +178,7 @@ def test_files_that_cannot_be_loaded(block, tmp_path):
         with pytest.raises(LoadError, match="truncated, damaged or not a VMFB"):
             aot.load(damaged)
     with pytest.raises(LoadError, match="has format 9"):
-        aot.load(edited(data, b'{"format": 4', b'{"format": 9'))
+        aot.load(edited(data, b'"format": 5', b'"format": 9'))
     with pytest.raises(FileNotFoundError):
         aot.load(tmp_path / "absent.vmfb")
 

@@ -14,7 +14,7 @@ from torch import nn
 from torch.export import Dim
 
 from wave_lang import aot
-from wave_lang._runtime import vm
+from wave_lang._runtime import failures
 from wave_lang._turbine.launchable import _compile
 from wave_lang.errors import ArgumentError, LaunchError, LoadError
 from wave_lang.runtime import Launchable
@@ -114,7 +114,7 @@ def test_running_out_of_memory_is_called_that():
 )
 def test_only_a_refusal_is_blamed_on_the_arguments(status, kind, message):
     with pytest.raises(kind, match=message):
-        raise vm.call_error(RuntimeError(f"Error invoking function: {status}"), "it")
+        raise failures.call_error(RuntimeError(f"Error invoking function: {status}"), "it")
 
 
 def test_is_async_says_whether_a_function_takes_fences():

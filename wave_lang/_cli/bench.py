@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import argparse
-import json
 import statistics
 import time
-from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 
-from wave_lang import aot
 from wave_lang._cli import profile
 from wave_lang._cli.inspect import dynamic_sizes
+from wave_lang._cli.loading import load_function
 from wave_lang._cli.progress import step
-from wave_lang._runtime import vm
-from wave_lang._runtime.model import open_vmfb
-from wave_lang._runtime.signature import LAYERS, Leaf, Signature, dtype_of
-from wave_lang._runtime.trees import loaded_tree
+from wave_lang._runtime.arrays import numpy_dtype
+from wave_lang._runtime.element_types import ELEMENT_TYPES
+from wave_lang._runtime.signature import Leaf, Signature
 from wave_lang.errors import OptionError
 
 
@@ -47,44 +44,31 @@ def _argument(leaf: Leaf, symbols: dict[str, int]) -> Any:
         return x if isinstance(x, int) else max(symbols[x[0]] * x[1] + x[2], 0)
 
     if "dtype" not in leaf:
-        return leaf["value"] if "value" in leaf else size(leaf.get("size", True))
-    shape, dtype = list(map(size, leaf["shape"])), dtype_of(leaf)
-    return (torch.randn(shape) if dtype.is_floating_point else torch.ones(shape)).to(dtype)
+        return size(leaf.get("size", True))
+    shape, is_float = list(map(size, leaf["shape"])), ELEMENT_TYPES[leaf["dtype"]].is_float
+    values = np.random.default_rng(0).standard_normal(shape) if is_float else np.ones(shape)
+    return np.asarray(values).astype(numpy_dtype(leaf["dtype"]))
 
 
 def run(options: argparse.Namespace) -> None:
-    if options.threads:
-        torch.set_num_threads(options.threads)
-    module, signatures = open_vmfb(Path(options.file), options.file)
-    name = options.function or (next(iter(signatures)) if len(signatures) == 1 else "main")
-    if name not in signatures:
-        raise OptionError(
-            f"the model has no function {name}",
-            f"pass --function with one of {', '.join(signatures)}",
-        )
-    signature = signatures[name]
-    symbols = _symbols(signature, dict(options.size))
-    leaves = [_argument(leaf, symbols) for leaf in signature.inputs]
     with step("Loading"):
-        function = aot.load(options.file, parameters=options.parameters).functions[name]
-    args, kwargs = loaded_tree(signature.input_tree).unflatten(leaves)
-    times = []
+        function = load_function(options)
+    leaves, symbols = (
+        function.caller.inputs,
+        _symbols(function.caller.signature, dict(options.size)),
+    )
+    arguments, times = tuple(_argument(leaf, symbols) for leaf in leaves), []
     with step(f"Running {options.runs} times"):
-        function(*args, **kwargs)
+        function(arguments)
         for _ in range(options.runs):
             start = time.perf_counter()
-            function(*args, **kwargs)
+            function(arguments)
             times.append((time.perf_counter() - start) * 1e3)
-    pairs = zip(signature.inputs, leaves, strict=True)
+    pairs = zip(leaves, arguments, strict=True)
     shown = (f"{leaf['name']}={list(x.shape) if 'dtype' in leaf else repr(x)}" for leaf, x in pairs)
-    print(f"{name}({', '.join(shown)}) on {torch.get_num_threads()} threads")
+    print(f"{function.name}({', '.join(shown)}) on {function.threads} threads")
     print(f"median {statistics.median(times):.3f} ms, from {min(times):.3f} to {max(times):.3f}")
     if options.profile:
-        del function
-        given = [x for leaf, x in zip(signature.inputs, leaves, strict=True) if "value" not in leaf]
         with step("Profiling"):
-            events = profile.record(
-                options.file, name, signature, given, options.parameters, options.runs
-            )
-        layers = json.loads(vm.reflections(module, LAYERS).get(name, "{}"))
-        profile.show(profile.milliseconds(events, layers, options.runs))
+            found = profile.milliseconds(function, arguments, options.runs, options.file)
+        profile.show(found)

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import argparse
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
-from wave_lang import aot
-from wave_lang._runtime import host
-from wave_lang._runtime.model import open_vmfb
-from wave_lang._runtime.parameters.checkpoints import SUFFIXES
+from wave_lang._cli.loading import result_names
+from wave_lang._runtime import host, vmfb
+from wave_lang._runtime.contents import contents_of
+from wave_lang._runtime.parameters import checkpoints
 from wave_lang._runtime.parameters.formats import TensorType, type_in
+from wave_lang._runtime.plan import Plan
+from wave_lang._runtime.programs import lacking
 from wave_lang._runtime.signature import Leaf, Signature
 
 
@@ -26,11 +29,12 @@ def dynamic_sizes(signature: Signature) -> dict[str, list[str]]:
 
 
 def _describe(leaf: Leaf, names: dict[str, str]) -> str:
-    def size(x: int | list[int | str]) -> str:
-        if isinstance(x, int):
-            return str(x)
+    def size(x: int | list[int | str] | None) -> str:
+        if not isinstance(x, list):
+            return "?" if x is None else str(x)
         symbol, factor, offset = x
-        return f"{factor} * " * (factor != 1) + names[str(symbol)] + f" + {offset}" * (offset != 0)
+        added = f" + {offset}".replace("+ -", "- ") * (offset != 0)
+        return f"{factor} * " * (factor != 1) + names[str(symbol)] + added
 
     if "value" in leaf:
         return f"fixed at {leaf['value']!r}"
@@ -40,14 +44,16 @@ def _describe(leaf: Leaf, names: dict[str, str]) -> str:
 
 
 def _show_model(path: Path) -> None:
-    signatures = open_vmfb(path, str(path))[1]
+    contents = contents_of(vmfb.read(path, str(path)), str(path))
+    signatures = contents.signatures
     first = next(iter(signatures.values()))
-    missing = sorted(set(first.features) - host.features())
     print(f"format   {first.format}")
-    print(
-        f"target   {first.gpu or first.cpu}"
-        + f" (this CPU lacks {', '.join(missing)})" * bool(missing)
-    )
+    targets: Sequence[Plan | Signature] = contents.plans or [first]
+    for target in targets:
+        more = sorted(set(target.features) - host.FEATURES.get(target.cpu, frozenset()))
+        shown = (first.gpu or target.cpu) + f" with {', '.join(more)}" * bool(more and targets[1:])
+        missing = ", ".join(lacking(target))
+        print(f"target   {shown}" + f" (this CPU lacks {missing})" * bool(missing))
     count = sum(math.prod(x["shape"]) for x in first.weights)
     scopes = ", ".join(sorted({x["scope"] for x in first.weights}))
     external = f"external: {len(first.weights)} tensors of {count:,} elements, in scope {scopes}"
@@ -61,15 +67,16 @@ def _show_model(path: Path) -> None:
         for symbol, short in names.items():
             low, high = signature.ranges[symbol]
             print(f"  {short} is {low or 0} {'or more' if high is None else f'to {high}'}")
-        results = ", ".join(_describe(leaf, names) for leaf in signature.outputs)
-        print(f"  returns {results or 'nothing'}")
+        print("  returns" if signature.outputs else "  returns nothing")
+        for result, leaf in zip(result_names(signature), signature.outputs, strict=True):
+            print(f"    {result}: {_describe(leaf, names)}")
 
 
 def run(options: argparse.Namespace) -> None:
     path = Path(options.file)
-    if path.suffix not in (*SUFFIXES, ".json") and not path.is_dir():
+    if path.suffix not in (*checkpoints.SUFFIXES, ".json") and not path.is_dir():
         _show_model(path)
         return
-    for key, entry in aot.ParameterArchive(path).items():
-        kind = type_in(entry.raw.metadata) or TensorType("bytes", [entry.raw.length])
-        print(f"{key}: {str(kind.dtype).removeprefix('torch.')}{kind.shape}")
+    for key, entry in checkpoints.index_of(path).items():
+        kind = type_in(entry.metadata) or TensorType("bytes", [entry.length])
+        print(f"{key}: {kind.dtype}{kind.shape}")

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 
 import wave_lang
+from wave_lang._runtime.installation import MissingCompiler, require_compiler
 from wave_lang.errors import WaveError
 
 
@@ -25,9 +26,24 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _cpus(text: str) -> str | list[str]:
+    return text.removesuffix(",").split(",") if "," in text else text
+
+
+def _add_model(command: argparse.ArgumentParser) -> None:
+    command.add_argument("file")
+    command.add_argument(
+        "--parameters", metavar="FILE", action="append", help="the external weights"
+    )
+    command.add_argument("--function", help="default: main, or the only one")
+    command.add_argument(
+        "--threads", type=_count, help="default: one for each core that it may use"
+    )
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="wave-lang", description="Export, inspect and time models."
+        prog="wave-lang", description="Export, inspect, run and time models."
     )
     parser.add_argument("--version", action="version", version=wave_lang.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -39,7 +55,11 @@ def _parser() -> argparse.ArgumentParser:
         "--parameters", metavar="FILE", help="keep the weights in this .irpa or .safetensors file"
     )
     export.add_argument("--target", help="a GPU, such as gfx942 (default: cpu)")
-    export.add_argument("--target-cpu", help="x86-64-v2, -v3, -v4 or aarch64 (default: this one)")
+    export.add_argument(
+        "--target-cpu",
+        type=_cpus,
+        help="x86-64-v2, -v3, -v4 or aarch64, or several with commas (default: this one)",
+    )
     export.add_argument(
         "--no-verify", action="store_true", help="do not compare the result with PyTorch's"
     )
@@ -47,10 +67,19 @@ def _parser() -> argparse.ArgumentParser:
     inspect = commands.add_parser("inspect", help="describe a VMFB or a file of parameters")
     inspect.add_argument("file")
 
+    run = commands.add_parser("run", help="call a VMFB on arrays from files")
+    _add_model(run)
+    run.add_argument(
+        "inputs",
+        nargs="*",
+        metavar="INPUT",
+        help="[NAME=]FILE.npy, [NAME=]NUMBER, or a .npz or .safetensors file",
+    )
+    run.add_argument("-o", "--output", required=True, help="a .npy, .npz or .safetensors file")
+    run.add_argument("--seed", type=int, help="for the model's random operators")
+
     bench = commands.add_parser("bench", help="time a VMFB on made-up arguments")
-    bench.add_argument("file")
-    bench.add_argument("--parameters", metavar="FILE", action="append", help="the external weights")
-    bench.add_argument("--function", help="default: main, or the only one")
+    _add_model(bench)
     bench.add_argument(
         "--size",
         type=_size,
@@ -60,21 +89,26 @@ def _parser() -> argparse.ArgumentParser:
         help="a dynamic size (default: 1 for a first axis, else 128)",
     )
     bench.add_argument("--runs", type=_count, default=20, help="default: 20")
-    bench.add_argument("--threads", type=_count, help="default: PyTorch's")
     bench.add_argument("--profile", action="store_true", help="show the time of each layer")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(argv)
+    options, others = (parser := _parser()).parse_known_args(argv)
+    # argparse takes no more inputs once an option has come between them.
+    if others and (options.command != "run" or any(x.startswith("--") for x in others)):
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    vars(options).get("inputs", []).extend(others)
     # Whatever is half written is removed as the exception passes.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
+        if options.command == "export":
+            require_compiler("export")
         importlib.import_module(f"wave_lang._cli.{options.command}").run(options)
     except KeyboardInterrupt:
         print("wave-lang: interrupted", file=sys.stderr)
         return 130
-    except (WaveError, OSError) as error:
+    except (WaveError, OSError, MissingCompiler) as error:
         print(f"wave-lang: {error}", file=sys.stderr)
         return 1
     finally:

@@ -1,4 +1,4 @@
-"""Reads the facts that IREE's compiler gives only as text: in its diagnostics and in its dumps."""
+"""Reads the facts that IREE's compiler gives only as text: in its diagnostics and in its IR."""
 
 from __future__ import annotations
 
@@ -10,6 +10,12 @@ from wave_lang._location import Location
 _NO_MEMORY = re.compile(r"LLVM ERROR: out of memory|std::bad_alloc|failed to map segment")
 _PLACE = re.compile(r"^(.+\.py):(\d+):\d+: (?:error|note): ", re.MULTILINE)
 _EXECUTABLE_TARGET = re.compile(r'#hal\.executable\.target<"([\w-]+)", "([\w-]+)"(?:.*?\}>)?')
+_QUOTED = r'"(?:[^"\\]|\\.)*"'
+_PARAMETER = re.compile(rf"#(?:flow|stream)\.parameter\.named<(?:({_QUOTED})::)?({_QUOTED})")
+_FEATURE = re.compile(r'\$0 # needs (\w+)"')
+_ALLOCATION = re.compile(
+    r"memref\.alloc\(\).*memref<(\d+)x[a-z]+(\d+), #iree_codegen\.workgroup_local>"
+)
 
 
 def ran_out_of_memory(said: str) -> bool:
@@ -22,6 +28,22 @@ def lost_timepoints(said: str) -> bool:
 
 def places_in(said: str) -> list[Location]:
     return [Location(file, int(line)) for file, line in _PLACE.findall(said)]
+
+
+def named_parameter(attribute: str) -> tuple[str, str] | None:
+    """Its scope and its key, as MLIR's quoted strings, if the attribute names a parameter."""
+    found = _PARAMETER.match(attribute)
+    return (found[1] or '""', found[2]) if found else None
+
+
+def features_needed_by(executable: str) -> list[str]:
+    """Those that its inline assembly notes."""
+    return _FEATURE.findall(executable)
+
+
+def local_allocations_in(executable: str) -> list[tuple[int, int]]:
+    """The number of elements in each, and their bits."""
+    return [(int(count), int(bits)) for count, bits in _ALLOCATION.findall(executable)]
 
 
 def without_alignment(translated: str) -> str:

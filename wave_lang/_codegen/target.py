@@ -101,6 +101,10 @@ class CompiledTarget(Target):
         """Without instructions that only some machines of its `arch` have."""
         return self
 
+    def extensions(self) -> list[CompiledTarget]:
+        """With instructions that only some machines of its `arch` have, the most first."""
+        return []
+
     def tuned(self, blocks: Mapping[str, int], lane: str | None) -> CompiledTarget:
         return self
 

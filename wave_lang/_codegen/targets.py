@@ -10,7 +10,7 @@ from wave_lang._codegen.gpu.hardware import GPUS, gpu_named
 from wave_lang._codegen.gpu.target import GpuTarget
 from wave_lang._codegen.interpreter.target import InterpreterTarget
 from wave_lang._codegen.target import CompiledTarget, Target
-from wave_lang._runtime import drivers, host
+from wave_lang._runtime import drivers
 from wave_lang.support.exceptions import UnsupportedTorchDeviceError
 
 NAMES = ("cpu", "interpreter", *GPUS)
@@ -32,9 +32,9 @@ def module_target(name: str, target_cpu: str | None = None) -> CompiledTarget:
     return GpuTarget(gpu_named(name)) if name in GPUS else CpuTarget.for_modules(target_cpu)
 
 
-def target_for_arch(arch: str) -> CompiledTarget:
+def gpu_for_arch(arch: str) -> CompiledTarget:
     """It asks no driver for its limits, so it serves only to run what has been compiled."""
-    return CpuTarget(machine_for(arch)) if arch in host.FEATURES else GpuTarget(GPUS[arch])
+    return GpuTarget(GPUS[arch])
 
 
 def name_for_device(index: int | None) -> str | None:

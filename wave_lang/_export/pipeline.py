@@ -8,16 +8,18 @@
 The rest run at each `compile`, on a copy of the module:
 
     plan        that MLIR        -> MLIR for one target   `plan`
-    compile     that MLIR        -> a VMFB                `compile_module`
+    compile     that MLIR        -> a VMFB with plans     `compile_module`
     verify      the VMFB         -> nothing, or an error  `Export.compile`
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch.export import ExportedProgram
@@ -25,8 +27,10 @@ from torch.export import ExportedProgram
 from wave_lang import _pytorch
 from wave_lang._export.capture.stored_guards import stored_guards
 from wave_lang._export.capture.trace import capture
-from wave_lang._export.compile import vmfb
+from wave_lang._export.compile import deployment, vmfb
 from wave_lang._export.compile.deployment import Executables
+from wave_lang._export.compile.lifting import lift_weights
+from wave_lang._export.compile.plans import adding_plans
 from wave_lang._export.compile.target import ModuleTarget, choose
 from wave_lang._export.decompose import guards, interface
 from wave_lang._export.decompose.legalise import legalise
@@ -41,7 +45,13 @@ from wave_lang._export.mlir.module import Module
 from wave_lang._export.options import ImportPhase, ModuleBuilderOptions
 from wave_lang._export.plan import kernels
 from wave_lang._export.plan.copies import insert_copies
-from wave_lang._export.program import Program, dynamic_sizes, warn_of_fixed, weights_and_updates
+from wave_lang._export.program import (
+    Program,
+    add_result_shapes,
+    dynamic_sizes,
+    warn_of_fixed,
+    weights_and_updates,
+)
 from wave_lang._export.verify.bisect import first_difference
 from wave_lang._export.verify.check import (
     Disagreement,
@@ -51,7 +61,10 @@ from wave_lang._export.verify.check import (
     weights_of,
 )
 from wave_lang._files import scratch_folder
+from wave_lang._runtime import host
+from wave_lang._runtime.bytecode.translate import Untranslatable
 from wave_lang._runtime.parameters.traits import DeviceAffinity
+from wave_lang._runtime.signature import ATTRIBUTE
 from wave_lang.errors import CompileError
 from wave_lang.support.logging import aot_logger
 
@@ -104,6 +117,7 @@ class Export:
         legalise(program.graph_module, kept)
         warn_of_fixed(dynamic)
         signature = interface.take_signature(program, weights, updated)
+        add_result_shapes(signature, program)
         guards.add_guards(program.graph_module, signature, weights, assumed)
         return Program(program, signature, weights, names, updated, references)
 
@@ -155,7 +169,11 @@ class Export:
                 "mend that custom operator or decomposition, or else report this and write "
                 "the line another way. verify=False, or --no-verify, skips the check",
             )
-        for gap in self.evidence.gaps:
+        unchecked = (x.cpu for x in target.several if x.features - host.features())
+        for gap in (
+            *self.evidence.gaps,
+            *(f"this CPU cannot run its code for {x}" for x in unchecked),
+        ):
             aot_logger.warning("a part of the compiled model is not verified: %s", gap)
 
     def _disagreement(self, target: ModuleTarget, path: Path) -> Disagreement | None:
@@ -191,13 +209,54 @@ def plan(module: Module, target: ModuleTarget, library_too: bool) -> Executables
     return executables
 
 
-@explained("the model cannot be compiled", CompileError)
-def compile_module(module: Module, target: ModuleTarget, output: Path) -> None:
+class _Planned(NamedTuple):
+    module: Module
+    target: ModuleTarget
+    executables: Executables
+
+
+def _planned(module: Module, target: ModuleTarget) -> _Planned:
     module = module.clone()
     executables = plan(module, target, library_too=True)
     if error := refusal(module, is_certain=True):
         raise error
-    vmfb.write_vmfb(module, target, executables, output)
+    return _Planned(module, target, executables)
+
+
+def _planned_with_extensions(module: Module, target: ModuleTarget) -> Iterator[_Planned]:
+    """Once for each set of dot instructions that the model has a use for, and last without any."""
+    seen = []
+    for own in (*target.extensions(), target):
+        planned = _planned(module, own)
+        if (used := deployment.dot_features(planned.module, planned.executables)) not in seen:
+            seen.append(used)
+            yield planned
+        if not used:
+            return
+
+
+@explained("the model cannot be compiled", CompileError)
+def compile_module(module: Module, target: ModuleTarget, output: Path) -> None:
+    """Of several CPUs, the first gives the VMFB its module and its weights."""
+    each = [_planned_with_extensions(module, x) for x in target.several]
+    *extended, first = each[0] if each else [_planned(module, target)]
+    vmfb.write_vmfb(*first, output)
+    if not (target.cpu and module.reflections(ATTRIBUTE)):
+        return
+    try:
+        with adding_plans(output) as plans, scratch_folder() as folder:
+            plans.add(None, first.executables, {})
+            for other in chain(extended, *each[1:]):
+                weights = lift_weights(other.module)
+                vmfb.write_vmfb(*other, path := folder / "other.vmfb")
+                plans.add(path, other.executables, weights)
+    except Untranslatable as error:
+        if target.several:
+            raise CompileError(
+                f"the model has {error}, which only IREE's runtime can run",
+                "compile a file for each CPU",
+            ) from None
+        aot_logger.warning("the model has %s, so only IREE's own runtime can run it", error)
 
 
 @explained("the model cannot be lowered", CompileError)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
+import sympy
 from torch import SymInt, Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
@@ -52,6 +54,25 @@ def weights_and_updates(
             names[node] = str(spec.target)
     updated = [by_target[str(spec.target)] for spec in specs.output_specs if spec.kind in _UPDATES]
     return weights, names, updated
+
+
+def add_result_shapes(signature: Signature, program: ExportedProgram) -> None:
+    """A size is as an argument's is, or None if it is no such function of one symbol."""
+
+    def size(x: int | SymInt) -> object:
+        expr = x.node.expr if isinstance(x, SymInt) else sympy.Integer(x)
+        if expr.is_Integer:
+            return int(expr)
+        offset, rest = expr.as_coeff_Add()
+        factor, symbol = rest.as_coeff_Mul()
+        is_known = symbol.is_Symbol and symbol.name in signature.ranges
+        return [symbol.name, int(factor), int(offset)] if is_known else None
+
+    returned = [leaf for leaf in signature.outputs if "value" not in leaf]
+    results: Any = program.graph.output_node().args[0]
+    for leaf, node in zip(reversed(returned), reversed(results), strict=False):
+        if "dtype" in leaf:
+            leaf["shape"] = list(map(size, node.meta["val"].shape))
 
 
 def dynamic_sizes(program: ExportedProgram) -> dict[str, SymInt]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import sympy
 import torch
 
-from wave_lang._runtime.element_types import DTYPES, SIGNED
+from wave_lang._runtime.element_types import BY_MLIR_TYPE, ELEMENT_TYPES
 from wave_lang.errors import ArgumentError, ExportError
 
 if TYPE_CHECKING:
@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 Shape = tuple[int | None, ...]
 
+SIGNED = {getattr(torch, name): x.mlir for name, x in ELEMENT_TYPES.items()}
+"""The torch dialect's element types. The builtin ones are the same without a sign."""
+DTYPES: dict[str, torch.dtype] = {text: getattr(torch, name) for text, name in BY_MLIR_TYPE.items()}
 SCALARS = {"!torch.int": torch.int64, "!torch.float": torch.float64, "!torch.bool": torch.bool}
 
 

@@ -24,7 +24,16 @@ def features() -> frozenset[str]:
         return frozenset()
     with open("/proc/cpuinfo") as lines:
         listing = next((line for line in lines if line.startswith(("flags", "Features"))), "")
-    return frozenset(listing.split())
+    return frozenset(listing.split()) - _disowned()
+
+
+def _disowned() -> set[str]:
+    """An emulator shows the real CPU's listing, so the CPU itself is asked too."""
+    try:
+        from wave_lang._runtime._native import reported_features
+    except ImportError:  # the GPUs' bundle lacks it
+        return set()
+    return {name for name, is_present in reported_features().items() if not is_present}
 
 
 def missing_features(cpu: str, more: Iterable[str] = ()) -> list[str]:

@@ -6,145 +6,95 @@ import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from wave_lang._runtime import host
-from wave_lang._runtime import signature as _signature
-from wave_lang._runtime.signature import Caller, Signature
-from wave_lang.errors import ArgumentError, LaunchError, LoadError
-
-if TYPE_CHECKING:
-    import iree.runtime as rt
-
-    from wave_lang._runtime.parameters.snapshot import Snapshot
-
-
-def open_vmfb(
-    data: bytes | memoryview | Path, what: str
-) -> tuple[rt.VmModule, dict[str, Signature]]:
-    """IREE's module, and the signature of each function. None of its code runs."""
-    from wave_lang._runtime import vm
-
-    module = vm.open_module(data, what)
-    found = vm.reflections(module, _signature.ATTRIBUTE)
-    if not found:
-        raise LoadError(f"{what} was not made by aot.export", "run it with iree.runtime")
-    return module, {name: _signature.parse(text, what) for name, text in found.items()}
-
-
-class _Instance:
-    """A module with its weights and its state."""
-
-    def __init__(
-        self, module: rt.VmModule, signature: Signature, weights: Snapshot | None, what: str
-    ) -> None:
-        self._module, self._signature, self._weights, self._what = module, signature, weights, what
-        self._has_changed = False
-        self._start()
-
-    def _start(self) -> None:
-        from wave_lang._runtime import vm
-
-        device = vm.device_for(self._signature.driver, self._signature.scratch_bytes)
-        scopes = self._weights.scopes if self._weights else {}
-        providers = [vm.provider_of(scope, own) for scope, own in scopes.items()]
-        try:
-            self._context = vm.Context(self._module, device, providers)
-        except LaunchError:
-            raise
-        except vm.FAULTS as error:
-            raise LoadError(
-                f"{self._what} cannot be started: {vm.reason(error)}",
-                "compile it again, on this machine",
-            ) from None
-        if self._weights:
-            self._weights.release_pages()
-            host.release_free_memory()
-
-    def call(self, name: str, caller: Caller, /, *args: object, **kwargs: object) -> object:
-        from wave_lang._runtime import vm
-
-        inputs, updated = caller.flatten(args, kwargs)
-        if self._context.process != os.getpid():
-            if self._has_changed:
-                raise LaunchError(
-                    f"the state of {self._what} did not survive a fork", "load it in this process"
-                )
-            self._start()
-        self._has_changed = self._signature.has_state
-        try:
-            results = self._context.call(
-                name, inputs, caller.dtypes, updated, not self._signature.has_state
-            )
-        except vm.FAILURES as error:
-            raise vm.call_error(error, self._what) from None
-        return caller.unflatten(results)
+from wave_lang._runtime.iree_drivers import driver_named
+from wave_lang._runtime.programs import open_program
+from wave_lang._runtime.session import Session, Shared, shared_by_sessions
+from wave_lang._runtime.threads import threads_for
+from wave_lang._runtime.vmfb import Source
+from wave_lang.errors import ArgumentError, LoadError, OptionError
 
 
 class LoadedModel:
-    """Called like the model that was exported. Only `load` makes one.
+    """Called like the model that was exported. Only `load` and `session` make one.
 
-    `functions` has each entry point by its name, and so has an attribute. They share their state.
+    `functions` has each entry point by its name, and so has an attribute, which hides any method of
+    that name. They share their state.
     """
 
-    def __init__(
-        self, data: bytes | memoryview | Path, what: str, parameters: object = None
-    ) -> None:
-        from wave_lang._runtime import vm
-        from wave_lang._runtime.parameters.binding import snapshot_of
-
-        module, signatures = open_vmfb(data, what)
-        signature = next(iter(signatures.values()))
-        if missing := sorted(set(signature.features) - host.features()):
-            raise LoadError(
-                f"{what} is built for {signature.cpu}, and this CPU lacks {', '.join(missing)}",
-                f'compile it again with target_cpu="{host.best_cpu()}"',
-            )
-        callers = {name: Caller(signature, what) for name, signature in signatures.items()}
-        try:
-            weights = snapshot_of(signature.weights, parameters, what)
-        except vm.FAILURES as error:
-            vm.check_memory(error, f"loading the weights of {what}")
-            raise
-        instance = _Instance(module, signature, weights, what)
+    def __init__(self, session: Session) -> None:
         self.functions: Mapping[str, Callable[..., Any]] = {
-            name: partial(instance.call, name, caller) for name, caller in callers.items()
+            name: partial(session.call, own) for name, own in session.shared.functions.items()
         }
+        vars(self).update({**self.functions, "functions": self.functions})
+        self.__session = session
+        only, *others = self.functions.values()
+        self.__main = self.functions.get("main") if others else only
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        functions = vars(self).get("functions", {})
-        if name not in functions:
-            raise AttributeError(f"the model has no function '{name}', only {', '.join(functions)}")
-        return functions[name]  # type: ignore[no-any-return]
+        known = ", ".join(vars(self).get("functions", ()))
+        raise AttributeError(f"the model has no function '{name}', only {known}")
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
-        first, *others = self.functions
-        if others and "main" not in self.functions:
+        if self.__main is None:
             raise ArgumentError(
                 f"the model has the functions {', '.join(self.functions)}, and none is main",
-                f"call one by its name, as in model.{first}(...)",
+                f"call one by its name, as in model.{next(iter(self.functions))}(...)",
             )
-        return self.functions["main" if others else first](*args, **kwargs)
+        return self.__main(*args, **kwargs)
+
+    def session(self, *, seed: int | None = None) -> LoadedModel:
+        """The same weights, with state of its own, which starts as it was exported."""
+        return LoadedModel(Session(self.__session.shared, seed))
+
+    def reset(self) -> None:
+        """Puts its state back as it was exported, and starts the numbers of its `seed` again."""
+        self.__session.reset()
+
+
+def _source_of(source: Any) -> tuple[Source, str]:
+    if isinstance(source, str | os.PathLike):
+        return Path(source), os.fspath(source)
+    try:
+        data = memoryview(source)
+    except TypeError:
+        raise LoadError(
+            f"load cannot read a {type(source).__name__}",
+            "give a path, bytes, or compile(None).map_memory()",
+        ) from None
+    return data.cast("B") if data.contiguous and data.nbytes else data.tobytes(), "the VMFB"
+
+
+def open_shared(
+    source: Source, what: str, parameters: object, threads: int | None, is_mapped: bool
+) -> Shared:
+    chosen = threads_for(threads)
+    program = open_program(source, what, parameters, chosen, is_mapped)
+    signature = next(iter(program.contents.signatures.values()))
+    if threads is not None and not driver_named(signature.driver).is_hosted:
+        raise OptionError(f"threads is given, but {what} is for {signature.gpu}", "leave it out")
+    return shared_by_sessions(program, chosen, what)
 
 
 def load(
-    source: str | os.PathLike[str] | bytes | memoryview, *, parameters: object = None
+    source: str | os.PathLike[str] | bytes | memoryview,
+    *,
+    parameters: object = None,
+    threads: int | None = None,
+    mmap: bool = False,
+    seed: int | None = None,
 ) -> LoadedModel:
     """Load a VMFB that `export(...).compile(...)` wrote, from a path or from memory.
 
     External weights come from `parameters`: a path, an archive, a module, a state dict, a list of
     those, or a dict of those by scope. The model keeps a copy, so they may change afterwards.
 
+    A call has up to `threads`. With `mmap` the file is read in place, where processes share it, and
+    must not change. A `seed` makes the model's random numbers repeat.
+
     The file holds machine code, so load only what you would run as a program.
     """
-    if isinstance(source, str | os.PathLike):
-        return LoadedModel(Path(source), os.fspath(source), parameters)
-    try:
-        data = memoryview(source)
-        data = data.cast("B") if data.contiguous and data.nbytes else memoryview(data.tobytes())
-    except TypeError:
-        raise LoadError(
-            f"load cannot read a {type(source).__name__}",
-            "give a path, bytes, or compile(None).map_memory()",
-        ) from None
-    return LoadedModel(data, "the VMFB", parameters)
+    if not isinstance(mmap, bool):
+        raise OptionError(f"mmap is {mmap!r}", "give True or False")
+    return LoadedModel(Session(open_shared(*_source_of(source), parameters, threads, mmap), seed))

@@ -1,12 +1,11 @@
-"""The structures of a model's arguments and results, as a VMFB stores them."""
+"""The structures of a model's arguments and results, between PyTorch's and a VMFB's."""
 
 from __future__ import annotations
 
 import collections
 import functools
-import sys
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +13,9 @@ import torch
 
 from wave_lang import _pytorch
 from wave_lang._pytorch import pytree
+from wave_lang._runtime.structure import NAMED_TUPLE, fields_of, named_tuple
 from wave_lang.errors import ExportError
 
-NAMED_TUPLE = "wave_lang.named_tuple"
-"""A kind of node. Its context is its class's module and name, or blanks, and then its fields."""
 _REGISTERING = threading.Lock()
 
 
@@ -28,29 +26,9 @@ class _Named:
 
 
 @functools.cache
-def _class_like(name: str, *fields: str) -> type:
-    return collections.namedtuple(name or "Arguments", fields, rename=True)
-
-
-def _fields(kind: type) -> list[str]:
-    return list(getattr(kind, "_fields", None) or getattr(kind, "__match_args__", ()))
-
-
-def _rebuilt(values: Iterable[object], context: Sequence[str]) -> object:
-    """Of the original class if this process has it. Nothing is imported."""
-    module, name, *fields = context
-    kind: Any = getattr(sys.modules.get(module), name, None)
-    if not (isinstance(kind, type) and issubclass(kind, tuple) and _fields(kind) == fields):
-        kind = _class_like(name, *fields)
-    return (
-        kind(list(values)) if kind.__module__ == torch.return_types.__name__ else kind._make(values)
-    )
-
-
-@functools.cache
 def _register_named() -> None:
     _pytorch.private_register_pytree_node(
-        _Named, lambda x: (x.values, x.context), _rebuilt, serialized_type_name=NAMED_TUPLE
+        _Named, lambda x: (x.values, x.context), named_tuple, serialized_type_name=NAMED_TUPLE
     )
 
 
@@ -61,7 +39,7 @@ def _storable(tree: _pytorch.TreeSpec, keeps_class: bool) -> _pytorch.TreeSpec:
     if kind is collections.namedtuple or kind.__module__ == torch.return_types.__name__:
         own = context if kind is collections.namedtuple else kind
         origin = [own.__module__, own.__name__] if keeps_class else ["", ""]
-        kind, context = _Named, [*origin, *_fields(own)]
+        kind, context = _Named, [*origin, *fields_of(own)]
     return pytree.TreeSpec(kind, context, [_storable(x, keeps_class) for x in tree.children()])
 
 
@@ -90,9 +68,9 @@ def by_fields(value: object) -> Any:
     """For `flatten_up_to` of a stored tree, which takes any named tuple with the same fields."""
 
     def is_named(x: object) -> bool:
-        return isinstance(x, tuple) and bool(_fields(type(x)))
+        return isinstance(x, tuple) and bool(fields_of(type(x)))
 
     def named(x: Iterable[object]) -> object:
-        return _Named(["", "", *_fields(type(x))], list(map(by_fields, x))) if is_named(x) else x
+        return _Named(["", "", *fields_of(type(x))], list(map(by_fields, x))) if is_named(x) else x
 
     return pytree.tree_map(named, value, is_leaf=is_named)

@@ -4,67 +4,33 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import errno
 import functools
+import math
 import os
-import re
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import iree.runtime as rt
 import numpy as np
-import torch
-from iree import _runtime_libs
 from numpy.typing import NDArray
-from torch import Tensor
 
-from wave_lang._runtime import vmfb
+from wave_lang._runtime import arrays, vmfb
+from wave_lang._runtime.arrays import Array
 from wave_lang._runtime.cuda_context import PrimaryContext
-from wave_lang.errors import ArgumentError, LaunchError, WaveError
+from wave_lang._runtime.element_types import BY_IREE_CODE, ELEMENT_TYPES, name_of
+from wave_lang._runtime.failures import FAILURES as FAILURES
+from wave_lang._runtime.failures import FAULTS, check_memory, check_release, is_refusal, reason
+from wave_lang._runtime.failures import call_error as call_error
+from wave_lang._runtime.iree_drivers import CPU as CPU
+from wave_lang._runtime.iree_drivers import driver_named
+from wave_lang._runtime.seeds import seeds_from
+from wave_lang._runtime.threads import threads_for
+from wave_lang.errors import LaunchError
 
-CPU = "local-task"
-FAULTS = (ValueError, RuntimeError, IndexError)
-"""What IREE's statuses become."""
-FAILURES = (*FAULTS, MemoryError, OSError)
-"""Those, and how Python says that it is out of memory."""
-# The bindings give a status only as text: its place in IREE's source, its code, and a message.
-_STATUS = re.compile(
-    r"(?:^|: )([A-Z][A-Z_]{3,})(?=;|$)(?:; (?!while )(.*?))?(?:; while |;? ?\n|;? ?$)"
-)
-_REFUSALS = ("INVALID_ARGUMENT", "FAILED_PRECONDITION", "OUT_OF_RANGE")
-_NO_MEMORY = re.compile(r"can't allocate memory|out.of.(\w+.)?memory", re.IGNORECASE)
 _SPIN_MICROSECONDS = 300  # for which a worker stays awake between dispatches
-_LEAST_VIEWED_BYTES = 1 << 20
 _LEAST_SCRATCH_BYTES = 1 << 20
-_ELEMENT_TYPES = {
-    torch.bool: "BOOL_8",
-    torch.uint8: "UINT_8",
-    torch.uint16: "UINT_16",
-    torch.uint32: "UINT_32",
-    torch.uint64: "UINT_64",
-    torch.int8: "SINT_8",
-    torch.int16: "SINT_16",
-    torch.int32: "SINT_32",
-    torch.int64: "SINT_64",
-    torch.float16: "FLOAT_16",
-    torch.bfloat16: "BFLOAT_16",
-    torch.float32: "FLOAT_32",
-    torch.float64: "FLOAT_64",
-    torch.complex64: "COMPLEX_64",
-    torch.complex128: "COMPLEX_128",
-    torch.float8_e4m3fn: "FLOAT_8_E4M3_FN",
-    torch.float8_e4m3fnuz: "FLOAT_8_E4M3_FNUZ",
-    torch.float8_e5m2: "FLOAT_8_E5M2",
-    torch.float8_e5m2fnuz: "FLOAT_8_E5M2_FNUZ",
-}
-_DTYPES = {
-    int(getattr(rt.HalElementType, spelling)): dtype
-    for dtype, name in _ELEMENT_TYPES.items()
-    for spelling in (name, name.replace("SINT", "INT"))
-}
 
 
 @functools.cache
@@ -74,51 +40,42 @@ def instance() -> rt.VmInstance:
     return rt.VmInstance()
 
 
-def bytes_of(tensor: Tensor) -> NDArray[np.uint8]:
-    """A dense CPU tensor's own memory, and a copy of any other's."""
-    data = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    return data.as_strided([data.numel()], [1]).view(torch.uint8).numpy()
-
-
 class Device:
     def __init__(self, hal: rt.HalDevice, driver: str, number: int = 0) -> None:
-        self.hal, self.driver, self._is_hosted = hal, driver, driver.startswith("local")
+        kind = driver_named(driver)
+        self.hal, self.driver, self.is_hosted = hal, driver, kind.is_hosted
         self.current = (
-            PrimaryContext(number).current if driver == "cuda" else contextlib.nullcontext
+            PrimaryContext(number).current if kind.needs_cuda_context else contextlib.nullcontext
         )
         """Makes the device this thread's, for a block."""
 
-    def upload(self, tensor: Tensor) -> rt.HalBufferView:
-        """A buffer view with a copy of the tensor."""
+    def upload(self, array: Array) -> rt.HalBufferView:
+        """A buffer view with a copy of the array."""
+        data = arrays.bytes_of(array)
         with self.current():
             buffer = self.hal.allocator.allocate_buffer_copy(
-                int(rt.MemoryType.DEVICE_LOCAL) | int(rt.MemoryType.HOST_VISIBLE) * self._is_hosted,
-                int(rt.BufferUsage.DEFAULT) | int(rt.BufferUsage.MAPPING) * self._is_hosted,
+                int(rt.MemoryType.DEVICE_LOCAL) | int(rt.MemoryType.HOST_VISIBLE) * self.is_hosted,
+                int(rt.BufferUsage.DEFAULT) | int(rt.BufferUsage.MAPPING) * self.is_hosted,
                 self.hal,
-                bytes_of(tensor) if tensor.numel() else np.zeros(1, np.uint8),
+                data if len(data) else np.zeros(1, np.uint8),
             )
-        element = getattr(rt.HalElementType, _ELEMENT_TYPES[tensor.dtype])
-        return rt.HalBufferView(buffer, list(tensor.shape), element)
+        element = ELEMENT_TYPES[name_of(array.dtype)].iree_code
+        return rt.HalBufferView(buffer, list(array.shape), element)
 
-    def download(self, view: rt.HalBufferView, dtype: torch.dtype | None = None) -> Tensor:
-        """A CPU tensor with a copy of the buffer view."""
-        result = torch.empty(view.shape, dtype=dtype or _DTYPES[int(view.element_type)])
-        if result.numel():
-            raw = bytes_of(result)
+    def download(self, view: rt.HalBufferView, dtype: object = None, as_tensor: bool = True) -> Any:
+        """A copy of the buffer view, on the CPU."""
+        name = name_of(dtype) if dtype else BY_IREE_CODE[int(view.element_type)]
+        size = math.prod(view.shape) * ELEMENT_TYPES[name].bits // 8
+        return arrays.from_bytes(self.bytes_of(view, size), name, view.shape, as_tensor)
+
+    def bytes_of(self, view: rt.HalBufferView, size: int) -> NDArray[np.uint8]:
+        """A copy."""
+        data = np.empty(size, np.uint8)
+        if size:
             with self.current():
-                source = view if self._is_hosted else self._staged(view.get_buffer())
-            raw[:] = source.map().asarray(raw.shape, raw.dtype)
-        return result
-
-    def view(self, view: rt.HalBufferView, dtype: torch.dtype | None) -> Tensor:
-        """Likewise, but a large tensor takes over the memory, where the host can map it."""
-        if not self._is_hosted or view.byte_length < _LEAST_VIEWED_BYTES:
-            return self.download(view, dtype)
-        raw = view.map().asarray([view.byte_length], np.dtype(np.uint8))
-        memory = (ctypes.c_uint8 * len(raw)).from_address(raw.ctypes.data)
-        vars(memory)["owner"] = raw
-        kind = dtype or _DTYPES[int(view.element_type)]
-        return torch.frombuffer(memory, dtype=kind).view(view.shape)
+                source = view if self.is_hosted else self._staged(view.get_buffer())
+            data[:] = source.map().asarray(data.shape, data.dtype)
+        return data
 
     def _staged(self, buffer: rt.HalBuffer) -> rt.HalBuffer:
         """A copy in memory that the host can map."""
@@ -153,23 +110,14 @@ class Device:
             done.wait()
 
 
-def tool(name: str) -> Path:
-    """One of the programs that come with the runtime."""
-    return Path(_runtime_libs.__file__).with_name(name)
-
-
-def worker_flags(threads: int, scratch_bytes: int) -> dict[str, int]:
-    return {
-        "task_topology_group_count": threads,
-        "task_worker_local_memory": max(scratch_bytes, _LEAST_SCRATCH_BYTES),
-        "task_worker_spin_us": _SPIN_MICROSECONDS,
-    }
-
-
 @functools.cache
 def _cpu(process: int, threads: int, scratch_bytes: int) -> Device:
     """Workers do not survive a fork, so each process has its own. A driver reads global flags."""
-    settings = worker_flags(threads, scratch_bytes)
+    settings = {
+        "task_topology_group_count": threads,
+        "task_worker_local_memory": scratch_bytes,
+        "task_worker_spin_us": _SPIN_MICROSECONDS,
+    }
     rt.flags.parse_flags(*(f"--{name}={value}" for name, value in settings.items()))
     try:
         return Device(rt._binding.create_hal_driver(CPU).create_default_device(), CPU)
@@ -181,81 +129,37 @@ def _cpu(process: int, threads: int, scratch_bytes: int) -> Device:
 OPEN: weakref.WeakValueDictionary[tuple[int, str, int], Device] = weakref.WeakValueDictionary()
 
 
-def device_for(driver: str, scratch_bytes: int = 0, number: int = 0) -> Device:
+def device_for(
+    driver: str, scratch_bytes: int = 0, number: int = 0, threads: int | None = None
+) -> Device:
     if driver == CPU:
-        return _cpu(os.getpid(), torch.get_num_threads(), max(scratch_bytes, _LEAST_SCRATCH_BYTES))
+        return _cpu(
+            os.getpid(), threads_for(threads).each, max(scratch_bytes, _LEAST_SCRATCH_BYTES)
+        )
     if device := OPEN.get((os.getpid(), driver, number)):
         return device
     try:
         found = rt._binding.create_hal_driver(driver)
         hal = found.create_device(found.query_available_devices()[number])
     except FAULTS as error:
-        cure = "install the GPU's driver"
         raise LaunchError(
             f"there is no {driver} device: {reason(error)}",
-            f"{cure}, or Debian's mesa-vulkan-drivers" if driver == "vulkan" else cure,
+            f"install {driver_named(driver).package}",
         ) from None
     device = OPEN[os.getpid(), driver, number] = Device(hal, driver, number)
     return device
 
 
-class OutOfMemoryError(LaunchError, MemoryError):
-    pass
-
-
-def _status(error: Exception) -> tuple[str, str]:
-    """IREE's code, if the error is one of its own, and the message."""
-    if found := _STATUS.search(str(error)):
-        return found[1], found[2] or ""
-    return "", str(error).partition("\n")[0]
-
-
-def reason(error: Exception) -> str:
-    code, message = _status(error)
-    return message or f"the driver reports {code.lower().replace('_', ' ')}"
-
-
-def _is_refusal(error: Exception) -> bool:
-    """A guard or a check of the arguments says what it found, in words that are not a driver's."""
-    code, message = _status(error)
-    return code in _REFUSALS and bool(message) and not re.match("(CUDA|HIP) ", message)
-
-
-def check_memory(error: Exception, what: str) -> None:
-    """Raises if the error means that memory ran out, whether in IREE, PyTorch or Python."""
-    code, message = _status(error)
-    is_pythons = isinstance(error, MemoryError) or getattr(error, "errno", 0) == errno.ENOMEM
-    is_allocation = code == "RESOURCE_EXHAUSTED" and "alloc" in message
-    is_others = not _is_refusal(error) and _NO_MEMORY.search(str(error))
-    if not isinstance(error, WaveError) and (is_pythons or is_allocation or is_others):
-        raise OutOfMemoryError(
-            f"{what} ran out of memory", "free some, or use smaller arguments or weights"
-        ) from None
-
-
-def call_error(error: Exception, what: str) -> WaveError:
-    """For one of `FAILURES` in a call."""
-    if isinstance(error, WaveError):
-        return error
-    check_memory(error, what)
-    if _is_refusal(error):
-        return ArgumentError(f"{what} refused its arguments: {reason(error)}")
-    return LaunchError(
-        f"{what} failed while it ran: {reason(error)}",
-        "load it again; if it still fails, compile it on this machine, for this device",
-    )
-
-
-def open_module(source: bytes | memoryview | Path, what: str = "the VMFB") -> rt.VmModule:
+def open_module(source: vmfb.Source, what: str = "the VMFB") -> rt.VmModule:
     """It holds one copy of the VMFB, none of whose code has run."""
+    return module_in(vmfb.read(source, what), what)
+
+
+def module_in(image: vmfb.Image, what: str) -> rt.VmModule:
     try:
-        memory = vmfb.read(source, what)
-    except (MemoryError, OSError) as error:
-        check_memory(error, f"loading {what}")
-        raise
-    try:
-        return rt.VmModule.wrap_buffer(instance(), memory)
+        return rt.VmModule.wrap_buffer(instance(), image.memory)
     except FAULTS as error:
+        check_release(error, what)
         raise vmfb.damaged(what, reason(error)) from None
 
 
@@ -290,17 +194,17 @@ def add_entry(index: rt.ParameterIndex, entry: rt.ParameterIndexEntry) -> None:
     index.add_from_file_handle(entry.key, handle, entry.length, offset, entry.metadata.decode())
 
 
-def entry_bytes(entry: rt.ParameterIndexEntry) -> Tensor:
-    """The memory of an entry of a parameter index, which the tensor keeps alive."""
+def entry_bytes(entry: rt.ParameterIndexEntry) -> NDArray[np.uint8]:
+    """The memory of an entry of a parameter index, which the array keeps alive."""
     if entry.is_splat:
-        pattern = torch.tensor(list(entry.splat_pattern), dtype=torch.uint8)
-        return pattern.repeat(entry.length // len(pattern))
+        pattern = np.frombuffer(entry.splat_pattern, np.uint8)
+        return np.tile(pattern, entry.length // len(pattern))
     if not entry.length:
-        return torch.empty(0, dtype=torch.uint8)
+        return np.empty(0, np.uint8)
     address = np.frombuffer(entry.file_view, np.uint8).ctypes.data
     memory = (ctypes.c_uint8 * entry.length).from_address(address)
     vars(memory)["owner"] = entry.file_storage[0]
-    return torch.frombuffer(memory, dtype=torch.uint8)
+    return np.frombuffer(memory, np.uint8)
 
 
 def provider_of(scope: str, weights: Mapping[str, memoryview]) -> rt.ParameterProvider:
@@ -310,18 +214,15 @@ def provider_of(scope: str, weights: Mapping[str, memoryview]) -> rt.ParameterPr
     return index.create_provider(scope=scope)
 
 
-def _apart(x: Tensor, others: Sequence[object]) -> Tensor:
-    """A copy, if it shares memory with one of the others."""
-    spans = ((y.data_ptr(), y.nbytes) for y in others if isinstance(y, Tensor))
-    overlaps = any(-x.nbytes < x.data_ptr() - start < size for start, size in spans)
-    return x.clone() if overlaps else x
-
-
 class Context:
     """A module with its globals. Calls take turns."""
 
     def __init__(
-        self, module: rt.VmModule, device: Device, providers: Sequence[rt.ParameterProvider] = ()
+        self,
+        module: rt.VmModule,
+        device: Device,
+        providers: Sequence[rt.ParameterProvider] = (),
+        what: str = "the module",
     ) -> None:
         self.module, self.device, self.process = module, device, os.getpid()
         self._lock = threading.Lock()
@@ -333,37 +234,37 @@ class Context:
             with device.current():
                 self._context = rt.VmContext(instance(), modules)
         except FAULTS as error:
-            check_memory(error, "starting the module")
-            if device.driver.startswith("local"):
+            check_memory(error, f"starting {what}")
+            check_release(error, what)
+            if device.is_hosted:
                 raise
             raise LaunchError(
                 f"the {device.driver} device refuses the code: {reason(error)}",
                 "compile it on this machine, for this device",
             ) from None
 
-    def _seed(self) -> None:
-        """From PyTorch's generator, so that `manual_seed` repeats a call."""
-        seed = rt.VmVariantList(1)
-        seed.push_int(int(torch.empty((), dtype=torch.int64, device="cpu").random_()))
+    def _set_seed(self, seed: int | None) -> None:
+        given = rt.VmVariantList(1)
+        given.push_int(seeds_from(None)() if seed is None else seed)
         function = self.module.lookup_function(vmfb.SET_SEED)
-        self.device.invoke(self._context, function, seed, rt.VmVariantList(0), is_async=False)
+        self.device.invoke(self._context, function, given, rt.VmVariantList(0), is_async=False)
 
     def call(
         self,
         name: str,
-        inputs: Sequence[Tensor | int | float],
-        dtypes: Sequence[torch.dtype | None] = (),
-        updated: Mapping[int, Tensor] | None = None,
-        is_pure: bool = False,
+        inputs: Sequence[Any],
+        dtypes: Sequence[object] = (),
+        updated: Mapping[int, Array] | None = None,
         is_async: bool | None = None,
+        seed: int | None = None,
+        as_tensors: bool = True,
     ) -> list[Any]:
         """`dtypes` are the first results'. The arguments at the `updated` places are read back.
 
-        The results of a module that `is_pure`, which has no state, need not be copied. Unless
-        `is_async` says, the function's name tells whether it takes fences.
+        Unless `is_async` says, the function's name tells whether it takes fences.
         """
         given, found = rt.VmVariantList(len(inputs) + 2), rt.VmVariantList(len(dtypes))
-        views = {i: self.device.upload(x) for i, x in enumerate(inputs) if isinstance(x, Tensor)}
+        views = {i: self.device.upload(x) for i, x in enumerate(inputs) if arrays.is_array(x)}
         for position, x in enumerate(inputs):
             if position in views:
                 given.push_ref(views[position])
@@ -375,11 +276,11 @@ class Context:
         is_async = name.endswith("$async") if is_async is None else is_async
         with self._lock:
             if name.removesuffix("$async") in self._random:
-                self._seed()
+                self._set_seed(seed)
             try:
                 self.device.invoke(self._context, function, given, found, is_async)
             except FAULTS as error:
-                if not _is_refusal(error):  # a GPU's queue may never work again
+                if not is_refusal(error):  # a GPU's queue may never work again
                     for key in [key for key, device in OPEN.items() if device is self.device]:
                         OPEN.pop(key, None)
                 raise
@@ -388,10 +289,8 @@ class Context:
             for i in range(len(found)):
                 value, dtype = found.get_variant(i), dtypes[i] if i < len(dtypes) else None
                 if isinstance(value, rt.VmRef):
-                    fetch = self.device.view if is_pure else self.device.download
-                    value = _apart(fetch(value.deref(rt.HalBufferView), dtype), results)
+                    value = self.device.download(value.deref(rt.HalBufferView), dtype, as_tensors)
                 results.append(value)
         for position, target in (updated or {}).items():
-            with torch.no_grad():
-                target.copy_(self.device.download(views[position], target.dtype))
+            arrays.overwrite(target, self.device.bytes_of(views[position], target.nbytes))
         return results

@@ -13,6 +13,7 @@ from torch import Tensor
 from wave_lang._codegen.target import CompiledTarget
 from wave_lang._codegen.targets import module_target, target_for_device
 from wave_lang._runtime import vm
+from wave_lang._runtime.iree_drivers import driver_named
 from wave_lang.errors import OptionError
 from wave_lang.support.exceptions import MismatchedDeviceSetClearError, NoCurrentDeviceError
 
@@ -52,15 +53,17 @@ class DeviceState:
         for name, value in others.items():
             if value is not None and not (name == "vm_instance" and value is get_vm_instance()):
                 raise OptionError(f"DeviceState cannot honour {name}", "leave it out")
-        is_hosted = driver.startswith(("local", "vulkan"))
+        self._driver = driver_named(driver)
         self.driver_name, self.instance = driver, get_vm_instance()
-        self.torch_device = torch_device or torch.device("cpu" if is_hosted else "cuda:0")
+        self.torch_device = torch_device or torch.device(
+            "cuda:0" if self._driver.is_pytorchs else "cpu"
+        )
         self._given = device and vm.Device(device, driver, self.torch_device.index or 0)
 
     @staticmethod
     def from_uri(uri: str) -> DeviceState:
         driver, _, number = uri.partition("://")
-        is_gpu = driver in ("cuda", "hip") and number.isdecimal()
+        is_gpu = driver_named(driver).is_pytorchs and number.isdecimal()
         if not is_gpu and number not in ("", "0"):
             raise OptionError(
                 f"the device {uri} cannot be chosen",
@@ -102,8 +105,8 @@ class Device:
 
     @property
     def _target(self) -> CompiledTarget:
-        is_vulkan = self._state.driver_name == "vulkan"
-        return module_target("vulkan") if is_vulkan else target_for_device(self._state.torch_device)
+        name = self._state._driver.target
+        return module_target(name) if name else target_for_device(self._state.torch_device)
 
     @property
     def hal_device(self) -> rt.HalDevice:
@@ -116,7 +119,7 @@ class Device:
     @property
     def compile_target_flags(self) -> tuple[str, ...]:
         flags = self._target.iree_flags
-        if self._state.driver_name.startswith("local"):
+        if self._state._driver.is_hosted:
             flags = ["--iree-hal-target-backends=llvm-cpu", *(x for x in flags if "llvmcpu" in x)]
         return tuple(flags)
 
@@ -141,7 +144,8 @@ class Device:
         return self._opened.upload(t)
 
     def export_torch_tensor(self, bv: rt.HalBufferView, like: Tensor) -> Tensor:
-        return self._opened.download(bv, like.dtype).to(self._state.torch_device)
+        found: Tensor = self._opened.download(bv, like.dtype)
+        return found.to(self._state.torch_device)
 
     @staticmethod
     def current() -> Device:

@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 
 from wave_lang._export.options import ImportPhase, ModuleBuilderOptions
 from wave_lang._files import replacing, scratch_folder
+from wave_lang._runtime._native import is_forked_child
 from wave_lang._runtime.parameters.traits import DeviceAffinity
 from wave_lang._turbine.compiled_module import CompiledModule, ExportTargetDef
 from wave_lang._turbine.fx_programs import FxPrograms
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
 # The compiler is imported inside the functions, so that a server that only loads can do without.
 
 FilePath = str | os.PathLike[str]
-_PROCESS = os.getpid()
 
 
 class _NotAModel(ExportError, TypeError):
@@ -112,7 +112,7 @@ def _instance(
 @contextmanager
 def _one_thread_if_forked() -> Iterator[None]:
     """A forked child would wait for ever for its parent's OpenMP threads."""
-    count = torch.get_num_threads() if os.getpid() != _PROCESS else 1
+    count = torch.get_num_threads() if is_forked_child() else 1
     if count > 1:
         torch.set_num_threads(1)
     try:
@@ -166,12 +166,13 @@ class ExportOutput:
         save_to: FilePath | Output | None,
         *,
         target_backends: str | Sequence[str] | None = ("llvm-cpu",),
-        target_cpu: str | None = None,
+        target_cpu: str | Sequence[str] | None = None,
         target: str | None = None,
         verify: bool = True,
     ) -> Output:
         """Write a VMFB for this CPU, for `target_cpu`, or for the GPU that `target` names.
 
+        With a list of CPUs the file has code for each, and loading chooses the best.
         `save_to` is a path or IREE's `Output`. With None, a new `Output` is returned, whose
         `map_memory()` is the VMFB. With `verify`, nothing is written unless the compiled model
         gives PyTorch's results on the examples.

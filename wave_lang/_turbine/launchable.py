@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from wave_lang._files import replacing, scratch_folder
+from wave_lang._runtime import failures, vm
 from wave_lang._runtime import signature as _signature
-from wave_lang._runtime import vm
 from wave_lang._turbine.device import Device, get_device_from_torch
 from wave_lang.errors import ArgumentError, LaunchError, LoadError, OptionError
 from wave_lang.support.logging import runtime_logger
@@ -134,14 +134,14 @@ class Launchable:
                         name,
                         vm.Context(module, device._state._open(), self._providers),
                     )
-                except LaunchError:
+                except (LaunchError, LoadError):
                     raise
-                except vm.FAULTS as error:
+                except failures.FAULTS as error:
                     cure = (
                         "" if self._providers else "if it has parameters, pass parameter_providers"
                     )
                     raise _NotStarted(
-                        f"the module cannot be started: {vm.reason(error)}", cure
+                        f"the module cannot be started: {failures.reason(error)}", cure
                     ) from None
             return self._loaded[key]
 
@@ -187,7 +187,7 @@ class Launchable:
         return results[0] if len(results) == 1 else results or None
 
 
-def _facts(module: rt.VmModule, name: str) -> tuple[list[torch.dtype | None], list[int]]:
+def _facts(module: rt.VmModule, name: str) -> tuple[list[str | None], list[int]]:
     """If `aot.export` made the function: its results' dtypes, and the arguments that it changes."""
     plain = name.removesuffix("$async")
     function = module.lookup_function(plain if plain in module.function_names else name)
@@ -196,7 +196,8 @@ def _facts(module: rt.VmModule, name: str) -> tuple[list[torch.dtype | None], li
         return [], []
     signature = _signature.parse(text, name)
     passed = (leaf for leaf in signature.inputs if "value" not in leaf)
-    return signature.result_dtypes, [i for i, leaf in enumerate(passed) if leaf.get("is_updated")]
+    dtypes = [leaf.get("dtype") for leaf in signature.outputs if "value" not in leaf]
+    return dtypes, [i for i, leaf in enumerate(passed) if leaf.get("is_updated")]
 
 
 def _cached_path(folder: _Folder, device: Device) -> Path:

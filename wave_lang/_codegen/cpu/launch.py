@@ -14,31 +14,23 @@ from wave_lang._ir import dtypes
 from wave_lang._ir.index import Expr, Var
 from wave_lang._ir.kernel import THREADS, Kernel
 from wave_lang._ir.types import Buffer, Dense, Parameter, size_source
+from wave_lang._runtime.element_types import EITHER_SIGN, ELEMENT_TYPES, name_of
+from wave_lang._runtime.saved import CPU_RECIPE
 from wave_lang.errors import ArgumentError, CompileError
 
 if TYPE_CHECKING:
     from wave_lang._runtime._native import Launcher
 
 Formula = list[int]
-"""An index expression in postfix form (`csrc/formula.h`)."""
+"""An index expression in postfix form (`csrc/python/formula.h`)."""
 # Saved kernels hold formulas, so an opcode keeps its number.
 _OPERATIONS = "number", "slot", "add", "mul", "floordiv", "mod", "min", "max", "lt", "eq", "select"
 _OPCODES = {name: code for code, name in enumerate(_OPERATIONS)}
-_DLPACK_CODES = {"int": 0, "float": 2, "bool": 6}
-_DLPACK_UNSIGNED, _EITHER_SIGN = 1, -1
-_DLPACK_FLOATS = {
-    dtypes.bf16: 4,
-    dtypes.f8e4m3fn: 10,
-    dtypes.f8e4m3fnuz: 11,
-    dtypes.f8e5m2: 12,
-    dtypes.f8e5m2fnuz: 13,
-    dtypes.f8e8m0fnu: 14,
-}
 
 
 @dataclass(frozen=True, kw_only=True)
 class CpuBinary(Binary):
-    saved_fields = "dense", "zeros", "derived", "words", "workgroups", "cycles", "together"
+    saved_fields = CPU_RECIPE
 
     dense: int = 0
     """A bit for each tensor that must be contiguous."""
@@ -101,14 +93,10 @@ def _formula(expr: Expr, slots: Mapping[str, int]) -> Formula:
 
 def _native_parameter(parameter: Parameter, signature: Signature) -> tuple[int, int, int, bool]:
     """What the launcher checks an argument against."""
-    dtype = parameter.dtype
-    code = _DLPACK_FLOATS.get(dtype, _DLPACK_CODES[dtypes.kind(dtype)])
+    kind = ELEMENT_TYPES[name_of(dtypes.to_torch(parameter.dtype))]
+    code = EITHER_SIGN if takes_either_sign(parameter, signature.signed) else kind.dlpack_code
     rank = len(parameter.dims) if isinstance(parameter, Buffer) else -1
-    if dtypes.is_unsigned(dtype):
-        code = _DLPACK_UNSIGNED
-    elif takes_either_sign(parameter, signature.signed):
-        code = _EITHER_SIGN
-    return rank, code, max(dtype.bitwidth(), 8), parameter.name in signature.written
+    return rank, code, kind.bits, parameter.name in signature.written
 
 
 class CpuRunner(Runner):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from wave_lang._codegen.cpu.dot_instructions import Dot, dots_of
@@ -11,6 +12,10 @@ from wave_lang.errors import OptionError
 
 # The 32-bit lanes in a vector register, and the number of such registers.
 _VECTORS = {"x86-64-v4": (16, 32), "x86-64-v3": (8, 16), "x86-64-v2": (4, 16), "aarch64": (4, 32)}
+# The features that bring dot instructions, in the order in which processors gained them.
+_DOT_FEATURES = "avx_vnni", "avx512_vnni", "avx512_bf16"
+# An instruction is used only beside the second feature, which marks the cores where it is fast.
+_PREFERENCES = {"avx512_bf16": "sse4a"}
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,7 @@ class Machine:
     lane: str | None = None
     """From the tuner: the dimension that comes first for the lanes."""
     dots: tuple[Dot, ...] = ()
-    """Beyond what `cpu` promises, so only the host has any."""
+    """Beyond what `cpu` promises, so only the host and a target's extensions have any."""
 
     def dot_for(self, operand: DataType) -> Dot:
         return next(dot for dot in self.dots if dot.operand == operand)
@@ -69,3 +74,15 @@ def machine_for(cpu: str, scratch_bytes: int = 4 << 20) -> Machine:
         )
     dots = dots_of(name, host.features()) if cpu == "host" else ()
     return Machine(name, *_VECTORS[name], host.l2_bytes(), scratch_bytes, dots=dots)
+
+
+def with_preferences(features: Collection[str]) -> frozenset[str]:
+    """What a CPU should have, for code that needs these to be the best for it."""
+    return frozenset([*features, *(x for own, x in _PREFERENCES.items() if own in features)])
+
+
+def dot_sets(cpu: str) -> list[tuple[Dot, ...]]:
+    """The dot instructions that machines of that level have, the most first."""
+    counts = range(len(_DOT_FEATURES), 0, -1)
+    found = (dots_of(cpu, with_preferences(_DOT_FEATURES[:count])) for count in counts)
+    return list(filter(None, dict.fromkeys(found)))

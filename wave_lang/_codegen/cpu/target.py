@@ -12,7 +12,7 @@ from wave_lang._codegen import iree_compile
 from wave_lang._codegen.cpu.emit import emit
 from wave_lang._codegen.cpu.features import feature_guard
 from wave_lang._codegen.cpu.launch import CpuBinary, CpuRunner, with_recipe
-from wave_lang._codegen.cpu.machine import Machine, machine_for
+from wave_lang._codegen.cpu.machine import Machine, dot_sets, machine_for
 from wave_lang._codegen.cpu.pipeline import cpu_passes
 from wave_lang._codegen.launch import Binary, Runner, Signature
 from wave_lang._codegen.mlir.dispatch import module_text, with_host_function
@@ -66,6 +66,9 @@ class CpuTarget(CompiledTarget):
     def portable(self) -> CpuTarget:
         return CpuTarget(replace(self.machine, dots=()))
 
+    def extensions(self) -> list[CompiledTarget]:
+        return [CpuTarget(replace(self.machine, dots=dots)) for dots in dot_sets(self.arch)]
+
     def tuned(self, blocks: Mapping[str, int], lane: str | None) -> CpuTarget:
         return CpuTarget(replace(self.machine, blocks=tuple(sorted(blocks.items())), lane=lane))
 
@@ -77,6 +80,7 @@ class CpuTarget(CompiledTarget):
         lowered = run_passes(kernel, cpu_passes(self.machine), *printed)
         name = settings.func_name or kernel.name
         executable = emit(lowered, self.machine, name, settings.with_locations)
+        executable = replace(executable, spacing=self.machine.ids_per_claim)
         return executable.overridden(settings.override_mlir)
 
     def standalone_module(self, kernel: Kernel, settings: Settings) -> str:

@@ -38,6 +38,8 @@ class Executable:
     requirements: Requirements = field(default_factory=Requirements)
     stages: str = ""
     """On a CPU, a line for each loop nest."""
+    spacing: int = 1
+    """On a CPU, only every so many workgroups have work."""
 
     def overridden(self, text: str | None) -> Executable:
         """With the user's edited text in place of ours, if there is one."""

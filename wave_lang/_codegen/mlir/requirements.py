@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
+
+from wave_lang._codegen import iree_text
 
 ALIGNMENT = 64
 """Of each allocation in a worker's local memory."""
-
-_FEATURE = re.compile(r'\$0 # needs (\w+)"')
-_ALLOCATION = re.compile(
-    r"memref\.alloc\(\).*memref<(\d+)x[a-z]+(\d+), #iree_codegen\.workgroup_local>"
-)
 
 
 @dataclass
@@ -30,7 +26,7 @@ class Requirements:
 
 def read_requirements(text: str) -> Requirements:
     """Only for text that a user has supplied. Generated code has `Executable.requirements`."""
-    found = Requirements(frozenset(_FEATURE.findall(text)))
-    for elements, bits in _ALLOCATION.findall(text):
-        found.allocate(int(elements), int(bits))
+    found = Requirements(frozenset(iree_text.features_needed_by(text)))
+    for elements, bits in iree_text.local_allocations_in(text):
+        found.allocate(elements, bits)
     return found

@@ -13,6 +13,7 @@ from wave_lang._runtime import host
 from wave_lang.errors import OptionError
 
 _DEVICE_FLAGS = ("--iree-hal-target-device", "--iree-hal-target-backends")
+_NAMES_A_TARGET = re.compile(r"--iree-(hal-(local-)?target|\w+-target)")
 # LLVM's names for features, where Linux has others.
 _LINUX_NAMES = {
     "sse3": "pni",
@@ -45,6 +46,8 @@ class ModuleTarget:
     features: frozenset[str] = frozenset()
     """Those that it needs of the CPU, as Linux names them."""
     has_own_devices: bool = False
+    several: tuple[ModuleTarget, ...] = ()
+    """Those of a file for a list of CPUs, each of which also gets its `extensions`."""
 
     @property
     def cpu(self) -> str:
@@ -60,6 +63,9 @@ class ModuleTarget:
     def portable(self) -> ModuleTarget:
         """Its kernels have no instruction that only some machines of its kind have."""
         return replace(self, kernels=self.kernels and self.kernels.portable())
+
+    def extensions(self) -> list[ModuleTarget]:
+        return [replace(self, kernels=x) for x in self.kernels.extensions()] if self.kernels else []
 
     def with_features(self, more: Iterable[str]) -> ModuleTarget:
         return replace(self, features=self.features.union(more))
@@ -96,8 +102,30 @@ def _merged(ours: Sequence[str], theirs: Sequence[str]) -> list[str]:
 def choose(
     target: str | None = None,
     backends: str | Sequence[str] | None = None,
-    target_cpu: str | None = None,
+    target_cpu: str | Sequence[str] | None = None,
     session_flags: Sequence[str] = (),
+) -> ModuleTarget:
+    if isinstance(target_cpu, str | None):
+        return _choose_one(target, backends, target_cpu, session_flags)
+    is_list = isinstance(target_cpu, list | tuple) and all(
+        isinstance(x, str) and x for x in target_cpu
+    )
+    if not (is_list and target_cpu):
+        raise OptionError(f"target_cpu is {target_cpu!r}", "give a CPU's name, or a list of them")
+    chosen = (_choose_one(target, backends, x, session_flags).portable() for x in target_cpu)
+    several = tuple({x.arch: x for x in chosen}.values())
+    if any(map(_NAMES_A_TARGET.match, session_flags)) or not several[0].cpu:
+        raise OptionError(
+            "target_cpu is a list, but IREE's flags or backends name a target", "leave those out"
+        )
+    return replace(several[0], several=several)
+
+
+def _choose_one(
+    target: str | None,
+    backends: str | Sequence[str] | None,
+    target_cpu: str | None,
+    session_flags: Sequence[str],
 ) -> ModuleTarget:
     listed = backends.split(",") if isinstance(backends, str) else backends
     listed = list(listed) if isinstance(listed, list | tuple) else []
@@ -106,7 +134,7 @@ def choose(
         backends = None
     own = targets.module_target(_named_target(target, backends, target_cpu), target_cpu)
     flags = _merged([*own.iree_flags, *COMMON_FLAGS], session_flags)
-    if any(re.match(r"--iree-(hal-(local-)?target|\w+-target)", flag) for flag in session_flags):
+    if any(map(_NAMES_A_TARGET.match, session_flags)):
         return _from_flags(flags)
     return ModuleTarget(own, flags, own.arch, own.driver, host.FEATURES.get(own.arch, frozenset()))
 

@@ -12,6 +12,7 @@ from wave_lang._export.compile.deployment import Executables
 from wave_lang._export.compile.invoke import run_iree
 from wave_lang._export.compile.target import ModuleTarget
 from wave_lang._export.emit.lowering import refusal
+from wave_lang._export.mlir.building import ir
 from wave_lang._export.mlir.module import Module, reflect
 from wave_lang._export.plan.kernels import layers_of
 from wave_lang._files import replacing
@@ -23,6 +24,17 @@ _CONTROL_FLOW = ("torch.prim.Loop", "torch.prim.If", "scf.while")
 _PREPROCESS = "--iree-preprocessing-pass-pipeline"
 
 
+def _add_static_sizes(signature: Signature, function: ir.Operation) -> None:
+    """To the results that have no shape yet, as those of a `CompiledModule`'s function."""
+    returned = (leaf for leaf in signature.outputs if "value" not in leaf)
+    for leaf, kind in zip(
+        returned, function.attributes["function_type"].value.results, strict=False
+    ):
+        if isinstance(kind, ir.RankedTensorType):
+            sizes = enumerate(kind.shape)
+            leaf.setdefault("shape", [None if kind.is_dynamic_dim(i) else n for i, n in sizes])
+
+
 def _describe(module: Module, target: ModuleTarget, executables: Executables) -> None:
     fields = {
         **target.signature_fields,
@@ -31,10 +43,12 @@ def _describe(module: Module, target: ModuleTarget, executables: Executables) ->
         "has_state": deployment.has_state(module),
     }
     for function, text in module.reflections(ATTRIBUTE):
-        reflect(function, ATTRIBUTE, Signature(**json.loads(text) | fields).dumps())
+        signature = Signature(**json.loads(text) | fields)
+        _add_static_sizes(signature, function)
+        reflect(function, ATTRIBUTE, signature.dumps())
         if deployment.is_random(module, function):
             reflect(function, IS_RANDOM, "1")
-        if layers := layers_of(function):
+        if layers := layers_of(module, function):
             reflect(function, LAYERS, json.dumps(layers))
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import io
 import itertools
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -72,8 +71,19 @@ class Use:
 
     @property
     def location(self) -> Location | None:
-        frames = re.findall(r'"([^"]+)":(\d+):\d+', str(self.op.location))
-        return users_line([Location(file, int(line)) for file, line in frames])
+        return users_line(list(_frames(self.op.location)))
+
+
+def _frames(location: ir.Location) -> Iterator[Location]:
+    """The innermost first."""
+    if isinstance(location, ir.FileLineColLoc):
+        yield Location(location.filename, location.start_line)
+    elif isinstance(location, ir.CallSiteLoc):
+        yield from (*_frames(location.callee), *_frames(location.caller))
+    elif isinstance(location, ir.NameLoc):
+        yield from _frames(location.child_loc)
+    elif isinstance(location, ir.FusedLoc):
+        yield from (frame for part in location.locations for frame in _frames(part))
 
 
 def _argument(value: ir.Value, operands: list[ir.Value]) -> object:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from wave_lang._export.mlir.building import body_of, create, free_name, ir, quoted, symbol_names
 from wave_lang._export.types import TorchType, builtin_tensor
+from wave_lang._ir.types import Panels
 from wave_lang._tensors import identity_of
 
 ALIASES = "wave_lang.aliases"
@@ -45,6 +46,8 @@ class Weights:
         """By the attribute that holds it."""
         self.derived: dict[Hashable, Tensor] = {}
         """What compiles have made of the data, by how."""
+        self.packed: dict[tuple[Hashable, Panels], list[int]] = {}
+        """The keys in `derived` of what has been packed, and its shape before that."""
         self.globals: dict[Hashable, tuple[Tensor, Global]] = {}
         self.zeroed: set[Hashable] = set()
         """The tensors whose globals start as zeros, and so have no data."""

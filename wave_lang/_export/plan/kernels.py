@@ -19,7 +19,7 @@ from torch.fx import GraphModule, Node
 from wave_lang import _pytorch
 from wave_lang._codegen.mlir.code import Value
 from wave_lang._codegen.mlir.dispatch import dispatch
-from wave_lang._codegen.mlir.executable import Executable, symbol_for
+from wave_lang._codegen.mlir.executable import Executable
 from wave_lang._codegen.mlir.host import HostCode, TensorValue
 from wave_lang._codegen.passes.coverage import writes_all_of
 from wave_lang._codegen.target import CompiledTarget, Settings
@@ -27,7 +27,7 @@ from wave_lang._export.decompose.legalise import legalise
 from wave_lang._export.emit.implementations import uses_of
 from wave_lang._export.emit.operators.bridge import bridged_function
 from wave_lang._export.fuse.editing import value
-from wave_lang._export.mlir.building import inside, ir, nested
+from wave_lang._export.mlir.building import attribute, inside, ir, nested
 from wave_lang._export.mlir.module import LAYER, Module, Use, mark_overwrites
 from wave_lang._export.plan.prepacking import Constants, packed_type
 from wave_lang._export.types import Shape, TorchType, shape_of
@@ -42,6 +42,8 @@ from wave_lang._torch.prepacking import Prepack
 from wave_lang.errors import ConstraintError, OptionError, UnsupportedError
 from wave_lang.support.logging import aot_logger
 
+_DISPATCHES = "wave_lang.dispatches"
+"""On a function, the symbol of the one kernel that it runs."""
 _PACKABLE = torch.int8, torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 
@@ -144,13 +146,15 @@ def expand_kernels(
     return {executable.symbol: executable for _, executable in filter(None, expanded.values())}
 
 
-def layers_of(function: ir.Operation) -> dict[str, list[str]]:
+def layers_of(module: Module, function: ir.Operation) -> dict[str, list[str]]:
     """By the symbol of each kernel that the function calls, the layer of each call."""
     found: dict[str, list[str]] = {}
+    callees = module.symbols("func.func")
     for op in nested(function):
         if op.name == "func.call" and LAYER in op.attributes:
-            symbol = symbol_for(op.attributes["callee"].value.removeprefix("call_"))
-            found.setdefault(symbol, []).append(op.attributes[LAYER].value)
+            callee = callees[op.attributes["callee"].value]
+            if (symbol := attribute(callee, _DISPATCHES)) is not None:
+                found.setdefault(symbol.value, []).append(op.attributes[LAYER].value)
     return found
 
 
@@ -216,4 +220,6 @@ def _expand(
     host = bridged_function(function, list(types.values()), call.result_types, body)
     module.merge(executable.text.replace("source public", "source private", 1))
     module.merge(host)
+    caller = module.members("func.func")[-1]
+    caller.attributes[_DISPATCHES] = ir.StringAttr.get(executable.symbol, caller.context)
     return function, executable

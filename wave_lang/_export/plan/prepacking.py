@@ -6,13 +6,13 @@ external weights, globals that are set at load.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from wave_lang._codegen import iree_text
 from wave_lang._codegen.mlir.host import TensorValue
 from wave_lang._export.emit.implementations import implementation_in_mlir, uses_of
 from wave_lang._export.emit.operators.bridge import bridged_function
@@ -35,18 +35,14 @@ from wave_lang._export.types import TorchType, builtin_tensor
 from wave_lang._ir.types import Panels
 from wave_lang._torch.prepacking import Prepack
 
-_NAMED = re.compile(
-    r'#(?:flow|stream)\.parameter\.named<(?:("(?:[^"\\]|\\.)*")::)?("(?:[^"\\]|\\.)*")'
-)
-
 
 def parameter_key(module: Module, value: ir.Attribute) -> list[str] | None:
     """The scope and the name, if the attribute stands for an external weight."""
     is_data = value in module.weights.data or isinstance(
         value, ir.DenseElementsAttr | ir.DenseResourceElementsAttr
     )
-    match = None if is_data else _NAMED.match(str(value))
-    return match and [ir.Attribute.parse(x or '""', value.context).value for x in match.groups()]
+    quoted = None if is_data else iree_text.named_parameter(str(value))
+    return [ir.Attribute.parse(x, value.context).value for x in quoted] if quoted else None
 
 
 @dataclass(frozen=True)
@@ -146,6 +142,7 @@ class Constants:
     def packed(self, plain: Constant, layout: Panels) -> Constant:
         kind, compute = packed_type(plain.type, layout), plain.compute
         self.layouts.setdefault(plain.key, layout)
+        self._module.weights.packed[plain.key, layout] = [x or 0 for x in plain.type.shape or ()]
 
         def build() -> ir.Value:
             if (key := (plain.type, layout)) not in self._packers:

@@ -22,12 +22,17 @@ from wave_lang._export.mlir.module import Module
 from wave_lang._export.verify.reference import Captured, Noise, Reference, copy_of, updated_inputs
 from wave_lang._export.verify.tolerance import Comparison
 from wave_lang._pytorch import pytree
-from wave_lang._runtime import host
+from wave_lang._runtime import host, programs, vmfb
+from wave_lang._runtime.contents import contents_of
+from wave_lang._runtime.failures import OutOfMemoryError
 from wave_lang._runtime.model import LoadedModel
-from wave_lang._runtime.vm import OutOfMemoryError
+from wave_lang._runtime.plan import Plan
+from wave_lang._runtime.session import Session, shared_by_sessions
+from wave_lang._runtime.threads import threads_for
 from wave_lang._tensors import identity_of
 from wave_lang.errors import LaunchError, LoadError, WaveError
 
+_WHAT = "the compiled model"
 _ROUNDS_WITH_STATE = 3
 _NOISES = [(0, 0), *((i, sign * x) for i, x in enumerate((1, 1, 2, 2, 4, 4)) for sign in (1, -1))]
 """Seeds and scales. They come in pairs with opposite errors, so that a near tie falls both ways."""
@@ -88,7 +93,9 @@ def find_disagreement(
     externals = [x for scope in evidence.externals.values() for x in scope.values()]
     if target.has_own_devices:
         raise Unverifiable("it is for several devices")
-    if missing := sorted(target.features - host.features()):
+    if missing := min(
+        (sorted(x.features - host.features()) for x in target.several or [target]), key=len
+    ):
         raise Unverifiable(f"this CPU lacks {', '.join(missing)}")
     if evidence.obstacle or not evidence.entries:
         raise Unverifiable(evidence.obstacle or "; ".join(evidence.gaps) or "it has no functions")
@@ -99,24 +106,35 @@ def find_disagreement(
     if module.digest() != evidence.digest:
         raise Unverifiable("its MLIR has been edited")
 
-    def load() -> LoadedModel:
+    contents = contents_of(vmfb.read(path, _WHAT, is_mapped=True), _WHAT)
+
+    def load(plan: Plan | None) -> LoadedModel:
         try:
-            return LoadedModel(path, "the compiled model", evidence.externals or None)
+            external = programs.external_weights(contents, evidence.externals or None, _WHAT)
+            image, threads = vmfb.read(path, _WHAT), threads_for(None)
+            program = programs.program_of(image, contents, plan, external, threads, _WHAT)
+            return LoadedModel(Session(shared_by_sessions(program, threads, _WHAT), None))
         except (LoadError, LaunchError) as error:
             raise Unverifiable(error.problem) from None
 
     rounds = _ROUNDS_WITH_STATE if deployment.has_state(module) else 1
     # This machine's GPU may have limits that the target's has not.
     machines_faults = OutOfMemoryError if target.cpu else LaunchError
-    with _isolated():
-        check = functools.partial(_compare, module, evidence.quantises, load, machines_faults)
+
+    def disagreement(plan: Plan | None) -> Disagreement | None:
+        loader = functools.partial(load, plan)
+        check = functools.partial(_compare, module, evidence.quantises, loader, machines_faults)
         found = check(evidence.entries * rounds, len(evidence.entries))
         # An example from `torch.empty` can hold anything, and then says nothing of the model.
         sanitised = list(map(_sanitised, evidence.entries)) if found else []
         if any(sanitised):
             entries = [new or old for new, old in zip(sanitised, evidence.entries, strict=True)]
             found = check(entries * rounds, len(entries))
-    return found
+        return found
+
+    runnable: list[Plan | None] = [plan for plan in contents.plans if not programs.lacking(plan)]
+    with _isolated():
+        return next(filter(None, map(disagreement, runnable or [None])), None)
 
 
 @contextmanager

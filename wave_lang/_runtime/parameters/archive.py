@@ -13,6 +13,8 @@ from torch import Tensor
 
 from wave_lang import _pytorch
 from wave_lang._files import is_stream, replacing
+from wave_lang._runtime.arrays import bytes_of
+from wave_lang._runtime.element_types import name_of
 from wave_lang._runtime.parameters import checkpoints, formats
 from wave_lang._runtime.parameters.formats import Bytes, Entry, TensorType
 from wave_lang._runtime.parameters.traits import externalize
@@ -67,15 +69,14 @@ class ParameterArchiveBuilder:
         self.index.add_buffer(key, data, metadata=metadata.decode() or None)
 
     def add_tensor(self, name: str, tensor: Tensor) -> None:
-        from wave_lang._runtime.vm import bytes_of
-
         if not isinstance(tensor, Tensor) or tensor.is_meta or tensor.layout != torch.strided:
             raise ArgumentError(
                 f"'{name}' is not a dense tensor with data", "load the weights first"
             )
         if (key := identity_of(tensor)) not in self._bytes:
             self._bytes[key] = tensor, bytes_of(tensor).data
-        self._add(name, self._bytes[key][1], TensorType(tensor.dtype, list(tensor.shape)).metadata)
+        kind = TensorType(name_of(tensor.dtype), list(tensor.shape))
+        self._add(name, self._bytes[key][1], kind.metadata)
 
     def add_module(self, module: torch.nn.Module, *, prefix: str = "") -> None:
         for name, tensor in _named_tensors(module, prefix):
@@ -117,16 +118,16 @@ class ParameterArchiveEntry:
     def as_flat_tensor(self) -> Tensor:
         from wave_lang._runtime.vm import entry_bytes
 
-        return entry_bytes(self.raw)
+        return torch.from_numpy(entry_bytes(self.raw))
 
     def as_tensor(self) -> Tensor:
         found = formats.type_in(self.raw.metadata)
-        if found and isinstance(found.dtype, str):
+        dtype, shape = (vars(torch).get(found.dtype), found.shape) if found else (None, [])
+        if found and not isinstance(dtype, torch.dtype):
             raise ArgumentError(
                 f"'{self.key}' is {found.dtype}, for which PyTorch has no dtype",
                 "use as_flat_tensor",
             )
-        dtype, shape = (found.dtype, found.shape) if found else (None, [])
         if (
             not isinstance(dtype, torch.dtype)
             or math.prod(shape) * dtype.itemsize != self.raw.length

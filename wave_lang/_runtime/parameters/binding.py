@@ -4,39 +4,37 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import Any
 
-import torch
-from torch import Tensor
+import iree.runtime as rt
 
-from wave_lang._runtime import vm
-from wave_lang._runtime.element_types import DTYPES, SIGNED
-from wave_lang._runtime.parameters.archive import ParameterArchive, ParameterArchiveBuilder
+from wave_lang._runtime import arrays, vm
+from wave_lang._runtime.arrays import Array
+from wave_lang._runtime.element_types import BY_MLIR_TYPE, ELEMENT_TYPES, name_of
+from wave_lang._runtime.parameters import checkpoints
 from wave_lang._runtime.parameters.formats import TensorType, type_in
 from wave_lang._runtime.parameters.snapshot import Snapshot, Weight
 from wave_lang._runtime.signature import ExternalWeight
 from wave_lang.errors import LoadError
 
-if TYPE_CHECKING:
-    import iree.runtime as rt
 
-
-def _entries(source: object) -> dict[str, Tensor | rt.ParameterIndexEntry]:
+def _entries(source: Any) -> dict[str, Array | rt.ParameterIndexEntry]:
     if isinstance(source, list | tuple):
         return {key: entry for part in source for key, entry in _entries(part).items()}
-    if isinstance(source, torch.nn.Module | Mapping):
-        tensors = source.state_dict() if isinstance(source, torch.nn.Module) else source
-        return {key: x for key, x in tensors.items() if isinstance(x, Tensor)}
+    if isinstance(source, Mapping) or hasattr(source, "state_dict"):
+        tensors = source if isinstance(source, Mapping) else source.state_dict()
+        return {key: x for key, x in tensors.items() if arrays.is_array(x)}
     if isinstance(source, str | os.PathLike):
-        source = ParameterArchive(source)
-    elif not isinstance(source, ParameterArchive | ParameterArchiveBuilder):
+        index: Any = checkpoints.index_of(Path(source))
+    elif not isinstance(index := getattr(source, "index", None), rt.ParameterIndex):
         raise LoadError(
             f"parameters is of type {type(source).__name__}",
             "give a path, an archive, a module, a state dict, or a dict of those by scope",
         )
-    return dict(source.index.items())
+    return dict(index.items())
 
 
 def snapshot_of(wanted: Sequence[ExternalWeight], given: object, what: str) -> Snapshot | None:
@@ -54,7 +52,7 @@ def snapshot_of(wanted: Sequence[ExternalWeight], given: object, what: str) -> S
             'pass them, as in aot.load(path, parameters="weights.irpa")',
         )
     scopes = dict.fromkeys(weight["scope"] for weight in wanted)
-    if isinstance(given, Mapping) and not any(isinstance(x, Tensor) for x in given.values()):
+    if isinstance(given, Mapping) and not any(map(arrays.is_array, given.values())):
         entries = {scope: _entries(given.get(scope, ())) for scope in scopes}
     else:
         entries = dict.fromkeys(scopes, _entries(given))
@@ -62,9 +60,7 @@ def snapshot_of(wanted: Sequence[ExternalWeight], given: object, what: str) -> S
     return Snapshot(list(found.values()))
 
 
-def _found(
-    weight: ExternalWeight, entries: Mapping[str, Tensor | rt.ParameterIndexEntry]
-) -> Weight:
+def _found(weight: ExternalWeight, entries: Mapping[str, Array | rt.ParameterIndexEntry]) -> Weight:
     name = next((name for name in weight["names"] if name in entries), None)
     if name is None:
         raise LoadError(
@@ -72,19 +68,20 @@ def _found(
             "save them from the model that was exported, with the same prefix",
         )
     entry, shape, dtypes = entries[name], weight["shape"], _dtypes_for(weight)
-    if isinstance(entry, Tensor):
-        if entry.is_meta or entry.layout != torch.strided:
-            raise LoadError(f"'{name}' is not a dense tensor with data", "load the weights first")
-        stored: TensorType | None = TensorType(entry.dtype, list(entry.shape))
-        size, data = entry.nbytes, entry.detach
+    data: Callable[[], Any]
+    if isinstance(entry, rt.ParameterIndexEntry):
+        stored, size, data = type_in(entry.metadata), entry.length, partial(vm.entry_bytes, entry)
     else:
-        stored, size = type_in(entry.metadata), entry.length
-        data = partial(vm.entry_bytes, entry)
-    place = weight["scope"], weight["names"][0]
-    if stored and stored.is_quantised and dtypes[0].is_floating_point and stored.has_shape(shape):
-        return Weight(*place, partial(_dequantised, name, data(), str(stored.dtype), dtypes[0]))
+        array = entry if arrays.is_tensor(entry) else arrays.as_array(entry, f"parameter '{name}'")
+        if arrays.is_tensor(array) and (array.is_meta or str(array.layout) != "torch.strided"):
+            raise LoadError(f"'{name}' is not a dense tensor with data", "load the weights first")
+        stored, size = TensorType(name_of(array.dtype), list(array.shape)), array.nbytes
+        data = partial(arrays.bytes_of, array)
+    place, element = (weight["scope"], weight["names"][0]), ELEMENT_TYPES[dtypes[0]]
+    if stored and stored.is_quantised and element.is_float and stored.has_shape(shape):
+        return Weight(*place, partial(_dequantised, name, data(), stored.dtype, dtypes[0]))
     is_alike = not stored or (stored.dtype in dtypes and stored.has_shape(shape))
-    if not is_alike or size != math.prod(shape) * dtypes[0].itemsize:
+    if not is_alike or size != math.prod(shape) * element.bits // 8:
         has = f"is {stored}" if stored and not is_alike else f"has {size} bytes"
         raise LoadError(
             f"parameter '{name}' {has}, but was exported as {TensorType(dtypes[0], shape)}",
@@ -93,15 +90,15 @@ def _found(
     return Weight(*place, lambda: [data()])
 
 
-def _dtypes_for(weight: ExternalWeight) -> list[torch.dtype]:
+def _dtypes_for(weight: ExternalWeight) -> list[str]:
     """Without a `dtype` there is only MLIR's type, which does not say if an integer has a sign."""
     if "dtype" in weight:
-        return [getattr(torch, weight["dtype"])]
-    first = DTYPES.get(weight["element"], torch.int64)
-    return [first, *(x for x in SIGNED if SIGNED[x].lstrip("su") == SIGNED[first].lstrip("su"))]
+        return [weight["dtype"]]
+    first = BY_MLIR_TYPE.get(weight["element"], "int64")
+    return [first, f"u{first}"] if first.startswith("int") else [first]
 
 
-def _dequantised(name: str, data: Tensor, kind: str, dtype: torch.dtype) -> Iterator[Tensor]:
+def _dequantised(name: str, data: Any, kind: str, dtype: str) -> Iterator[Array]:
     from wave_lang._runtime.parameters import gguf_file
 
     try:

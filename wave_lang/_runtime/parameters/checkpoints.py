@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 import safetensors
 
 from wave_lang._files import is_stream, scratch_folder
+from wave_lang._runtime import failures
 from wave_lang._runtime.parameters import formats
 from wave_lang._runtime.parameters.formats import Entry, TensorType
 from wave_lang.errors import LoadError
@@ -32,6 +33,13 @@ _USUAL_NAMES = ("model.safetensors", f"model{_INDEX}")
 class Access:
     is_mapped: bool = True
     writable: bool = False
+
+
+def index_of(path: Path) -> rt.ParameterIndex:
+    from wave_lang._runtime import vm
+
+    add(index := vm.parameter_index(), path, Access())
+    return index
 
 
 def add(index: rt.ParameterIndex, path: Path, access: Access) -> None:
@@ -130,11 +138,11 @@ def _add_file(index: rt.ParameterIndex, path: Path, access: Access, what: str) -
 
             entries = list(gguf_file.entries(path, data, what))
         else:
-            entries = list(_safetensors(path, data, what))
+            entries = list(safetensors_entries(path, data, what))
     except LoadError:
         raise
     except (
-        *vm.FAULTS,
+        *failures.FAULTS,
         safetensors.SafetensorError,
         struct.error,
         LookupError,
@@ -142,8 +150,9 @@ def _add_file(index: rt.ParameterIndex, path: Path, access: Access, what: str) -
         AttributeError,
         OverflowError,
     ) as error:
+        reason = failures.reason(error)[:200]
         raise LoadError(
-            f"{what} is truncated, damaged or not a file of parameters: {vm.reason(error)[:200]}",
+            f"{what} is truncated, damaged or not a file of parameters: {reason}",
             "copy it again, or save the parameters again as .irpa or .safetensors",
         ) from None
     for x in entries:
@@ -158,7 +167,7 @@ def _check_irpa(data: memoryview, what: str) -> None:
         raise ValueError(f"it has {len(data):,} of its {storage + size:,} bytes")
 
 
-def _safetensors(path: Path, data: memoryview, what: str) -> Iterator[Entry]:
+def safetensors_entries(path: Path, data: memoryview, what: str) -> Iterator[Entry]:
     """The library has checked that the tensors follow one another up to the file's end."""
     entries, end = {}, len(data)
     with safetensors.safe_open(path, "np") as file:

@@ -15,25 +15,25 @@ from typing import BinaryIO
 
 import numpy as np
 import safetensors
-import torch
 
+from wave_lang._runtime.element_types import ELEMENT_TYPES
 from wave_lang.errors import OptionError
 
 _PREFIX = b"PYTORCH:"
 IRPA_HEADER, _ENTRY = struct.Struct("<4sHH10Q"), struct.Struct("<QI8Q")
 _ALIGNMENT = 64
 SAFETENSORS_DTYPES = {
-    "BOOL": torch.bool,
-    "BF16": torch.bfloat16,
-    "C64": torch.complex64,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
-    "F8_E5M2": torch.float8_e5m2,
-    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
-    "F8_E8M0": torch.float8_e8m0fnu,
-    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
-    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
 VERSION_KEY, ALIASES_KEY = "wave_lang.format", "wave_lang.aliases"
 Bytes = bytes | memoryview
@@ -50,17 +50,17 @@ class Entry:
 
 @dataclass(frozen=True)
 class TensorType:
-    dtype: torch.dtype | str
-    """The file's own name for one that PyTorch lacks."""
+    dtype: str
+    """PyTorch's name, or the file's own for one that PyTorch lacks."""
     shape: list[int]
     is_gguf: bool = False
 
     def __str__(self) -> str:
-        return f"{self.dtype} of shape {self.shape}"
+        return f"{'torch.' * (self.dtype in ELEMENT_TYPES)}{self.dtype} of shape {self.shape}"
 
     @property
     def is_quantised(self) -> bool:
-        return self.is_gguf and isinstance(self.dtype, str)
+        return self.is_gguf and self.dtype not in ELEMENT_TYPES
 
     def has_shape(self, shape: Sequence[int]) -> bool:
         """GGML does not record leading axes of size 1."""
@@ -70,12 +70,16 @@ class TensorType:
 
     @property
     def metadata(self) -> bytes:
-        name = str(self.dtype).removeprefix("torch.")
+        name = self.dtype
         fields: dict[str, object] = {"type": "Tensor", "dtype": name, "shape": self.shape}
-        if isinstance(self.dtype, torch.dtype):
-            facts = ("is_complex", "is_floating_point", "is_signed", "itemsize")
-            described = {fact: getattr(self.dtype, fact) for fact in facts}
-            fields["dtype_desc"] = {"class_name": "dtype", **described}
+        if kind := ELEMENT_TYPES.get(name):
+            fields["dtype_desc"] = {
+                "class_name": "dtype",
+                "is_complex": name.startswith("complex"),
+                "is_floating_point": kind.is_float,
+                "is_signed": not name.startswith(("uint", "bool", "float8_e8m0")),
+                "itemsize": kind.bits // 8,
+            }
         if self.is_gguf:
             fields["is_gguf"] = True
         return _PREFIX + json.dumps(fields).encode()
@@ -89,8 +93,7 @@ def type_in(metadata: bytes) -> TensorType | None:
         name, shape = str(fields["dtype"]), list(map(int, fields["shape"]))
     except (ValueError, KeyError, TypeError):
         return None
-    dtype = vars(torch).get(name)
-    return TensorType(dtype if isinstance(dtype, torch.dtype) else name, shape, "is_gguf" in fields)
+    return TensorType(name, shape, "is_gguf" in fields)
 
 
 def _rounded(size: int, unit: int) -> int:
@@ -127,13 +130,13 @@ def write_safetensors(path: Path, entries: Sequence[Entry]) -> None:
         if (first := firsts.setdefault(id(entry.data), entry.key)) != entry.key:
             aliases[entry.key] = first
             continue
-        kind = type_in(entry.metadata) or TensorType(torch.uint8, [len(entry.data)])
+        kind = type_in(entry.metadata) or TensorType("uint8", [len(entry.data)])
         if kind.dtype not in SAFETENSORS_DTYPES.values():
             raise OptionError(
                 f"safetensors cannot hold '{entry.key}', of {kind.dtype}", "save to .irpa"
             )
         tensors[entry.key] = safetensors.TensorSpec(
-            dtype=str(kind.dtype).removeprefix("torch."),
+            dtype=kind.dtype,
             shape=kind.shape,
             data_ptr=np.frombuffer(entry.data, np.uint8).ctypes.data,
             data_len=len(entry.data),

@@ -6,12 +6,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import gguf
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
+from wave_lang._runtime.arrays import numpy_dtype
 from wave_lang._runtime.parameters.formats import SAFETENSORS_DTYPES, Entry, TensorType
 from wave_lang.errors import LoadError
+
+try:
+    import gguf
+except ImportError:
+    raise LoadError("reading a GGUF file needs the package gguf", "pip install gguf") from None
 
 _CHUNK_BLOCKS = 1 << 15
 
@@ -44,9 +49,10 @@ def entries(path: Path, data: memoryview, what: str) -> Iterator[Entry]:
         yield Entry(key, b"", TensorType(f"GGML type {number}", [], is_gguf=True).metadata)
 
 
-def dequantised(data: Tensor, name: str, dtype: torch.dtype) -> Iterator[Tensor]:
+def dequantised(data: NDArray[np.uint8], name: str, dtype: str) -> Iterator[NDArray[Any]]:
     """The bytes of a tensor of the type `name` as flat pieces. Raises `NotImplementedError`."""
     if (kind := gguf.GGMLQuantizationType.__members__.get(name)) is None:
         raise NotImplementedError(name)
-    for blocks in data.view(-1, gguf.GGML_QUANT_SIZES[kind][1]).split(_CHUNK_BLOCKS):
-        yield torch.from_numpy(gguf.dequantize(blocks.numpy(), kind)).flatten().to(dtype)
+    blocks = data.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])
+    for first in range(0, len(blocks), _CHUNK_BLOCKS):
+        yield gguf.dequantize(blocks[first:][:_CHUNK_BLOCKS], kind).astype(numpy_dtype(dtype))

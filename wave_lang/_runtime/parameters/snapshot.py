@@ -1,8 +1,7 @@
 """A loaded model's own copy of its external weights.
 
-IREE reads some weights in place on every call, and all of them again when a fork restarts the
-model, so they must not change. Most are packed at load and not read after that, so the copy is a
-file with no name, of which only the pages in use take memory.
+Some weights are read in place on every call, so they must not change. Most are packed at load and
+not read after that, so the copy is a file with no name, of which only the pages in use take memory.
 """
 
 from __future__ import annotations
@@ -11,24 +10,23 @@ import errno
 import mmap
 import os
 import tempfile
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from torch import Tensor
-
-from wave_lang._runtime import vm
+from wave_lang._runtime.arrays import Array, bytes_of
 from wave_lang.errors import LoadError
 from wave_lang.support.logging import runtime_logger
 
-_ALIGNMENT = 64  # which IREE needs to use memory in place
+_ALIGNMENT = 64  # which kernels need to use memory in place
 
 
 @dataclass(frozen=True)
 class Weight:
     scope: str
     key: str
-    pieces: Callable[[], Iterable[Tensor]]
+    pieces: Callable[[], Iterable[Array]]
     """Its contents, in order."""
 
 
@@ -52,6 +50,15 @@ class Snapshot:
         for weight, span in zip(weights, spans, strict=True):
             self.scopes.setdefault(weight.scope, {})[weight.key] = memoryview(self._memory)[span]
 
+    def fingerprint(self) -> tuple[int, ...]:
+        """The checksum of each weight."""
+        found = []
+        for weights in self.scopes.values():
+            for data in weights.values():
+                found.append(zlib.crc32(data))
+                self.release_pages()
+        return tuple(found)
+
     def release_pages(self) -> None:
         """They come back when they are read."""
         self._memory.madvise(mmap.MADV_DONTNEED)
@@ -62,7 +69,7 @@ def _stored(weights: Sequence[Weight], file: BinaryIO) -> tuple[mmap.mmap, list[
     for weight in weights:
         start = file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
         for piece in weight.pieces():
-            _write(file, vm.bytes_of(piece).data, weight.key)
+            _write(file, bytes_of(piece).data, weight.key)
         spans.append(slice(start, file.tell()))
     file.truncate(file.tell() + 1)  # an empty file cannot be mapped
     return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), spans

@@ -1,38 +1,30 @@
 // The fast path of a kernel call. It launches when the arguments are plainly right for a variant
 // that is already compiled, and leaves every other case to the subclass's `_call_slowly`.
-#include <nanobind/nanobind.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstring>
+#include <forward_list>
 #include <memory>
 #include <optional>
 #include <string>
 
+#include "../library.h"
 #include "formula.h"
-#include "library.h"
-#include "tensor.h"
+#include "interpreter.h"
 #include "watch.h"
-
-namespace nb = nanobind;
 
 namespace wave {
 namespace {
 
 constexpr size_t kMostParameters = 64, kMostFacts = 1024;
 constexpr int64_t kMostWaiting = 4096;
-// DLPack's codes, and ours for a parameter that takes integers of either sign.
-constexpr int kInt = 0, kUnsigned = 1, kBool = 6, kEitherSign = -1;
+// Beside DLPack's codes, for a parameter that takes integers of either sign.
+constexpr int kEitherSign = -1;
 // Below the first, waking threads costs more than it saves. Below the second, so does the GIL.
 constexpr int64_t kCyclesForThreads = 16'000, kCyclesToRelease = 16'000;
 
-// Borrowed for the life of the process, as torch is never unloaded.
-struct {
-  const ExchangeApi* exchange;
-  PyObject *tensor_type, *parameter_type, *get_num_threads, *increment_version;
-  PyObject *is_tracing, *count_modes;
-  PyObject *is_neg, *requires_grad, *call_slowly, *watched;
-} torch;
+PyObject *call_slowly, *watched;  // the names of attributes
 
 struct Parameter {
   int rank;  // -1 for a scalar
@@ -49,6 +41,7 @@ struct Arguments {
   void* bindings[kMostParameters];
   size_t fact_count = 0, binding_count = 0;
   uint64_t dense = 0;  // a bit for each binding
+  std::forward_list<Array> arrays;
 };
 
 struct Variant {
@@ -56,7 +49,7 @@ struct Variant {
   uint64_t dense;
   std::vector<Formula> zeros;  // all 0 if the variant fits
   std::vector<Formula> derived;
-  std::vector<size_t> words;   // the facts that the kernel is given
+  std::vector<size_t> words;  // the facts that the kernel is given
   Formula workgroups, cycles;
   bool together;  // its workgroups wait for each other
   // With checks, it takes one more tensor: a flag for each, which `report` gets if any is set.
@@ -75,12 +68,6 @@ struct Variant {
            std::none_of(zeros.begin(), zeros.end(), [&](auto& f) { return f(arguments.facts); });
   }
 };
-
-bool is_false(PyObject* owned) {
-  if (!owned) PyErr_Clear();
-  Py_XDECREF(owned);
-  return owned == Py_False;
-}
 
 bool read_scalar(const Parameter& parameter, PyObject* object, int64_t& word) {
   if (parameter.dtype_code == kBool) {
@@ -104,34 +91,35 @@ bool read_scalar(const Parameter& parameter, PyObject* object, int64_t& word) {
   return top == 0 || top == (is_unsigned && parameter.dtype_bits < 64 ? 1 : -1);
 }
 
-bool read_tensor(const Parameter& parameter, PyObject* object, bool vetted, Tensor& tensor) {
-  auto* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
-  if (type != torch.tensor_type && type != torch.parameter_type && !vetted) return false;
-  if (torch.exchange->describe(object, &tensor)) {
-    PyErr_Clear();
-    return false;
-  }
+bool has_type_of(const Parameter& parameter, const Tensor& tensor, bool has_any_kind) {
   const bool is_of_kind = parameter.dtype_code == kEitherSign
                               ? tensor.dtype_code == kInt || tensor.dtype_code == kUnsigned
                               : tensor.dtype_code == parameter.dtype_code;
-  if (!tensor.is_on_cpu() || tensor.rank != parameter.rank || (!tensor.data && !tensor.is_empty()) ||
-      !is_of_kind || tensor.dtype_bits != parameter.dtype_bits)
+  return tensor.rank == parameter.rank && tensor.dtype_bits == parameter.dtype_bits &&
+         (is_of_kind || has_any_kind);
+}
+
+bool read_tensor(const Parameter& parameter, PyObject* object, bool vetted, Tensor& tensor) {
+  const Torch* torch = imported_torch();
+  if (!torch || !(vetted || torch->is_plain(object)) || !torch->describe(object, tensor) ||
+      !has_type_of(parameter, tensor, false))
     return false;
   return vetted ||
-         (is_false(PyObject_CallMethodNoArgs(object, torch.is_neg)) &&
-          (!parameter.is_written || is_false(PyObject_GetAttr(object, torch.requires_grad))));
+         (is_false(PyObject_CallMethodNoArgs(object, torch->is_neg)) &&
+          (!parameter.is_written || is_false(PyObject_GetAttr(object, torch->requires_grad))));
 }
 
 bool nothing_changed(PyObject* self) {
-  const nb::object watched = nb::steal(PyObject_GetAttr(self, torch.watched));
-  if (!watched.is_valid()) throw nb::python_error();
-  return watch::holds(*torch.exchange, watched);
+  const nb::object places = nb::steal(PyObject_GetAttr(self, watched));
+  if (!places.is_valid()) throw nb::python_error();
+  return watch::holds(*required_torch().exchange, places);
 }
 
 // A tracer would not see the launch.
 bool may_be_traced() {
-  return !is_false(PyObject_CallNoArgs(torch.is_tracing)) ||
-         nb::cast<int>(nb::handle(torch.count_modes)()) > 0;
+  const Torch* torch = imported_torch();
+  return torch && (!is_false(PyObject_CallNoArgs(torch->is_tracing)) ||
+                   nb::cast<int>(nb::handle(torch->count_modes)()) > 0);
 }
 
 class Launcher {
@@ -165,17 +153,23 @@ class Launcher {
     if (facts > kMostFacts || words.size() > kMostFacts ||
         std::any_of(words.begin(), words.end(), [&](size_t word) { return word >= facts; }))
       throw std::invalid_argument("malformed words");
+    auto library = std::make_unique<Library>(image.c_str(), image.size());
+    if (library->kernels.size() != 1) throw std::runtime_error("it has no single entry point");
     variants_.push_back(std::make_shared<Variant>(
-        Variant{std::make_unique<Library>(image.c_str(), image.size()), dense, conditions, steps,
-                words, Formula(workgroups, facts), Formula(cycles, given), together, checks,
-                std::move(report)}));
+        Variant{std::move(library), dense, conditions, steps, words, Formula(workgroups, facts),
+                Formula(cycles, given), together, checks, std::move(report)}));
   }
+
+  // From then on it also takes NumPy's arrays, and has that many threads if there is no PyTorch.
+  void take_arrays(int threads) { threads_without_torch_ = threads; }
 
   // False, with nothing written, if no variant fits. `vetted` arguments have passed Python's
   // checks, which can tell more than these about overlaps and subclasses.
   bool launch(nb::tuple objects, bool vetted) {
     Arguments arguments;
-    if (variants_.empty() || !read(objects.ptr(), vetted, arguments)) return false;
+    if (variants_.empty() || (!vetted && may_be_traced()) ||
+        !read(objects.ptr(), vetted, arguments))
+      return false;
     const auto found = std::find_if(variants_.begin(), variants_.end(),
                                     [&](auto& variant) { return variant->fits(arguments); });
     if (found == variants_.end()) return false;
@@ -196,8 +190,7 @@ class Launcher {
     try {
       Launcher& launcher = *nb::inst_ptr<Launcher>(self);
       if (nb::inst_ready(self) && (!keywords || !PyDict_GET_SIZE(keywords)) &&
-          !may_be_traced() && nothing_changed(self) &&
-          launcher.launch(nb::borrow<nb::tuple>(objects), false))
+          nothing_changed(self) && launcher.launch(nb::borrow<nb::tuple>(objects), false))
         return Py_NewRef(launcher.result_.ptr());
     } catch (nb::python_error& error) {
       error.restore();
@@ -207,11 +200,15 @@ class Launcher {
     } catch (const std::exception&) {
       // The slow path meets the same fault, and reports it.
     }
-    const nb::object slowly = nb::steal(PyObject_GetAttr(self, torch.call_slowly));
+    const nb::object slowly = nb::steal(PyObject_GetAttr(self, call_slowly));
     return slowly.is_valid() ? PyObject_Call(slowly.ptr(), objects, keywords) : nullptr;
   }
 
  private:
+  bool is_array(PyObject* object) const {
+    return threads_without_torch_ && Py_TYPE(object) == ndarray_type();
+  }
+
   bool read(PyObject* objects, bool vetted, Arguments& out) const {
     if (static_cast<size_t>(PyTuple_GET_SIZE(objects)) != parameters_.size()) return false;
     struct {
@@ -226,7 +223,14 @@ class Launcher {
         continue;
       }
       Tensor tensor;
-      if (!read_tensor(parameter, object, vetted, tensor)) return false;
+      if (is_array(object)) {
+        // One of a dtype that NumPy lacks comes as integers, once it is vetted.
+        if (!out.arrays.emplace_front().describe(object, parameter.is_written, tensor) ||
+            !has_type_of(parameter, tensor, vetted))
+          return false;
+      } else if (!read_tensor(parameter, object, vetted, tensor)) {
+        return false;
+      }
       const bool is_dense = tensor.is_dense();
       auto& span = spans[out.binding_count];
       span = {tensor.begin(), tensor.end(), parameter.is_written};
@@ -251,15 +255,20 @@ class Launcher {
   void tell_autograd(PyObject* objects) const {
     nb::list written;
     for (size_t i = 0; i < parameters_.size(); ++i)
-      if (parameters_[i].is_written) written.append(nb::handle(PyTuple_GET_ITEM(objects, i)));
-    nb::handle(torch.increment_version)(written);
+      if (PyObject* object = PyTuple_GET_ITEM(objects, i);
+          parameters_[i].is_written && !is_array(object))
+        written.append(nb::handle(object));
+    if (written.size()) nb::handle(required_torch().increment_version)(written);
   }
 
-  static void run(const Variant& variant, Arguments& arguments) {
+  void run(const Variant& variant, Arguments& arguments) const {
     const int64_t cycles = variant.cycles(arguments.facts);
     int threads = 1;
-    if (cycles >= kCyclesForThreads && threads_are_usable())
-      threads = nb::cast<int>(nb::handle(torch.get_num_threads)());
+    if (cycles >= kCyclesForThreads) {
+      const Torch* torch = imported_torch();
+      threads =
+          torch ? nb::cast<int>(nb::handle(torch->get_num_threads)()) : threads_without_torch_;
+    }
     arguments.facts[arguments.fact_count++] = threads;
     for (const Formula& step : variant.derived)
       arguments.facts[arguments.fact_count++] = step(arguments.facts);
@@ -270,70 +279,47 @@ class Launcher {
     uint32_t constants[2 * kMostFacts];
     for (size_t i = 0; i < variant.words.size(); ++i)
       std::memcpy(constants + 2 * i, arguments.facts + variant.words[i], sizeof(int64_t));
-    Dispatch dispatch;
+    Launch launch{variant.library->kernels[0], {}};
+    Dispatch& dispatch = launch.dispatch;
     dispatch.count_x = workgroups;
     dispatch.constant_count = 2 * variant.words.size();
     dispatch.constants = constants;
     dispatch.binding_count = arguments.binding_count;
     dispatch.bindings = arguments.bindings;
 
-    std::optional<nb::gil_scoped_release> release;
+    std::optional<WithoutGil> release;
     if (cycles >= kCyclesToRelease || variant.together) release.emplace();
-    const Library& library = *variant.library;
-    if (!(variant.together ? library.run_together(dispatch) : library.run(dispatch, threads)))
-      throw std::bad_alloc();
+    variant.together ? launch.run_together() : launch.run(threads);
   }
 
   std::vector<Parameter> parameters_;
   std::vector<std::shared_ptr<Variant>> variants_;
   size_t fact_count_ = 1;
+  int threads_without_torch_ = 0;
   nb::object result_;  // a string or None, so the collector need not know of it
 };
 
-void find_torch() {
-  const nb::module_ module = nb::module_::import_("torch");
-  const nb::object core = module.attr("_C"), tensor_type = module.attr("Tensor");
-  const nb::object capsule = tensor_type.attr("__dlpack_c_exchange_api__");
-  auto* exchange =
-      static_cast<const ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-  if (!exchange) throw nb::python_error();
-  while (exchange && exchange->major_version != 1) exchange = exchange->older;
-  if (!exchange || !exchange->describe)
-    throw nb::import_error("this torch does not offer version 1 of DLPack's exchange API");
-  const auto keep = [](nb::object object) { return object.release().ptr(); };
-  torch = {exchange,
-           keep(tensor_type),
-           keep(module.attr("nn").attr("Parameter")),
-           keep(module.attr("get_num_threads")),
-           keep(core.attr("_increment_version")),
-           keep(core.attr("_is_tracing")),
-           keep(core.attr("_len_torch_dispatch_stack")),
-           PyUnicode_InternFromString("is_neg"),
-           PyUnicode_InternFromString("requires_grad"),
-           PyUnicode_InternFromString("_call_slowly"),
-           PyUnicode_InternFromString("_watched")};
-  adopt_threads_of(nb::str(core.attr("__file__")).c_str());
-}
-
 }  // namespace
-}  // namespace wave
 
-NB_MODULE(_native, m) {
-  using wave::Launcher;
-  // Kernels are usually module globals, which Python need not free before it exits.
-  nb::set_leak_warnings(false);
-  wave::find_torch();
-  static PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(Launcher::call)}, {0, nullptr}};
-  nb::class_<Launcher>(m, "Launcher", nb::type_slots(slots))
+void bind_launcher(nb::module_& module) {
+  call_slowly = PyUnicode_InternFromString("_call_slowly");
+  watched = PyUnicode_InternFromString("_watched");
+  static PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(Launcher::call)},
+                                {0, nullptr}};
+  nb::class_<Launcher>(module, "Launcher", nb::type_slots(slots))
       .def(nb::init<>())
       .def("_reset", &Launcher::reset, nb::arg("parameters"), nb::arg("result").none())
       .def("_add_variant", &Launcher::add)
+      .def("_take_arrays", &Launcher::take_arrays)
       .def("_launch", &Launcher::launch);
-  m.def(
+  module.def(
       "place",
       [](long kind, nb::handle holder, nb::handle key) {
-        return wave::watch::place(*wave::torch.exchange, kind, holder, key);
+        return watch::place(*required_torch().exchange, kind, holder, key);
       },
       nb::arg("kind"), nb::arg("holder"), nb::arg("key").none());
-  m.def("holds", [](nb::tuple places) { return wave::watch::holds(*wave::torch.exchange, places); });
+  module.def("holds",
+             [](nb::tuple places) { return watch::holds(*required_torch().exchange, places); });
 }
+
+}  // namespace wave

@@ -1,4 +1,4 @@
-// Index expressions in postfix form, as `wave_lang/_jit/postfix.py` writes them.
+// Index expressions in postfix form, as `wave_lang/_codegen/cpu/launch.py` writes them.
 #pragma once
 
 #include <algorithm>

@@ -1,9 +1,13 @@
-// Reads a torch tensor through DLPack's C exchange API, so that nothing links against libtorch.
+// Passes torch tensors through DLPack's C exchange API, so that nothing links against libtorch.
 #pragma once
 
 #include <cstdint>
 
 namespace wave {
+
+// DLPack's codes.
+constexpr int kCpu = 1;
+constexpr int kInt = 0, kUnsigned = 1, kFloat = 2, kComplex = 5, kBool = 6;
 
 // DLPack 1's DLTensor. Sizes and strides are in elements, and belong to the tensor.
 struct Tensor {
@@ -16,7 +20,7 @@ struct Tensor {
   const int64_t* strides;
   uint64_t byte_offset;
 
-  bool is_on_cpu() const { return device_type == 1; }
+  bool is_on_cpu() const { return device_type == kCpu; }
   char* begin() const { return static_cast<char*>(data) + byte_offset; }
 
   bool is_empty() const {
@@ -52,11 +56,21 @@ struct Tensor {
   }
 };
 
+// DLPack 1's DLManagedTensorVersioned.
+struct ManagedTensor {
+  uint32_t major_version = 1, minor_version = 0;
+  void* context = nullptr;
+  void (*release)(ManagedTensor* self) = nullptr;
+  uint64_t flags = 0;
+  Tensor tensor;
+};
+
 // The start of DLPack 1's DLPackExchangeAPI.
 struct ExchangeApi {
   uint32_t major_version, minor_version;
   const ExchangeApi* older;
-  void* unused[3];
+  void* unused[2];
+  int (*adopt)(ManagedTensor* tensor, void** python_object);
   int (*describe)(void* python_object, Tensor* out);
 };
 
