@@ -18,7 +18,6 @@ import wave_lang.kernel.wave as tkw
 from wave_lang import errors
 from wave_lang._jit import dispatch
 from wave_lang._jit.saved import load_kernel
-from wave_lang._language.signature import constexpr
 from wave_lang.errors import ArgumentError, KernelWarning, OptionError, SignatureError
 from wave_lang.kernel.wave.wave_sim import wave_sim
 
@@ -89,7 +88,7 @@ def seen_by(annotation, *values):
 
 def test_values_that_are_equal_but_not_alike_are_told_apart():
     values = [1, True, 1.0, 0.0, -0.0, (1,), (1.0,), "1", None, math.nan]
-    assert seen_by(constexpr, *values) == list(map(repr, values))
+    assert seen_by(tkl.constexpr, *values) == list(map(repr, values))
 
 
 @pytest.mark.parametrize(
@@ -105,7 +104,7 @@ def test_values_that_are_equal_but_not_alike_are_told_apart():
         (tuple[int, ...], (1, 2), (1, 2), [1, 2]),
         (Callable[[int], int], abs, abs, 3),
         (tkl.DataType, torch.float16, tkl.f16, "f16"),
-        (constexpr, Mode, Mode, torch.ones(1)),
+        (tkl.constexpr, Mode, Mode, torch.ones(1)),
     ],
 )
 def test_a_constant_is_checked_against_its_annotation(annotation, good, seen, bad):
@@ -160,13 +159,21 @@ def test_a_variable_may_list_its_dtypes_and_a_constant_may_name_it():
         convert(torch.ones(2).half(), out, tkl.i64)
 
 
+def test_a_variable_serves_as_a_dtype_and_a_number_may_be_optional():
+    @wave_sim()
+    def fill(value: tkl.f32 | None, out: tkl.Memory[N, T]):
+        tkw.write(tkl.Register[N, T](7) if value is None else tkw.cast(value, T), out)
+
+    assert [run(fill, x, shape=1, dtype=torch.int16).item() for x in (None, 2.5)] == [7, 2]
+
+
 def test_a_change_to_what_a_constant_holds_is_followed():
     @dataclasses.dataclass(eq=False)
     class Settings:
         shift: float
 
     @wave_sim()
-    def apply(x: Row, function: constexpr, settings: Settings, out: Row):
+    def apply(x: Row, function: tkl.constexpr, settings: Settings, out: Row):
         tkw.write(function(tkw.read(x)) + settings.shift, out)
 
     def times(tile):

@@ -62,7 +62,7 @@ def test_a_size_is_checked_even_where_a_mapping_reaches_the_tensor():
 
     @tkw.wave()
     def last(x: Points, out: tkl.Memory[N, tkl.f32]):
-        mapping = tkw.IndexMapping(1, {N: i, x.shape[1]: 2}, {N: i})
+        mapping = tkw.IndexMapping(1, {N: i, 3: 2}, {N: i})
         tkw.write(tkw.read(x, mapping=mapping), out)
 
     same(run(last, x := torch.randn(4, 3), shape=4), x[:, 2])

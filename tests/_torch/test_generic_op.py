@@ -7,7 +7,6 @@ from helpers import K, M, N, close, same
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
 from wave_lang import aot
-from wave_lang._language.signature import constexpr
 from wave_lang.errors import ArgumentError, DTypeError, OptionError
 
 T = TypeVar("T")
@@ -16,7 +15,7 @@ Matrix, Row = tkl.Memory[M, N, T], tkl.Memory[N, T]
 
 @tkw.wave()
 def affine(
-    x: Matrix, out: Matrix, bias: Row | None = None, factor: float = 1, act: constexpr = None
+    x: Matrix, out: Matrix, bias: Row | None = None, factor: float = 1, act: tkl.constexpr = None
 ):
     y = tkw.read(x) * factor
     y = y if bias is None else y + tkw.read(bias)

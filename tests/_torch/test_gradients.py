@@ -1,4 +1,4 @@
-"""Gradients: derived from the interpreter, given as kernels, and those of the library's layers."""
+"""Gradients that are given as kernels, and those of the library's layers."""
 
 import math
 from functools import partial
@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import K, M, N, attention, close, gemm
+from helpers import K, M, N, close, gemm
 
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
@@ -22,58 +22,6 @@ def check(ours, theirs, *inputs, tolerance=1e-4):
     close(actual, expected, tolerance)
     seed = torch.randn_like(expected)
     close(*(torch.autograd.grad(y, leaves, seed) for y in (actual, expected)), tolerance)
-
-
-def test_a_derived_product():
-    check(tkw.torch_op(gemm()), lambda a, b: a @ b.T, torch.randn(70, 45), torch.randn(9, 45))
-
-
-@pytest.mark.parametrize("causal", [False, True])
-def test_derived_online_softmax(causal):
-    def theirs(*qkv):
-        return F.scaled_dot_product_attention(*qkv, is_causal=causal)
-
-    inputs = torch.randn(2, 70, 16), torch.randn(2, 90, 16), torch.randn(2, 90, 8)
-    check(tkw.torch_op(attention(causal=causal)), theirs, *inputs)
-
-
-def test_padding_that_holds_nan_does_not_reach_a_gradient():
-    @tkw.wave()
-    def project(x: tkl.Memory[M, K, tkl.f32], w: tkl.Memory[N, K, tkl.f32], out: Matrix):
-        row = tkw.read(x)
-        unit = row / tkw.max(tkw.abs(row), dim=K)
-        found = tkw.mma(unit, tkw.read(w), tkl.Register[M, N, tkl.f32](0.0))
-        tkw.write(found * tkw.sum(tkw.read(w), dim=K), out)
-
-    def theirs(x, w):
-        return (x / x.abs().amax(1, keepdim=True)) @ w.T * w.sum(1)
-
-    check(tkw.torch_op(project), theirs, torch.randn(5, 7), torch.randn(3, 7))
-
-
-def test_an_element_that_several_workgroups_write_counts_once():
-    @tkw.wave([tkw.WorkgroupConstraint(M, 4, 0), tkw.WorkgroupConstraint(N, 2, 1)])
-    def both(x: tkl.Memory[M, tkl.f32], y: Matrix, twice: tkl.Memory[M, tkl.f32], out: Matrix):
-        tkw.write(tkw.read(x) * 2, twice)
-        tkw.write(tkw.read(x) * tkw.read(y), out)
-
-    def ours(x, y, op=tkw.torch_op(both)):  # noqa: B008
-        twice, out = op(x, y)
-        return twice[:, None] + out
-
-    check(ours, lambda x, y: x[:, None] * (2 + y), torch.randn(6), torch.randn(6, 7))
-
-
-def test_an_update_in_place():
-    @tkw.wave()
-    def scale(x: Matrix, by: tkl.Memory[N, tkl.f32]):
-        tkw.write(tkw.read(x) * tkw.read(by), x)
-
-    def ours(x, by, op=tkw.torch_op(scale)):  # noqa: B008
-        op(y := x + 1, by)
-        return y
-
-    check(ours, lambda x, by: (x + 1) * by, torch.randn(3, 5), torch.randn(5))
 
 
 @tkw.wave()

@@ -106,7 +106,7 @@ class Export:
         assumed = guards.assumptions(captured.graph_module) or stored_guards(captured)
         decompositions, kept = table_and_kept(table)
 
-        program = decomposed(captured, decompositions)
+        program = decomposed(captured, decompositions | kernels.gradient_decompositions(captured))
         rewrite_model(program, self.evidence.quantises)
         weights, names, updated = weights_and_updates(program)
         kernels.bound_sizes(program)

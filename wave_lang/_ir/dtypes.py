@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Union
 
 import torch
 
@@ -33,6 +33,12 @@ class DataType:
         """PyTorch's counts too, so that `tile.dtype == torch.float16` is not quietly false."""
         other = FROM_TORCH.get(other) if isinstance(other, torch.dtype) else other
         return isinstance(other, DataType) and self.name == other.name
+
+    def __or__(self, other: object) -> object:
+        """For the annotation `tkl.f32 | None`."""
+        return Union[self, other]  # noqa: UP007
+
+    __ror__ = __or__
 
     def __repr__(self) -> str:
         return self.name

@@ -154,6 +154,8 @@ ROUND = Function("round", _FLOAT, _round_away)
 ROUNDEVEN = Function("roundeven", _FLOAT, torch.round)
 
 ALL = tuple(value for value in list(globals().values()) if isinstance(value, Function))
+EXCHANGE = Function("exchange", _NUMBER, lambda old, new: new)
+"""Only for atomics."""
 _ON_U64: dict[Function, Callable[..., Tensor]] = {
     **{test: u64.comparison(test.reference) for test in (LT, LE, GT, GE)},
     **{choice: u64.extreme(choice.reference) for choice in (MAXIMUM, MINIMUM)},

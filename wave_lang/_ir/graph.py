@@ -45,12 +45,12 @@ def notes_of(node: Node) -> dict[str, Any]:
 
 
 def domain_of(node: Node) -> Dims:
-    """The dimensions that an operation ranges over, the reduced one included."""
+    """The dimensions that an operation ranges over, the reduced ones included."""
     op = op_of(node)
     if isinstance(op, ops.Access):
         return op.dims
     dims = type_of(node).dims if node.meta["type"] else ()
-    return (*dims, op.reduced_dim) if op.reduced_dim and op.reduced_dim not in dims else dims
+    return (*dims, *(dim for dim in op.reduced_dims if dim not in dims))
 
 
 def result_dims(node: Node) -> Dims:
@@ -112,6 +112,31 @@ def sources_in(graph: fx.Graph) -> dict[Node, tuple[Node, ...]]:
 
 def axes_of(loops: Sequence[Node]) -> Dims:
     return tuple(op.axis for op in map(op_of, loops) if isinstance(op, ops.Iterate))
+
+
+def combiner_of(
+    arguments: Sequence[Node], results: Sequence[Node]
+) -> tuple[ops.Combiner, list[Node]]:
+    """The elementwise work between nodes of one region, and the other values that it captures."""
+    varying, needed = dict.fromkeys(arguments), dict.fromkeys(results)
+    for node in arguments[0].graph.nodes:
+        if any(x in varying for x in operands_of(node)):
+            varying[node] = None
+    inner = list(varying)[len(arguments) :]
+    for node in reversed(inner):
+        needed |= dict.fromkeys(operands_of(node)) if node in needed else {}
+    constants = [x for x in needed if x not in varying and isinstance(op_of(x), ops.Constant)]
+    captured = [x for x in needed if x not in varying and x not in constants]
+    numbers = {node: number for number, node in enumerate([*arguments, *captured])}
+    steps: list[tuple[Op, tuple[int, ...]]] = []
+    for node in (*constants, *filter(needed.__contains__, inner)):
+        op, used = op_of(node), tuple(numbers[x] for x in operands_of(node))
+        if isinstance(op, ops.Broadcast):
+            numbers[node] = used[0]
+        else:
+            numbers[node] = len(arguments) + len(captured) + len(steps)
+            steps.append((op, used))
+    return ops.Combiner(tuple(steps), tuple(numbers[x] for x in results)), captured
 
 
 class Builder:

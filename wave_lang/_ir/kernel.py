@@ -12,7 +12,7 @@ from torch import fx
 from wave_lang._ir import index
 from wave_lang._ir.graph import op_of, walk, walk_nested
 from wave_lang._ir.index import Expr
-from wave_lang._ir.ops import Access, Iterate, Read, While
+from wave_lang._ir.ops import Access, Atomic, Iterate, Read, While
 from wave_lang._ir.types import Assertion, Buffer, Dims, Log, Parameter
 from wave_lang._location import Location
 
@@ -79,6 +79,8 @@ class Kernel:
     """The dimensions that are shared out although no constraint says so."""
     assertions: tuple[Assertion, ...] = ()
     """Once checks are lowered, one for each element of the last parameter, `CHECKS`."""
+    checks_divisors: bool = True
+    """False for a gradient's kernel, which only repeats divisions that have been checked."""
     location: Location | None = field(default=None, compare=False)
 
     @cached_property
@@ -111,7 +113,7 @@ class Kernel:
     def waits(self) -> bool:
         """Whether a workgroup may be waiting for another, so that all must run at once."""
         return any(
-            isinstance(op := op_of(node), Read)
+            isinstance(op := op_of(node), Read | Atomic)
             and op.volatile
             and any(isinstance(op_of(loop), While) for loop in loops)
             for node, loops in walk_nested(self.body)
@@ -136,7 +138,7 @@ class Kernel:
         )
 
     def steps_exactly(self, loop: Iterate) -> bool:
-        """Whether the loop's steps cover its axis once, in order."""
+        """Whether the loop's steps cover its axis once."""
         dim = self.dimensions[loop.axis]
         whole = index.ceildiv(dim.extent, dim.span)
         is_shared_out = dim.axis is not None or dim.waves > 1

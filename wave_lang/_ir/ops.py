@@ -9,9 +9,9 @@ therefore just a variable in a bound.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Self
+from typing import Any, Self, TypeVar
 
 from torch import fx
 
@@ -22,8 +22,11 @@ from wave_lang._ir.index import ONE, Expr
 from wave_lang._ir.types import CHECKS, Dims, TileType, show
 from wave_lang.errors import DTypeError, ShapeError
 
+T = TypeVar("T")
 Bounds = tuple[tuple[str, Expr], ...]
 """Pairs of a dimension and a limit. Coordinates at or past the limit take no part."""
+Places = tuple[tuple[str, Expr], ...]
+"""Pairs of a dimension and a coordinate along it."""
 
 
 def coordinate(dim: str) -> Expr:
@@ -39,7 +42,7 @@ def operand(position: int) -> Expr:
 
 
 def step_number(axis: str) -> Expr:
-    """Counts the steps of the open loop over `axis`, from 0."""
+    """The step of the open loop over `axis`: from 0 or, in a reverse loop, down to it."""
     return index.var(f"$step.{axis}")
 
 
@@ -126,9 +129,9 @@ class Op:
         return ()
 
     @property
-    def reduced_dim(self) -> str | None:
-        """The dimension that this reduces, drops or picks from, so that its tile size matters."""
-        return None
+    def reduced_dims(self) -> Dims:
+        """The dimensions that this reduces, drops or picks from, so that their tiles matter."""
+        return ()
 
     @property
     def is_structural(self) -> bool:
@@ -229,21 +232,27 @@ class Bitcast(Op):
 
 @dataclass(frozen=True)
 class Take(Op):
-    """For each element, the operand's at the coordinate `at` of `dim`, or 0 if not in its tile."""
+    """For each element, the operand's at the coordinates `at`, or 0 if that is not in its tile."""
 
-    dim: str
-    at: Expr
+    at: Places
+    must_hit: bool = field(default=False, repr=False)
+    """The author wants real elements, so a tiling that leaves one outside the tile is refused."""
+
+    @staticmethod
+    def along(dim: str, at: Expr) -> Take:
+        return Take(((dim, at),))
 
     def result(self, operands: Sequence[TileType]) -> TileType:
-        kept = tuple(d for d in operands[0].dims if d != self.dim)
-        return TileType(tuple(dict.fromkeys(kept + coordinates_in(self.at))), operands[0].dtype)
+        kept = (d for d in operands[0].dims if d not in self.reduced_dims)
+        named = (d for expr in self.expressions() for d in coordinates_in(expr))
+        return TileType(tuple(dict.fromkeys([*kept, *named])), operands[0].dtype)
 
     def expressions(self) -> Iterator[Expr]:
-        yield self.at
+        return (expr for _, expr in self.at)
 
     @property
-    def reduced_dim(self) -> str:
-        return self.dim
+    def reduced_dims(self) -> Dims:
+        return tuple(dim for dim, _ in self.at)
 
 
 @dataclass(frozen=True)
@@ -267,8 +276,8 @@ class Squeeze(Op):
         return TileType(tuple(d for d in operands[0].dims if d != self.dim), operands[0].dtype)
 
     @property
-    def reduced_dim(self) -> str:
-        return self.dim
+    def reduced_dims(self) -> Dims:
+        return (self.dim,)
 
 
 @dataclass(frozen=True)
@@ -314,6 +323,10 @@ class Access(Op):
     when: Expr = field(default=ONE, kw_only=True)
     volatile: bool = field(default=False, kw_only=True)
     """Other workgroups may be at the same memory, so no access moves past this one."""
+    may_stray: bool = field(default=False, kw_only=True)
+    """The author counts on what happens outside the tensor, so that is no mistake to report."""
+    in_range: bool = field(default=False, kw_only=True)
+    """A pass has made sure of every address within `bounds`, so none is checked."""
 
     def expressions(self) -> Iterator[Expr]:
         yield from self.index
@@ -324,6 +337,18 @@ class Access(Op):
     def is_permutation(self) -> bool:
         own = {coordinate(dim) for dim in self.dims}
         return len(self.index) == len(own) and set(self.index) == own
+
+    def as_read(self) -> Read:
+        return Read(**self._addressing())
+
+    def as_write(self) -> Write:
+        return Write(**self._addressing())
+
+    def as_atomic(self, function: Function) -> Atomic:
+        return Atomic(**self._addressing(), function=function)
+
+    def _addressing(self) -> dict[str, Any]:
+        return {f.name: getattr(self, f.name) for f in fields(Access)}
 
     def _check_dynamic_values(self, values: Sequence[TileType]) -> None:
         require_integers("a dynamic value", values)
@@ -377,10 +402,16 @@ class Atomic(Store):
     """Combines each element with memory, in any order. The result is what was there before."""
 
     function: Function
+    expected: Expr | None = field(default=None, kw_only=True)
+    """For a compare-and-swap: memory changes only where its bits, as a signed number, are these."""
 
     @property
     def name(self) -> str:
-        return f"atomic_{self.function.name}"
+        return "atomic_cas" if self.expected else f"atomic_{self.function.name}"
+
+    def expressions(self) -> Iterator[Expr]:
+        yield from super().expressions()
+        yield from filter(None, [self.expected])
 
     def result(self, operands: Sequence[TileType]) -> TileType:
         super().result(operands)
@@ -412,7 +443,7 @@ class Check(Access):
 
 @dataclass(frozen=True)
 class ReductionLike(Op):
-    """A reduction, scan or matmul over the coordinates of `dim` in the tile and below `limit`."""
+    """A reduction, scan, sort or matmul, of the tile's coordinates along `dim` below `limit`."""
 
     dim: str
     limit: Expr
@@ -423,8 +454,8 @@ class ReductionLike(Op):
         yield self.limit
 
     @property
-    def reduced_dim(self) -> str:
-        return self.dim
+    def reduced_dims(self) -> Dims:
+        return (self.dim,)
 
 
 @dataclass(frozen=True)
@@ -451,6 +482,105 @@ class Scan(ReductionLike):
     def result(self, operands: Sequence[TileType]) -> TileType:
         total = Reduce(self.dim, self.limit, SUM).result(operands)
         return TileType((*total.dims, self.dim), total.dtype)
+
+
+@dataclass(frozen=True)
+class Combiner:
+    """An associative function of two tuples, as a list of elementwise operations.
+
+    Its values are numbered: the earlier tuple, the later, those that it captures, and each step's.
+    """
+
+    steps: tuple[tuple[Op, tuple[int, ...]], ...]
+    results: tuple[int, ...]
+
+    @property
+    def width(self) -> int:
+        return len(self.results)
+
+    def run(self, arguments: Sequence[T], apply: Callable[[Op, list[T]], T]) -> list[T]:
+        """Every value, by number."""
+        values = list(arguments)
+        for op, operands in self.steps:
+            values.append(apply(op, [values[number] for number in operands]))
+        return values
+
+    def combine(self, arguments: Sequence[T], apply: Callable[[Op, list[T]], T]) -> list[T]:
+        values = self.run(arguments, apply)
+        return [values[number] for number in self.results]
+
+
+@dataclass(frozen=True)
+class Combining(ReductionLike):
+    """Combines tuples in order. The operands are a tuple, and then what the combiner captures.
+
+    There is one such node for each `position` of the resulting tuple.
+    """
+
+    combiner: Combiner
+    position: int
+
+    def _others(self, operands: Sequence[TileType]) -> Dims:
+        return tuple(d for d in union(*(x.dims for x in operands)) if d != self.dim)
+
+
+@dataclass(frozen=True)
+class AssociativeScan(Combining):
+    """Inclusive. The result has `dim` last. With `reverse`, higher coordinates are earlier."""
+
+    reverse: bool = False
+    name = "associative_scan"
+
+    def result(self, operands: Sequence[TileType]) -> TileType:
+        return TileType((*self._others(operands), self.dim), operands[self.position].dtype)
+
+
+@dataclass(frozen=True)
+class AssociativeReduce(Combining):
+    """Where no coordinate is below the limit, the result may be anything."""
+
+    name = "associative_reduce"
+
+    def result(self, operands: Sequence[TileType]) -> TileType:
+        return TileType(self._others(operands), operands[self.position].dtype)
+
+
+@dataclass(frozen=True)
+class Sort(ReductionLike):
+    """The second operand, in the stable ascending order of the first, which is `i32` or `i64`.
+
+    Past the elements that take part, the result is 0.
+    """
+
+    @property
+    def ranked(self) -> str:
+        """The result's dimension that runs over the ranks."""
+        return self.dim
+
+    def result(self, operands: Sequence[TileType]) -> TileType:
+        others = (d for d in union(*(x.dims for x in operands)) if d != self.dim)
+        return TileType((*others, self.ranked), operands[1].dtype)
+
+
+@dataclass(frozen=True)
+class PartialSort(Sort):
+    """The element at a coordinate of `into` has that rank plus `first`. Only `count` matter."""
+
+    into: str
+    count: Expr
+    first: Expr = index.ZERO
+    name = "partial_sort"
+
+    @property
+    def ranked(self) -> str:
+        return self.into
+
+    def expressions(self) -> Iterator[Expr]:
+        yield from (self.limit, self.count, self.first)
+
+    @property
+    def reduced_dims(self) -> Dims:
+        return self.dim, self.into
 
 
 @dataclass(frozen=True)
@@ -542,6 +672,8 @@ class Iterate(Loop):
     step: int = 1
     start: Expr = index.ZERO
     count: Expr = index.ZERO
+    reverse: bool = False
+    """The last step comes first."""
 
     @property
     def counter(self) -> str:

@@ -78,6 +78,8 @@ def _attributes(op: ops.Op) -> Iterator[str]:
             yield f"when({op.when})"
         if op.volatile:
             yield "volatile"
+        if op.in_range:
+            yield "in_range"
         if isinstance(op, ops.Write | ops.Check):
             yield f"over{show(op.dims)}"
     shown = {f.name for f in fields(ops.Access)} if isinstance(op, ops.Access) else set()

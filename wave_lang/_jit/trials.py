@@ -76,7 +76,7 @@ class Bench:
         kernel(*self._reset())
         found = 0.0
         for name, expected in self.expected.items():
-            a, b = self.copies[name].double(), expected.double()
+            a, b = self.copies[name].double(), expected.to(self.copies[name].dtype).double()
             gaps = torch.where((a == b) | (a.isnan() & b.isnan()), 0, (a - b).abs())
             if gaps.any():
                 is_float = expected.is_floating_point()

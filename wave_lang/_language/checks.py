@@ -2,6 +2,7 @@
 
 from torch import fx
 
+from wave_lang._codegen.passes.building import KernelRewriter
 from wave_lang._codegen.passes.sizes import check_sizes
 from wave_lang._ir import index, ops
 from wave_lang._ir.graph import (
@@ -13,6 +14,7 @@ from wave_lang._ir.graph import (
     walk,
     yielded_of,
 )
+from wave_lang._ir.index import Expr
 from wave_lang._ir.kernel import Kernel, workgroup_id
 from wave_lang._ir.types import is_hidden
 from wave_lang._language.tiling import Tiling
@@ -46,6 +48,39 @@ def check(kernel: Kernel, trace: Trace, tiling: Tiling) -> None:
     check_sizes(kernel)
     _check_lane_widths(kernel, trace, tiling)
     _check_partial_results(kernel)
+    _Reshapes(kernel, trace).rewritten()
+
+
+class _Reshapes(KernelRewriter[Kernel]):
+    """Refuses a slice or a reshape of a tile that needs elements of another program or step."""
+
+    def __init__(self, kernel: Kernel, trace: Trace) -> None:
+        super().__init__(kernel)
+        self.trace = trace
+
+    def rewritten(self) -> Kernel:
+        has_any = any(getattr(op_of(x), "must_hit", False) for x in walk(self.kernel.body))
+        return super().rewritten() if has_any else self.kernel
+
+    def visit(self, node: fx.Node, operands: list[fx.Node]) -> fx.Node:
+        op = op_of(node)
+        for dim, at in op.at if isinstance(op, ops.Take) and op.must_hit else ():
+            if self.trace.tiling.is_cut(dim) and not self._hits(dim, at):
+                raise ConstraintError(
+                    f"this needs elements along {dim} that are not in the same tile of it",
+                    f"leave {dim} without a constraint, so that one tile holds it; or name the "
+                    f"new dimension after it, as {dim} / 2 is; or do this straight after the read",
+                    location_of(node),
+                )
+        return self.copy(node, op, operands)
+
+    def _hits(self, dim: str, at: Expr) -> bool:
+        extent = self.trace.extent(dim)
+        named = {d: ops.coordinate(d) for d in ops.coordinates_in(at)}
+        position = at.substitute({str(x): x + self.origin(d) for d, x in named.items()})
+        known = {str(x): (0, self.tile(d) - 1) for d, x in named.items()}
+        low, high = (position - self.origin(dim)).interval(known)
+        return extent.interval()[1] <= self.tile(dim) or 0 <= low <= high < self.tile(dim)
 
 
 def _check_lane_widths(kernel: Kernel, trace: Trace, tiling: Tiling) -> None:

@@ -8,12 +8,14 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from torch.fx import Graph
+
 from wave_lang._codegen.passes.recompute import recompute_taken
 from wave_lang._ir import index, ops
 from wave_lang._ir.dtypes import DataType
 from wave_lang._ir.graph import domain_of, op_of, walk
 from wave_lang._ir.kernel import Kernel, workgroup_id
-from wave_lang._ir.types import Buffer, Parameter, Scalar, is_hidden, size_source
+from wave_lang._ir.types import Buffer, Log, Parameter, Scalar, is_hidden, size_source
 from wave_lang._ir.verifier import verify
 from wave_lang._language import checks, truth
 from wave_lang._language.annotations import Annotation, MemoryType, SymbolBind
@@ -87,7 +89,7 @@ class Definition:
     def outline(self, subs: Subs) -> Outline:
         """What can be said of the kernel before the sizes outside `subs` are known."""
         static = {k: v for k, v in subs.items() if k not in self._bound_symbols}
-        return Outline(*self._trace(static))
+        return Outline.of(*self._trace(static))
 
     def identity(self, subs: Subs) -> tuple[str, frozenset[str]]:
         """A digest of its work and its tiling, whatever its sizes; and the symbols of those.
@@ -242,18 +244,36 @@ def _variables_in(kernel: Kernel) -> frozenset[str]:
     return index.variables_in(exprs)
 
 
+@dataclass(frozen=True, eq=False)
 class Outline:
     """A kernel's parameters, and which of their sizes need a compilation each."""
 
-    def __init__(self, trace: Trace, tiling: Tiling) -> None:
-        self.body = trace.graph
-        operations = [op_of(node) for node in self.body.nodes]
-        self.parameters: tuple[Parameter, ...] = tuple(trace.parameters.values())
-        self.read = frozenset[str]().union(*(op.reads for op in operations))
-        self.written = frozenset(n for op in operations for n in op.writes if n in trace.parameters)
-        self.logs = tuple(trace.logs)
-        self.names_threads, self.threads_per_wave = trace.threads.are_named, tiling.threads_per_wave
-        self.untiled = tiling.untiled_symbols(trace)
-        """The symbols in the extents of dimensions that one tile holds whole."""
-        self.fixed = self.untiled | tiling.tile_sizing_symbols(trace)
-        """Those, and any that a tile's size or the grid's validity depends on."""
+    body: Graph
+    parameters: tuple[Parameter, ...]
+    read: frozenset[str]
+    logs: tuple[Log, ...] = ()
+    names_threads: bool = False
+    threads_per_wave: int | None = None
+    untiled: frozenset[str] = frozenset()
+    """The symbols in the extents of dimensions that one tile holds whole."""
+    fixed: frozenset[str] = frozenset()
+    """Those, and any that a tile's size or the grid's validity depends on."""
+
+    @staticmethod
+    def of(trace: Trace, tiling: Tiling) -> Outline:
+        untiled = tiling.untiled_symbols(trace)
+        return Outline(
+            trace.graph,
+            tuple(trace.parameters.values()),
+            frozenset[str]().union(*(op_of(node).reads for node in trace.graph.nodes)),
+            tuple(trace.logs),
+            trace.threads.are_named,
+            tiling.threads_per_wave,
+            untiled,
+            untiled | tiling.tile_sizing_symbols(trace),
+        )
+
+    @cached_property
+    def written(self) -> frozenset[str]:
+        stored = (name for node in self.body.nodes for name in op_of(node).writes)
+        return frozenset(p.name for p in self.parameters).intersection(stored)

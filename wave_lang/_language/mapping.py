@@ -16,6 +16,7 @@ from wave_lang._language.symbols import (
     dim_name,
     index_symbol,
     scale_of,
+    with_literals,
 )
 from wave_lang._location import caller
 from wave_lang.errors import MappingError
@@ -40,7 +41,8 @@ class IndexMapping:
         dynamic_val_mappings: Side | Sequence[Side] = (),
     ) -> None:
         sides = dynamic_val_mappings
-        self._dynamic = (sides,) if isinstance(sides, Mapping) else tuple(sides)
+        self._dynamic = tuple(map(_keyed, (sides,) if isinstance(sides, Mapping) else sides))
+        inputs, outputs = _keyed(inputs), _keyed(outputs)
         self._location = caller()
         for side in (inputs, outputs, *self._dynamic):
             if not isinstance(side, Mapping) or not all(isinstance(d, sympy.Expr) for d in side):
@@ -67,6 +69,13 @@ class IndexMapping:
     def dynamic_val(index: int) -> IndexSymbol:
         """The value of `mapping_dynamic_vals[index]` at the element being read or written."""
         return sympy.Symbol(f"{_DYNAMIC}{index}", integer=True)
+
+
+def _keyed(side: Side) -> Side:
+    """With dimensions in place of the keys that are numbers."""
+    if not isinstance(side, Mapping):
+        return side
+    return dict(zip(with_literals(list(side)), side.values(), strict=True))
 
 
 def _symbols_named(prefix: str, value: object) -> list[str]:

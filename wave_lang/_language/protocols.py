@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from wave_lang._ir import dtypes
+from wave_lang._language.ops.reshaping import subscripted
 from wave_lang._language.spellings import (
     ADVICE,
     FUNCTIONS,
@@ -160,7 +161,8 @@ def install() -> None:
         "__array_ufunc__": _array_ufunc,
     }
     roundings = {f"__{name}__": _as_operator(name) for name in ("ceil", "floor", "round", "trunc")}
-    for name, hook in {**hooks, **roundings, "__getattr__": _tile_attribute}.items():
+    members = {"__getattr__": _tile_attribute, "__getitem__": subscripted}
+    for name, hook in {**hooks, **roundings, **members}.items():
         setattr(Tile, name, hook)
     for name, hook in {**hooks, "__getattr__": _memory_attribute}.items():
         setattr(MemoryArgument, name, hook)

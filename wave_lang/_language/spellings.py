@@ -19,7 +19,7 @@ from wave_lang._ir.dtypes import DataType
 from wave_lang._ir.graph import type_of
 from wave_lang._language.annotations import torch_dtype_to_wave
 from wave_lang._language.ops import elementwise as ew
-from wave_lang._language.ops import tiles
+from wave_lang._language.ops import reshaping, scans, sorting, tiles
 from wave_lang._language.symbols import IndexExpr
 from wave_lang._language.tracer import Operand, Tile, current
 from wave_lang.errors import DTypeError, ShapeError, UnsupportedError
@@ -165,6 +165,19 @@ def _sum(
     return _in_one_rounding(_reduction(tiles.sum))(_summand(x, dtype), dim, keepdim)
 
 
+def _sort(
+    x: Tile, dim: IndexExpr, descending: bool = False, stable: bool = True
+) -> tuple[Tile, Tile]:
+    """It is stable, asked or not."""
+    return sorting.sort(x, named(x, dim), descending)
+
+
+def _flip(x: Tile, dims: IndexExpr | Sequence[IndexExpr]) -> Tile:
+    for dim in dims if isinstance(dims, Sequence) else [dims]:
+        x = reshaping.narrow(x, named(x, dim), dim - 1, dim, step=-1)
+    return x
+
+
 def _cumsum(x: Tile, dim: IndexExpr, dtype: AnyDType | None = None) -> Tile:
     return tiles.cumsum(_summand(x, dtype), dim=named(x, dim))
 
@@ -265,7 +278,15 @@ METHODS: dict[str, Method] = {
     "any": _any,
     "amax": _reduction(tiles.max),
     "amin": _reduction(tiles.min),
+    "argmax": lambda x, dim, keepdim=False: sorting.argmax(x, named(x, dim)),
+    "argmin": lambda x, dim, keepdim=False: sorting.argmin(x, named(x, dim)),
+    "argsort": lambda x, *args, **kwargs: _sort(x, *args, **kwargs)[1],
+    "cumprod": lambda x, dim: scans.scan(operator.mul, x, named(x, dim)),
     "cumsum": _cumsum,
+    "flip": _flip,
+    "sort": _sort,
+    "topk": lambda x, k, dim: sorting.topk(x, k, named(x, dim)),
+    "unflatten": lambda x, dim, sizes: reshaping.unflatten(x, named(x, dim), sizes),
     "max": _extreme("max", ew.maximum, tiles.max),
     "min": _extreme("min", ew.minimum, tiles.min),
     "sum": _sum,
@@ -297,7 +318,7 @@ _ADVICE = {
     "has their coordinates, and global_symbols.WORKGROUP_0 the id",
     "zeros ones full empty new_zeros new_ones new_full": "write tkl.Register[M, N, tkl.f32](0.0)",
     "range static_range": "write @tkw.iterate(K, init_args=[...]), or unroll with Python's range",
-    "constexpr": "use a symbol such as tkl.sym.BLOCK with a value in subs, or a Python variable",
+    "constexpr": "annotate the parameter with tkl.constexpr, or with int, bool or str",
     "jit": "decorate the function with @tkw.wave()",
     "autotune": "call tkw.tune(kernel, *arguments)",
     "cdiv": "write (a + b - 1) // b",
@@ -313,8 +334,16 @@ _ADVICE = {
     "var std norm": "build it from tkw.sum(x, dim=N) and tkw.sum(x * x, dim=N)",
     "softmax log_softmax logsumexp": "build it from e = tkw.exp(x - tkw.max(x, dim=N)) "
     "and tkw.sum(e, dim=N)",
-    "topk": "write tkw.topk(x, K, N)",
-    "gather index_select take take_along_dim": "gather from memory, with tkw.read and a mapping",
+    "associative_scan cummax cummin": "write tkw.scan(combine, x, dim=N)",
+    "prod": "write tkw.reduce(lambda a, b: a * b, x, 1.0, dim=N)",
+    "flatten ravel": "write tkw.flatten(x, (A, B), N)",
+    "reshape": "write tkw.unflatten(x, N, (A, B)) or tkw.flatten(x, (A, B), N)",
+    "chunk split narrow": "slice it, as in x[..., : N // 2]; tkw.split is for interleaved pairs",
+    "interleave stack": "write tkw.join(even, odd)",
+    "cat concatenate": "write each part to its place, with tkw.write(x, out, at={N: places})",
+    "atomic_xchg": "write tkw.atomic_cas(expected, value, memory)",
+    "histogram bincount": "write tkw.atomic_add(1, counts, at={BINS: x})",
+    "gather index_select take take_along_dim": "gather from memory, with tkw.read(x, at={N: places})",
     "scatter_add index_add": "write tkw.atomic_add or tkw.scatter_add",
     "tril triu": "write tkw.select(tkw.self_index(M, tkl.i32) >= tkw.self_index(N, tkl.i32), x, 0)",
     "dropout": "write tkw.select(tkw.rand(seed, counters) < p, 0.0, x / (1 - p))",

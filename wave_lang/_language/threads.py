@@ -131,7 +131,11 @@ class Threads:
 
     def adapted(self, op: ops.Op, operands: tuple[Node, ...]) -> tuple[ops.Op, tuple[Node, ...]]:
         """The operation, if some of its operands have a value for each thread."""
-        if op.is_structural or op.reduced_dim or not any(LANE in type_of(x).dims for x in operands):
+        if (
+            op.is_structural
+            or op.reduced_dims
+            or not any(LANE in type_of(x).dims for x in operands)
+        ):
             return op, operands
         if isinstance(op, ops.Access):
             operands = tuple(self._bare(x) if LANE in type_of(x).dims else x for x in operands)
@@ -144,7 +148,7 @@ class Threads:
         elif isinstance(op, ops.Broadcast):
             dims = op.dims
         if spread := self._spread(dims):
-            take = ops.Take(LANE, spread.lane)
+            take = ops.Take.along(LANE, spread.lane)
             operands = tuple(self._add(take, x) if LANE in type_of(x).dims else x for x in operands)
         elif isinstance(op, ops.Access):
             op = replace(op, dims=(LANE, *dims))
@@ -164,7 +168,7 @@ class Threads:
         return value if bare == sources else self.trace.builder.add(op, *bare)
 
     def _taken(self, value: Node, dim: str, at: Expr) -> Node:
-        taken = self._add(ops.Take(dim, at), value)
+        taken = self._add(ops.Take.along(dim, at), value)
         return self._add(ops.Broadcast(type_of(value).dims), taken)
 
     def from_lane(self, value: Node, partner: Callable[[Expr], Expr]) -> Node:

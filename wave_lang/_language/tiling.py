@@ -41,6 +41,7 @@ from wave_lang._location import Location
 from wave_lang.errors import ConstraintError, MissingSymbolError, UnsupportedError
 
 DEFAULT_TILE = 64
+_RANKS = 1024
 
 PerDim = TypeVar("PerDim", WorkgroupConstraint, WaveConstraint, TilingConstraint)
 Sizing = WorkgroupConstraint | WaveConstraint | TilingConstraint
@@ -112,6 +113,8 @@ class Tiling:
         """The default tile of each dimension that gets a grid axis without asking for one."""
         self._uncut: dict[str, str] = {}
         """The dimensions that one tile holds because of a dependence, each with its memory."""
+        self._ranks: set[str] = set()
+        """Those of a `topk`, which are shared out only if they have no bound."""
 
     def sizing(self, dim: str) -> Sizing | None:
         """The constraint that sizes a program's tile."""
@@ -119,6 +122,10 @@ class Tiling:
 
     def is_tiled(self, dim: str) -> bool:
         return self.sizing(dim) is not None
+
+    def is_cut(self, dim: str) -> bool:
+        """Whether a tile may hold only a part of it."""
+        return self.is_tiled(dim) or dim in {*self._followers, *self.supplied, *self.batch_dims}
 
     def _leader(self, dim: sympy.Expr) -> Leader | None:
         if alias := self._aliases.get(dim_name(dim)):
@@ -225,13 +232,18 @@ class Tiling:
         """Shares out what every write has, if nothing reduces it and no data passes along it."""
         nodes = list(walk(graph := trace.graph))
         written = [domain_of(n) for n in nodes if isinstance(op_of(n), ops.Store)]
-        reduced = {
-            op.dim for op in map(op_of, nodes) if isinstance(op, ops.ReductionLike | ops.Take)
-        }
+        operations = list(map(op_of, nodes))
+        reduced = {op.dim for op in operations if isinstance(op, ops.ReductionLike)}
+        for op in (x for x in operations if isinstance(x, ops.Take)):
+            # Each share of a reshaped tile would need all of its source.
+            named = map(ops.coordinates_in, op.expressions() if op.must_hit else ())
+            reduced.update(op.reduced_dims, *named)
         reduced |= {*self._followers, *self._uncut, LANE}
         everywhere = (d for d in ops.union(*written) if all(d in dims for dims in written))
         free = {d for d in everywhere if not self.sizing(d)} - reduced - self.batch_dims
         self._uncut |= dependence.dependent_dims(graph, free)
+        self._ranks = free & {op.into for op in operations if isinstance(op, ops.PartialSort)}
+        free -= self._ranks
         inner = {dim for dims in written for dim in dims[-2:]}
         for dim in reversed(ops.union(*written)):
             if dim in free and dim not in self._uncut:
@@ -273,6 +285,9 @@ class Tiling:
         for constraint in tiled:
             trace.dims([constraint.dim], "the constraint", constraint._location)
         grid = self._declared_grid(trace)
+        unbounded = set(dynamic).difference(largest)
+        ranks = (dim for dim in sorted(self._ranks) if trace.extent(dim).variables & unbounded)
+        self.supplied |= dict.fromkeys(ranks, _RANKS)
         dimensions = {}
         leaders = (leader for leader, _ in self._followers.values())
         for name in sorted({*_used_dims(trace), *self.workgroups, *leaders} - {*self._followers}):

@@ -113,7 +113,7 @@ def _refused(what: str, cure: str) -> Callable[..., NoReturn]:
 class Tile:
     """A value in a kernel. Operators work elementwise and broadcast by dimension name.
 
-    Its methods, such as `exp` and `to`, are in `spellings.py`.
+    Its subscripts, and its methods such as `exp` and `to`, come from `protocols.py`.
     """
 
     def __init__(self, node: Node) -> None:
@@ -149,7 +149,7 @@ class Tile:
         "use tkw.select for `if`, & and | for `and` and `or`, tkw.maximum for max",
     )
     __float__ = __int__ = _refused("a Python number", "use the tkw function, such as tkw.exp")
-    __getitem__ = __iter__ = _refused("indexed or unpacked", "pick elements with an IndexMapping")
+    __iter__ = _refused("unpacked", "pick its elements by subscripts, as in x[..., 0]")
     __matmul__ = __rmatmul__ = _refused("an operand of @", "use tkw.mma(a, b, acc)")
     __index__ = _refused("a Python index or count", "loop with tkw.iterate; gather with tkw.read")
     __len__ = _refused("measured with len", "x.shape has its dimensions")
@@ -192,7 +192,8 @@ class Trace(Recording):
         super().__init__(resolver, tiling.unit_dims())
         self.tiling = tiling
         self.unmasked_dims = tiling.following_dims()
-        self.open_axes: list[str] = []
+        self.open_axes: dict[str, int] = {}
+        """The axis of each open counted loop, and the depth of its body."""
         self.conditions: list[Expr] = []
         """The predicates of the open conditionals that differ from element to element."""
         self.predicates: set[Node] = set()
@@ -315,6 +316,8 @@ class Trace(Recording):
             self.unit_dims |= {name}
 
     def dtype(self, dtype: object) -> DataType:
+        if isinstance(dtype, TypeVar):
+            dtype = self.dtype_variables.get(dtype.__name__, dtype)
         if not isinstance(dtype, DataType):
             meant = next((x for x in dtypes.FROM_TORCH.values() if x == dtype), dtypes.f32)
             raise DTypeError(

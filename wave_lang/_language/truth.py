@@ -192,6 +192,8 @@ class _Wrappers:
         for kind in (sympy.Basic, sympy.Expr):
             if original := vars(kind).get("__hash__"):
                 self.methods[kind, "__hash__"] = original, _hash(original)
+        # With this, PyTorch takes a symbol as `dim`, and hands `torch.sum(x, N)` to the tile.
+        self.methods[sympy.Expr, "__torch_function__"] = None, lambda *_, **__: NotImplemented
 
     @contextmanager
     def installed(self) -> Iterator[None]:

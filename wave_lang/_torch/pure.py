@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+import zlib
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -24,7 +25,7 @@ from wave_lang._ir.types import Buffer, Parameter, size_source
 from wave_lang._jit import arguments as checks
 from wave_lang._jit.kernel import WaveKernel
 from wave_lang._jit.options import subs_for
-from wave_lang._language.definition import Definition
+from wave_lang._language.definition import Definition, Outline
 from wave_lang._torch.implementations import attach
 from wave_lang.errors import ArgumentError, MissingSymbolError, UnsupportedError
 
@@ -80,6 +81,8 @@ class PureOperator(ABC):
         self._covered: dict[tuple[object, ...], set[str]] = {}
 
         stem = re.sub(r"\W", "_", definition.name, flags=re.ASCII)
+        if definition.specialisation:  # PyTorch's caches and saved programs go by the name
+            stem += f"_{zlib.crc32(definition.specialisation.encode()):08x}"
         self.name = f"{stem}_{next(_numbers[stem])}"
         schema = schema_of(self.inputs, len(self.results), mutated=())
         custom = torch.library.custom_op(
@@ -113,6 +116,10 @@ class PureOperator(ABC):
         dynamic = sizes.keys() - known.keys()
         subs = {**self.subs, **known, **subs_for(target), **tuned}
         return lower_checks(self.definition.build(subs, dynamic, self.largest))
+
+    def current_outline(self) -> Outline:
+        """A new one, if what the kernel's source refers to has changed."""
+        return self._kernel._signature()
 
     def graph(self, sizes: Mapping[str, int]) -> Kernel:
         """As a direct call with these sizes has it."""
@@ -148,7 +155,7 @@ class PureOperator(ABC):
             (x.shape, x.device) if isinstance(x, Tensor) else x if isinstance(x, int) else None
             for x in args
         )
-        key = (self._kernel._signature(), *shapes)
+        key = (self.current_outline(), *shapes)
         if (plan := self._plans.get(key)) is None:
             arguments, sizes = self.bind(args)
             covered, plan = self._fully_written(sizes).union(self.updated), []
@@ -224,7 +231,7 @@ class PureOperator(ABC):
         return self._splits[key]
 
     def _fully_written(self, sizes: Mapping[str, int]) -> set[str]:
-        outline = self._kernel._signature()  # a new one, if the kernel's source has changed
+        outline = self.current_outline()
         key = (outline, *(sizes[symbol] for symbol in sorted(outline.fixed & sizes.keys())))
         if key not in self._covered:
             kernel = self._kernel._graph(sizes)
@@ -245,7 +252,8 @@ def declared_inputs(inputs: Sequence[Parameter], mutated: Sequence[str]) -> str:
         kind = "Tensor" if isinstance(parameter, Buffer) else _SCALARS[dtypes.kind(parameter.dtype)]
         if parameter.name in mutated:
             kind += f"(a{position}!)"
-        return f"{kind} {parameter.name if parameter.name.isascii() else f'arg{position}'}"
+        is_plain = parameter.name.isascii() and parameter.name.isidentifier()
+        return f"{kind} {parameter.name if is_plain else f'arg{position}'}"
 
     return ", ".join(itertools.starmap(declare, enumerate(inputs)))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from wave_lang._codegen.passes.splitting import Share
 from wave_lang._ir.types import Buffer, Parameter
 from wave_lang._language.constraints import DeviceConstraint
 from wave_lang._language.symbols import dim_name
+from wave_lang._torch.derived import Derived
 from wave_lang._torch.operator import KernelOperator
 from wave_lang.errors import ConstraintError, OptionError
 
@@ -61,8 +63,7 @@ def register(operator: KernelOperator) -> None:
             for symbol, shares in _ways(operator, args)
         ]
 
-    def backward(*args: object) -> list[tuple[_Placements, _Placements]]:
-        derived = operator.derived
+    def backward(derived: Derived, *args: object) -> list[tuple[_Placements, _Placements]]:
         return [
             (
                 each(derived.found, symbol, Partial() if symbol else Replicate()),
@@ -73,8 +74,9 @@ def register(operator: KernelOperator) -> None:
         ]
 
     _pytorch.register_sharding(operator.overload)(forward)
-    if operator.backward is None and operator.is_differentiable:
-        _pytorch.register_sharding(operator.derived.overload)(backward)
+    operator.derived_rules.append(
+        lambda derived: _pytorch.register_sharding(derived.overload)(partial(backward, derived))
+    )
 
 
 def split_dims(constraints: Sequence[object], mesh: object) -> dict[int, DeviceConstraint]:

@@ -69,6 +69,16 @@ def _within_vector(expr: Expr, lanes: int) -> Expr:
     return index.wrap(expr.fold(lambda x: index.var(x.name, x.signed), call))
 
 
+def _conditions(predicate: Expr) -> list[Expr]:
+    """Expressions that are all above 0 where it holds. A straight line among them is cheap."""
+    if len(predicate.terms) != 1 or predicate.offset or predicate.terms[0][1] != 1:
+        return [predicate]
+    atoms = predicate.terms[0][0]
+    tests = [x for x in atoms if isinstance(x, index.Call) and x.function == "lt"]
+    rest = tuple(x for x in atoms if x not in tests)
+    return [*(x.args[1] - x.args[0] for x in tests), *([Expr([(rest, 1)])] if rest else [])]
+
+
 def in_tensor(
     program: Program,
     op: ops.Access,
@@ -81,7 +91,7 @@ def in_tensor(
     coordinates, local = index_variables(program, point, op.dims, dynamic)
     lanes = program.machine.lanes
     at = [_within_vector(expr.substitute(coordinates), lanes) for expr in op.index]
-    positive = [op.when.substitute(coordinates)]
+    positive = [_within_vector(x.substitute(coordinates), lanes) for x in _conditions(op.when)]
     for dim, limit in op.bounds:
         whole = program.count(dim, None)
         is_uniform = limit.variables.isdisjoint({*coordinates, *local})
@@ -94,7 +104,7 @@ def in_tensor(
         for dim, limit in op.bounds
         if not limit.terms
     }
-    for expr, position, size in zip(op.index, at, buffer.shape, strict=True):
+    for expr, position, size in () if op.in_range else zip(op.index, at, buffer.shape, strict=True):
         low, high = expr.interval(known)
         if low < 0 or any(program.origins[d].interval()[0] < 0 for d in ops.coordinates_in(expr)):
             positive.append(position + 1)
@@ -137,11 +147,13 @@ def load_tile(program: Program, node: Node, point: Point, floor: int | None) -> 
 def take(program: Program, node: Node, op: ops.Take, point: Point) -> Value:
     """The operand is in scratch memory."""
     (source,) = operands_of(node)
-    coordinates, local = index_variables(program, point, ops.coordinates_in(op.at), ())
-    position = op.at.substitute(coordinates) - program.origins[op.dim]
+    coordinates, local = index_variables(program, point, type_of(node).dims, ())
+    positions, positive = point.positions(), list[Expr]()
+    for dim, at in op.at:
+        positions[dim] = at.substitute(coordinates) - program.origins[dim]
+        positive += positions[dim] + 1, program.count(dim, None) - positions[dim]
     place = program.kernel.places[storage_of(source)]
-    address = place.address({**point.positions(), op.dim: position})
-    positive = [position + 1, program.count(op.dim, None) - position]
+    address = index.without_remainders(place.address(positions))
     arena = program.arenas[place.dtype]
     x = Addresses(
         program.code, arena, address, program.machine.lanes, local, positive, point.active

@@ -100,6 +100,8 @@ class Addresses:
         start, slope = self._at(address, 0), self._slope(address)
         if slope in (0, 1):
             return [_Window(start, tuple(slope * lane for lane in range(self.lanes)))]
+        if slope == -1:
+            return [_Window(start - last, tuple(reversed(range(self.lanes))))]
         steps = [self._at(address, lane) - start for lane in range(self.lanes)]
         if not any(step.terms for step in steps):
             offsets = tuple(step.offset for step in steps)
@@ -122,7 +124,7 @@ class Addresses:
         return windows
 
     def _load_window(self, window: _Window, floor: int | None) -> Value:
-        code, span = self.code, window.offsets[-1] + 1
+        code, span = self.code, max(window.offsets) + 1
 
         def part(offset: int, lanes: int) -> Value:
             return code.load(
@@ -181,7 +183,7 @@ class Addresses:
         """What must be above 0 for the lanes past `active` to be loaded too."""
         if self.active is None:
             return []
-        if windows and self.size is not None:
+        if windows and self.size is not None and self._slope(self.address) != -1:
             return [self.size - self._at(self.address, self.lanes - 1)]
         return [self.active - (self.lanes - 1)]
 
@@ -227,26 +229,38 @@ class Addresses:
             exprs.append(self.active - last)
         return [expr for expr in exprs if expr.interval()[0] <= 0]
 
-    def update(self, x: Value, change: Callable[[MemRef, Value, Value], Value]) -> Value:
-        """`change(memory, address, element)` for each lane in turn. Returns what it returns."""
-        code, mask = self.code, self._mask()
-        addresses = code.index(self.address, self.local)
+    def update(self, values: Sequence[Value], change: Callable[..., Value], unroll: bool) -> Value:
+        """`change(address, *elements)` for each lane in turn. Returns what it returns."""
+        code, mask, x = self.code, self._mask(), values[0]
+        operands = code.index(self.address, self.local), *values
+        zero, zeros = (code.constant(0, x.element, lanes) for lanes in (0, x.lanes))
 
-        def one(at: Value, element: Value, touched: Value | None) -> Value:
+        def one(i: Expr, touched: Value | None) -> Value:
+            elements = [code.lane(operand, i) for operand in operands]
             if touched is None:
-                return change(self.memory, at, element)
-            zero = code.constant(0, x.element)
-            (old,) = code.branch(touched, lambda: [one(at, element, None)], lambda: [zero])
-            return old
+                return change(*elements)
+            return code.branch(code.lane(touched, i), lambda: [change(*elements)], lambda: [zero])[
+                0
+            ]
+
+        def in_a_loop() -> Sequence[Value]:
+            count = index.wrap(x.lanes)
+            return code.loop(
+                count, lambda i, old: [code.with_lane(old[0], i, one(i, mask))], [zeros]
+            )
+
+        def unrolled() -> Sequence[Value]:
+            found = zeros
+            for i in map(index.wrap, range(x.lanes)):
+                found = code.with_lane(found, i, one(i, None))
+            return [found]
 
         if not x.lanes:
-            return one(addresses, x, mask)
-
-        def lane(i: Expr, found: Sequence[Value]) -> list[Value]:
-            old = one(code.lane(addresses, i), code.lane(x, i), mask and code.lane(mask, i))
-            return [code.with_lane(found[0], i, old)]
-
-        return code.loop(index.wrap(x.lanes), lane, [code.constant(0, x.element, x.lanes)])[0]
+            return one(index.ZERO, mask)
+        if not unroll:
+            return in_a_loop()[0]
+        is_whole = code.all_lanes(code.splat(mask or code.constant(1, "i1"), x.lanes))
+        return code.branch(is_whole, unrolled, in_a_loop)[0]
 
     def prefetch(self, ahead: Expr | int, level: int = 2) -> None:
         at = self.code.index(self._at(self.address, 0) + ahead, self.local)

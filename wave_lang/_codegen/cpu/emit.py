@@ -15,7 +15,9 @@ from wave_lang._codegen.cpu.microkernel import MatmulNest
 from wave_lang._codegen.cpu.pack import WORKERS
 from wave_lang._codegen.cpu.program import Program
 from wave_lang._codegen.cpu.reductions import HorizontalReduction, ScanNest, VerticalReduction
+from wave_lang._codegen.cpu.scans import CombiningNest
 from wave_lang._codegen.cpu.scratch import PlannedKernel
+from wave_lang._codegen.cpu.sorting import SortNest
 from wave_lang._codegen.cpu.values import Values
 from wave_lang._codegen.cpu.word_packing import WordNest
 from wave_lang._codegen.mlir import arithmetic, executable
@@ -61,7 +63,8 @@ def emit(kernel: Kernel, machine: Machine, name: str, with_locations: bool = Fal
     executable.split_workgroup_id(code, kernel, code.index(claim // machine.ids_per_claim))
     memories = {name: executable.bind(code, kernel, layout, name) for name in kernel.buffers}
     memories |= {b.name: _allocate(code, b) for b in kernel.allocations}
-    program = Program(code, kernel, machine, memories, scalars)
+    arenas = {t: code.scratch(arithmetic.register_type(t), n) for t, n in kernel.arenas.items()}
+    program = Program(code, kernel, machine, memories, scalars, arenas)
     if machine.ids_per_claim == 1:
         _emit_steps(program, kernel.steps)
     else:
@@ -109,6 +112,10 @@ def _nest_for(stage: Stage) -> type[Nest]:
         return MatmulNest
     if isinstance(stage.alone, ops.Scan):
         return ScanNest
+    if isinstance(stage.alone, ops.Combining):
+        return CombiningNest
+    if isinstance(stage.alone, ops.Sort):
+        return SortNest
     if isinstance(stage.alone, ops.PackWords):
         return WordNest
     if stage.reduction:

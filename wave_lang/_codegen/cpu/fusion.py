@@ -34,6 +34,7 @@ from wave_lang._ir.printer import value_names
 from wave_lang._ir.types import Dims, show
 
 _LONGEST_CHAIN = 40  # of nodes computed at their use, which bounds the emitter's recursion
+_SEVERAL_RESULTS = ops.Combining | ops.Sort
 
 
 @dataclass(eq=False)
@@ -57,7 +58,10 @@ class Stage:
     """If there is one, the `nodes` are its epilogue, computed from the accumulators."""
     contraction: Contraction | None = None
     alone: ops.Op | None = None
-    """If its one node shares no stage: a scan, a take, packing into words or a volatile access."""
+    """If it shares no stage: a scan, a sort, a take, packing into words or a volatile access.
+
+    The stage then has one node, or one for each result of a scan or a sort.
+    """
     let: Node | None = None
     """If there is one, the stage only defines its variable."""
     nodes: list[Node] = field(default_factory=list)
@@ -120,8 +124,9 @@ class FusedKernel(Kernel):
 
     def limit(self, stage: Stage, dim: str) -> Limit:
         """Where the stage's loop over the dimension may stop."""
-        if stage.reduction and stage.reduction.dim == dim:
-            return stage.reduction.limit
+        ordering = stage.alone if isinstance(stage.alone, _SEVERAL_RESULTS) else stage.reduction
+        if ordering and ordering.dim == dim:
+            return ordering.limit
         nodes = (*stage.nodes, *(slot for slot, _ in stage.updates))
         return widest(self.demanded.of(node, dim) for node in nodes)
 
@@ -187,12 +192,32 @@ def _looped(kernel: Kernel, dims: Dims) -> Dims:
 
 def _swept(sink: Node, node: Node) -> Dims:
     """The loops in which the sink would compute the node. An accumulator is needed only once."""
+    if isinstance(op := op_of(sink), ops.PartialSort):
+        return tuple(dim for dim in domain_of(sink) if dim != op.into)
     starts = isinstance(op_of(sink), ops.Mma) and operands_of(sink)[2] is node
     return (
         result_dims(sink)
         if starts and node not in operands_of(sink)[:2] and len(node.users) == 1
         else domain_of(sink)
     )
+
+
+def _work_of(node: Node) -> object:
+    """It is the same for the nodes that give the results of one scan or sort."""
+    op, operands = op_of(node), operands_of(node)
+    if isinstance(op, ops.Combining):
+        return node.graph, replace(op, position=0), operands
+    return (node.graph, op, operands[0]) if isinstance(op, ops.Sort) else node
+
+
+def _is_picked_from(node: Node, free: set[Node]) -> bool:
+    """Whether a user wants elements of it that are not its own."""
+    for user in node.users:
+        op = op_of(user)
+        is_payload = isinstance(op, ops.Sort) and operands_of(user)[1] is node
+        if isinstance(op, ops.Yield | ops.Take) or (is_payload and node not in free):
+            return True
+    return False
 
 
 def _find_anchors(kernel: Kernel) -> set[Node]:
@@ -211,6 +236,7 @@ def _find_anchors(kernel: Kernel) -> set[Node]:
             continue
         inlined = [user for user in node.users if user not in anchors]
         sinks[node] = set(node.users).difference(inlined).union(*(sinks[u] for u in inlined))
+        sinks[node] = set({_work_of(sink): sink for sink in sinks[node]}.values())
         height[node] = 1 + max((height[user] for user in inlined), default=0)
         sinks_into_loop = any(len(loops_around[x]) > len(loops_around[node]) for x in sinks[node])
         is_moved_by_loop = not iterated.isdisjoint(_looped(kernel, domain_of(node)))
@@ -218,7 +244,7 @@ def _find_anchors(kernel: Kernel) -> set[Node]:
             _is_gathered_often(kernel, node, sinks[node], sinks_into_loop)
             or (node not in free and _would_repeat(kernel, node, sinks[node], free))
             or (sinks_into_loop and (node not in free or is_moved_by_loop))
-            or any(isinstance(op_of(user), ops.Yield | ops.Take) for user in node.users)
+            or _is_picked_from(node, free)
             or height[node] > _LONGEST_CHAIN
         ):
             anchors.add(node)
@@ -238,7 +264,7 @@ def _is_trivial(node: Node, free: set[Node]) -> bool:
     return (
         isinstance(op, ops.Constant | ops.Argument)
         or (isinstance(op, ops.Cast | ops.Squeeze) and operands[0] in free)
-        or (isinstance(op, ops.Index) and op.expr.atom is not None and not operands)
+        or (isinstance(op, ops.Index) and not operands and bool((op.expr - op.expr.offset).atom))
         or (isinstance(op, ops.Read) and op.is_permutation)
     )
 
@@ -246,7 +272,7 @@ def _is_trivial(node: Node, free: set[Node]) -> bool:
 def _is_gathered_often(kernel: Kernel, node: Node, sinks: set[Node], in_loop: bool) -> bool:
     """Whether it is a read that plain loads cannot serve, which is repeated or reduced."""
     return isinstance(op_of(node), ops.Read) and any(
-        in_loop or len(sinks) > 1 or op_of(sink).reduced_dim
+        in_loop or len(sinks) > 1 or op_of(sink).reduced_dims
         for sink in sinks
         if not op_of(sink).is_structural
         and pattern(kernel, node, lane_of(kernel, sink)) != Pattern.DIRECT
@@ -315,11 +341,11 @@ class _Region:
         stage.nodes.append(node)
         if isinstance(op, ops.ReductionLike | ops.Take):
             stage.across = None
-        if isinstance(op, ops.Scan | ops.Take | ops.PackWords) or op.is_volatile:
+        if isinstance(op, ops.Scan | ops.Take | ops.PackWords | _SEVERAL_RESULTS) or op.is_volatile:
             stage.alone = op
         if isinstance(op, ops.Mma):
             stage.mma = node
-        elif isinstance(op, ops.Scan):
+        elif isinstance(op, ops.Scan | _SEVERAL_RESULTS):
             stage.dims = ops.union(stage.dims, (op.dim,))
         elif isinstance(op, ops.Reduce):
             stage.reduction, stage.dims = op, ops.union(stage.dims, (op.dim,))
@@ -347,6 +373,9 @@ class _Region:
         return len(self.steps) - 1
 
     def _fits(self, stage: Stage, new: Stage, local: set[Node]) -> bool:
+        if new.alone and stage.alone:
+            is_same_work = _work_of(new.nodes[0]) == _work_of(stage.nodes[0])
+            return is_same_work and set(stage.dims) == set(new.dims) and not local
         if new.mma or new.alone or stage.alone:
             return False
         if stage.lane != new.lane or set(stage.dims) != set(new.dims):

@@ -1,7 +1,7 @@
 """Chooses the dimension that runs along the vector lanes, for the whole graph at once.
 
 The choice is an order of dimensions: each tile takes the first that it has. So a tile and the
-tiles computed from it agree, and only memory and mman operands can need transposing.
+tiles computed from it agree, and only memory and mma operands can need transposing.
 """
 
 from __future__ import annotations
@@ -35,6 +35,8 @@ def lane_of(kernel: Kernel, node: Node) -> str | None:
     op = op_of(node)
     if isinstance(op, ops.Pack) and op.lane in kernel.lanes and op.lane in domain_of(node):
         return op.lane
+    if isinstance(op, ops.Sort):
+        return op.dim
     return first_of(kernel.lanes, result_dims(node))
 
 
@@ -84,7 +86,7 @@ class _CostModel:
         """The mma that a node is computed only to be an operand of."""
         for node in reversed(self.elements):
             op = op_of(node)
-            if len(node.users) == 1 and not op.is_structural and not op.reduced_dim:
+            if len(node.users) == 1 and not op.is_structural and not op.reduced_dims:
                 (user,) = node.users
                 if isinstance(op_of(user), ops.Mma) and node in operands_of(user)[:2]:
                     self.feeds[node] = user
@@ -108,11 +110,16 @@ class _CostModel:
         if is_operand and any(self.kernel.memories[name].constant for name in op.reads):
             # In the lanes, it is prepacked, and one copy serves every kernel.
             return _GATHER_PER_ELEMENT if lane is None else 0.0
+        if isinstance(op, ops.Sort):
+            return 0.0 if lane == op.dim else _GATHER_PER_ELEMENT
         if lane is None:
             return 0.0 if node in self.feeds else 1.0
         per_vector = math.ceil(self.reach[lane] / self.width) / self.reach[lane]
         if isinstance(op, ops.Reduce) and op.dim == lane:
             return per_vector + _ACROSS_LANES / self.lengths[lane]
+        if isinstance(op, ops.Combining):
+            rounds = self.width.bit_length() if op.dim == lane else 1
+            return per_vector * rounds * len(op.combiner.steps) / op.combiner.width
         if isinstance(op, ops.Access) and pattern(self.kernel, node, lane) != Pattern.DIRECT:
             across = consecutive_dim(self.kernel, node)
             if across is None or min(self.reach[across], self.reach[lane]) < self.width:

@@ -11,9 +11,9 @@ from torch.fx import Node
 from wave_lang._codegen.cpu.fusion import Stage, stages_in
 from wave_lang._codegen.cpu.machine import Machine
 from wave_lang._codegen.cpu.scratch import PlannedKernel
-from wave_lang._codegen.mlir.arithmetic import register_type
 from wave_lang._codegen.mlir.code import Code, MemRef, Value
 from wave_lang._ir import index, ops
+from wave_lang._ir.dtypes import DataType
 from wave_lang._ir.index import Expr
 
 
@@ -25,11 +25,11 @@ class Program:
         machine: Machine,
         bindings: Mapping[str, MemRef],
         scalars: Mapping[str, Value],
+        arenas: Mapping[DataType, MemRef],
     ) -> None:
         self.code, self.kernel, self.machine = code, kernel, machine
-        self.bindings, self.scalars = bindings, scalars
+        self.bindings, self.scalars, self.arenas = bindings, scalars, arenas
         self.loaded = {node for stage in stages_in(kernel.steps) for node in stage.uses}
-        self.arenas = {t: code.scratch(register_type(t), n) for t, n in kernel.arenas.items()}
         dimensions = self.kernel.dimensions.values()
         self.origins = {dim.name: code.abbreviate(dim.origin) for dim in dimensions}
         self.steps: dict[Node, tuple[Expr, Expr]] = {}
@@ -73,11 +73,12 @@ class Program:
         """Moves the tile of the loop's axis for the length of one step."""
         axis = op.axis
         before = self.origins[axis], self._inside[axis]
-        offset = op.start + step * self._spans[axis] * op.step
+        position = index.maximum(op.count - 1 - step, 0) if op.reverse else step
+        offset = op.start + position * self._spans[axis] * op.step
         self.origins[axis] = self.code.abbreviate(before[0] + offset)
         self._inside[axis] = self.kernel.steps_exactly(op)
         self.steps[loop] = step, op.count
-        self.code.variables[op.counter] = self.code.index(step)
+        self.code.variables[op.counter] = self.code.index(position)
         self.open_axes[axis] = op.limit
         yield
         del self.open_axes[axis]

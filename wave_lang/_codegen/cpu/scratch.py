@@ -14,6 +14,7 @@ from wave_lang._codegen.cpu.fusion import (
     Stage,
     Step,
     fuse,
+    stages_in,
     storage_of,
     stored_lane,
 )
@@ -22,12 +23,13 @@ from wave_lang._codegen.cpu.machine import Machine
 from wave_lang._codegen.passes.liveness import Request, allocate, round_up
 from wave_lang._ir import dtypes, index, ops
 from wave_lang._ir.dtypes import DataType
-from wave_lang._ir.graph import op_of, type_of
+from wave_lang._ir.graph import op_as, op_of, operands_of, type_of
 from wave_lang._ir.index import Expr
 from wave_lang._ir.kernel import Kernel
 from wave_lang._ir.types import Dims, Panels
 
 _LINE = 16  # elements of 32 bits in a cache line
+SORT_CHUNK, SORT_DIGITS = 256, 256
 
 
 def _scratch_dtype(dtype: DataType) -> DataType:
@@ -36,7 +38,7 @@ def _scratch_dtype(dtype: DataType) -> DataType:
     return other.get(dtype, dtypes.signless(dtypes.widened(dtype)))
 
 
-@dataclass
+@dataclass(eq=False)
 class Place:
     """A tile in panels along its lane. With one panel, that is row-major with padded rows."""
 
@@ -69,6 +71,8 @@ class Place:
 @dataclass(frozen=True, kw_only=True)
 class PlannedKernel(FusedKernel):
     places: Mapping[Node, Place]
+    workspaces: Mapping[Node, tuple[Place, ...]]
+    """By its first node, what the stage of a sort needs while it runs."""
     arenas: Mapping[DataType, int]
     """The elements needed of each dtype."""
 
@@ -90,18 +94,18 @@ def plan_scratch(kernel: FusedKernel, machine: Machine) -> PlannedKernel:
     """Needs stages. Gives a place to each tile that outlives its stage, by live intervals."""
     live = _LiveIntervals(kernel.steps)
     places = {node: _layout(kernel, machine, node) for node in live.first if node in live.last}
+    sorts = (x.nodes[0] for x in stages_in(kernel.steps) if isinstance(x.alone, ops.Sort))
+    workspaces = {node: _workspaces(kernel, machine, node) for node in sorts}
+    intervals = {place: (live.first[node], live.last[node]) for node, place in places.items()}
+    intervals |= {x: (live.first[node],) * 2 for node, own in workspaces.items() for x in own}
     arenas = {}
-    for dtype in dict.fromkeys(place.dtype for place in places.values()):
-        requests = {
-            node: Request(place.size, live.first[node], live.last[node])
-            for node, place in places.items()
-            if place.dtype == dtype
-        }
+    for dtype in dict.fromkeys(place.dtype for place in intervals):
+        requests = {x: Request(x.size, *span) for x, span in intervals.items() if x.dtype == dtype}
         offsets, arenas[dtype] = allocate(requests, _LINE)
-        for node, offset in offsets.items():
-            places[node].offset = offset
+        for place, offset in offsets.items():
+            place.offset = offset
     inherited = {f.name: getattr(kernel, f.name) for f in fields(FusedKernel)}
-    return PlannedKernel(**inherited, places=places, arenas=arenas)
+    return PlannedKernel(**inherited, places=places, workspaces=workspaces, arenas=arenas)
 
 
 def scratch_bytes_of(kernel: Kernel, machine: Machine) -> int:
@@ -141,6 +145,17 @@ class _LiveIntervals:
         for node, time in self.last.items():
             if self.first[node] <= begin <= time:
                 self.last[node] = self._time
+
+
+def _workspaces(kernel: Kernel, machine: Machine, sort: Node) -> tuple[Place, ...]:
+    """Keys and positions, each twice, to move between; and a count for each digit."""
+    op, key = op_as(ops.Sort, sort), type_of(operands_of(sort)[0]).dtype
+    room = kernel.dimensions[op.dim].tile
+    if isinstance(op, ops.PartialSort) and (count := op.count.interval()[1]) < room:
+        room = min(room, 2 * int(count) + 2 * SORT_CHUNK)
+    size = 2 * (round_up(room, machine.lanes) + machine.lanes)
+    sizes = (key, size), (dtypes.i32, size), (dtypes.i32, SORT_DIGITS)
+    return tuple(Place(dtype, ("",), (n,), None, 1) for dtype, n in sizes)
 
 
 def _layout(kernel: Kernel, machine: Machine, node: Node) -> Place:

@@ -11,15 +11,40 @@ from wave_lang._codegen.cpu import access
 from wave_lang._codegen.cpu.access import Point
 from wave_lang._codegen.cpu.fusion import Stage
 from wave_lang._codegen.cpu.program import Program
-from wave_lang._codegen.mlir import arithmetic
-from wave_lang._codegen.mlir.code import MemRef, Value
+from wave_lang._codegen.mlir import arithmetic, atomics
+from wave_lang._codegen.mlir.code import Code, Value
 from wave_lang._ir import dtypes, functions, ops
+from wave_lang._ir.dtypes import DataType
 from wave_lang._ir.graph import location_of, op_as, op_of, operands_of, type_of
 from wave_lang._ir.index import Expr
+from wave_lang._ir.types import TileType
 from wave_lang.errors import UnsupportedError
 
 _INTERLEAVED = 4
-_ATOMICS = {functions.ADD: "addi", functions.MINIMUM: "mins"}
+_Pointwise = ops.Constant | ops.Elementwise | ops.Select | ops.Cast | ops.Bitcast
+
+
+def pointwise(
+    code: Code, op: ops.Op, types: Sequence[TileType], operands: Sequence[Value]
+) -> Value:
+    """Of an operation that needs nothing but its operands."""
+    if isinstance(op, ops.Constant):
+        return code.constant(op.value, arithmetic.register_type(op.dtype))
+    if isinstance(op, ops.Select):
+        return code.select(*operands)
+    if isinstance(op, ops.Cast | ops.Bitcast):
+        convert = arithmetic.cast if isinstance(op, ops.Cast) else arithmetic.bitcast
+        return convert(code, operands[0], types[0].dtype, op.dtype)
+    if isinstance(op, ops.Index):
+        local = {str(ops.operand(i)): code.to_index(x) for i, x in enumerate(operands)}
+        return _narrowed(code, code.index(op.expr, local), op.dtype)
+    assert isinstance(op, ops.Elementwise)
+    result = arithmetic.apply(code, op.function, types[0].dtype, operands)
+    return arithmetic.rounded(code, result, op.result(types).dtype)
+
+
+def _narrowed(code: Code, value: Value, dtype: DataType) -> Value:
+    return arithmetic.cast(code, code.convert("index_cast", value, "i64"), dtypes.i64, dtype)
 
 
 class Values:
@@ -141,8 +166,9 @@ class Values:
         )
 
     @_rule.register
-    def _constant(self, op: ops.Constant, node: Node, point: Point) -> Value:
-        return self.code.constant(op.value, arithmetic.register_type(op.dtype))
+    def _pointwise(self, op: _Pointwise, node: Node, point: Point) -> Value:
+        types = list(map(type_of, operands_of(node)))
+        return pointwise(self.code, op, types, self._operands(node, point))
 
     @_rule.register
     def _argument(self, op: ops.Argument, node: Node, point: Point) -> Value:
@@ -156,24 +182,7 @@ class Values:
         expr = op.expr.substitute(coordinates)
         if op.dtype == dtypes.i32 and (narrow := access.consecutive(self.code, expr, local)):
             return narrow
-        wide = self.code.convert("index_cast", self.code.index(expr, local), "i64")
-        return arithmetic.cast(self.code, wide, dtypes.i64, op.dtype)
-
-    @_rule.register
-    def _elementwise(self, op: ops.Elementwise, node: Node, point: Point) -> Value:
-        dtype = type_of(operands_of(node)[0]).dtype
-        arithmetic.require_rule(op.function, dtype, location_of(node))
-        result = arithmetic.apply(self.code, op.function, dtype, self._operands(node, point))
-        return arithmetic.rounded(self.code, result, type_of(node).dtype)
-
-    @_rule.register
-    def _select(self, op: ops.Select, node: Node, point: Point) -> Value:
-        return self.code.select(*self._operands(node, point))
-
-    @_rule.register
-    def _cast(self, op: ops.Cast, node: Node, point: Point) -> Value:
-        (source,) = operands_of(node)
-        return arithmetic.cast(self.code, self.get(source, point), type_of(source).dtype, op.dtype)
+        return _narrowed(self.code, self.code.index(expr, local), op.dtype)
 
     @_rule.register
     def _same(self, op: ops.Broadcast | ops.Squeeze | ops.Pack, node: Node, point: Point) -> Value:
@@ -189,31 +198,32 @@ class Values:
     @_rule.register
     def _atomic(self, op: ops.Atomic, node: Node, point: Point) -> Value:
         code, (*dynamic, value) = self.code, self._operands(node, point)
+        addresses = access.in_tensor(self.program, op, point, dynamic, self.limits)
+        memory, is_private = addresses.memory, op.memory not in self.program.kernel.buffers
 
-        def change(memory: MemRef, at: Value, x: Value) -> Value:
+        def change(at: Value, x: Value, expected: Value | None = None) -> Value:
             def combined(old: Value) -> Value:
+                if op.function == functions.EXCHANGE:
+                    new = arithmetic.to_memory(code, x, op.dtype)
+                    return atomics.swapped(code, old, new, expected)
                 old = arithmetic.from_memory(code, old, op.dtype)
                 new = arithmetic.apply(code, op.function, op.dtype, [old, x])
                 return arithmetic.to_memory(code, arithmetic.rounded(code, new, op.dtype), op.dtype)
 
-            if op.memory not in self.program.kernel.buffers:  # no other thread has it
+            if is_private:
                 old = code.load(memory, at, 0)
                 code.store(memory, at, combined(old))
-            elif dtypes.is_float(op.dtype) or dtypes.is_unsigned(op.dtype):
-                old = code.atomic_update(memory, at, combined)
+            elif instruction := atomics.integer_instruction(op):
+                old = code.atomic(instruction, memory, at, x)
             else:
-                old = code.atomic(_ATOMICS[op.function], memory, at, x)
+                old = code.atomic_update(memory, at, combined)
             return arithmetic.from_memory(code, old, op.dtype)
 
-        addresses = access.in_tensor(self.program, op, point, dynamic, self.limits)
-        return addresses.update(code.splat(value, addresses.lanes if point.lane else 0), change)
+        values = [code.splat(value, addresses.lanes if point.lane else 0)]
+        if op.expected:
+            values.append(code.index(op.expected, addresses.local))
+        return addresses.update(values, change, unroll=is_private)
 
     @_rule.register
     def _take(self, op: ops.Take, node: Node, point: Point) -> Value:
         return access.take(self.program, node, op, point)
-
-    @_rule.register
-    def _bitcast(self, op: ops.Bitcast, node: Node, point: Point) -> Value:
-        (source,) = operands_of(node)
-        x = self.get(source, point)
-        return arithmetic.bitcast(self.code, x, type_of(source).dtype, op.dtype)

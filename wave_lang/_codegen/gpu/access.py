@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch.fx import Node
@@ -11,9 +11,11 @@ from wave_lang._codegen.gpu import guards, pointwise
 from wave_lang._codegen.gpu.addressing import Run, address_of, contiguous_dim, run_of
 from wave_lang._codegen.gpu.layout import Point, group, layout_of, weights
 from wave_lang._codegen.gpu.thread import Registers, Thread
+from wave_lang._codegen.mlir import atomics
 from wave_lang._codegen.mlir.code import Value
-from wave_lang._ir import dtypes, functions, ops
+from wave_lang._ir import functions, ops
 from wave_lang._ir.graph import location_of, op_of, operands_of, type_of
+from wave_lang._ir.index import Expr
 from wave_lang.errors import UnsupportedError
 
 
@@ -24,6 +26,7 @@ class Piece:
     points: Sequence[Point]
     address: Value
     mask: Value | None
+    variables: Mapping[str, Expr]
 
 
 def dynamic_values(node: Node) -> Sequence[Node]:
@@ -49,7 +52,7 @@ def _pieces(thread: Thread, node: Node, op: ops.Access, run: Run) -> Iterator[Pi
     for point in layout.points(thread.kernel.sizes(op.dims), bits):
         values = thread.variables(layout, point, dynamic_values(node))
         at = thread.code.index(address.substitute(values))
-        yield Piece(group(point, bits), at, thread.mask(conditions, values))
+        yield Piece(group(point, bits), at, thread.mask(conditions, values), values)
 
 
 def masked(thread: Thread, mask: Value | None, like: Value, action: Callable[[], Value]) -> Value:
@@ -88,7 +91,7 @@ def emit_access(thread: Thread, node: Node, op: ops.Access) -> Registers:
         stored = thread.registers[operands_of(node)[-1]]
         value = code.pack([thread.to_memory(stored[point]) for point in piece.points])
         if isinstance(op, ops.Atomic):
-            old = masked(thread, mask, zero, lambda: _combine(thread, node, op, at, value))
+            old = masked(thread, mask, zero, lambda: _combine(thread, node, op, piece, value))
             found[piece.points[0]] = old
         else:
             when(thread, mask, lambda: code.store_vector(memory, at, value))
@@ -102,20 +105,25 @@ def emit_access(thread: Thread, node: Node, op: ops.Access) -> Registers:
     return found
 
 
-def _combine(thread: Thread, node: Node, op: ops.Atomic, at: Value, x: Value) -> Value:
-    code, memory, is_sum = thread.code, thread.memories[op.memory][0], op.function == functions.ADD
-    if thread.gpu.vendor == "vulkan" and op.dtype != dtypes.i32:
+def _combine(thread: Thread, node: Node, op: ops.Atomic, piece: Piece, x: Value) -> Value:
+    code, memory, at = thread.code, thread.memories[op.memory][0], piece.address
+    instruction = atomics.integer_instruction(op)
+    if thread.gpu.vendor == "vulkan" and (memory.element != "i32" or not instruction):
         raise UnsupportedError(
-            f"the vulkan target has no atomics on {op.dtype}",
-            "use tkl.i32, or write the parts and sum them in a second kernel",
+            f"the vulkan target has no {op.name} on {op.dtype}",
+            "it has atomic_add, atomic_min and atomic_max, on tkl.i32 and tkl.u32; "
+            "or write the parts and combine them in a second kernel",
             location_of(node),
         )
-    if not dtypes.is_float(op.dtype) and (is_sum or not dtypes.is_unsigned(op.dtype)):
-        return code.atomic("addi" if is_sum else "mins", memory, at, x)
-    if is_sum and memory.element.startswith("f"):
+    if instruction:
+        return code.atomic(instruction, memory, at, x)
+    if op.function == functions.ADD and memory.element.startswith("f"):
         return code.atomic("addf", memory, at, x)
+    expected = code.index(op.expected.substitute(piece.variables)) if op.expected else None
 
     def change(old: Value) -> Value:
+        if op.function == functions.EXCHANGE:
+            return atomics.swapped(code, old, x, expected)
         operands = [thread.wide(value, op.dtype) for value in (old, x)]
         return thread.narrow(pointwise.apply(code, op.function, op.dtype, operands), op.dtype)
 

@@ -116,6 +116,10 @@ def _padded(kernel: GpuKernel, sizes: Mapping[str, int]) -> GpuKernel:
     """Tiles get these sizes. What they gain is masked, as is what lies past a reduction's limit."""
     grown = {name: dim.tile for name, dim in kernel.dimensions.items() if sizes[name] > dim.tile}
 
+    def within_tile(dim: str, at: Expr) -> Expr:
+        may_leave = grown.keys() & set(ops.coordinates_in(at))
+        return index.minimum(index.maximum(at, 0), sizes[dim] - 1) if may_leave else at
+
     class Padder(Rewriter):
         def masked(self, x: Node, dim: str, limit: Expr, nothing: float) -> Node:
             tile = kernel.dimensions[dim].tile
@@ -142,8 +146,8 @@ def _padded(kernel: GpuKernel, sizes: Mapping[str, int]) -> GpuKernel:
                 nothing = op.reduction.identity(dtype) if isinstance(op, ops.Reduce) else 0
                 operands = [self.masked(operands[0], op.dim, op.limit, nothing)]
                 op = replace(op, limit=index.wrap(sizes[op.dim]))
-            elif isinstance(op, ops.Take) and grown.keys() & set(ops.coordinates_in(op.at)):
-                op = replace(op, at=index.minimum(index.maximum(op.at, 0), sizes[op.dim] - 1))
+            elif isinstance(op, ops.Take):
+                op = ops.Take(tuple((dim, within_tile(dim, at)) for dim, at in op.at))
             return self.copy(node, op, operands)
 
     dimensions = {name: local_dimension(name, size) for name, size in sizes.items()}
@@ -167,7 +171,7 @@ def _layouts(kernel: GpuKernel) -> dict[frozenset[str], Layout]:
         if isinstance(op, Multiply):
             layouts.setdefault(frozenset(op.dims), result_layout(kernel, op))
     accesses = [op for op in map(op_of, nodes) if isinstance(op, ops.Access)]
-    folded = {op.reduced_dim for op in map(op_of, nodes)}
+    folded = {dim for op in map(op_of, nodes) for dim in op.reduced_dims}
     domains = [*map(result_dims, nodes), *(type_of(n).dims for n in nodes if n.meta["type"])]
     for dims in sorted(dict.fromkeys(domains), key=len, reverse=True):
         if not any(known.issuperset(dims) for known in layouts):
@@ -191,7 +195,7 @@ def blocked(
     dims: Dims,
     fast: str | None,
     dtype: DataType,
-    folded: Collection[str | None] = (),
+    folded: Collection[str] = (),
     across: Sequence[Bit] = (),
 ) -> Layout:
     """Each thread has a vector along `fast`, and neighbouring lanes have neighbouring vectors.

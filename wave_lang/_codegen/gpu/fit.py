@@ -9,12 +9,11 @@ from wave_lang._codegen.gpu.kernel import GpuKernel
 from wave_lang._codegen.gpu.layout import power_of_two_above
 from wave_lang._codegen.limits import GPU_UNCUT, check_for_gpu
 from wave_lang._codegen.passes.sizes import check_uncut
-from wave_lang._codegen.passes.tiling_legality import free_grid_dims
+from wave_lang._codegen.passes.tiling_legality import free_grid_dims, with_tiles
 from wave_lang._codegen.passes.waves import merge_waves
 from wave_lang._codegen.pipeline import Misfit
-from wave_lang._ir import index
 from wave_lang._ir.graph import result_dims, walk
-from wave_lang._ir.kernel import Kernel, workgroup_id
+from wave_lang._ir.kernel import Kernel
 from wave_lang.errors import ConstraintError
 
 _ELEMENTS = 4096
@@ -64,14 +63,7 @@ def fit_tiles(kernel: GpuKernel, halvings: int) -> GpuKernel:
     for _ in range(halvings if resizable else 0):
         widest = max(resizable, key=tiles.__getitem__)
         tiles[widest] = -(-tiles[widest] // 2)
-    grid, dimensions = list(kernel.grid), dict(kernel.dimensions)
-    for name in resizable:
-        dim, tile = dimensions[name], tiles[name]
-        assert dim.axis is not None
-        start = workgroup_id(dim.axis) * tile
-        dimensions[name] = replace(dim, tile=tile, span=index.wrap(tile), start=start)
-        grid[dim.axis] = index.ceildiv(dim.extent, tile)
-    return replace(kernel, dimensions=dimensions, grid=tuple(grid))
+    return with_tiles(kernel, {name: tiles[name] for name in resizable})
 
 
 def for_gpu(kernel: Kernel, **decided: object) -> GpuKernel:

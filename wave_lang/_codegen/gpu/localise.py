@@ -81,7 +81,7 @@ class _Localiser(Rewriter):
         if isinstance(op, ops.ReductionLike):
             return self._reduction(op, operands)
         if isinstance(op, ops.Squeeze):
-            op = ops.Take(op.dim, index.ZERO)
+            op = ops.Take.along(op.dim, index.ZERO)
         if isinstance(op, ops.Take):
             return self._take(op, operands[0])
         if isinstance(op, ops.Index):
@@ -102,12 +102,15 @@ class _Localiser(Rewriter):
         dim, before = self.kernel.dimensions[op.axis], self.origins[op.axis]
         count = self._tight(op.count)
         self.known[op.counter] = 0, max(count.interval(self.known)[1] - 1, 0)
-        self.origins[op.axis] += op.start + ops.step_number(op.axis) * dim.span * op.step
+        step, outer = ops.step_number(op.axis), self.values
+        self.origins[op.axis] += op.start + step * dim.span * op.step
+        if op.reverse:
+            self.values = {**outer, op.counter: count - 1 - step}
         self.loops.append((node, op.limit - self.origins[op.axis]))
         local = ops.Iterate(op.body, op.axis, index.wrap(dim.tile), count=count)
         new = self.copy(node, local, operands)
         self.loops.pop()
-        self.origins[op.axis] = before
+        self.origins[op.axis], self.values = before, outer
         return new
 
     def _keeping_padding(self, values: list[Node]) -> list[Node]:
@@ -123,7 +126,7 @@ class _Localiser(Rewriter):
     def _access(self, op: ops.Access) -> ops.Access:
         conditions = [*guards.split(op.when), *(guards.below(*bound) for bound in op.bounds)]
         for at, size in zip(op.index, self.kernel.memories[op.memory].shape, strict=True):
-            conditions += -at - 1, at - size
+            conditions += () if op.in_range else (-at - 1, at - size)
         when = guards.predicate(guards.needed(map(self._tight, conditions), self.known))
         position = tuple(map(self._tight, op.index))
         return replace(op, dims=self._kept(op.dims), index=position, bounds=(), when=when)
@@ -144,8 +147,11 @@ class _Localiser(Rewriter):
         return self.add(op, *operands)
 
     def _take(self, op: ops.Take, source: Node) -> Node:
-        tile, at = self.kernel.dimensions[op.dim].tile, self._tight(op.at)
-        if op.dim in type_of(source).dims:
-            inside = self._tight(index.minimum(index.maximum(at, 0), tile - 1))
-            source = self.add(ops.Take(op.dim, inside), source)
-        return self._where([-at - 1, at - tile], source, 0)
+        places, conditions = [], list[Expr]()
+        for dim, place in op.at:
+            tile, at = self.kernel.dimensions[dim].tile, self._tight(place)
+            conditions += -at - 1, at - tile
+            if dim in type_of(source).dims:
+                places.append((dim, self._tight(index.minimum(index.maximum(at, 0), tile - 1))))
+        taken = self.add(ops.Take(tuple(places)), source) if places else source
+        return self._where(conditions, taken, 0)

@@ -16,9 +16,11 @@ from wave_lang._codegen.gpu.instructions import select_instructions
 from wave_lang._codegen.gpu.localise import localise
 from wave_lang._codegen.gpu.promote import promote
 from wave_lang._codegen.gpu.schedule import schedule
+from wave_lang._codegen.gpu.sorting import expand_sorts
 from wave_lang._codegen.gpu.waits import count_waits
 from wave_lang._codegen.gpu.warpgroups import group_waves
 from wave_lang._codegen.passes.hoist import hoist_invariants
+from wave_lang._codegen.passes.scans import expand_scans
 from wave_lang._codegen.passes.simplify import simplify
 from wave_lang._codegen.passes.summation import compensate_sums
 from wave_lang._codegen.pipeline import Pass
@@ -33,6 +35,8 @@ def gpu_passes(gpu: Gpu, settings: Settings, scheduling: Scheduling, halvings: i
         ("simplify", simplify),
         ("merge_waves", join_waves),
         ("fit_tiles", partial(fit_tiles, halvings=halvings)),
+        ("expand_scans", expand_scans),
+        ("expand_sorts", expand_sorts),
         ("hoist_invariants", hoist_invariants),
         ("compensate_sums", compensate_sums),
         ("localise", localise),

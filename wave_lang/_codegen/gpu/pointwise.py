@@ -18,7 +18,7 @@ from wave_lang._codegen.mlir.code import Value
 from wave_lang._ir import dtypes, ops
 from wave_lang._ir import functions as f
 from wave_lang._ir.dtypes import DataType
-from wave_lang._ir.graph import location_of, op_of, operands_of, type_of
+from wave_lang._ir.graph import op_of, operands_of, type_of
 
 _LN2 = struct.unpack("f", struct.pack("f", math.log(2)))[0]
 
@@ -107,5 +107,4 @@ def element(thread: Thread, node: Node, point: Point) -> Value:
             )
         return thread.narrow(arithmetic.cast(code, wide[0], source, dtype), dtype, True)
     assert isinstance(op, ops.Elementwise)
-    arithmetic.require_rule(op.function, source, location_of(node))
     return thread.narrow(apply(code, op.function, source, wide), dtype)

@@ -120,9 +120,9 @@ class _Promoter(Rewriter):
         if isinstance(op, Multiply):
             return self._kept(node, self._multiply(node, op, operands))
         if isinstance(op, ops.Take):
-            name = self._stage(operands_of(node)[0], operands[0], op.dim)
+            name = self._stage(operands_of(node)[0], operands[0], op.reduced_dims[-1])
             self._finish(name)
-            return self._kept(node, self.add(Fetch(name, type_of(node), ((op.dim, op.at),))))
+            return self._kept(node, self.add(Fetch(name, type_of(node), op.at)))
         new = self.copy(node, op, operands)
         if node not in self.wanted and isinstance(op, ops.Read) and self._is_transposed(node, op):
             name = self._stage(node, new, contiguous_dim(self.kernel, op))

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from wave_lang._codegen.interpreter.derivative import dot, guarded
 from wave_lang._codegen.interpreter.memory import Elements, Memory
 from wave_lang._ir import dtypes, encodings, functions, ops
 from wave_lang._ir.encodings import nearest
@@ -115,14 +114,14 @@ class Programs:
         for along, size in zip(position, shape, strict=True):
             touched = touched & (along >= 0) & (along < size)
             address = address * size + along
-        if (stray := wanted & ~touched).any():
+        if (stray := wanted & ~touched).any() and not op.may_stray:
             first = tuple(stray.nonzero()[0])
             found = [int(along.expand_as(stray)[first]) for along in position]
             self.memory.report(
                 node,
                 "range",
                 f"{op.name} at {op.memory}{found}, which is outside its shape {list(shape)}",
-                "correct the index, or mask the element with bounds=",
+                "correct the index, mask it with mask= or bounds=, or give a read other=",
             )
         touched = touched.expand(torch.broadcast_shapes(touched.shape, address.shape))
         if op.writes:
@@ -151,8 +150,7 @@ class Programs:
     def _elementwise(self, op: ops.Elementwise, node: Node) -> Tensor:
         operands = (_widen(self._get(x, domain_of(node))) for x in operands_of(node))
         apply = op.function.on(type_of(operands_of(node)[0]).dtype)
-        found = apply(*operands) if op.function.is_predicate else guarded(apply, *operands)
-        return nearest(found, type_of(node).dtype)
+        return nearest(apply(*operands), type_of(node).dtype)
 
     @_evaluate.register
     def _select(self, op: ops.Select, node: Node) -> Tensor:
@@ -181,12 +179,31 @@ class Programs:
     @_evaluate.register
     def _take(self, op: ops.Take, node: Node) -> Tensor:
         (source,), dims = operands_of(node), type_of(node).dims
-        others = tuple(dim if dim != op.dim else "" for dim in dims)
-        tile = self.kernel.dimensions[op.dim].tile
-        position = self._index(op.at, dims, ()) - _arrange(self.origins[op.dim], (), dims)
-        inside = self._full((position >= 0) & (position < tile), dims)
-        x = self._get(source, (*others, op.dim)).expand(*inside.shape, tile)
-        return x.gather(-1, (position * inside)[..., None])[..., 0].masked_fill(~inside, 0)
+        others = tuple("" if dim in op.reduced_dims else dim for dim in dims)
+        tiles = [self.kernel.dimensions[dim].tile for dim in op.reduced_dims]
+        inside, flat = torch.tensor(True), torch.tensor(0)
+        for (dim, at), tile in zip(op.at, tiles, strict=True):
+            position = self._index(at, dims, ()) - _arrange(self.origins[dim], (), dims)
+            inside, flat = inside & (position >= 0) & (position < tile), flat * tile + position
+        x = self._get(source, (*others, *op.reduced_dims))
+        x = x.expand(*[-1] * (len(dims) + 1), *tiles).flatten(len(dims) + 1)
+        inside = self._full(inside, dims)
+        found = x.expand(*inside.shape, -1).gather(-1, (flat * inside)[..., None])
+        return found[..., 0].masked_fill(~inside, 0)
+
+    @_evaluate.register
+    def _sort(self, op: ops.Sort, node: Node) -> Tensor:
+        others = type_of(node).dims[:-1]
+        dims, size = (*others, op.dim), self.kernel.dimensions[op.dim].tile
+        keys, payload = (self._full(self._get(x, dims), dims) for x in operands_of(node))
+        padding = ~self._below(op.dim, op.limit, dims)
+        order = keys.masked_fill(padding, torch.iinfo(keys.dtype).max).argsort(stable=True)
+        ordered = payload.masked_fill(padding, 0).gather(-1, order)
+        if not isinstance(op, ops.PartialSort):
+            return ordered
+        dims = type_of(node).dims
+        ranks = self._full(self._index(ops.coordinate(op.into) + op.first, dims, ()), dims)
+        return ordered.gather(-1, ranks.clamp(0, size - 1)).masked_fill(ranks >= size, 0)
 
     @_evaluate.register
     def _access(self, op: ops.Access, node: Node) -> Tensor | None:
@@ -198,7 +215,11 @@ class Programs:
             if isinstance(op, ops.Write):
                 self.memory.store(node, at, values)
                 return None
-            found = self.memory.combine(node, at, values)
+            if isinstance(op, ops.Atomic) and op.expected:
+                expected = self._index(op.expected, op.dims, operands_of(node))
+                found = self.memory.swap(node, at, values, self._full(expected, op.dims)[touched])
+            else:
+                found = self.memory.combine(node, at, values)
         return found.new_zeros(touched.shape).masked_scatter(touched, found)
 
     def _by_wave(self, x: Tensor, dim: str, dims: Dims, join: Callable[..., Tensor]) -> Tensor:
@@ -213,7 +234,7 @@ class Programs:
         reduce, identity = op.reduction.on(dtype).reference, op.reduction.on(dtype).identity(dtype)
         x = _widen(self._get(operands_of(node)[0], dims))
         x = x.masked_fill(~self._below(op.dim, op.limit, dims), identity)
-        x = guarded(lambda x: reduce(x, -1), x)
+        x = reduce(x, -1)
         if op.block and self.kernel.dimensions[op.dim].waves > 1:
             x = self._by_wave(x, op.dim, dims[:-1], lambda x, axis: reduce(x, axis).unsqueeze(axis))
         return nearest(x, dtype)
@@ -237,14 +258,15 @@ class Programs:
         total = _widen(self._get(acc, op.dims))
         padding = ~self._below(op.dim, op.limit, dims)
         lhs, rhs = (self._get(x, dims).to(total.dtype).masked_fill(padding, 0) for x in operands)
-        total = total + dot(lhs, rhs)
+        total = total + torch.einsum("...k,...k->...", lhs, rhs)
         return nearest(total, type_of(node).dtype)
 
     @_evaluate.register
     def _iterate(self, op: ops.Iterate, node: Node) -> None:
         dim, state = self.kernel.dimensions[op.axis], self._first_state(node)
         counts, origin, running = self._scalar(op.count), self.origins[op.axis], self.running
-        for step in range(int((counts * running).max())):
+        steps = range(int((counts * running).max()))
+        for step in reversed(steps) if op.reverse else steps:
             self.variables[op.counter] = torch.tensor([step])
             self.origins[op.axis] = origin + self._scalar(op.start + dim.span * op.step * step)
             self.running = running & (step < counts)

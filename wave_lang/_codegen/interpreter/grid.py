@@ -14,6 +14,7 @@ from wave_lang._codegen.interpreter.evaluate import Programs
 from wave_lang._codegen.interpreter.memory import Memory
 from wave_lang._codegen.limits import check_for_interpreter
 from wave_lang._codegen.passes.checks import lower_checks, raise_first_failure
+from wave_lang._codegen.passes.scans import expand_scans
 from wave_lang._codegen.passes.summation import compensate_sums
 from wave_lang._ir import dtypes, index
 from wave_lang._ir.encodings import nearest
@@ -30,13 +31,12 @@ def interpret(
     sizes: Mapping[str, int],
     in_place: bool = False,
 ) -> dict[str, Tensor]:
-    """The new contents of each written parameter, as differentiable functions of the arguments.
+    """The new contents of each written parameter.
 
     With `in_place` they are also copied into the arguments, even if a check then fails.
     """
     check_for_interpreter(kernel)
-    kernel = compensate_sums(kernel)
-    kernel = lower_checks(kernel)
+    kernel = lower_checks(compensate_sums(expand_scans(kernel)))
     arguments = {**arguments, CHECKS: [0] * len(kernel.assertions)}
     tensors = {
         p.name: nearest(torch.as_tensor(arguments[p.name], dtype=dtypes.to_torch(p.dtype)), p.dtype)
@@ -80,7 +80,7 @@ def interpret(
 
 def take_turns(workgroups: int, run: Callable[[int, int, Callable[[], None]], None]) -> None:
     """One workgroup runs at a time, and lets the others on between the steps of a while loop."""
-    turn, failed, with_grad = threading.Lock(), threading.Event(), torch.is_grad_enabled()
+    turn, failed = threading.Lock(), threading.Event()
 
     def pause() -> None:
         turn.release()
@@ -90,7 +90,7 @@ def take_turns(workgroups: int, run: Callable[[int, int, Callable[[], None]], No
             raise CancelledError
 
     def work(workgroup: int) -> None:
-        with turn, torch.set_grad_enabled(with_grad):
+        with turn, torch.no_grad():
             run(workgroup, 1, pause)
 
     with ThreadPoolExecutor(max(workgroups, 1)) as pool:

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from wave_lang._codegen.interpreter.derivative import one_writer
-from wave_lang._ir import encodings, ops
+from wave_lang._ir import dtypes, encodings, ops
 from wave_lang._ir.graph import location_of, op_as
 from wave_lang._ir.kernel import Kernel
 from wave_lang.errors import KernelWarning
@@ -26,7 +25,7 @@ class Elements:
 
 
 class Memory:
-    """A store replaces its tensor, so that the result is a differentiable function."""
+    """A store replaces its tensor, so the arguments stay as they are until the kernel ends."""
 
     def __init__(self, kernel: Kernel, tensors: Mapping[str, Tensor]) -> None:
         self.kernel, self.tensors = kernel, dict(tensors)
@@ -69,8 +68,8 @@ class Memory:
 
     def store(self, node: Node, at: Elements, values: Tensor) -> None:
         op = op_as(ops.Write, node)
-        before = self.tensors[op.memory].detach().reshape(-1)
-        self._replace(op.memory, *one_writer(at.address, values))
+        before = self.tensors[op.memory].reshape(-1)
+        self._replace(op.memory, at.address, values)
         if op.memory not in self._writer:
             self._writer[op.memory] = torch.full(before.shape, -1)
         writer = self._writer[op.memory]
@@ -83,7 +82,7 @@ class Memory:
         is_first = at.workgroup == first
         rivals = _differ(before[at.address], values) & (earlier >= 0) & (earlier != first)
         if not is_first.all():
-            firsts = before.index_put((at.address[is_first],), values.detach()[is_first])
+            firsts = before.index_put((at.address[is_first],), values[is_first])
             together = _differ(firsts[at.address], values) & ~is_first
             earlier, rivals = torch.where(together, first, earlier), rivals | together
         for i in rivals.nonzero()[:1, 0]:
@@ -114,6 +113,24 @@ class Memory:
         is_last = is_first.roll(-1)
         self._replace(op.memory, address[is_last], after[is_last])
         return torch.where(is_first, start, after.roll(1))[order.argsort()]
+
+    def swap(self, node: Node, at: Elements, values: Tensor, expected: Tensor) -> Tensor:
+        """In rounds, each up to the first element at every address that finds what it expects."""
+        op = op_as(ops.Atomic, node)
+        bits = dtypes.integer_like(op.dtype)
+        assert bits is not None
+        found, turns = torch.empty_like(values), torch.arange(len(values))
+        _, cell = at.address.unique(return_inverse=True)
+        while len(turns):
+            now = self.load(node, Elements(at.address[turns], at.workgroup[turns]))
+            winners = turns[encodings.bitcast(now, op.dtype, bits) == expected[turns]]
+            first = torch.full_like(cell, len(cell)).scatter_reduce(
+                0, cell[winners], winners, "amin"
+            )
+            found[turns], winners = now, winners[first[cell[winners]] == winners]
+            self._replace(op.memory, at.address[winners], values[winners])
+            turns = turns[turns > first[cell[turns]]]
+        return found
 
 
 def _differ(a: Tensor, b: Tensor) -> Tensor:

@@ -16,8 +16,6 @@ from wave_lang._codegen.mlir.small_floats import FORMATS
 from wave_lang._ir import dtypes
 from wave_lang._ir import functions as f
 from wave_lang._ir.dtypes import DataType
-from wave_lang._location import Location
-from wave_lang.errors import UnsupportedError
 
 Rule = Callable[..., Value]
 
@@ -237,15 +235,6 @@ def rules_for(dtype: DataType) -> dict[f.Function, Rule]:
     if not dtypes.is_float(dtype):
         return _UNSIGNED if dtypes.is_unsigned(dtype) else _INTEGER
     return _DOUBLE if dtype == dtypes.f64 else _SINGLE
-
-
-def require_rule(function: f.Function, dtype: DataType, at: Location | None) -> None:
-    if function not in rules_for(dtype):
-        raise UnsupportedError(
-            f"compiled code has no {function} for {dtype}",
-            'use target="interpreter"',
-            at,
-        )
 
 
 def is_long(function: f.Function, dtype: DataType) -> bool:

@@ -21,7 +21,9 @@ def _accesses(kernel: Kernel) -> list[Node]:
     return [
         node
         for node in walk(kernel.body)
-        if isinstance(op := op_of(node), ops.Access) and not is_hidden(op.memory)
+        if isinstance(op := op_of(node), ops.Access)
+        and not is_hidden(op.memory)
+        and not op.may_stray
     ]
 
 

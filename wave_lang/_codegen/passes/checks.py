@@ -20,7 +20,8 @@ def lower_checks(kernel: Kernel) -> Kernel:
     """Needs a traced kernel. Gives it one more parameter, so runs before any target's passes."""
     if kernel.assertions:
         return kernel
-    kernel = check_divisors(kernel)
+    if kernel.checks_divisors:
+        kernel = check_divisors(kernel)
     checks = {
         node: Assertion(op.problem, op.cure, location_of(node))
         for node in walk(kernel.body)

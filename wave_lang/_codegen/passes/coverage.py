@@ -1,4 +1,4 @@
-"""Whether a kernel is sure to write every element of a parameter."""
+"""Whether a kernel is sure to write every element of a parameter, whatever was there."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from wave_lang._ir.kernel import Kernel
 
 def writes_all_of(kernel: Kernel, parameter: str) -> bool:
     """False when in doubt."""
+    if any(parameter in op_of(node).reads for node in kernel.body.nodes):
+        return False  # what it finds there must be zeros
     buffer = kernel.buffers[parameter]
     whole = (
         tuple(map(ops.coordinate, buffer.dims)),

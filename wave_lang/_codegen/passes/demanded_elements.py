@@ -110,10 +110,10 @@ class DemandedElements:
             for operand in operands_of(node):
                 for dim in type_of(operand).dims:
                     limits = self._own(node, dim) if dim in domain_of(node) else _WHOLE
-                    if dim == op.reduced_dim:
-                        limits = (
-                            frozenset([op.limit]) if isinstance(op, ops.ReductionLike) else _WHOLE
-                        )
+                    if isinstance(op, ops.ReductionLike) and dim == op.dim:
+                        limits = frozenset([op.limit])
+                    elif dim in op.reduced_dims:
+                        limits = _WHOLE
                     self._require(operand, dim, limits, node)
 
     def _visit_loop(self, loop: Node, op: ops.Loop) -> None:

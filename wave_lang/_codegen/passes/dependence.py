@@ -68,9 +68,27 @@ def reordered_by_steps(loop: ops.Iterate, dims: Collection[str]) -> str | None:
             if not any(x.writes and dim in x.dims for x in (first, second) for dim in dims):
                 continue
             same = _same_coordinates(first, second)
-            if same is not None and same.isdisjoint(dims) and _runs_back(first, second, loop.axis):
+            is_across = same is not None and same.isdisjoint(dims)
+            if is_across and (loop.reverse or _runs_back(first, second, loop.axis)):
                 return memory
     return None
+
+
+def fixed_by_address(
+    first: ops.Access, second: ops.Access, determined: Mapping[str, Dims]
+) -> frozenset[str] | None:
+    """The dimensions along which two elements with one address agree, or None if none meet.
+
+    A variable has one value for both only if they agree along the dimensions that `determined` has
+    for it.
+    """
+
+    def place(op: ops.Access) -> _Place:
+        own = {str(ops.coordinate(dim)): (dim,) for dim in op.dims} | dict(determined)
+        varying = tuple((name, own.get(name)) for name in sorted(op.variables))
+        return _Place(op.index, op.bounds, op.dims, varying, True, None, ())
+
+    return _same_coordinates(place(first), place(second))
 
 
 def _conflicts(places: Sequence[_Place]) -> Iterator[tuple[_Place, _Place]]:
@@ -132,7 +150,7 @@ class _Values:
             if not loop and not any(isinstance(op_of(x), ops.Loop) for x in around):
                 continue
             is_derived = op.variables & self.stepping_variables or self.stepping & {*operands}
-            if not is_pure or op.reduced_dim or is_derived:
+            if not is_pure or op.reduced_dims or is_derived:
                 self.stepping.add(node)
                 if isinstance(op, ops.Let):
                     self.stepping_variables.add(op.variable)
@@ -175,7 +193,18 @@ def _equations(
     limits = {str(ops.coordinate(dim)): limit for dim, limit in first.bounds}
     for dim, limit in second.bounds:
         limits.setdefault(str(ops.coordinate(dim).substitute(primed)), limit.substitute(primed))
+    for a, b in zip(ours, theirs, strict=True):
+        equations += _within_one_period(a, b, limits)
     return equations, limits
+
+
+def _within_one_period(a: Expr, b: Expr, limits: Mapping[str, Expr]) -> list[Expr]:
+    """Equal remainders have equal dividends, if those are closer than the divisor, as in a roll."""
+    calls = [x for x in (a.atom, b.atom) if isinstance(x, Call) and x.function == "mod"]
+    if len(calls) < 2 or (period := calls[0].args[1]) != calls[1].args[1]:
+        return []
+    gap = calls[0].args[0] - calls[1].args[0]
+    return [gap] if min(_least(period - gap, limits), _least(period + gap, limits)) > 0 else []
 
 
 def _dividends(axes: Sequence[Expr]) -> dict[tuple[int, int, Expr], Expr]:

@@ -15,6 +15,7 @@ from functools import reduce
 
 from torch.fx import Node
 
+from wave_lang._codegen.passes.scans import expand_scans
 from wave_lang._ir import dtypes, index, ops
 from wave_lang._ir import functions as f
 from wave_lang._ir.graph import (
@@ -22,6 +23,7 @@ from wave_lang._ir.graph import (
     carried_of,
     lets_in,
     location_of,
+    op_as,
     op_of,
     operands_of,
     sources_in,
@@ -48,10 +50,21 @@ _MOVING = ops.Squeeze | ops.Take | ops.Let
 
 def check_divisors(kernel: Kernel) -> Kernel:
     """Needs a traced kernel. Gives a `Check` wherever a quotient by zero could take effect."""
+    kernel = expand_scans(kernel, only=_divides)
     doubts = _doubtful_divisors(kernel)
     if not doubts:
         return kernel
     return replace(kernel, body=without_dead_code(_Poisoner(kernel, doubts).run(kernel.body)))
+
+
+def _divides(scan: Node) -> bool:
+    """Whether the function of a scan may divide integers."""
+    steps = (op for op, _ in op_as(ops.Combining, scan).combiner.steps)
+    has_integers = any(not dtypes.is_float(type_of(x).dtype) for x in operands_of(scan))
+    return any(
+        isinstance(op, ops.Index) or (has_integers and getattr(op, "function", None) in _DIVIDING)
+        for op in steps
+    )
 
 
 def _calls(expr: Expr) -> Iterator[Call]:
@@ -278,8 +291,10 @@ class _Poisoner(Rewriter):
         elif isinstance(op, ops.Squeeze | ops.Take):
             parts = [self.add(op, x) for x in parts]
         elif isinstance(op, ops.ReductionLike):
-            reduced = (self.poison[x][line] for x in old[:2] if line in self.poison.get(x, ()))
-            parts = [self._reduced(op, x) for x in reduced] + [self._of(x, line) for x in old[2:]]
+            count = 2 if isinstance(op, ops.Mma) else len(old)
+            reduced = (self.poison[x][line] for x in old[:count] if line in self.poison.get(x, ()))
+            parts = [self._reduced(op, x) for x in reduced]
+            parts += (self._of(x, line) for x in old[count:])
         elif node in self.doubts and line == location_of(node):
             zero = self.add(ops.Constant("0", type_of(node).dtype))
             is_zero = self.add(ops.Elementwise(f.EQ), self.new[old[1]], zero)

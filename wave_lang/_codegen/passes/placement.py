@@ -30,8 +30,10 @@ def shifted(op: ops.Op, dim: str, offset: Expr) -> ops.Op:
         return replace(op, bounds=bounds)
     if isinstance(op, ops.ReductionLike) and op.dim == dim:
         return replace(op, limit=op.limit - offset)
-    if isinstance(op, ops.Take) and op.dim == dim:
-        return replace(op, at=op.at - offset)
+    if isinstance(op, ops.PartialSort) and op.into == dim:
+        return replace(op, first=op.first + offset)
+    if isinstance(op, ops.Take):
+        return replace(op, at=tuple((d, at - offset if d == dim else at) for d, at in op.at))
     return op
 
 

@@ -48,15 +48,20 @@ class _Recomputer(Rewriter):
             def has_moved(x: Node) -> bool:
                 return x.graph is not self.regions[-1] and not axes.isdisjoint(type_of(x).dims)
 
-            chain = chain_along(op.dim, operands[:1], self.changed, has_moved)
-            if chain is not None:
-                moved: dict[Node, Node] = {}
-                for old in chain:
-                    sources = (moved.get(x, x) for x in operands_of(old))
-                    moved[old] = self.add(moved_to(op_of(old), op.dim, op.at), *sources)
-                value = moved.get(operands[0], operands[0])
+            chains = [chain_along(d, operands, self.changed, has_moved) for d in op.reduced_dims]
+            if None not in chains:
+                value = operands[0]
+                for dim, at in op.at:
+                    value = self._moved(value, dim, at)
                 return self.add(ops.Broadcast(type_of(node).dims), value)
         return self.copy(node, op, operands)
+
+    def _moved(self, value: Node, dim: str, at: Expr) -> Node:
+        moved: dict[Node, Node] = {}
+        for old in chain_along(dim, [value], self.changed) or ():
+            sources = (moved.get(x, x) for x in operands_of(old))
+            moved[old] = self.add(moved_to(op_of(old), dim, at), *sources)
+        return moved.get(value, value)
 
 
 def is_pointwise(node: Node) -> bool:
@@ -87,6 +92,8 @@ def chain_along(
 
 
 def moved_to(op: ops.Op, dim: str, at: Expr) -> ops.Op:
+    if isinstance(op, ops.Read) and op.is_permutation:
+        op = replace(op, may_stray=True)  # as its padding now may, through no mistake
     op = op.substitute({str(ops.coordinate(dim)): at})
     if not isinstance(op, ops.Read | ops.Broadcast):
         return op

@@ -140,7 +140,7 @@ class _Analysis:
         if isinstance(op, ops.Access):
             return self._access(op, shares)
         _require(not isinstance(op, ops.Nested | ops.Let))
-        if getattr(op, "dim", None) == self.dim:
+        if self.dim in op.reduced_dims:
             adds = isinstance(op, ops.Mma) or getattr(op, "reduction", None) == functions.SUM
             _require(adds and getattr(op, "limit", None) == self.size)
             _require(Share.TERM not in shares[:2])

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import replace
+
 from torch.fx import Node
 
 from wave_lang._codegen.passes.dependence import dependent_dims
@@ -18,7 +21,7 @@ from wave_lang._ir.graph import (
     walk_nested,
     yielded_of,
 )
-from wave_lang._ir.kernel import Kernel, workgroup_id
+from wave_lang._ir.kernel import AnyKernel, Kernel, workgroup_id
 from wave_lang._ir.types import CHECKS
 
 
@@ -28,9 +31,9 @@ def exposed_dims(kernel: Kernel) -> set[str]:
     for op in map(op_of, walk(kernel.body)):
         if isinstance(op, ops.Store) and op.memory != CHECKS:
             exposed |= {d for d in op.dims if (d, kernel.dimensions[d].extent) not in op.bounds}
-        elif isinstance(op, ops.Squeeze | ops.Take) or (
-            isinstance(op, ops.ReductionLike) and op.limit != kernel.dimensions[op.dim].extent
-        ):
+        elif isinstance(op, ops.Squeeze | ops.Take):
+            exposed.update(op.reduced_dims)
+        elif isinstance(op, ops.ReductionLike) and op.limit != kernel.dimensions[op.dim].extent:
             exposed.add(op.dim)
         elif isinstance(op, ops.Iterate) and op.limit != kernel.dimensions[op.axis].extent:
             exposed.add(op.axis)
@@ -51,7 +54,7 @@ def passes_data_along(kernel: Kernel, dim: str) -> bool:
 def free_grid_dims(kernel: Kernel) -> list[str]:
     """Those that the grid covers exactly, with no reduction, dependence or use of their id."""
     nodes = list(walk(kernel.body))
-    pinned = {op_of(node).reduced_dim for node in nodes}.union(axes_of(nodes), exposed_dims(kernel))
+    pinned = exposed_dims(kernel).union(axes_of(nodes), *(op_of(x).reduced_dims for x in nodes))
     if kernel.allocations or kernel.waits:
         return []
     # Programs that differ only along a dimension that an atomic lacks each apply it.
@@ -69,6 +72,18 @@ def free_grid_dims(kernel: Kernel) -> list[str]:
             free.append(name)
     dependent = dependent_dims(kernel.body, free)
     return [name for name in free if name not in dependent]
+
+
+def with_tiles(kernel: AnyKernel, tiles: Mapping[str, int]) -> AnyKernel:
+    """For some of `free_grid_dims`."""
+    grid, dimensions = list(kernel.grid), dict(kernel.dimensions)
+    for name, tile in tiles.items():
+        dim = dimensions[name]
+        assert dim.axis is not None
+        start = workgroup_id(dim.axis) * tile
+        dimensions[name] = replace(dim, tile=tile, span=index.wrap(tile), start=start)
+        grid[dim.axis] = index.ceildiv(dim.extent, tile)
+    return replace(kernel, dimensions=dimensions, grid=tuple(grid))
 
 
 def free_loop_dims(kernel: Kernel) -> list[str]:
@@ -95,7 +110,7 @@ def _steps_can_merge(kernel: Kernel, loop: Node, op: ops.Iterate) -> bool:
     written = []
     for node in walk(body_of(loop)):
         inner = op_of(node)
-        if inner.reduced_dim == op.axis and node not in accumulating:
+        if op.axis in inner.reduced_dims and node not in accumulating:
             return False
         if op.counter in inner.variables:
             return False

@@ -9,6 +9,7 @@ from dataclasses import replace
 from torch import fx
 from torch.fx import Node
 
+from wave_lang._codegen.passes.scans import expand_scans
 from wave_lang._codegen.passes.tiling_legality import passes_data_along
 from wave_lang._ir import dtypes, functions, index, ops
 from wave_lang._ir.graph import (
@@ -55,7 +56,7 @@ def _can_merge(kernel: Kernel, dim: Dimension) -> bool:
     nodes = list(walk(kernel.body))
     for op in map(op_of, nodes):
         repeats = isinstance(op, ops.Atomic) and dim.name not in op.dims
-        reduces = op.reduced_dim == dim.name and not _joins(op, dim)
+        reduces = dim.name in op.reduced_dims and not _joins(op, dim)
         if repeats or reduces or str(wave_id(dim.name)) in op.variables:
             return False
     return dim.name not in axes_of(nodes) and dim.wave_stride == dim.tile
@@ -84,7 +85,7 @@ def _separate(kernel: AnyKernel, dim: Dimension) -> tuple[AnyKernel, Expr]:
 
 
 def _stack(kernel: AnyKernel, dim: Dimension) -> AnyKernel:
-    count = index.wrap(dim.waves)
+    kernel, count = expand_scans(kernel), index.wrap(dim.waves)
     waves = Dimension(f"{dim.name}.wave", count, dim.waves, count)
     body = _Stacker(dim, waves, _varying(kernel, dim)).run(kernel.body)
     return replace(kernel, body=body, dimensions={**kernel.dimensions, waves.name: waves})
@@ -134,6 +135,12 @@ class _Stacker(Rewriter):
             self.limits[op.body] = op.limit
         if isinstance(op, ops.Yield):
             return self._yield(node, operands)
+        if isinstance(op, ops.PartialSort) and op.into == self.dim.name:
+            raise UnsupportedError(
+                f"the waves of {op.into} work together, and cannot each take a part of a topk",
+                f"remove the WaveConstraint of {op.into}",
+                location_of(node),
+            )
         if isinstance(op, ops.ReductionLike) and (node in self.varying or _joins(op, self.dim)):
             return self._reduction(op, operands)
         if node not in self.varying:
@@ -150,8 +157,9 @@ class _Stacker(Rewriter):
             op = self._access(op)
         elif isinstance(op, ops.Carried | ops.Result):
             op = replace(op, type=replace(op.type, dims=(self.waves.name, *op.type.dims)))
-        elif isinstance(op, ops.Take) and op.dim == self.dim.name:
-            op = replace(op, at=op.at - self.offset)
+        elif isinstance(op, ops.Take):
+            moved = ((d, at - self.offset if d == self.dim.name else at) for d, at in op.at)
+            op = ops.Take(tuple(moved))
         return self.add(op, *operands)
 
     def _access(self, op: ops.Access) -> ops.Access:
@@ -183,6 +191,8 @@ class _Stacker(Rewriter):
             for position, x in enumerate(operands[:2]):
                 dtype = type_of(x).dtype
                 identity = op.reduction.identity(dtype) if isinstance(op, ops.Reduce) else 0
+                if isinstance(op, ops.Sort) and position == 0:
+                    identity = dtypes.limits(dtype)[1]
                 filler = self.add(ops.Constant(repr(identity), dtype))
                 operands[position] = self._below(op.dim, op.limit, x, filler)
             op = op.substitute({str(wave_id(name)): 0})  # the first wave reaches furthest
@@ -195,5 +205,5 @@ class _Stacker(Rewriter):
             return self.add(ops.Reduce(waves.name, waves.extent, op.reduction), own)
         totals = self.add(ops.Reduce(name, op.limit, functions.SUM), *operands)
         totals = self.add(ops.Scan(waves.name, waves.extent), totals)
-        earlier = self.add(ops.Take(waves.name, self.wave - 1), totals)
+        earlier = self.add(ops.Take.along(waves.name, self.wave - 1), totals)
         return self.add(ops.Elementwise(functions.ADD), own, earlier)

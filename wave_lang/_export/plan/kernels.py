@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 import sympy
@@ -36,6 +36,7 @@ from wave_lang._ir.kernel import Kernel
 from wave_lang._ir.types import Buffer, Panels, Parameter
 from wave_lang._jit import tuning
 from wave_lang._jit.arguments import read_sizes
+from wave_lang._torch.derived import Derived
 from wave_lang._torch.implementations import implementation_of
 from wave_lang._torch.operator import KernelOperator
 from wave_lang._torch.prepacking import Prepack
@@ -49,6 +50,14 @@ _PACKABLE = torch.int8, torch.float16, torch.bfloat16, torch.float32, torch.floa
 
 def _nodes(program: ExportedProgram) -> Iterator[Node]:
     return (node for module in program.graph_module.modules() for node in module.graph.nodes)
+
+
+def gradient_decompositions(
+    program: ExportedProgram,
+) -> dict[_pytorch.OpOverload, Callable[..., object]]:
+    """For each derived gradient, a function that calls its kernels one by one."""
+    found = (implementation_of(node.target, Derived) for node in _nodes(program))
+    return {derived.overload: derived.decomposed for derived in found if derived}
 
 
 def bound_sizes(program: ExportedProgram) -> None:

@@ -8,11 +8,12 @@ from torch.fx import Node
 
 from wave_lang._ir import dtypes, index, ops
 from wave_lang._ir.graph import type_of
+from wave_lang._ir.index import Expr
 from wave_lang._language.ops.loops import first_values, next_values, repeat_while, unpacked
 from wave_lang._language.symbols import LANE, IndexSymbol
-from wave_lang._language.tracer import Operand, Tile, current, is_number, taggable
+from wave_lang._language.tracer import Operand, Tile, Trace, current, is_number, taggable
 from wave_lang._location import caller
-from wave_lang.errors import DTypeError, KernelError
+from wave_lang.errors import DTypeError, KernelError, ShapeError
 
 
 def set_symbol(symbol: IndexSymbol, register_: Tile, *, tag: str | None = None) -> None:
@@ -82,6 +83,14 @@ def conditional(
         return unpacked([trace.add(ops.Select(), flag, *pair) for pair in pairs]) if pairs else None
 
     return run
+
+
+def require(trace: Trace, holds: Expr, problem: str, cure: str) -> None:
+    """A fact of sizes: it is checked now if they are known, and else in each call."""
+    if holds == index.ZERO:
+        raise ShapeError(problem, cure)
+    if holds != index.ONE:
+        trace.add(ops.Check.of((), (), index.equal(holds, 0), problem, cure))
 
 
 @taggable

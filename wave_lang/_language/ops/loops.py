@@ -27,12 +27,13 @@ def iterate(
     start: Operand | None = None,
     condition: IndexExpr | None = None,
     *,
+    reverse: bool = False,
     tag: str | None = None,
 ) -> Callable[[Callable[..., object]], Any]:
     """Run the decorated function for every `step`-th tile of `axis`.
 
     It takes the carried values, which begin as `init_args`, and returns the next ones. Its name
-    becomes the last ones: one tile, or a tuple of several.
+    becomes the last ones: one tile, or a tuple of them. With `reverse`, the steps run backwards.
 
     With `start`, the axis begins there, and the function runs while `condition` holds. It gives
     the axis its next value with `set_symbol`.
@@ -42,6 +43,11 @@ def iterate(
         raise KernelError(
             "a while loop needs both a start and a condition",
             "pass both; to move a counted loop, give its TilingConstraint a start=",
+        )
+    if not isinstance(reverse, bool) or (reverse and start is not None):
+        raise KernelError(
+            f"{'a while' if start is not None else 'a'} loop has reverse={reverse!r}",
+            "pass True or False to a counted loop; a while loop goes where set_symbol says",
         )
     first = first_values(trace, init_args, "init_args")
     (name,) = trace.dims([axis], "the axis of iterate")
@@ -61,11 +67,12 @@ def iterate(
             ) from None
 
         def body(carried: list[Node]) -> list[Node]:
-            return next_values(trace, function(*map(Tile, carried)), list(map(type_of, first)), at)
+            returned = function(*map(Tile, carried))
+            return next_values(trace, returned, list(map(type_of, first)), at, name)
 
         if start is None:
             stride = trace.resolver.count(step, "the step of iterate", at)
-            return unpacked(_counted(trace, name, stride, first, body, tag))
+            return unpacked(_counted(trace, name, stride, reverse, first, body, tag))
         return unpacked(_while(trace, axis, start, condition, first, body, at))
 
     return run
@@ -96,16 +103,26 @@ def repeat_while(trace: Trace, flag: Node, first: Sequence[Node], body: Body) ->
 
 
 def _counted(
-    trace: Trace, axis: str, stride: int, first: Sequence[Node], body: Body, tag: object
+    trace: Trace,
+    axis: str,
+    stride: int,
+    reverse: bool,
+    first: Sequence[Node],
+    body: Body,
+    tag: object,
 ) -> list[Node]:
     limit = trace.extent(axis)
     start, tiles = trace.tiling.steps(axis, limit)
     count = index.ceildiv(tiles, stride)
-    trace.open_axes.append(axis)
+    trace.open_axes[axis] = len(trace.builder.regions)
     results = _loop(
-        trace, lambda g: ops.Iterate(g, axis, limit, stride, start, count), first, body, tag
+        trace,
+        lambda g: ops.Iterate(g, axis, limit, stride, start, count, reverse),
+        first,
+        body,
+        tag,
     )
-    trace.open_axes.pop()
+    del trace.open_axes[axis]
     return results
 
 
@@ -190,7 +207,7 @@ def first_values(trace: Trace, values: object, what: str) -> list[Node]:
 
 
 def next_values(
-    trace: Trace, returned: object, slots: Sequence[TileType], at: Location | None
+    trace: Trace, returned: object, slots: Sequence[TileType], at: Location | None, axis: str = ""
 ) -> list[Node]:
     if not isinstance(returned, list | tuple):
         returned = [] if returned is None else [returned]
@@ -207,6 +224,14 @@ def next_values(
         problem = f"carried value {position} begins as {slot} but is returned as {found}"
         if found.dtype != slot.dtype:
             raise DTypeError(problem, f"convert it with tkw.cast(x, tkl.{slot.dtype})", at)
+        if axis in found.dims and axis not in slot.dims:
+            raise ShapeError(
+                f"{problem}, since a step takes a whole tile of {axis} at once",
+                f"for a recurrence along {axis}, use tkw.scan(combine, tiles, dim={axis}), or take "
+                f"one element in each step, with tkw.TilingConstraint({axis}, 1); for a total, "
+                f"reduce along {axis}",
+                at,
+            )
         if not set(found.dims) <= set(slot.dims):
             raise ShapeError(problem, "reduce the extra dimension, or add it to the init", at)
         nodes.append(node)

@@ -41,7 +41,7 @@ def bitcast(arg: Tile, dtype: DataType, *, tag: str | None = None) -> Tile:
                 "name one of them differently",
             )
         at = ops.coordinate(longer)
-        words = trace.add(ops.Take(dims[-1], at // ratio), trace.add(ops.Bitcast(wide), node))
+        words = trace.add(ops.Take.along(dims[-1], at // ratio), trace.add(ops.Bitcast(wide), node))
         shift = trace.add(ops.Index(at % ratio * narrow.bitwidth(), wide))
         node = trace.add(ops.Elementwise(functions.SHIFT_RIGHT), words, shift)
         node = trace.add(ops.Cast(narrow), node)
@@ -84,5 +84,5 @@ def _scaled(trace: Trace, values: Tile, scales: Tile) -> Tile:
                 f"a scale has dimension {dim}, which is no fraction of one in {show(tile.dims)}",
                 "declare the scales like Memory[M, K / 32, i8]",
             )
-        node = trace.add(ops.Take(dim, ops.coordinate(str(whole)) // int(factor.q)), node)
+        node = trace.add(ops.Take.along(dim, ops.coordinate(str(whole)) // int(factor.q)), node)
     return cast(values, dtypes.f32) * cast(Tile(node), dtypes.f32)

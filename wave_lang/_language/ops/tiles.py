@@ -7,7 +7,7 @@ from functools import partial
 import sympy
 from torch.fx import Node
 
-from wave_lang._ir import functions, ops
+from wave_lang._ir import dtypes, functions, ops
 from wave_lang._ir.dtypes import DataType
 from wave_lang._ir.functions import Reduction
 from wave_lang._ir.graph import type_of
@@ -22,6 +22,8 @@ from wave_lang._language.tracer import Operand, Tile, current, taggable
 from wave_lang.errors import KernelError, ShapeError, UnsupportedError
 
 Shape = Sequence[IndexExpr]
+Along = IndexExpr | Shape | None
+"""The dimension of a reduction, or several."""
 
 
 @taggable
@@ -126,29 +128,34 @@ def operand_and_dim(
     trace = current()
     node = trace.node(arg, f"the operand of {reduction}")
     dims = type_of(node).dims
+    verb = "reduce" if isinstance(reduction, Reduction) else "work along"
     if dim is None:
         hint = "; the second argument is init" if isinstance(init, sympy.Symbol) else ""
         raise ShapeError(
-            f"{reduction} is not told which of {show(dims)} to reduce{hint}",
+            f"{reduction} is not told which of {show(dims)} to {verb}{hint}",
             f"pass dim={dims[-1] if dims else '...'}",
         )
     (name,) = trace.dims([dim], f"the dim of {reduction}")
     if name not in dims:
         raise ShapeError(
             f"{reduction} is along {name}, but the tile has dimensions {show(dims)}",
-            "reduce one of those, or broadcast the tile first",
+            f"{verb} one of those, or broadcast the tile first",
         )
     return node, name
 
 
-def _reduce(
-    reduction: Reduction, arg: Tile, init: Operand | None, dim: IndexExpr | None, block: bool
-) -> Tile:
-    trace = current()
-    node, name = operand_and_dim(reduction, arg, init, dim)
-    op = ops.Reduce(name, trace.extent(name), reduction, block=bool(block))
-    result = Tile(trace.add(op, node))
-    if isinstance(init, Tile) and name in type_of(init._node).dims:
+def _reduce(reduction: Reduction, arg: Tile, init: Operand | None, dim: Along, block: bool) -> Tile:
+    """Over several dimensions, a narrow float is still rounded only once."""
+    trace, dims = current(), list(dim) if isinstance(dim, Sequence) and dim else [dim]
+    node, names = trace.node(arg, f"the operand of {reduction}"), []
+    dtype = type_of(node).dtype
+    node = trace.add(ops.Cast(dtypes.widened(dtype)), node) if len(dims) > 1 else node
+    for one in dims:
+        node, name = operand_and_dim(reduction, Tile(node), init, one)
+        node = trace.add(ops.Reduce(name, trace.extent(name), reduction, block=bool(block)), node)
+        names.append(name)
+    result = Tile(trace.add(ops.Cast(dtype), node) if len(dims) > 1 else node)
+    for name in (x for x in names if isinstance(init, Tile) and x in type_of(init._node).dims):
         raise ShapeError(
             f"the init of {reduction} has the reduced dimension {name}",
             f"give it the dimensions of the result, {show(type_of(result._node).dims)}",
@@ -160,7 +167,7 @@ def _reduce(
 def sum(
     arg: Tile,
     init: Operand | None = None,
-    dim: IndexExpr | None = None,
+    dim: Along = None,
     block: bool = False,
     *,
     tag: str | None = None,
@@ -173,7 +180,7 @@ def sum(
 def max(
     arg: Tile,
     init: Operand | None = None,
-    dim: IndexExpr | None = None,
+    dim: Along = None,
     block: bool = False,
     *,
     tag: str | None = None,
@@ -186,7 +193,7 @@ def max(
 def min(
     arg: Tile,
     init: Operand | None = None,
-    dim: IndexExpr | None = None,
+    dim: Along = None,
     block: bool = False,
     *,
     tag: str | None = None,

@@ -43,6 +43,7 @@ from wave_lang._language.annotations import (
 )
 from wave_lang._language.mapping import IndexMapping
 from wave_lang._language.ops.tiles import Register
+from wave_lang._language.signature import constexpr
 from wave_lang._language.symbols import IndexExpr, IndexSymbol, sym
 from wave_lang._language.tracer import Tile as Vector
 
@@ -65,6 +66,7 @@ __all__ = [
     "Vector",
     "bf16",
     "bool",
+    "constexpr",
     "f4e2m1fn",
     "f6e2m3fn",
     "f8e4m3fn",

@@ -23,7 +23,13 @@ from wave_lang._language.constraints import (
     WorkgroupConstraint,
 )
 from wave_lang._language.mapping import IndexMapping
-from wave_lang._language.ops.atomics import atomic_add, atomic_min, scatter_add
+from wave_lang._language.ops.atomics import (
+    atomic_add,
+    atomic_cas,
+    atomic_max,
+    atomic_min,
+    scatter_add,
+)
 from wave_lang._language.ops.control import check, conditional, set_symbol
 from wave_lang._language.ops.debug import debug_log
 from wave_lang._language.ops.elementwise import (
@@ -86,6 +92,8 @@ from wave_lang._language.ops.loops import iterate
 from wave_lang._language.ops.memory import MemoryAccessFlags, allocate, read, write
 from wave_lang._language.ops.packed import bitcast, scaled_mma
 from wave_lang._language.ops.random import rand, randn
+from wave_lang._language.ops.reshaping import flatten, join, narrow, split, unflatten
+from wave_lang._language.ops.scans import reduce, scan
 from wave_lang._language.ops.schedules import (
     MMA,
     Read,
@@ -109,6 +117,7 @@ from wave_lang._language.ops.schedules import (
     stagger,
     unroll,
 )
+from wave_lang._language.ops.sorting import argmax, argmin, sort, topk
 from wave_lang._language.ops.tiles import (
     Register,
     apply_expr,
@@ -124,7 +133,6 @@ from wave_lang._language.ops.tiles import (
     self_index,
     sum,
 )
-from wave_lang._language.ops.topk import topk
 from wave_lang._torch.torch_op import torch_op
 
 __all__ = [
@@ -156,8 +164,12 @@ __all__ = [
     "abs",
     "allocate",
     "apply_expr",
+    "argmax",
+    "argmin",
     "atan2",
     "atomic_add",
+    "atomic_cas",
+    "atomic_max",
     "atomic_min",
     "bitcast",
     "broadcast",
@@ -179,6 +191,7 @@ __all__ = [
     "extract",
     "extract_slice",
     "filter_nodes",
+    "flatten",
     "floor",
     "fmod",
     "ge",
@@ -191,6 +204,7 @@ __all__ = [
     "insert_at_start",
     "insert_before",
     "iterate",
+    "join",
     "le",
     "log",
     "log1p",
@@ -204,6 +218,7 @@ __all__ = [
     "min",
     "minimum",
     "mma",
+    "narrow",
     "ne",
     "partition_by_address_space",
     "partition_by_dim",
@@ -214,6 +229,7 @@ __all__ = [
     "randn",
     "read",
     "reciprocal",
+    "reduce",
     "register",
     "remf",
     "reorder_graph",
@@ -223,6 +239,7 @@ __all__ = [
     "rsqrt",
     "scalar",
     "scaled_mma",
+    "scan",
     "scatter_add",
     "select",
     "self_index",
@@ -236,6 +253,8 @@ __all__ = [
     "sin",
     "sinh",
     "softsign",
+    "sort",
+    "split",
     "sqrt",
     "stagger",
     "sum",
@@ -246,6 +265,7 @@ __all__ = [
     "topk",
     "torch_op",
     "tune",
+    "unflatten",
     "unroll",
     "wave",
     "workgroup_barrier",

@@ -25,7 +25,10 @@ _NO_EFFECT = {"amdgpu.sched_barrier", "rocdl.s.setprio", "llvm.fence"}
 _ATOMICS: dict[int, Callable[[Array, Array], Array]] = {
     0: np.add,
     1: np.add,
+    6: np.maximum,
+    7: lambda a, b: np.where((a < b) == ((a < 0) == (b < 0)), b, a),  # unsigned
     10: np.minimum,
+    11: lambda a, b: np.where((a < b) == ((a < 0) == (b < 0)), a, b),
 }
 _ENDS = {"scf.yield", "scf.condition", "memref.atomic_yield"}
 
