@@ -241,7 +241,9 @@ def test_in_an_export():
 
     model = Function(lambda a, b: gradients(multiply, normalise, a, b))
     shapes = ({0: torch.export.Dim("rows")}, None)
-    exported = aot.export(model, torch.randn(200, 9), torch.randn(6, 9), dynamic_shapes=(shapes,))
+    exported = aot.export(
+        model, args=(torch.randn(200, 9), torch.randn(6, 9)), dynamic_shapes=(shapes,)
+    )
     loaded = unverified(exported)
     for rows in 3, 300:
         a, b = torch.randn(rows, 9), torch.randn(6, 9)

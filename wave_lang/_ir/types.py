@@ -68,6 +68,8 @@ class Buffer:
     layout: Layout = field(default_factory=Dense)
     constant: bool = False
     """The data is known when compiling, so a target may ask for any layout."""
+    is_initialised: bool = field(default=False, repr=False)
+    """Of an allocation that a pass has made: nothing is read that has not been written."""
     location: Location | None = field(default=None, repr=False, compare=False)
 
     def actual_size(self, axis: int) -> Expr:

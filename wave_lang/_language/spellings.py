@@ -343,7 +343,7 @@ _ADVICE = {
     "cat concatenate": "write each part to its place, with tkw.write(x, out, at={N: places})",
     "atomic_xchg": "write tkw.atomic_cas(expected, value, memory)",
     "histogram bincount": "write tkw.atomic_add(1, counts, at={BINS: x})",
-    "gather index_select take take_along_dim": "gather from memory, with tkw.read(x, at={N: places})",
+    "gather index_select take take_along_dim": "gather from memory: tkw.read(x, at={N: places})",
     "scatter_add index_add": "write tkw.atomic_add or tkw.scatter_add",
     "tril triu": "write tkw.select(tkw.self_index(M, tkl.i32) >= tkw.self_index(N, tkl.i32), x, 0)",
     "dropout": "write tkw.select(tkw.rand(seed, counters) < p, 0.0, x / (1 - p))",

@@ -30,7 +30,7 @@ _PREPACKED_DEPTH = 1536  # with no packing to keep in cache, fewer steps spare t
 _ROWS = 1024
 _PANEL_ELEMENTS = 1 << 14
 _STREAMING_LANES = 64
-_L1_ELEMENTS = 2048
+L1_ELEMENTS = 2048
 _TRANSPOSED_LANES = 32
 _SHORT_ROWS = 64
 
@@ -46,9 +46,12 @@ class _Block:
     """The span, where that is not to follow from the dimension's own extent."""
 
 
-def coarsen(kernel: Kernel, machine: Machine) -> Kernel:
-    """Needs lanes and packed operands. Gives final tiles, shrunk until their scratch fits."""
-    blocks = _Blocking(kernel, machine).choose()
+def coarsen(kernel: Kernel, machine: Machine, elements: int = L1_ELEMENTS) -> Kernel:
+    """Needs lanes and packed operands. Gives final tiles, shrunk until their scratch fits.
+
+    Without matmuls, the largest has about that many `elements`.
+    """
+    blocks = _Blocking(kernel, machine, elements).choose()
     while True:
         # Only now is it known how many steps a sum takes, and its remainder needs room too.
         coarse = compensate_sums(inline_single_steps(_retile(kernel, blocks)), sums_blocks=True)
@@ -60,7 +63,8 @@ def coarsen(kernel: Kernel, machine: Machine) -> Kernel:
 
 
 class _Blocking:
-    def __init__(self, kernel: Kernel, machine: Machine) -> None:
+    def __init__(self, kernel: Kernel, machine: Machine, elements: int) -> None:
+        self.elements = elements
         self.kernel, self.machine, self.dimensions = kernel, machine, kernel.dimensions
         self.resizable = resizable_dims(kernel)
         self.extents = {name: dim.extent.value for name, dim in kernel.dimensions.items()}
@@ -160,7 +164,7 @@ class _Blocking:
     def _filling_l1(self, name: str, granule: int, sizes: dict[str, int]) -> _Block:
         domains = (domain for domain in map(domain_of, self.ops) if name in domain)
         held = max((math.prod(sizes[d] for d in domain) for domain in domains), default=1)
-        return _Block(max(_L1_ELEMENTS // held // granule, 1) * granule, granule)
+        return _Block(max(self.elements // held // granule, 1) * granule, granule)
 
     def _with_short_rows(self, rows: _Block, lane: str, longest: int) -> _Block:
         """Rows of a dynamic length may turn out far shorter than their capacity."""
@@ -218,6 +222,8 @@ def _span(dim: Dimension, block: _Block, grid: list[Expr], derived: dict[str, Ex
         """A variable for the expression, or 1 if that is more."""
         if expr.value is None:
             name = f"${dim.name}.{what}"
+            while name in derived:  # another version of the kernel has it
+                name += "'"
             derived[name], expr = expr, index.var(name)
         return index.maximum(expr, 1)
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 from torch.fx import Node
 
@@ -19,6 +21,7 @@ from wave_lang._codegen.cpu.scans import CombiningNest
 from wave_lang._codegen.cpu.scratch import PlannedKernel
 from wave_lang._codegen.cpu.sorting import SortNest
 from wave_lang._codegen.cpu.values import Values
+from wave_lang._codegen.cpu.versions import Version
 from wave_lang._codegen.cpu.word_packing import WordNest
 from wave_lang._codegen.mlir import arithmetic, executable
 from wave_lang._codegen.mlir.code import Code, MemRef
@@ -42,8 +45,61 @@ from wave_lang.errors import ConstraintError
 MOST_SCRATCH_BYTES = 128 << 20
 
 
-def emit(kernel: Kernel, machine: Machine, name: str, with_locations: bool = False) -> Executable:
-    """Needs the kernel as `cpu_passes` leaves it."""
+def emit(
+    versions: Sequence[Version], machine: Machine, name: str, with_locations: bool = False
+) -> Executable:
+    """Needs the kernels as `cpu_passes` leaves them. They share their scratch memory."""
+    kernels = [_planned(version.kernel) for version in versions]
+    kernel = replace(kernels[-1], derived=kernels[0].derived)
+    exprs = (e for x in kernels for dim in x.dimensions.values() for e in (dim.span, dim.start))
+    wanted = {*index.variables_in(exprs), str(WORKERS)}
+    words = executable.words_of(kernel, wanted & kernel.derived.keys())
+    code, layout = Code(with_locations), executable.pipeline_layout(kernel, words)
+    scalars = executable.load_words(code, kernel, words, layout)
+    claim = code.variable(code.pure("hal.interface.workgroup.id[0] : index", "index", 0))
+    tensors = {name: executable.bind(code, kernel, layout, name) for name in kernel.buffers}
+    own = [{b.name: _allocate(code, b) for b in x.allocations} for x in kernels]
+    sizes = {t: max(x.arenas.get(t, 0) for x in kernels) for x in kernels for t in x.arenas}
+    arenas = {t: code.scratch(arithmetic.register_type(t), n) for t, n in sizes.items()}
+
+    def run(number: int) -> None:
+        x = kernels[number]
+        executable.split_workgroup_id(code, x, code.index(claim // machine.ids_per_claim))
+        for buffer in (b for b in x.allocations if not b.is_initialised):
+            _clear(code, own[number][buffer.name], buffer)
+        _emit_steps(Program(code, x, machine, tensors | own[number], scalars, arenas), x.steps)
+
+    def choose(number: int = 0) -> None:
+        if number + 1 == len(versions):
+            return run(number)
+        holds = code.holds(versions[number].condition)
+        code.branch(holds, partial(run, number), partial(choose, number + 1))
+
+    if machine.ids_per_claim == 1:
+        choose()
+    else:
+        code.branch(code.holds(index.equal(claim % machine.ids_per_claim, 0)), choose)
+    symbol, workgroups = executable.symbol_for(name), executable.workgroups_of(kernel)
+    text = executable.source(symbol, layout, code.lines, executable.translation())
+    cycles = _cycles(kernel, workgroups)
+    for version in reversed(versions[:-1]):
+        count = executable.workgroups_of(version.kernel)
+        workgroups = index.select(version.condition, count, workgroups)
+    stages = "".join(f"{kernel.describe(x)}\n" for x in stages_in(kernel.steps) if x.has_work)
+    return Executable(
+        symbol,
+        text,
+        kernel,
+        words,
+        workgroups * machine.ids_per_claim,
+        cycles,
+        max(x.scratch_bytes for x in kernels),
+        code.requirements,
+        stages,
+    )
+
+
+def _planned(kernel: Kernel) -> PlannedKernel:
     assert isinstance(kernel, PlannedKernel)
     if kernel.scratch_bytes > MOST_SCRATCH_BYTES:
         widest = max(kernel.dimensions.values(), key=lambda dim: dim.tile)
@@ -53,47 +109,17 @@ def emit(kernel: Kernel, machine: Machine, name: str, with_locations: bool = Fal
             f"make the tile of {widest.name} smaller than {widest.tile}, with a loop if need be",
             kernel.location,
         )
-    exprs = (e for dim in kernel.dimensions.values() for e in (dim.span, dim.start))
-    wanted = {*index.variables_in(exprs), str(WORKERS)}
-    words = executable.words_of(kernel, wanted & kernel.derived.keys())
-    code, layout = Code(with_locations), executable.pipeline_layout(kernel, words)
-    scalars = executable.load_words(code, kernel, words, layout)
-    flat = code.pure("hal.interface.workgroup.id[0] : index", "index", 0)
-    claim = code.variable(flat)
-    executable.split_workgroup_id(code, kernel, code.index(claim // machine.ids_per_claim))
-    memories = {name: executable.bind(code, kernel, layout, name) for name in kernel.buffers}
-    memories |= {b.name: _allocate(code, b) for b in kernel.allocations}
-    arenas = {t: code.scratch(arithmetic.register_type(t), n) for t, n in kernel.arenas.items()}
-    program = Program(code, kernel, machine, memories, scalars, arenas)
-    if machine.ids_per_claim == 1:
-        _emit_steps(program, kernel.steps)
-    else:
-        is_first = code.holds(index.equal(claim % machine.ids_per_claim, 0))
-        code.branch(is_first, lambda: _emit_steps(program, kernel.steps))
-    symbol, workgroups = executable.symbol_for(name), executable.workgroups_of(kernel)
-    text = executable.source(symbol, layout, code.lines, executable.translation())
-    cycles = _cycles(kernel, workgroups)
-    workgroups *= machine.ids_per_claim
-    stages = "".join(f"{kernel.describe(x)}\n" for x in stages_in(kernel.steps) if x.has_work)
-    return Executable(
-        symbol,
-        text,
-        kernel,
-        words,
-        workgroups,
-        cycles,
-        kernel.scratch_bytes,
-        code.requirements,
-        stages,
-    )
+    return kernel
 
 
 def _allocate(code: Code, buffer: Buffer) -> MemRef:
-    """It begins as zeros, so that no result depends on what ran before."""
-    size, element = index.product(buffer.shape), arithmetic.memory_type(buffer.dtype)
-    memory = code.scratch(element, size.offset)
-    code.loop(size, lambda i, _: code.store(memory, code.index(i), code.constant(0, element)))
-    return memory
+    return code.scratch(arithmetic.memory_type(buffer.dtype), index.product(buffer.shape).offset)
+
+
+def _clear(code: Code, memory: MemRef, buffer: Buffer) -> None:
+    """So that no result depends on what ran before."""
+    zero = code.constant(0, memory.element)
+    code.loop(index.product(buffer.shape), lambda i, _: code.store(memory, code.index(i), zero))
 
 
 def _emit_steps(program: Program, steps: Sequence[Step]) -> None:

@@ -265,7 +265,7 @@ def _is_trivial(node: Node, free: set[Node]) -> bool:
         isinstance(op, ops.Constant | ops.Argument)
         or (isinstance(op, ops.Cast | ops.Squeeze) and operands[0] in free)
         or (isinstance(op, ops.Index) and not operands and bool((op.expr - op.expr.offset).atom))
-        or (isinstance(op, ops.Read) and op.is_permutation)
+        or (isinstance(op, ops.Read) and (op.is_permutation or (op.in_range and not operands)))
     )
 
 

@@ -16,7 +16,16 @@ from wave_lang._codegen.cpu.layout import Pattern, consecutive_dim, pattern
 from wave_lang._codegen.cpu.machine import Machine
 from wave_lang._codegen.passes import tiling_legality
 from wave_lang._ir import ops
-from wave_lang._ir.graph import axes_of, domain_of, op_of, operands_of, result_dims, walk_nested
+from wave_lang._ir.graph import (
+    axes_of,
+    carried_of,
+    domain_of,
+    op_of,
+    operands_of,
+    result_dims,
+    walk,
+    walk_nested,
+)
 from wave_lang._ir.kernel import Kernel
 from wave_lang._ir.types import Dims
 
@@ -48,6 +57,19 @@ def resizable_dims(kernel: Kernel) -> list[str]:
     return grid + tiling_legality.free_loop_dims(kernel)
 
 
+def single_steps(kernel: Kernel) -> dict[Node, str]:
+    """The loops that take their whole axis one element after another, with that axis."""
+    loops = {x: op for x, _ in walk_nested(kernel.body) if isinstance(op := op_of(x), ops.Iterate)}
+    exact = {x: op.axis for x, op in loops.items() if kernel.steps_exactly(op)}
+    return {
+        loop: axis
+        for loop, axis in exact.items()
+        if kernel.dimensions[axis].tile == 1
+        and not any(loops[loop].counter in op_of(x).variables for x in walk(loops[loop].body))
+        and not any(axis in domain_of(x) for x in carried_of(loop))
+    }
+
+
 def choose_lanes(kernel: Kernel, machine: Machine) -> Kernel:
     """Needs merged waves. Gives `Kernel.lanes`, by moving dimensions forward while that pays."""
     model = _CostModel(kernel, machine)
@@ -76,6 +98,8 @@ class _CostModel:
         """How large each tile can become."""
         self.lengths = self.reach | {name: min(extents[name], _FREE_ROW) for name in resizable}
         """The same, if it has the lanes."""
+        self.strips = set(single_steps(kernel).values())
+        """The axes along which `strip_mine` transposes."""
         grid = {name for name, dim in kernel.dimensions.items() if dim.axis is not None}
         self.elements: dict[Node, float] = {}
         for node, loops in walk_nested(kernel.body):
@@ -122,7 +146,8 @@ class _CostModel:
             return per_vector * rounds * len(op.combiner.steps) / op.combiner.width
         if isinstance(op, ops.Access) and pattern(self.kernel, node, lane) != Pattern.DIRECT:
             across = consecutive_dim(self.kernel, node)
-            if across is None or min(self.reach[across], self.reach[lane]) < self.width:
+            sides = {across, lane} - self.strips
+            if across is None or min(self.reach[dim] for dim in sides if dim) < self.width:
                 return _GATHER_PER_ELEMENT
             return per_vector * (1 + _TRANSPOSE_PER_VECTOR)
         if is_operand:

@@ -13,7 +13,7 @@ from wave_lang._codegen.cpu.emit import emit
 from wave_lang._codegen.cpu.features import feature_guard
 from wave_lang._codegen.cpu.launch import CpuBinary, CpuRunner, with_recipe
 from wave_lang._codegen.cpu.machine import Machine, dot_sets, machine_for
-from wave_lang._codegen.cpu.pipeline import cpu_passes
+from wave_lang._codegen.cpu.versions import versions_of
 from wave_lang._codegen.launch import Binary, Runner, Signature
 from wave_lang._codegen.mlir.dispatch import module_text, with_host_function
 from wave_lang._codegen.mlir.executable import Executable, without_host
@@ -77,9 +77,9 @@ class CpuTarget(CompiledTarget):
 
     def lower(self, kernel: Kernel, settings: Settings) -> Executable:
         printed = settings.print_ir_before, settings.print_ir_after
-        lowered = run_passes(kernel, cpu_passes(self.machine), *printed)
+        versions = versions_of(kernel, self.machine, lambda *x: run_passes(*x, *printed))
         name = settings.func_name or kernel.name
-        executable = emit(lowered, self.machine, name, settings.with_locations)
+        executable = emit(versions, self.machine, name, settings.with_locations)
         executable = replace(executable, spacing=self.machine.ids_per_claim)
         return executable.overridden(settings.override_mlir)
 

@@ -202,10 +202,11 @@ class Values:
         memory, is_private = addresses.memory, op.memory not in self.program.kernel.buffers
 
         def change(at: Value, x: Value, expected: Value | None = None) -> Value:
+            stored = arithmetic.to_memory(code, x, op.dtype)
+
             def combined(old: Value) -> Value:
                 if op.function == functions.EXCHANGE:
-                    new = arithmetic.to_memory(code, x, op.dtype)
-                    return atomics.swapped(code, old, new, expected)
+                    return atomics.swapped(code, old, stored, expected) if expected else stored
                 old = arithmetic.from_memory(code, old, op.dtype)
                 new = arithmetic.apply(code, op.function, op.dtype, [old, x])
                 return arithmetic.to_memory(code, arithmetic.rounded(code, new, op.dtype), op.dtype)
@@ -213,8 +214,8 @@ class Values:
             if is_private:
                 old = code.load(memory, at, 0)
                 code.store(memory, at, combined(old))
-            elif instruction := atomics.integer_instruction(op):
-                old = code.atomic(instruction, memory, at, x)
+            elif instruction := atomics.instruction_for(op):
+                old = code.atomic(instruction, memory, at, stored)
             else:
                 old = code.atomic_update(memory, at, combined)
             return arithmetic.from_memory(code, old, op.dtype)

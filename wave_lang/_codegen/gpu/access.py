@@ -107,7 +107,7 @@ def emit_access(thread: Thread, node: Node, op: ops.Access) -> Registers:
 
 def _combine(thread: Thread, node: Node, op: ops.Atomic, piece: Piece, x: Value) -> Value:
     code, memory, at = thread.code, thread.memories[op.memory][0], piece.address
-    instruction = atomics.integer_instruction(op)
+    instruction = atomics.instruction_for(op)
     if thread.gpu.vendor == "vulkan" and (memory.element != "i32" or not instruction):
         raise UnsupportedError(
             f"the vulkan target has no {op.name} on {op.dtype}",
@@ -122,7 +122,7 @@ def _combine(thread: Thread, node: Node, op: ops.Atomic, piece: Piece, x: Value)
     expected = code.index(op.expected.substitute(piece.variables)) if op.expected else None
 
     def change(old: Value) -> Value:
-        if op.function == functions.EXCHANGE:
+        if expected:
             return atomics.swapped(code, old, x, expected)
         operands = [thread.wide(value, op.dtype) for value in (old, x)]
         return thread.narrow(pointwise.apply(code, op.function, op.dtype, operands), op.dtype)

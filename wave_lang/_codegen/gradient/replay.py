@@ -90,7 +90,7 @@ class Replayer(Renamer):
 
     def visit(self, node: Node, operands: list[Node]) -> Node | None:
         op = op_of(node)
-        if isinstance(op, ops.Result):
+        if isinstance(op, ops.Result) and operands_of(node)[0] in self._results:
             return self._results[operands_of(node)[0]][op.position]
         if isinstance(op, ops.Iterate):
             keeps = node.graph is self._to_reverse and self.chunk(node) is None
@@ -104,7 +104,7 @@ class Replayer(Renamer):
 
     def chunk(self, loop: Node) -> int | None:
         """If data decides how long the loop is, how many steps' values its tape holds."""
-        if self._most_steps[loop] is not None:
+        if self._most_steps.get(loop):
             return None
         held = sum(math.prod(map(self.tile, type_of(x).dims)) for x in carried_of(loop))
         return max(_CHUNK_ELEMENTS // max(held, 1), _LEAST_CHUNK)
@@ -190,7 +190,7 @@ class Replayer(Renamer):
         """It has an axis for the workgroups, for the steps of each loop, and for each dimension."""
         if node not in self._tapes:
             loops = self.around[node][-1 if isinstance(op_of(node), ops.Carried) else 0 :]
-            steps = (self._most_steps[x] or index.wrap(self.chunk(x) or 0) for x in loops)
+            steps = (self._most_steps.get(x) or index.wrap(self.chunk(x) or 0) for x in loops)
             tile, name = type_of(node), f"tape.{len(self._tapes)}"
             sizes = (PROGRAMS, *steps, *(index.wrap(self.tile(dim)) for dim in tile.dims))
             axes = tuple(f"{name}.{axis}" for axis in range(len(sizes)))

@@ -252,7 +252,7 @@ class _Promoter(KernelRewriter[Kernel]):
 
     def visit(self, node: Node, operands: list[Node]) -> Node | None:
         op = op_of(node)
-        if isinstance(op, ops.Result):
+        if isinstance(op, ops.Result) and operands_of(node)[0] in self.results:
             return self.results[operands_of(node)[0]][op.position]
         if node in self.totals:
             self.totals[node] = self.apply(functions.ADD, self.totals[node], operands[-1])

@@ -9,17 +9,17 @@ _SIGNED = {functions.ADD: "addi", functions.MINIMUM: "mins", functions.MAXIMUM: 
 _UNSIGNED = {functions.ADD: "addi", functions.MINIMUM: "minu", functions.MAXIMUM: "maxu"}
 
 
-def integer_instruction(op: ops.Atomic) -> str | None:
+def instruction_for(op: ops.Atomic) -> str | None:
     """The kind of `memref.atomic_rmw`. Any other atomic retries until nothing has come between."""
+    if op.function == functions.EXCHANGE:
+        return None if op.expected else "assign"
     if dtypes.is_float(op.dtype):
         return None
     return (_UNSIGNED if dtypes.is_unsigned(op.dtype) else _SIGNED).get(op.function)
 
 
-def swapped(code: Code, old: Value, new: Value, expected: Value | None) -> Value:
-    """What an exchange leaves in memory. Both values are as memory holds them."""
-    if expected is None:
-        return new
+def swapped(code: Code, old: Value, new: Value, expected: Value) -> Value:
+    """What a compare-and-swap leaves in memory. Both values are as memory holds them."""
     bits = code.convert("bitcast", old, "i" + old.element[1:])
     is_expected = code.compare("eq", bits, code.convert("index_cast", expected, bits.element))
     return code.select(is_expected, new, old)

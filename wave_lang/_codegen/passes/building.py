@@ -145,7 +145,7 @@ class KernelRewriter(Rewriter, Generic[AnyKernel]):
     def allocate(self, stem: str, dims: Dims, dtype: DataType) -> Buffer:
         """The workgroup's own, with room for one tile."""
         name, sizes = self.unused(stem, self.allocations), map(self.tile, dims)
-        buffer = Buffer(name, dims, tuple(map(index.wrap, sizes)), dtype, shared=True)
+        buffer = Buffer(name, dims, tuple(map(index.wrap, sizes)), dtype, True, is_initialised=True)
         self.allocations[name] = replace(buffer, location=self.location)
         return buffer
 

@@ -25,6 +25,7 @@ _NO_EFFECT = {"amdgpu.sched_barrier", "rocdl.s.setprio", "llvm.fence"}
 _ATOMICS: dict[int, Callable[[Array, Array], Array]] = {
     0: np.add,
     1: np.add,
+    3: lambda a, b: np.broadcast_to(b, a.shape),
     6: np.maximum,
     7: lambda a, b: np.where((a < b) == ((a < 0) == (b < 0)), b, a),  # unsigned
     10: np.minimum,
