@@ -1,4 +1,4 @@
-"""Flash attention with a sliding window and ALiBi. Its gradient needs memory linear in the tokens."""
+"""Flash attention with a sliding window and ALiBi. Its gradient takes linear memory."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""A mixture of experts. The tokens are sorted by expert into blocks, each padded with an id past the end."""
+"""A mixture of experts. Tokens are sorted by expert into blocks, padded with an id past the end."""
 
 import torch
 import torch.nn.functional as F

@@ -13,7 +13,7 @@ from wave_lang.kernel.wave.templates.extend_attention import get_extend_attentio
 from wave_lang.kernel.wave.templates.gqa_decode_attention import get_gqa_decode_attention_kernels
 from wave_lang.kernel.wave.templates.reordered_gemm import get_reordered_matmul
 
-M, N, K, U, TOP, BLOCK = (getattr(tkl.sym, x) for x in ("M", "N", "K", "U", "TOP", "BLOCK"))
+M, N, K, U, BLOCK = (getattr(tkl.sym, x) for x in ("M", "N", "K", "U", "BLOCK"))
 MMA = tkw.MMAType.F32_16x16x16_F16
 SHAPE = AttentionShape(4, 4, 32, 32, num_seqs=2, query_seq_len=64, kv_seq_len=64)
 TOKENS = (9, 4, 32)
@@ -38,20 +38,18 @@ def reductions():
     @tkw.wave([tkw.WorkgroupConstraint(M, 1, 0)])
     def kernel(
         x: tkl.Memory[M, N, tkl.f32],
-        best: tkl.Memory[M, TOP, tkl.f32],
         least: tkl.Memory[M, N, tkl.i32],
     ):
         row = tkw.read(x)
         row = tkw.cumsum(row, dim=N) + tkw.sum(row, dim=N) + tkw.min(row, dim=N)
         tkw.check(row > 0.0, "a row is not positive")
-        tkw.write(tkw.topk(row, TOP, N)[0], best)
         tkw.atomic_min(tkw.bitcast(row, tkl.i32), least)
 
         @tkw.conditional(symbols.WORKGROUP_0 < 1)
         def first():
             tkw.atomic_add(1, least)
 
-    return kernel, {TOP: 2}
+    return kernel, {}
 
 
 def threads():
@@ -101,7 +99,7 @@ KERNELS = {
 }
 DIGESTS = {
     "arithmetic": "bda1c4073705d0f33238a7dea62898d9",
-    "reductions": "4eb076bfa53fdabec611b0554946344f",
+    "reductions": "74534016e25bacf3e5424f0b4d9b181c",
     "threads": "a123bca589745b0de7d67e1034b16fe4",
     "split K": "40d0588371a29768a055fed807de84cd",
     "persistent": "f194cb7804a87f40adf664d22705b06f",

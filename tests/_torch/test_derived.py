@@ -1,5 +1,7 @@
 """Derived gradients, against finite differences and PyTorch's, and on every way of running them."""
 
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -51,10 +53,16 @@ def backward_on(monkeypatch):
     def choose(target):
         options = WaveCompileOptions(target=target, simulate=target.startswith(("sm_", "gfx")))
         plan = derived.Plan
-        monkeypatch.setattr(derived, "WaveKernel", lambda *x: WaveKernel(*x, options))
+        monkeypatch.setattr(derived, "WaveKernel", lambda *x: made(WaveKernel(*x, options)))
         monkeypatch.setattr(derived, "Plan", lambda *x: plan(*x[:-1], target != "vulkan"))
 
-    return choose
+    def made(kernel):
+        kernels.append(kernel)
+        return weakref.proxy(kernel)  # operators live for ever, and would keep a device open
+
+    kernels = []
+    yield choose
+    kernels.clear()
 
 
 @pytest.mark.parametrize("name", CASES)

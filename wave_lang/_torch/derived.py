@@ -35,6 +35,7 @@ from wave_lang._torch.pure import (
     NAMESPACE,
     PureOperator,
     Results,
+    apart,
     declared_inputs,
     floats,
     unpacked,
@@ -164,14 +165,13 @@ class Derived:
             elif not is_symbolic or name in operator.outline.fixed:
                 static[name] = int(size)
         dynamic = [name for name in sizes if name not in static and "." not in name]
-        forward = operator.definition.build({**operator.subs, **static}, dynamic, largest)
-        plan = self._plan(forward, differing, is_gpu=False)
+        forward = apart(operator.definition.build, {**operator.subs, **static}, dynamic, largest)
+        plan = apart(self._plan, forward, differing, False)
         steps = plan.steps({k: _pytorch.optimization_hint(x) for k, x in sizes.items()}, _EXPORTED)
 
         def launch(step: Step, known: Known) -> Known:
-            own = type(operator)(
-                GivenDefinition(step.kernel, step.updated), {}, updated=step.updated
-            )
+            definition = GivenDefinition(step.kernel, step.updated)
+            own = type(operator)(definition, {}, updated=step.updated)
             found = _listed(own.overload(*(known[p.name] for p in own.inputs)))
             return dict(zip((p.name for p in own.results), found, strict=True))
 
@@ -238,4 +238,4 @@ def _total(kind: type[PureOperator], dtype: DataType) -> PureOperator:
 
     given, result = (Memory.__class_getitem__(x) for x in ((sym.P, sym.N, wide), (sym.N, dtype)))
     sum_of_copies.__annotations__ = {"copies": given, "total": result}
-    return kind(Definition(sum_of_copies, (), {}), {})
+    return apart(kind, Definition(sum_of_copies, (), {}), {})

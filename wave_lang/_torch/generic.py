@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,9 +15,9 @@ from wave_lang._ir.graph import location_of, op_of, operands_of, type_of, walk
 from wave_lang._jit.dispatch import MISSES, Recompilations, Table
 from wave_lang._language.definition import Definition, Outline
 from wave_lang._language.generic import Generic
+from wave_lang._torch.pure import apart
 from wave_lang.errors import ArgumentError, DTypeError
 
-T = TypeVar("T")
 Names = frozenset[str]
 Maker = Callable[[Definition, Collection[str]], Callable[..., Any]]
 """Registers an operator, in which the named parameters are updated though they are not read."""
@@ -28,12 +27,6 @@ _IN_GRAPHS = (type(None), bool, int, float, str, torch.dtype)
 """The types, besides tensors, that a graph of `torch.compile` can hold."""
 _KEPT: dict[int, object] = {}
 """Constants of other types, by the number that stands for each in such a graph."""
-
-
-def _apart(function: Callable[..., T], *args: object) -> T:
-    """In a thread of its own, which no tracer, fake mode or transform of PyTorch's reaches."""
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function, *args).result()
 
 
 class GenericOperator:
@@ -63,7 +56,7 @@ class GenericOperator:
         self._recompilations.note(definition)
         filled = self._optional & (outline.written - outline.read)
         if (definition, filled) not in self._operators:
-            self._operators[definition, filled] = _apart(self._make, definition, filled)
+            self._operators[definition, filled] = apart(self._make, definition, filled)
         operator = self._operators[definition, filled]
         if results not in self._tables:
             self._tables = {**self._tables, results: Table(self._generic, results)}
@@ -89,7 +82,7 @@ class GenericOperator:
             try:
                 generic, assumed = self._specialised(arguments, left_out)
                 definition = generic.definition()
-                outline = _apart(definition.outline, self._subs)
+                outline = apart(definition.outline, self._subs)
             except Exception as error:  # the kernel's own Python may object to a wrong guess
                 failures.append(error)
                 continue

@@ -8,8 +8,9 @@ import zlib
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -34,6 +35,7 @@ _SCALARS = {"int": "SymInt", "float": "float", "bool": "bool"}
 _MOST_PLANS = 256
 _numbers: dict[str, Iterator[int]] = defaultdict(itertools.count)
 
+T = TypeVar("T")
 Results = Tensor | tuple[Tensor, ...] | None
 Backward = Callable[[dict[str, Any], Collection[str]], Mapping[str, Tensor]]
 """From the inputs, results and `grad_` results by name, to the `grad_` inputs that are wanted."""
@@ -237,6 +239,12 @@ class PureOperator(ABC):
             kernel = self._kernel._graph(sizes)
             self._covered[key] = {name for name in kernel.written if writes_all_of(kernel, name)}
         return self._covered[key]
+
+
+def apart(function: Callable[..., T], *args: object) -> T:
+    """In a thread of its own, which no tracer, fake mode or transform of PyTorch's reaches."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *args).result()
 
 
 def unpacked(results: Sequence[Tensor]) -> Results:

@@ -110,7 +110,10 @@ def in_tensor(
             positive.append(position + 1)
         if (expr, size) not in bounded and high >= size.interval()[0]:
             positive.append(size - position)
-    memory = program.bindings[op.memory]
+    memory, positive = (
+        program.bindings[op.memory],
+        [x for x in positive if x not in program.assumed],
+    )
     if isinstance(buffer.layout, Panels) and at[buffer.layout.axis].slope(LANE) != index.ONE:
         address = panel_address(buffer.shape, at, buffer.layout)
         return Addresses(program.code, memory, address, lanes, local, positive, point.active)

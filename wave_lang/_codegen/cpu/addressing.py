@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial, reduce
 
 from wave_lang._codegen.cpu.layout import runs_along
@@ -155,6 +155,48 @@ class Addresses:
     def load(self, floor: int | None = None) -> Value:
         """Plain loads where all lanes may be loaded, and elsewhere a masked load or a gather."""
         code, windows = self.code, self._windows()
+        if not windows and (straight := self._without_wrapping()):
+            return self._unless_it_wraps(
+                *straight, lambda x: [code.splat(x._load(None), self.lanes)]
+            )[0]
+        return self._load(floor)
+
+    def _without_wrapping(self) -> tuple[Addresses, list[Expr]] | None:
+        """The consecutive addresses that these are, if each of some expressions is above 0.
+
+        Those say that no remainder by a run-time size wraps round within this vector.
+        """
+        room: list[Expr] = []
+
+        def call(function: str, *args: Expr | int) -> Expr:
+            top, by = index.wrap(args[0]), index.wrap(args[-1])
+            divides = function in ("floordiv", "mod") and by.terms and by.interval()[0] >= 0
+            if not divides or self._slope(top) != 1 or self._slope(by) != 0:
+                return index.FUNCTIONS[function](*map(index.wrap, args))
+            first = self._at(top, 0)
+            room.append(by - first % by - (self.lanes - 1))
+            return first % by + index.var(LANE) if function == "mod" else first // by
+
+        def straightened(expr: Expr) -> Expr:
+            return index.wrap(expr.fold(lambda x: index.var(x.name, x.signed), call))
+
+        address = straightened(self.address)
+        if not room or self._slope(address) != 1:
+            return None
+        return replace(self, address=address, positive=list(map(straightened, self.positive))), room
+
+    def _unless_it_wraps(
+        self,
+        straight: Addresses,
+        room: list[Expr],
+        touch: Callable[[Addresses], Sequence[Value] | None],
+    ) -> list[Value]:
+        fits = self._everywhere(list(dict.fromkeys(room)))
+        assert fits is not None
+        return self.code.branch(fits, lambda: touch(straight), lambda: touch(self))
+
+    def _load(self, floor: int | None) -> Value:
+        code, windows = self.code, self._windows()
         true = code.constant(1, "i1", self.lanes)
         if windows and not self._doubts and self.active is None:
             return self._load_windows(windows, floor)
@@ -189,6 +231,12 @@ class Addresses:
 
     def store(self, x: Value) -> None:
         """A plain store where all lanes are consecutive and wanted, and elsewhere a masked one."""
+        if straight := self._without_wrapping():
+            self._unless_it_wraps(*straight, lambda addresses: addresses._store(x))
+        else:
+            self._store(x)
+
+    def _store(self, x: Value) -> None:
         code, slope = self.code, self._slope(self.address)
         first = self._at(self.address, 0)
         if slope == 0 and not x.lanes and (mask := self._mask()) and mask.lanes:

@@ -6,6 +6,7 @@ exactly one stage, and is kept in scratch memory only if another stage uses it.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
@@ -290,6 +291,27 @@ def _would_repeat(kernel: Kernel, node: Node, sinks: set[Node], free: set[Node])
     return any(set(_looped(kernel, _swept(sink, node))) > dims for sink in computed)
 
 
+def _scalars_of(graph: fx.Graph) -> set[Node]:
+    """Those that can be computed first, where their stage parts no others."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        op, inner = op_of(node), (x for x in operands_of(node) if x.graph is graph)
+        is_plain = not (op.is_structural or op.reads or op.writes or op.variables)
+        if is_plain and not domain_of(node) and found.issuperset(inner):
+            found.add(node)
+    return found
+
+
+def _is_same_element(a: ops.Op, b: ops.Op) -> bool:
+    """Whether two accesses meet only element by element, so that one loop nest can have both."""
+    if not isinstance(a, ops.Read | ops.Write) or not isinstance(b, ops.Read | ops.Write):
+        return False
+    coordinates = {ops.coordinate(dim) for dim in a.dims}
+    is_same = a.index == b.index and set(a.dims) == set(b.dims) and not (a.volatile or b.volatile)
+    is_direct = all(name[0] != "#" for name in index.variables_in(a.index))
+    return is_same and is_direct and coordinates.issubset(a.index)
+
+
 class _Region:
     """Places the anchors of one region, each in the earliest stage that can take it."""
 
@@ -299,11 +321,12 @@ class _Region:
         self.floor = 0
         """Just after the last `Let`, whose variable later work may need, or volatile access."""
         self.position: dict[Node, int] = {}
-        self.last_read: dict[str, int] = {}
-        self.last_written: dict[str, int] = {}
+        self.touching: dict[str, list[Node]] = defaultdict(list)
+        """The accesses and the loops that have been placed, by memory."""
 
     def fill(self, graph: fx.Graph) -> list[Step]:
-        for node in graph.nodes:
+        scalars = _scalars_of(graph)
+        for node in sorted(graph.nodes, key=lambda node: node not in scalars):
             op = op_of(node)
             if isinstance(op, ops.Loop):
                 self._loop(node, op)
@@ -320,9 +343,8 @@ class _Region:
             if op.is_volatile:
                 self.floor = len(self.steps)
             if node in self.position:
-                for memory in op.reads:
-                    self.last_read[memory] = max(self.position[node], self.last_read.get(memory, 0))
-                self.last_written.update(dict.fromkeys(op.writes, self.position[node]))
+                for memory in (op.reads | op.writes) & self.kernel.changed:
+                    self.touching[memory].append(node)
         return self.steps
 
     def _stage_for(self, dims: Dims, lane: str | None, roots: Iterable[Node]) -> Stage:
@@ -349,9 +371,14 @@ class _Region:
             stage.dims = ops.union(stage.dims, (op.dim,))
         elif isinstance(op, ops.Reduce):
             stage.reduction, stage.dims = op, ops.union(stage.dims, (op.dim,))
-        conflicts = [self.last_written.get(memory, -1) for memory in op.reads | op.writes]
-        conflicts += (self.last_read.get(memory, -1) for memory in op.writes)
-        self.position[node] = self._merge(stage, max(conflicts, default=-1) + 1)
+        earliest = 0
+        for memory in op.reads | op.writes:
+            for other in (
+                x for x in self.touching[memory] if memory in op.writes | op_of(x).writes
+            ):
+                may_share = not stage.across and _is_same_element(op, op_of(other))
+                earliest = max(earliest, self.position[other] + (not may_share))
+        self.position[node] = self._merge(stage, earliest)
 
     def _merge(self, new: Stage, earliest: int) -> int:
         """Add the work of `new` to a stage from `earliest` on, or append it."""

@@ -116,6 +116,11 @@ class _CostModel:
                     self.feeds[node] = user
                 elif user in self.feeds:
                     self.feeds[node] = self.feeds[user]
+        accesses = (x for x in self.elements if isinstance(op_of(x), ops.Access))
+        consecutive = {consecutive_dim(kernel, x) for x in accesses}
+        single = (name for name, x in kernel.dimensions.items() if x.tile == 1 and x.extent.terms)
+        self.batches = set(single) - consecutive
+        """Dynamic dimensions that look like a batch, which may be too small to fill a vector."""
         self._per_element = functools.cache(self._cycles)
 
     def cost(self, order: Dims) -> float:
@@ -123,7 +128,8 @@ class _CostModel:
         total = 0.0
         for node, elements in self.elements.items():
             lane = lane_of(kernel, self.feeds.get(node, node))
-            total += elements * self._per_element(node, lane if lane in domain_of(node) else None)
+            cycles = self._per_element(node, lane if lane in domain_of(node) else None)
+            total += elements * cycles * (2 if lane in self.batches and cycles < 1 else 1)
         return total
 
     def _cycles(self, node: Node, lane: str | None) -> float:

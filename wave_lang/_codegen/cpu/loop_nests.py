@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -17,13 +17,13 @@ from wave_lang._codegen.cpu.program import Program
 from wave_lang._codegen.cpu.values import Values
 from wave_lang._codegen.mlir.code import Value
 from wave_lang._ir import index, ops
-from wave_lang._ir.graph import op_of, operands_of
+from wave_lang._ir.graph import op_as, op_of, operands_of
 from wave_lang._ir.index import Expr
 
 Carried = Sequence[Value]
 Sweep = Callable[[list[Point], Carried], Carried | None]
 
-_SHARING_ROWS = 8
+_SHARING_ROWS, _MANY_CHECKS = 8, 3
 _BLOCKS_AHEAD, _WRITES_AHEAD = 256, 2048  # bytes to prefetch by
 
 
@@ -48,7 +48,7 @@ class Nest:
         row = partial(self.sweep, groups=[2], body=vectors)
         rows = max(set(self.stage.dims) - {self.stage.lane}, key=self._length, default=None)
         if rows is None or not self._divides_along_lane():
-            return self.outer_loops([], row)
+            return self.outer_loops([], partial(self._interior_or_edge, row=row))
 
         def together(point: Point, first: Expr) -> None:
             def column(points: list[Point], _: object) -> None:
@@ -64,6 +64,31 @@ class Nest:
             self.code.loop(count - done, lambda i, _: row(point.moved(rows, done + i)))
 
         self.outer_loops([rows], plane)
+
+    def _interior_or_edge(self, point: Point, row: Callable[[Point], object]) -> None:
+        """A row whose reads are all in range, as far as that is the same along it, checks none."""
+        program, code, anywhere = self.program, self.code, index.var("$anywhere")
+        reads = (
+            x for x in program.kernel.sources(self.stage.roots) if x not in program.kernel.anchors
+        )
+        probe, doubts = point.moved(self.stage.lane or "", anywhere), dict[Expr, None]()
+        for op in (op_as(ops.Read, x) for x in reads if self.stage.lane and not operands_of(x)):
+            positive = access.in_tensor(program, op, probe, (), self.limits).positive
+            doubts |= {
+                x: None
+                for x in positive
+                if x.interval()[0] <= 0 and str(anywhere) not in x.variables
+            }
+        if len(doubts) < _MANY_CHECKS:
+            row(point)
+            return
+
+        def checking(assumed: Iterable[Expr]) -> None:
+            program.assumed = frozenset(assumed)
+            row(point)
+
+        is_interior = code.holds(index.product(index.less(0, x) for x in doubts))
+        code.branch(is_interior, partial(checking, doubts), partial(checking, ()))
 
     def _length(self, dim: str) -> tuple[int, str]:
         return self.program.most(dim), dim

@@ -82,11 +82,12 @@ class _Privatiser(KernelRewriter[Kernel]):
         if getattr(op_of(node), "memory", None) not in self.copies:
             return self.copy(node, op_of(node), operands)
         op = op_as(ops.Atomic, node)
-        tensor, copy, at, when = self.kernel.buffers[op.memory], self.copies[op.memory], 0, op.when
+        tensor, copy = self.kernel.buffers[op.memory], self.copies[op.memory]
+        at, when = index.ZERO, op.when
         for position, size in zip(op.index, tensor.shape, strict=True):
             at = position + size * at
             when *= index.less(-1, position) * index.less(position, size)
-        own = replace(op, memory=copy.name, dtype=copy.dtype, index=(index.wrap(at),), when=when)
+        own = replace(op, memory=copy.name, dtype=copy.dtype, index=(at,), when=when)
         return self.add(
             replace(own, in_range=True), *operands[:-1], self.cast(operands[-1], own.dtype)
         )

@@ -36,6 +36,8 @@ class Program:
         """The current step and the number of steps of each open loop."""
         self.open_axes: dict[str, Expr] = {}
         """The axis of each open loop, and the limit past which its carried values stay."""
+        self.assumed: frozenset[Expr] = frozenset()
+        """What the code around has found to be above 0."""
         self._spans = {dim.name: code.abbreviate(dim.span) for dim in dimensions}
         self._inside = {dim.name: self.kernel.tiles_exactly(dim) for dim in dimensions}
         """Whether a tile is sure to begin before its dimension's extent."""

@@ -1,7 +1,7 @@
 """Strip-mines a loop of single steps that walks along the rows of a tensor.
 
-Each step wants a column, which lies in as many cache lines as it has elements. So a strip of columns
-is transposed into memory of the workgroup's own before its steps, or out of it after them.
+Each step wants a column, which lies in as many cache lines as it has elements. So a strip of
+columns is transposed into memory of the workgroup's own before its steps, or out of it after them.
 """
 
 from __future__ import annotations
@@ -15,9 +15,17 @@ from wave_lang._codegen.cpu.lanes import lane_of, single_steps
 from wave_lang._codegen.cpu.layout import Pattern, consecutive_dim, pattern
 from wave_lang._codegen.passes.building import KernelRewriter
 from wave_lang._ir import index, ops
-from wave_lang._ir.graph import carried_of, op_as, op_of, operands_of, type_of, walk, yielded_of
+from wave_lang._ir.graph import (
+    carried_of,
+    domain_of,
+    op_as,
+    op_of,
+    operands_of,
+    type_of,
+    walk,
+    yielded_of,
+)
 from wave_lang._ir.kernel import Kernel
-from wave_lang._ir.types import Buffer
 
 _STRIP = 32
 
@@ -35,6 +43,7 @@ def _columns(kernel: Kernel, loop: Node) -> list[Node]:
     """The accesses in its body that may move: no other could tell."""
     op, found = op_as(ops.Iterate, loop), []
     memories = [getattr(op_of(node), "memory", None) for node in walk(kernel.body)]
+    lane = lane_of(kernel, max(op.body.nodes, key=lambda node: len(domain_of(node))))
     for node in op.body.nodes:
         own = op_of(node)
         if not isinstance(own, ops.Read | ops.Write) or own.volatile or not own.is_permutation:
@@ -44,7 +53,7 @@ def _columns(kernel: Kernel, loop: Node) -> list[Node]:
             *kernel.dynamic,
             *map(str, own.index),
         }
-        is_across = pattern(kernel, node, lane_of(kernel, node)) == Pattern.TRANSPOSED
+        is_across = lane in own.dims and pattern(kernel, node, lane) == Pattern.TRANSPOSED
         is_bounded = (op.axis, op.limit) in own.bounds
         if (
             is_alone
@@ -105,10 +114,11 @@ class _StripMiner(KernelRewriter[Kernel]):
     def _stage(self, node: Node, axis: str, strip: str) -> tuple[ops.Access, ops.Access]:
         """The accesses of a whole strip: to the tensor, and to the memory that holds it."""
         op, lane = op_as(ops.Access, node), lane_of(self.kernel, node)
-        others = sorted((d for d in op.dims if d != axis), key=lambda dim: dim == lane)
-        buffer: Buffer = self.allocate(op.memory, (strip, *others), op.dtype)
+        assert lane is not None
+        others = (dim for dim in op.dims if dim not in (axis, lane))
+        buffer = self.allocate(op.memory, (*others, strip, lane), op.dtype)
         own = replace(op, memory=buffer.name, index=self.at(buffer), in_range=True)
-        self.staged[node] = replace(own, index=(ops.step_number(axis), *own.index[1:]))
+        self.staged[node] = replace(own, index=self.at(buffer, {strip: ops.step_number(axis)}))
         renamed = {str(ops.coordinate(axis)): ops.coordinate(strip)}
         dims = tuple(strip if dim == axis else dim for dim in op.dims)
         bounds = tuple((strip if dim == axis else dim, limit) for dim, limit in op.bounds)

@@ -77,7 +77,7 @@ class CpuTarget(CompiledTarget):
 
     def lower(self, kernel: Kernel, settings: Settings) -> Executable:
         printed = settings.print_ir_before, settings.print_ir_after
-        versions = versions_of(kernel, self.machine, lambda *x: run_passes(*x, *printed))
+        versions = versions_of(kernel, self.machine, lambda x, y: run_passes(x, y, *printed))
         name = settings.func_name or kernel.name
         executable = emit(versions, self.machine, name, settings.with_locations)
         executable = replace(executable, spacing=self.machine.ids_per_claim)

@@ -47,7 +47,7 @@ def versions_of(
         kernel = replace(kernel, derived=found[0].kernel.derived)
         coarse = run_passes(kernel, passes_to_coarsen(machine, _PRIVATE_ELEMENTS))
         if (condition := pays(coarse, room)) != index.ZERO:
-            passes = [
+            passes: list[Pass] = [
                 ("privatise", partial(privatise, room=room)),
                 *passes_after_coarsening(machine),
             ]

@@ -6,6 +6,7 @@ gives the fewest. A loop is a circle, so there every place for the first barrier
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -29,6 +30,7 @@ from wave_lang._ir.index import Expr
 
 _UNKNOWN = index.var("$unknown", signed=True)
 _EARLIER = index.var("$earlier")
+_MOST_VISITS = 100_000  # of nodes, after which the search for fewer barriers ends
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ class _Placer:
         self.kernel = kernel
         self.touches = {node: self._touches(node) for node in walk(kernel.body)}
         self.laps = 1 + max((tile.copies for tile in kernel.shared.values()), default=1)
+        self.visits, self.conflict = 0, functools.cache(self._conflict)
         self.ranges = {}
         for name, dim in kernel.dimensions.items():
             self.ranges[f"@{name}"] = self.ranges[f"@{name}'"] = (0, dim.tile - 1)
@@ -90,7 +93,8 @@ class _Placer:
         for loop in (op for op in map(op_of, walk(self.kernel.body)) if isinstance(op, ops.Loop)):
             inside = set(walk(loop.body))
             for first in (node for node in loop.body.nodes if self.touches[node]):
-                if (count := len(inside & best.keys())) > 1 and first not in best:
+                count = len(inside & best.keys())
+                if count > 1 and first not in best and self.visits < _MOST_VISITS:
                     kept = {node: kind for node, kind in best.items() if node not in inside}
                     other = self._pruned(self._complete({**kept, first: False}))
                     best = other if len(inside & other.keys()) < count else best
@@ -105,16 +109,17 @@ class _Placer:
     def _pruned(self, barriers: Barriers) -> Barriers:
         for node in list(barriers):
             fewer = {other: kind for other, kind in barriers.items() if other is not node}
-            if self._complete(fewer) == fewer:
+            if self.visits < _MOST_VISITS and self._complete(fewer) == fewer:
                 barriers = fewer
         return barriers
 
     def _region(self, graph: fx.Graph, pending: Pending, barriers: Barriers) -> Pending:
         for node in graph.nodes:
             op, touches = op_of(node), self.touches[node]
+            self.visits += 1
             pending = self._after(pending, barriers[node]) if node in barriers else pending
-            if not isinstance(op, Wait | Drain):
-                met = [old for old in pending if any(self._conflict(old, new) for new in touches)]
+            if touches and not isinstance(op, Wait | Drain):
+                met = [old for old in pending if any(self.conflict(old, new) for new in touches)]
                 if met:
                     barriers[node] = any(old.memory in self.kernel.buffers for old in met)
                     pending = self._after(pending, barriers[node])

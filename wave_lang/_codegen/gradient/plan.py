@@ -3,6 +3,7 @@
 prepare        no waves, and only counted loops              `prepare.py`
 differentiate  a forward sweep, and then a reverse one       `replay.py`, `sweep.py`, `rules.py`
 prune          only what the wanted gradients need           `prune.py`
+gather         shifted reads in place of scatters           `gathers.py`
 split          a kernel of its own for each matmul           `matmuls.py`
 schedule       loops in place of atomics, for a machine      `schedule.py`
 """
@@ -12,6 +13,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from wave_lang._codegen.gradient.gathers import as_gathers
 from wave_lang._codegen.gradient.matmuls import split_matmuls
 from wave_lang._codegen.gradient.memories import gradient_of, incoming
 from wave_lang._codegen.gradient.prepare import prepared
@@ -62,6 +64,7 @@ class Plan:
         self._gradients = [gradient_of(name) for name in wanted if name not in shadowed]
         self._dtypes = {gradient_of(name): forward.buffers[name].dtype for name in wanted}
         kernel = pruned(simplify(kernel), self._dtypes)
+        kernel = pruned(simplify(as_gathers(kernel, self._gradients)), self._dtypes)
         for node in walk(kernel.body):
             if isinstance(op := op_of(node), ops.Read) and op.memory in sweep.refusals:
                 raise sweep.refusals[op.memory]

@@ -92,7 +92,7 @@ def _retiled(kernel: Kernel, wanted: Collection[str], has_cheap_atomics: bool) -
         return kernel
     tiles = {name: dim.tile for name, dim in kernel.dimensions.items()}
     for node in () if has_cheap_atomics else nodes:
-        if isinstance(op := op_of(node), ops.Read) and op.memory in wanted:
+        if isinstance(op := op_of(node), ops.Read) and op.memory in wanted and operands_of(node):
             addressed = addressed_dims(op, dynamic := operands_of(node))
             units = {dim for dim in op.dims if tiles[dim] == 1 or dim not in addressed}
             narrowed = colliding_dims(op, dynamic, units).intersection(free)

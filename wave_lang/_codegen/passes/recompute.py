@@ -13,6 +13,7 @@ from torch.fx import Node
 
 from wave_lang._ir import index, ops
 from wave_lang._ir.graph import (
+    Builder,
     Rewriter,
     axes_of,
     op_of,
@@ -52,16 +53,18 @@ class _Recomputer(Rewriter):
             if None not in chains:
                 value = operands[0]
                 for dim, at in op.at:
-                    value = self._moved(value, dim, at)
+                    value = moved(self, value, dim, at, self.changed)
                 return self.add(ops.Broadcast(type_of(node).dims), value)
         return self.copy(node, op, operands)
 
-    def _moved(self, value: Node, dim: str, at: Expr) -> Node:
-        moved: dict[Node, Node] = {}
-        for old in chain_along(dim, [value], self.changed) or ():
-            sources = (moved.get(x, x) for x in operands_of(old))
-            moved[old] = self.add(moved_to(op_of(old), dim, at), *sources)
-        return moved.get(value, value)
+
+def moved(builder: Builder, value: Node, dim: str, at: Expr, changed: Collection[str]) -> Node:
+    """The value at other coordinates. It must have a `chain_along` the dimension."""
+    new: dict[Node, Node] = {}
+    for old in chain_along(dim, [value], changed) or ():
+        sources = (new.get(x, x) for x in operands_of(old))
+        new[old] = builder.add(moved_to(op_of(old), dim, at), *sources)
+    return new.get(value, value)
 
 
 def is_pointwise(node: Node) -> bool:
