@@ -65,16 +65,20 @@ def capped_attention(
     v: tkl.Memory[B, N, E, f32],
     out: tkl.Memory[B, M, E, f32],
 ):
-    """Scores are capped softly at 30, so no running maximum is needed."""
+    """Scores are capped softly at 30."""
     queries = tkw.read(q) * (1 / 8 / 30)
+    lowest, none = tkl.Register[B, M, f32](-math.inf), tkl.Register[B, M, f32](0.0)
 
-    @tkw.iterate(N, init_args=[tkl.Register[B, M, f32](0.0), tkl.Register[B, M, E, f32](0.0)])
-    def keys(total, acc):
+    @tkw.iterate(N, init_args=[lowest, none, tkl.Register[B, M, E, f32](0.0)])
+    def keys(row_max, total, acc):
         scores = tkw.mma(queries, tkw.read(k), tkl.Register[B, M, N, f32](0.0))
-        weights = tkw.exp2(tkw.tanh(scores) * (30 * math.log2(math.e)))
-        return tkw.sum(weights, total, dim=N), tkw.mma(weights, tkw.read(v), acc)
+        scores = tkw.tanh(scores) * (30 * math.log2(math.e))
+        new_max = tkw.max(scores, row_max, dim=N)
+        decay, weights = tkw.exp2(row_max - new_max), tkw.exp2(scores - new_max)
+        total = tkw.sum(weights, total * decay, dim=N)
+        return new_max, total, tkw.mma(weights, tkw.read(v), acc * decay)
 
-    total, acc = keys
+    _, total, acc = keys
     tkw.write(acc / total, out)
 
 

@@ -27,7 +27,7 @@ Senders = list[tuple[Expr, Expr]]
 
 def as_gathers(kernel: Kernel, gradients: Collection[str]) -> Kernel:
     found = {name: collisions.accesses_of(kernel, name) for name in gradients}
-    chosen: dict[Node, Senders] = {}
+    chosen: dict[Node, dict[str, Senders]] = {}
     for scatters in found.values():
         senders = {x: own for x in scatters if (own := _senders(kernel, x)) is not None}
         is_alike = len({frozenset(op_as(ops.Atomic, x).dims) for x in scatters}) == 1
