@@ -80,7 +80,7 @@ def test_no_atomic_sum_is_lost():
 
 def test_atomics_on_floats_are_refused():
     kernel, subs = get_splitk_gemm_kernel((70, 64, 256), num_splits=4, mfma_variant=MMA)
-    with pytest.raises(UnsupportedError, match="no atomics on f32"):
+    with pytest.raises(UnsupportedError, match="no atomic_add on f32"):
         build(kernel, "vulkan", subs)
 
 

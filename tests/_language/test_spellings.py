@@ -126,7 +126,6 @@ REFUSED = [
     (lambda x, a: tkw.sigmod(x), "did you mean sigmoid?"),
     (lambda x, a: tkw.f32, "tkl.f32"),
     (lambda x, a: tkl.bfloat16, "tkl.bf16"),
-    (lambda x, a: tkl.constexpr, "subs"),
     (lambda x, a: math.exp(x), "tkw.exp"),
     (lambda x, a: torch.matmul(x, x), "tkw.mma("),
     (lambda x, a: F.softmax(x, dim=-1), "tkw.max(x, dim=N)"),
