@@ -74,7 +74,6 @@ def export(encoder, path):
 
 def milliseconds(function, *args):
     times = []
-    time.sleep(0.2)  # for the threads of the other runtime to stop spinning
     for _ in range(21):
         start = time.perf_counter()
         function(*args)

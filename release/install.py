@@ -1,6 +1,7 @@
 """Installs the last commit as a wheel, an sdist and a git URL, and runs the main job with each.
 
-It uses the oldest dependencies that pyproject.toml allows, or the newest, or each in turn.
+It uses the oldest dependencies that pyproject.toml allows, or the newest, or each in turn. Then it
+installs the small wheel in an empty environment, and runs the job's model there.
 """
 
 from __future__ import annotations
@@ -22,6 +23,22 @@ import importlib.metadata, sys, wave_lang
 assert wave_lang.__file__.startswith(sys.prefix), wave_lang.__file__
 versions = (f"{name} {importlib.metadata.version(name)}" for name in sys.argv[1:])
 print("Python", sys.version.split()[0], *versions)
+"""
+SERVER = """
+import importlib.util, numpy
+from wave_lang import aot
+assert not any(map(importlib.util.find_spec, ["torch", "sympy", "iree.compiler"]))
+ids = numpy.array([[101, 7592, 2088, 102]])
+numpy.savez("inputs.npz", input_ids=ids, attention_mask=numpy.ones_like(ids))
+numpy.save("served.npy", aot.load("minilm.vmfb")(ids, numpy.ones_like(ids)))
+"""
+AGREEMENT = """
+import numpy, semantic_search as job, torch
+model = job.Embedder(job.load(job.transformers.AutoModel).eval(), job.torch_masked_mean)
+expected = model(*map(torch.from_numpy, numpy.load("inputs.npz").values())).detach().numpy()
+difference = max(abs(numpy.load(x) - expected).max() for x in ("served.npy", "command.npy"))
+assert difference < 1e-4
+print(f"Largest difference from PyTorch: {difference:.1e}")
 """
 FLOORS = dict(re.match(r"([\w-]+)>=([\d.]+)", x).groups() for x in PROJECT["dependencies"])
 
@@ -65,6 +82,20 @@ def check(python: str, pins: list[str], folder: Path) -> None:
         own("wave-lang", "inspect", "minilm.vmfb")
         print(f"{form}: {own('python', '-c', VERSIONS, *FLOORS).strip()}")
         print(" ", re.search("Largest difference.*", output)[0], flush=True)
+    check_runtime(python, clone, folder)
+    print(" ", own("python", "-c", AGREEMENT).strip(), flush=True)
+
+
+def check_runtime(python: str, clone: Path, folder: Path) -> None:
+    """`folder` has `minilm.vmfb`, and gets its results."""
+    tools, dist = folder / "server/bin", folder / "dist"
+    run(python, "-m", "venv", "--clear", "server", cwd=folder)
+    run(tools / "python", clone / "release/runtime_wheel.py", "--output", dist, cwd=folder)
+    (wheel,) = dist.glob("*_runtime-*.whl")
+    run(tools / "pip", "install", wheel, cwd=folder)
+    run(tools / "python", "-c", SERVER, cwd=folder)
+    run(tools / "wave-lang", "run", "minilm.vmfb", "inputs.npz", "-o", "command.npy", cwd=folder)
+    print(f"the small wheel: {wheel.stat().st_size / 1e6:.1f} MB")
 
 
 def main() -> None:

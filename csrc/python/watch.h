@@ -1,4 +1,4 @@
-// Looks at what a kernel's trace has read, to tell whether it still holds. `language/watch.py`
+// Looks at what a kernel's trace has read, to tell whether it still holds. `_jit/watch.py`
 // chooses the places.
 #pragma once
 
@@ -13,7 +13,7 @@ namespace wave::watch {
 
 namespace nb = nanobind;
 
-// As `Kind` in `language/watch.py`.
+// As `Kind` in `_jit/watch.py`.
 enum Kind : long { kItem, kAttribute, kMembers, kBuffer, kTensorLayout, kTensorValues };
 
 // The same object, or equal numbers or strings of one type, or tuples of such.

@@ -9,10 +9,12 @@ import zipfile
 from collections import OrderedDict
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
 from helpers import close
+from safetensors.torch import load_file, save_file
 from torch.export import Dim
 
 from wave_lang import aot
@@ -125,3 +127,46 @@ def test_the_profile_names_the_models_layers(tmp_path, capsys):
     named = {(kind, layer) for _, kind, layer in rows}
     assert named >= {("rows", "norm"), ("linear", "first"), ("linear", "second")}
     assert ("elementwise", "second)") in named
+
+
+class Scaled(torch.nn.Module):
+    def forward(self, x, total, count):
+        total += x.sum(0)
+        return {"rows": x[1:] * count, "flat": [x.flatten()]}
+
+
+def test_run_reads_and_writes_each_kind_of_file(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    x, shapes = torch.randn(5, 3), ({0: Dim("n", min=3)}, None, Dim.DYNAMIC)
+    aot.export(Scaled(), args=(x, torch.ones(3), 4), dynamic_shapes=shapes).compile("m.vmfb")
+    assert main(["inspect", "m.vmfb"]) == 0
+    printed = capsys.readouterr().out
+    assert "rows: float32[n0 - 1, 3]" in printed and "flat.0: float32[3 * n0]" in printed
+
+    np.save("x.npy", x)
+    np.save("total.npy", np.ones(3, "f4"))
+    np.savez("all.npz", x=x, total=np.ones(3, "f4"), count=7)
+    save_file({"total": torch.ones(3), "x": x}, "both.safetensors")
+    expected = {"rows": x[1:] * 7, "flat.0": x.flatten(), "changed.total": 1 + x.sum(0)}
+    for inputs in ("x.npy total.npy 7", "total=total.npy x.npy count=7", "all.npz"):
+        assert main(["run", "m.vmfb", *inputs.split(), "-o", "out.npz"]) == 0
+        close({key: torch.from_numpy(y) for key, y in np.load("out.npz").items()}, expected)
+    assert main(["run", "m.vmfb", "-o", "out.safetensors", "both.safetensors", "7"]) == 0
+    close(load_file("out.safetensors"), expected)
+
+    np.save("objects.npy", np.array([Trap()]))
+    Path("cut.npz").write_bytes(Path("all.npz").read_bytes()[:300])
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    for arguments, problem in [
+        ("x.npy total.npy -o out.npz", "'count' is missing"),
+        ("all.npz x.npy -o out.npz", "got more"),
+        ("all.npz y=x.npy -o out.npz", "'y' is repeated, or is no argument"),
+        ("total.npy x.npy 7 -o out.npz", "argument 'x' has shape (3,)"),
+        ("objects.npy total.npy 7 -o out.npz", "holds no plain arrays"),
+        ("cut.npz -o out.npz", "truncated"),
+        ("all.npz -o out.npy", "holds one array, and there are 3"),
+        ("all.npz -o out.txt", "--output is"),
+    ]:
+        assert main(["run", "m.vmfb", *arguments.split()]) == 1
+        assert problem in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before

@@ -7,6 +7,7 @@ import zipfile
 from contextlib import nullcontext
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from helpers import DATA, K, M, N, build, close, gemm, gemm_tiling, output_of, python, run, same
@@ -42,6 +43,31 @@ def test_a_saved_kernel_runs_without_irees_compiler(target, tmp_path):
             print(torch.equal(out, x * 3))
     """
     assert output_of(python(source, tmp_path / "scale")) == "True\nTrue"
+
+
+def test_a_saved_kernel_takes_numpys_arrays(tmp_path):
+    built, x = build(scale, dynamic=[M, N]), np.arange(24, dtype="f4").reshape(4, 6)
+    run(built, torch.from_numpy(x).T, 2.0, shape=(6, 4))
+    built.save(tmp_path / "scale")
+    kernel = load_kernel(tmp_path / "scale")
+    for given in (x, x.T, x[::-1], np.broadcast_to(x, x.shape)):
+        kernel(given, np.float32(3), out := np.empty(given.shape, "f4"))
+        assert (out == given * 3).all()
+    kernel(both := x.copy(), factor=2, out=both)
+    assert (both == x * 2).all()
+    for args, problem in [
+        ((x.astype("f8"), 2.0, both), "'x' of scale has dtype float64, but is declared f32"),
+        ((x, 2.0, np.broadcast_to(both, x.shape)), "'out' of scale is written, but is read-only"),
+        ((x, 2.0, both[:3]), "M = 3, but the others have M = 4"),
+        ((x[0], 2.0, both), r"is declared \[M, N\]"),
+        ((x, "2", both), "'factor' of scale is '2'"),
+        ((x, 2.0), "'out' is missing"),
+        ((x, 2.0, torch.ones(4, 6, requires_grad=True)), "requires grad"),
+    ]:
+        with pytest.raises(errors.ArgumentError, match=problem):
+            kernel(*args)
+    with pytest.raises(errors.ArgumentError, match="is of type ndarray"):
+        built(x, 2.0, both)
 
 
 def test_it_has_the_variants_that_were_called_for(tmp_path):
@@ -96,6 +122,14 @@ def test_format_2_still_opens(card):
     ]
     run(kernel, a[:, :0], b[:, :0], shape=(70, 40))
     assert b"tensor_map" not in card.image and len(card.maps) == len(card.launches) == 2
+
+
+@pytest.mark.skipif(host.missing_features("x86-64-v2"), reason="the file is for x86")
+def test_format_4_still_opens():
+    """The file is never made again. It adds a u64 scalar to a vector of u32, into one of u64."""
+    out = np.empty(3, np.uint64)
+    load_kernel(DATA / "format-4.cpu.kernel")(np.array([0, 1, 2**32 - 1], np.uint32), 2**63, out)
+    assert out.tolist() == [2**63, 2**63 + 1, 2**63 + 2**32 - 1]
 
 
 @pytest.mark.parametrize("target", ["cpu", "sm_90", "sm_90a"])

@@ -10,6 +10,7 @@ import os
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import iree.runtime as rt
@@ -44,6 +45,7 @@ class Device:
     def __init__(self, hal: rt.HalDevice, driver: str, number: int = 0) -> None:
         kind = driver_named(driver)
         self.hal, self.driver, self.is_hosted = hal, driver, kind.is_hosted
+        self._has_loose_workers = kind.is_hosted
         self.current = (
             PrimaryContext(number).current if kind.needs_cuda_context else contextlib.nullcontext
         )
@@ -99,15 +101,26 @@ class Device:
     ) -> None:
         """An asynchronous function takes two more arguments: fences to wait for and to signal."""
         with self.current():
-            if not is_async:
-                context.invoke(function, given, found)
-                return
-            timeline = self.hal.create_semaphore(0)
-            done = rt.HalFence.create_at(timeline, 1)
-            given.push_ref(rt.HalFence.create_at(timeline, 0))
-            given.push_ref(done)
+            if is_async:
+                timeline = self.hal.create_semaphore(0)
+                done = rt.HalFence.create_at(timeline, 1)
+                given.push_ref(rt.HalFence.create_at(timeline, 0))
+                given.push_ref(done)
             context.invoke(function, given, found)
-            done.wait()
+            if is_async:
+                done.wait()
+        if self._has_loose_workers:
+            self._has_loose_workers = False
+            _confine_workers()
+
+
+def _confine_workers() -> None:
+    """As it starts, each of IREE's workers allows itself every CPU of the machine."""
+    allowed = os.sched_getaffinity(os.getpid())
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # it may have ended
+            if (task / "comm").read_bytes().startswith(b"iree-worker"):
+                os.sched_setaffinity(int(task.name), allowed)
 
 
 @functools.cache
