@@ -5,6 +5,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import gc
 import random
+import signal
 from dataclasses import replace
 
 import pytest
@@ -17,6 +18,9 @@ from wave_lang._runtime import host, vm
 
 # With PyTorch loaded, collecting at the usual rate takes a tenth of the time.
 gc.set_threshold(50_000, 20)
+
+# A shell starts a job in the background with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Each has a vector width and a register count of its own.
 CPUS = ["x86-64-v4", "x86-64-v3", "aarch64"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from wave_lang._runtime.parameters import checkpoints
 from wave_lang._runtime.parameters.formats import TensorType, type_in
 from wave_lang._runtime.plan import Plan
 from wave_lang._runtime.programs import lacking
+from wave_lang._runtime.report import Report, Work
 from wave_lang._runtime.signature import Leaf, Signature
 
 
@@ -70,6 +72,9 @@ def _show_model(path: Path) -> None:
         print("  returns" if signature.outputs else "  returns nothing")
         for result, leaf in zip(result_names(signature), signature.outputs, strict=True):
             print(f"    {result}: {_describe(leaf, names)}")
+        if signature.report:
+            print("  layers")
+            print(textwrap.indent(str(Report(Work(*x) for x in signature.report)), "    "))
 
 
 def run(options: argparse.Namespace) -> None:

@@ -55,11 +55,15 @@ def compile_to(output: Path, source: bytes, flags: Sequence[str], what: str) -> 
 
 
 def compile_file(output: Path, source: Path, flags: Sequence[str], what: str) -> None:
-    command = [_package() / "_mlir_libs" / "iree-compile", source, *flags, "-o", output]
     # Its linker's files go where an interrupted compile does not leave them.
     with scratch_folder() as folder:
-        environment = {**os.environ, "TMPDIR": str(folder)}
-        done = subprocess.run(list(map(str, command)), capture_output=True, env=environment)
+        _run(folder, [source, *flags, "-o", output], what)
+
+
+def _run(temporary: Path, arguments: Sequence[object], what: str) -> None:
+    command = [_package() / "_mlir_libs" / "iree-compile", *arguments]
+    environment = {**os.environ, "TMPDIR": str(temporary)}
+    done = subprocess.run(list(map(str, command)), capture_output=True, env=environment)
     if done.returncode:
         raise _failure(done.returncode, done.stderr.decode(errors="replace"), what)
 
@@ -98,6 +102,17 @@ def vmfb_of(text: str, flags: Sequence[str], what: str) -> bytes:
 def compile_executable(text: str, flags: Sequence[str], what: str) -> bytes:
     """The shared object of one `hal.executable.source`."""
     return vmfb_of(text, [*flags, "--compile-mode=hal-executable"], what)
+
+
+def object_of(configured: str, flags: Sequence[str], what: str) -> bytes:
+    """The relocatable object of one `hal.executable` that is ready to be translated."""
+    phases = "--compile-from=executable-configurations", "--compile-to=hal"
+    keep = "--iree-llvmcpu-keep-linker-artifacts"
+    with scratch_folder() as folder:
+        (source := folder / "source.mlir").write_text(configured, "utf-8")
+        _run(folder, [source, *flags, *phases, keep, "-o", folder / "output"], what)
+        (found,) = folder.glob("*.o")
+        return found.read_bytes()
 
 
 def _dumps(text: str, flags: Sequence[str], what: str, *more: str) -> dict[str, bytes]:

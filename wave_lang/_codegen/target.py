@@ -74,6 +74,9 @@ class Target(ABC):
 class CompiledTarget(Target):
     """One that generates code. Each kernel that it is given has been through `lower_checks`."""
 
+    takes_groups = False
+    """Whether an export's fused primitives become its kernels, where IREE would generate them."""
+
     @property
     def arch(self) -> str:
         """What its code runs on, as a saved kernel records it."""

@@ -16,7 +16,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -24,22 +26,26 @@ from typing import NamedTuple
 import torch
 from torch.export import ExportedProgram
 
-from wave_lang import _pytorch
+from wave_lang import _progress, _pytorch
+from wave_lang._codegen.mlir.executable import Executable
 from wave_lang._export.capture.stored_guards import stored_guards
 from wave_lang._export.capture.trace import capture
 from wave_lang._export.compile import deployment, vmfb
 from wave_lang._export.compile.deployment import Executables
 from wave_lang._export.compile.lifting import lift_weights
+from wave_lang._export.compile.objects import Objects, compiling_objects
 from wave_lang._export.compile.plans import adding_plans
 from wave_lang._export.compile.target import ModuleTarget, choose
 from wave_lang._export.decompose import guards, interface
 from wave_lang._export.decompose.legalise import legalise
 from wave_lang._export.decompose.table import table_and_kept
+from wave_lang._export.decompose.transposed import transposed_as_plain
 from wave_lang._export.emit.builder import ModuleBuilder
 from wave_lang._export.emit.implementations import expand_custom_ops
 from wave_lang._export.emit.lowering import lower_operations, refusal
 from wave_lang._export.failures import explained
 from wave_lang._export.fuse.model import decomposed, rewrite_model
+from wave_lang._export.group.rewrite import fuse_groups
 from wave_lang._export.mlir.building import ir
 from wave_lang._export.mlir.module import Module
 from wave_lang._export.options import ImportPhase, ModuleBuilderOptions
@@ -52,6 +58,7 @@ from wave_lang._export.program import (
     warn_of_fixed,
     weights_and_updates,
 )
+from wave_lang._export.report import EDITED, work_in
 from wave_lang._export.verify.bisect import first_difference
 from wave_lang._export.verify.check import (
     Disagreement,
@@ -64,6 +71,7 @@ from wave_lang._files import scratch_folder
 from wave_lang._runtime import host
 from wave_lang._runtime.bytecode.translate import Untranslatable
 from wave_lang._runtime.parameters.traits import DeviceAffinity
+from wave_lang._runtime.report import Report
 from wave_lang._runtime.signature import ATTRIBUTE
 from wave_lang.errors import CompileError
 from wave_lang.support.logging import aot_logger
@@ -79,10 +87,10 @@ class EntryPoint:
 def export_programs(
     name: str, entries: Mapping[str, EntryPoint], options: ModuleBuilderOptions
 ) -> Export:
-    with explained("the model cannot be exported"):
+    with explained("the model cannot be exported"), _progress.step("Exporting"):
         export = Export(Module.new(name), options)
         export.add_programs(entries)
-        export.import_to(ImportPhase.IMPORT)
+        export.import_to(ImportPhase.IMPORT, is_for_user=False)
     return export
 
 
@@ -90,10 +98,29 @@ class Export:
     """A module, and what is needed to verify it once it is compiled."""
 
     def __init__(self, module: Module, options: ModuleBuilderOptions) -> None:
-        self.module, self.options, self.phase = module, options, ImportPhase.TORCH_IR
+        self._module, self.options, self.phase = module, options, ImportPhase.TORCH_IR
         self.builder = ModuleBuilder(module, options)
         quantises = options.weight_dtype == torch.int8
         self.evidence = Evidence(quantises, externals=self.builder.externals)
+
+    @property
+    def module(self) -> Module:
+        """As users see it."""
+        self.attach_references()
+        return self._module
+
+    @explained("the model cannot be exported")
+    def attach_references(self) -> None:
+        """They are traced only once they are needed."""
+        pending, self.builder.pending = self.builder.pending, []
+        self.builder.attach(pending)
+        if pending and self.phase >= ImportPhase.IMPORT:
+            lower_operations(self._module, only_ours=True)
+            self.evidence.digest = self._module.digest()
+
+    def report(self) -> Report:
+        is_edited = self.evidence.digest and self.evidence.digest != self._module.digest()
+        return Report([*self.builder.report, *[EDITED] * bool(is_edited)])
 
     @explained("the model cannot be exported")
     def prepare(
@@ -106,20 +133,29 @@ class Export:
         assumed = guards.assumptions(captured.graph_module) or stored_guards(captured)
         decompositions, kept = table_and_kept(table)
 
-        program = decomposed(captured, decompositions | kernels.gradient_decompositions(captured))
-        rewrite_model(program, self.evidence.quantises)
+        if table is None and (convolution := torch.ops.aten.convolution.default) not in kept:
+            decompositions.setdefault(convolution, transposed_as_plain)
+        with _progress.step("decomposing"):
+            program = decomposed(
+                captured, decompositions | kernels.gradient_decompositions(captured)
+            )
+        with _progress.step("fusing"):
+            rewrite_model(program, self.evidence.quantises)
         weights, names, updated = weights_and_updates(program)
         kernels.bound_sizes(program)
-        references = kernels.trace_references(program)
+        references = kernels.references_of(program)
 
         # What no kernel has taken is decomposed further, to primitives.
         guards.require_merged_to_be_equal(captured, program)
-        legalise(program.graph_module, kept)
+        with _progress.step("fusing"):
+            legalise(program.graph_module, kept)
+            references += fuse_groups(program.graph_module, kept)
         warn_of_fixed(dynamic)
         signature = interface.take_signature(program, weights, updated)
         add_result_shapes(signature, program)
+        signature.report = report = list(work_in(program.graph_module, kept))
         guards.add_guards(program.graph_module, signature, weights, assumed)
-        return Program(program, signature, weights, names, updated, references)
+        return Program(program, signature, weights, names, updated, references, report)
 
     def add_programs(
         self, entries: Mapping[str, EntryPoint]
@@ -137,9 +173,9 @@ class Export:
                 self.evidence.add(name, entry.captured)
         return added
 
-    def import_to(self, phase: ImportPhase) -> None:
+    def import_to(self, phase: ImportPhase, is_for_user: bool = True) -> None:
         """It never goes back. At `FULL`, kernels are those for the default CPU."""
-        module, evidence = self.module, self.evidence
+        module, evidence = self.module if is_for_user else self._module, self.evidence
         is_unedited = not evidence.digest or evidence.digest == module.digest()
         if self.phase < ImportPhase.IMPORT <= phase:
             expand_custom_ops(module)
@@ -153,12 +189,21 @@ class Export:
             evidence.digest = module.digest()
         self.phase = max(self.phase, phase)
 
-    def compile(self, target: ModuleTarget, path: Path, verify: bool) -> None:
+    def write(self, target: ModuleTarget, path: Path) -> None:
+        needs_none = target.kernels and target.kernels.takes_groups and not self.builder.externals
+        if self.builder.pending and needs_none:
+            with suppress(_ReferenceNeeded):
+                return compile_module(self._module, target, path, has_references=False)
         compile_module(self.module, target, path)
+
+    @_progress.step("Compiling")
+    def compile(self, target: ModuleTarget, path: Path, verify: bool) -> None:
+        self.write(target, path)
         if not verify:
             return
         try:
-            found = self._disagreement(target, path)
+            with _progress.step("comparing with PyTorch"):
+                found = self._disagreement(target, path)
         except Unverifiable as reason:
             aot_logger.warning("the compiled model is not verified: %s", reason)
             return
@@ -179,7 +224,7 @@ class Export:
     def _disagreement(self, target: ModuleTarget, path: Path) -> Disagreement | None:
         if self.builder.has_uninitialized:
             self.evidence.obstacle = "it has a global that is uninitialized"
-        return find_disagreement(self.evidence, self.module, target, path)
+        return find_disagreement(self.evidence, self._module, target, path)
 
     def _first_difference(self, found: Disagreement, target: ModuleTarget) -> str:
         options = ModuleBuilderOptions(weight_dtype=self.options.weight_dtype)
@@ -188,22 +233,27 @@ class Export:
             captured = capture(model, args, None, shapes, strict=False)
             part = export_programs("module", {"main": EntryPoint(captured)}, options)
             with scratch_folder() as folder:
-                compile_module(part.module, target, path := folder / "part.vmfb")
+                part.write(target, path := folder / "part.vmfb")
                 return part._disagreement(target, path) is not None
 
         context = self.evidence.context.copy()
-        return context.run(first_difference, found, weights_of(self.module), differs)
+        return context.run(first_difference, found, weights_of(self._module), differs)
 
 
-def plan(module: Module, target: ModuleTarget, library_too: bool) -> Executables:
+def plan(
+    module: Module,
+    target: ModuleTarget,
+    library_too: bool,
+    on_lowered: Callable[[Executable], None] = lambda _: None,
+) -> Executables:
     """In place, to what stock IREE compiles.
 
     Unless `library_too`, the library's operators keep their reference implementations.
     """
     expand_custom_ops(module)
-    kernels.mark_kernels(module, library_too and target.kernels is not None)
+    kernels.mark_kernels(module, target.kernels, library_too)
     insert_copies(module)
-    executables = kernels.expand_kernels(module, target.kernels, library_too)
+    executables = kernels.expand_kernels(module, target.kernels, library_too, on_lowered)
     lower_operations(module)
     module.remove_unused()
     return executables
@@ -213,21 +263,30 @@ class _Planned(NamedTuple):
     module: Module
     target: ModuleTarget
     executables: Executables
+    objects: Objects
 
 
-def _planned(module: Module, target: ModuleTarget) -> _Planned:
-    module = module.clone()
-    executables = plan(module, target, library_too=True)
+class _ReferenceNeeded(CompileError):
+    """A library operator has no kernel after all, or a prepack has to run at load."""
+
+
+def _planned(
+    module: Module, has_references: bool, stack: ExitStack, target: ModuleTarget
+) -> _Planned:
+    module, objects = module.clone(), stack.enter_context(compiling_objects(target))
+    executables = plan(module, target, True, objects.add)
     if error := refusal(module, is_certain=True):
-        raise error
-    return _Planned(module, target, executables)
+        raise error if has_references else _ReferenceNeeded(error.problem)
+    return _Planned(module, target, executables, objects)
 
 
-def _planned_with_extensions(module: Module, target: ModuleTarget) -> Iterator[_Planned]:
+def _planned_with_extensions(
+    planned_for: Callable[[ModuleTarget], _Planned], target: ModuleTarget
+) -> Iterator[_Planned]:
     """Once for each set of dot instructions that the model has a use for, and last without any."""
     seen = []
     for own in (*target.extensions(), target):
-        planned = _planned(module, own)
+        planned = planned_for(own)
         if (used := deployment.dot_features(planned.module, planned.executables)) not in seen:
             seen.append(used)
             yield planned
@@ -236,12 +295,21 @@ def _planned_with_extensions(module: Module, target: ModuleTarget) -> Iterator[_
 
 
 @explained("the model cannot be compiled", CompileError)
-def compile_module(module: Module, target: ModuleTarget, output: Path) -> None:
+def compile_module(
+    module: Module, target: ModuleTarget, output: Path, has_references: bool = True
+) -> None:
+    with ExitStack() as stack:
+        _write(partial(_planned, module, has_references, stack), target, output)
+
+
+def _write(
+    planned_for: Callable[[ModuleTarget], _Planned], target: ModuleTarget, output: Path
+) -> None:
     """Of several CPUs, the first gives the VMFB its module and its weights."""
-    each = [_planned_with_extensions(module, x) for x in target.several]
-    *extended, first = each[0] if each else [_planned(module, target)]
+    each = [_planned_with_extensions(planned_for, x) for x in target.several]
+    *extended, first = each[0] if each else [planned_for(target)]
     vmfb.write_vmfb(*first, output)
-    if not (target.cpu and module.reflections(ATTRIBUTE)):
+    if not (target.cpu and first.module.reflections(ATTRIBUTE)):
         return
     try:
         with adding_plans(output) as plans, scratch_folder() as folder:

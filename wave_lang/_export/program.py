@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 from torch import SymInt, Tensor
@@ -13,10 +13,19 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 
+from wave_lang import _pytorch
+from wave_lang._runtime.report import Work
 from wave_lang._runtime.signature import Signature
 from wave_lang.errors import ExportError
 
 _UPDATES = OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION, OutputKind.USER_INPUT_MUTATION
+
+
+class Reference(NamedTuple):
+    """What an operator does for one set of operand types, in PyTorch's operators."""
+
+    operator: _pytorch.OpOverload
+    trace: Callable[[], GraphModule]
 
 
 @dataclass
@@ -30,8 +39,9 @@ class Program:
     """Of the weights that are parameters or buffers."""
     updated: list[Node]
     """The weights and arguments whose new values are the graph's first results."""
-    references: list[tuple[str, GraphModule]]
-    """The reference implementations of library operators, with the operators' names in MLIR."""
+    references: list[Reference]
+    """Of the library's kernels, of groups and of prepacks."""
+    report: list[Work]
 
 
 def weights_and_updates(

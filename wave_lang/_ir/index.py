@@ -10,10 +10,11 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 from typing import Any
 
 Interval = tuple[float, float]
+_NONE = frozenset[str]()
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,10 @@ class Var:
     name: str
     signed: bool = False
 
-    @property
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    @cached_property
     def text(self) -> str:
         return self.name
 
@@ -36,6 +40,9 @@ class Call:
 
     function: str
     args: tuple[Expr, ...]
+
+    def __hash__(self) -> int:
+        return hash(self.text)
 
     @cached_property
     def text(self) -> str:
@@ -53,14 +60,35 @@ Monomial = tuple[Atom, ...]
 class Expr:
     """A sum of `terms`, each a product of atoms with a coefficient, plus `offset`."""
 
+    _variables: frozenset[str] | None = None
+    _interval: Interval | None = None
+
     def __init__(self, terms: Iterable[tuple[Monomial, int]] = (), offset: int = 0) -> None:
-        named = sorted(("*".join(a.text for a in m), m, c) for m, c in terms if c)
-        self.terms = tuple((monomial, factor) for _, monomial, factor in named)
-        self.offset = offset
-        parts = [{1: text, -1: f"-{text}"}.get(c, f"{c}*{text}") for text, _, c in named]
-        if offset or not parts:
-            parts.append(str(offset))
-        self.text = " + ".join(parts).replace("+ -", "- ")
+        named = [
+            (m[0].text if len(m) == 1 else "*".join([a.text for a in m]), m, c)
+            for m, c in terms
+            if c
+        ]
+        named.sort()
+        parts = [x if c == 1 else f"-{x}" if c == -1 else f"{c}*{x}" for x, _, c in named]
+        self.terms = tuple([x[1:] for x in named])
+        self._terms_text = " + ".join(parts).replace("+ -", "- ")
+        self._set_offset(offset)
+
+    def _set_offset(self, offset: int) -> None:
+        self.offset, self.text = offset, self._terms_text
+        if not self.terms:
+            self.text = str(offset)
+        elif offset:
+            self.text += f" + {offset}" if offset > 0 else f" - {-offset}"
+
+    def _shifted(self, by: int) -> Expr:
+        if not by:
+            return self
+        shifted = Expr.__new__(Expr)
+        shifted.terms, shifted._terms_text = self.terms, self._terms_text
+        shifted._set_offset(self.offset + by)
+        return shifted
 
     def __repr__(self) -> str:
         return self.text
@@ -72,9 +100,11 @@ class Expr:
         return isinstance(other, Expr) and self.text == other.text
 
     def __add__(self, other: Expr | int) -> Expr:
-        if isinstance(other, int) and not other:
-            return self
         other = wrap(other)
+        if not other.terms:
+            return self._shifted(other.offset)
+        if not self.terms:
+            return other._shifted(self.offset)
         terms = dict(self.terms)
         for monomial, factor in other.terms:
             terms[monomial] = terms.get(monomial, 0) + factor
@@ -82,8 +112,13 @@ class Expr:
 
     def __mul__(self, other: Expr | int) -> Expr:
         if isinstance(other, int):
-            scaled = ((monomial, factor * other) for monomial, factor in self.terms)
-            return self if other == 1 else Expr(scaled, self.offset * other)
+            if other == 1:
+                return self
+            return Expr([(m, factor * other) for m, factor in self.terms], self.offset * other)
+        if not other.terms:
+            return self * other.offset
+        if not self.terms:
+            return other * self.offset
         terms: dict[Monomial, int] = {}
         for left, a in (*self.terms, ((), self.offset)):
             for right, b in (*other.terms, ((), other.offset)):
@@ -129,9 +164,12 @@ class Expr:
         """The largest number that plainly divides it, or 0 for 0."""
         return math.gcd(self.offset, *(factor for _, factor in self.terms))
 
-    @cached_property
+    @property
     def variables(self) -> frozenset[str]:
-        return frozenset[str]().union(*(x.variables for atoms, _ in self.terms for x in atoms))
+        if self._variables is None:
+            own = [x.variables for atoms, _ in self.terms for x in atoms]
+            self._variables = own[0] if len(own) == 1 else _NONE.union(*own)
+        return self._variables
 
     def fold(self, variable: Callable[[Var], Any], call: Callable[..., Any]) -> Any:
         """Evaluate over any values that have `+` and `*`. A constant gives a plain int."""
@@ -177,12 +215,17 @@ class Expr:
 
     def interval(self, known: Mapping[str, Interval] | None = None) -> Interval:
         """Bounds on the value, both inclusive and perhaps infinite."""
+        if not known and self._interval:
+            return self._interval
         low: float = self.offset
         high: float = self.offset
         for monomial, factor in self.terms:
-            atoms = (_atom_interval(atom, known or {}) for atom in monomial)
-            term = reduce(_interval_product, [(factor, factor), *atoms])
+            term: Interval = factor, factor
+            for atom in monomial:
+                term = _interval_product(term, _atom_interval(atom, known or {}))
             low, high = low + term[0], high + term[1]
+        if not known:
+            self._interval = low, high
         return low, high
 
 
@@ -206,9 +249,15 @@ def from_data(data: Any) -> Expr:
 
 
 def wrap(value: Expr | int) -> Expr:
-    return value if isinstance(value, Expr) else Expr((), value)
+    return value if isinstance(value, Expr) else _number(value)
 
 
+@lru_cache(4096, typed=True)
+def _number(value: int) -> Expr:
+    return Expr((), value)
+
+
+@lru_cache(4096)
 def var(name: str, signed: bool = False) -> Expr:
     """A variable, taken to be 0 or more unless it is `signed`."""
     return _lone(Var(name, signed))
@@ -273,7 +322,7 @@ def round_up(value: Expr | int, multiple: Expr | int) -> Expr:
 
 
 def variables_in(exprs: Iterable[Expr]) -> frozenset[str]:
-    return frozenset[str]().union(*(expr.variables for expr in exprs))
+    return _NONE.union(*[expr.variables for expr in exprs])
 
 
 def product(factors: Iterable[Expr | int]) -> Expr:

@@ -67,9 +67,12 @@ def _own_version() -> bytes:
     return digest.digest()
 
 
+def digest_of(*parts: str) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
 def key_of(*parts: str) -> str:
-    text = json.dumps([*parts, iree_compile.version()])
-    return hashlib.sha256(_own_version() + text.encode()).hexdigest()
+    return digest_of(_own_version().hex(), iree_compile.version(), *parts)
 
 
 def _digest(key: str, content: bytes) -> bytes:

@@ -95,7 +95,7 @@ def settings(
     return {sym.ADDRESS_SPACE: SHARED_ADDRESS_SPACE, **blocks, **static}
 
 
-def _definition(
+def definition(
     name: str, body: Callable[..., None], parameters: Parameters, constraints: Sequence[Constraint]
 ) -> Definition:
     present = {name: annotation for name, annotation in parameters.items() if annotation}
@@ -116,7 +116,7 @@ def make_kernel(
     body: Callable[..., None], parameters: Parameters, constraints: Sequence[Constraint]
 ) -> WaveKernel:
     """`body` takes the parameters by keyword."""
-    return WaveKernel(_definition(body.__name__, body, parameters, constraints), {})
+    return WaveKernel(definition(body.__name__, body, parameters, constraints), {})
 
 
 def make_operator(
@@ -144,5 +144,5 @@ def make_operator(
         assert reference is not None
         return reference(**dict(zip(present, inputs, strict=False)))
 
-    definition = _definition(name or body.__name__, body, present, constraints)
-    return KernelOperator(definition, subs or {}, None, reference and positional_reference, updated)
+    own = definition(name or body.__name__, body, present, constraints)
+    return KernelOperator(own, subs or {}, None, reference and positional_reference, updated)

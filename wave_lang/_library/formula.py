@@ -176,7 +176,10 @@ class _Evaluator:
 
 
 class OnTiles(_Evaluator):
-    """`anchor` is any dimension of the result. A letter names a symbol, or one of `aliases`."""
+    """`anchor` is any dimension of the result. A letter names a symbol, or one of `aliases`.
+
+    A letter in `places` is no dimension of the tiles, but has that coordinate in terms of `dims`.
+    """
 
     side = 0
 
@@ -186,9 +189,12 @@ class OnTiles(_Evaluator):
         given: Mapping[str, Any],
         anchor: str,
         aliases: Mapping[str, IndexExpr] | None = None,
+        places: Mapping[str, IndexExpr] | None = None,
+        dims: Sequence[IndexExpr] = (),
     ) -> None:
         super().__init__(inputs, given)
         self.anchor, self.aliases = anchor, aliases or {}
+        self.places, self.dims = places or {}, dims
 
     def dim(self, letter: str) -> IndexExpr:
         return self.aliases.get(letter) or index_symbol(letter)
@@ -211,9 +217,13 @@ class OnTiles(_Evaluator):
         for name, axis in zip(self.inputs.axes(number), own.axes, strict=True):
             letters += [axis] if isinstance(axis, str) else sorted(axis.variables)
             if not isinstance(axis, str):
-                position = positions(axis, lambda letter: at(self.dim(letter)))
+                position = positions(axis, lambda x: self.places.get(x, at(self.dim(x))))
                 place[index_symbol(name)] = sympy.sympify(position)
+            elif axis in self.places:
+                place[self.dim(axis)] = self.places[axis]
         dims = [self.dim(letter) for letter in dict.fromkeys(letters or [self.anchor])]
+        if not self.places.keys().isdisjoint(letters):
+            dims = list(self.dims)
         x = load(memory, dims, place) if place else read(memory)
         return x if own.dtype == i1 else cast(x, f32)
 

@@ -1,9 +1,12 @@
 """Reads and writes at computed coordinates, without a mapping to spell out each time."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import sympy
 
+from wave_lang._ir import ops
+from wave_lang._ir.graph import op_as
 from wave_lang._language.annotations import Memory
 from wave_lang._language.mapping import IndexMapping
 from wave_lang._language.ops.memory import buffer_of, read, write
@@ -42,6 +45,13 @@ def load(memory: Memory, dims: Dims, place: Place, tag: str | None = None) -> Ti
     """A tile with these dimensions."""
     mapping, values = _mapping(memory, dims, place, is_write=False)
     return read(memory, mapping=mapping, mapping_dynamic_vals=values, tag=tag)
+
+
+def load_in_range(memory: Memory, dims: Dims, place: Place) -> Tile:
+    """For a place that is sure to lie in the tensor, so that no address is checked."""
+    found = load(memory, dims, place)
+    found._node.target = replace(op_as(ops.Read, found._node), in_range=True)
+    return found
 
 
 def store(value: Tile, memory: Memory, dims: Dims, place: Place) -> None:

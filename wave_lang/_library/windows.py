@@ -23,7 +23,7 @@ from wave_lang._library.convolution import delinearize
 from wave_lang._library.factory import fitted, make_operator
 from wave_lang._library.formula import Inputs, OnTensors, OnTiles, Term
 from wave_lang._library.gemms import sum_over_k
-from wave_lang._library.indexing import at, load
+from wave_lang._library.indexing import at, load, load_in_range
 from wave_lang._torch.operator import KernelOperator
 
 B, C, G, K, N = sym.B, sym.C, sym.G, sym.K, sym.N
@@ -74,6 +74,10 @@ class Window:
     def convolved(self, image: Tensor, filters: Tensor, groups: int) -> Tensor:
         """With channels last, but for those of the filters."""
         x, rank = self.padded(image, 0).movedim(-1, 1), len(self.size)
+        if rank == 3:
+            return F.conv3d(
+                x, filters.float(), None, self.stride, 0, self.dilation, groups
+            ).movedim(1, -1)
         steps = [(1,) * (2 - rank) + own for own in (self.stride, self.dilation)]
         if rank == 1:
             x, filters = x.unsqueeze(2), filters.unsqueeze(2)
@@ -92,6 +96,8 @@ def convolution_operator(
 ) -> KernelOperator:
     """An implicit GEMM of the image's im2col matrix and the weight.
 
+    Without padding, a CPU's microkernel reads that matrix from the image, and copies nothing.
+
     The result is `[M, G, N]`: pixels, groups and a group's filters, each of `channels`. The weight
     is `[G, N, K]`, with channels last in `K`.
     """
@@ -103,7 +109,7 @@ def convolution_operator(
         im2col = {B: batch, **window.place(pixel, tap), C: at(G) * channels + channel}
 
         def step(acc: Tile) -> Tile:
-            patches = load(image, [G, pixels, K], im2col)
+            patches = (load if window.is_padded else load_in_range)(image, [G, pixels, K], im2col)
             return mma(cast(patches, f32), cast(read(weight), f32), acc)
 
         acc = sum_over_k(step, [G, pixels, N])
@@ -127,32 +133,40 @@ def convolution_operator(
     return make_operator(convolution, reference, parameters, constraints, aliases={"M": pixels})
 
 
+def channelwise_axes(rank: int, is_planar: bool) -> str:
+    """The letters of a result's axes. A planar image has its channels first."""
+    return f"BN{'ZYX'[-rank:]}" if is_planar else f"B{'ZYX'[-rank:]}N"
+
+
 @functools.cache
 def channelwise_operator(
     window: Window,
     is_max: bool,
+    is_planar: bool,
     inputs: Inputs,
     epilogue: Term,
     dtype: DataType,
     out_dtype: DataType,
 ) -> KernelOperator:
-    """Max pooling, or a convolution in which each channel has one filter: a column of the weight.
-
-    The result is `[B, Y, X, N]`.
-    """
-    rows, columns = window.result
-    dims, aliases = [B, rows, columns, N], {"Y": rows, "X": columns}
+    """Max pooling, or a convolution with one filter for each channel: a column of the weight."""
+    rank, pixels = len(window.size), window.result
+    letters, aliases = (
+        channelwise_axes(rank, is_planar),
+        dict(zip("ZYX"[-rank:], pixels, strict=True)),
+    )
+    dims = [aliases.get(x) or index_symbol(x) for x in letters]
+    pixel_of = load if window.is_padded else load_in_range
 
     def channelwise(
         image: Memory, out: Memory, weight: Memory | None = None, **given: Memory
     ) -> None:
         parts = []
         for number, tap in enumerate(itertools.product(*map(range, window.size))):
-            x = cast(load(image, dims, window.place([at(rows), at(columns)], tap)), f32)
+            x = cast(pixel_of(image, dims, window.place(list(map(at, pixels)), tap)), f32)
             if weight:
-                x = x * cast(load(weight, [N], {K: sympy.Integer(number)}), f32)
+                x = x * cast(load_in_range(weight, [N], {K: sympy.Integer(number)}), f32)
             elif window.is_padded:
-                place = window.place([self_index(dim, i32) for dim in (rows, columns)], tap)
+                place = window.place([self_index(dim, i32) for dim in pixels], tap)
                 for size, position in place.items():
                     x = select((position >= 0) & (position < size), x, -math.inf)
             parts.append(x)
@@ -160,18 +174,20 @@ def channelwise_operator(
         write(OnTiles(inputs, given, "N", aliases)(epilogue, acc), out)
 
     def reference(image: Tensor, weight: Tensor | None = None, **given: Tensor) -> Tensor:
+        image = image.movedim(1, -1) if is_planar else image
         if weight is None:
             acc = window.max_pooled(image)
         else:
             filters = weight.t().reshape(-1, 1, *window.size)
             acc = window.convolved(image, filters, filters.shape[0])
-        return OnTensors(inputs, given, "BYXN")(epilogue, acc).to(to_torch(out_dtype))  # type: ignore[no-any-return]
+        acc = acc.movedim(-1, 1) if is_planar else acc
+        return OnTensors(inputs, given, letters)(epilogue, acc).to(to_torch(out_dtype))  # type: ignore[no-any-return]
 
     parameters = {
-        "image": ([B, *window.image, N], dtype),
+        "image": ([B, N, *window.image] if is_planar else [B, *window.image, N], dtype),
         "weight": None if is_max else ("KN", dtype),
         **inputs.parameters(),
-        "out": ("BYXN", out_dtype),
+        "out": (letters, out_dtype),
     }
     name = "max_pool" if is_max else "depthwise"
     return make_operator(channelwise, reference, parameters, aliases=aliases, name=name)

@@ -8,6 +8,7 @@ migration in `from_fields`.
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NotRequired, TypedDict
 
@@ -45,6 +46,8 @@ class Signature:
     driver: str = "local-task"
     weights: list[ExternalWeight] = field(default_factory=list)
     has_state: bool = False
+    report: Sequence[Sequence[str]] = ()
+    """The fields of each `Work`."""
     format: int = FORMAT_VERSION
 
     def dumps(self) -> str:

@@ -60,6 +60,8 @@ class PureOperator(ABC):
         self.largest = largest or {}
         self.takes_any_layout = False
         """Whether export may give it a constant as another kernel has had that packed."""
+        self.writes_all = False
+        """Whether its results are known to be covered, where their indices do not show that."""
         self._kernel = WaveKernel(definition, subs)
         self.outline = outline = self._kernel._signature()
         if outline.logs:
@@ -161,6 +163,7 @@ class PureOperator(ABC):
         if (plan := self._plans.get(key)) is None:
             arguments, sizes = self.bind(args)
             covered, plan = self._fully_written(sizes).union(self.updated), []
+            covered |= {x.name for x in self.results if self.writes_all}
             for buffer in self.results:
                 x = self.empty(buffer, arguments, sizes)
                 make = torch.empty if buffer.name in covered else torch.zeros

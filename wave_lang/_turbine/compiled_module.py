@@ -51,6 +51,7 @@ class _Info:
 
     @property
     def module_builder(self) -> ModuleBuilder:
+        self.export.attach_references()
         return self.export.builder
 
     @property
@@ -201,4 +202,5 @@ def _trace(info: _ClassInfo, context: ir.Context | None, module_op: ir.Operation
     for name, member in targets.items():
         if name not in programs:
             procedures.add_function(name, member.target, member.arg_device)
+    procedures.export.attach_references()
     return _Info(info, procedures.export)

@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING
 import torch
 from torch.export import ExportedProgram
 
+from wave_lang import _progress
 from wave_lang._export.options import ImportPhase, ModuleBuilderOptions
 from wave_lang._files import replacing, scratch_folder
 from wave_lang._runtime._native import is_forked_child
 from wave_lang._runtime.parameters.traits import DeviceAffinity
+from wave_lang._runtime.report import Report
 from wave_lang._turbine.compiled_module import CompiledModule, ExportTargetDef
 from wave_lang._turbine.fx_programs import FxPrograms
 from wave_lang.errors import ExportError, OptionError
@@ -68,7 +70,7 @@ def export(
         _refuse(of_capture | of_function, "a CompiledModule", "state it in the class's members")
         return ExportOutput(None, _instance(mdl, module_name, options))
     if isinstance(mdl, torch.nn.Module):
-        with _one_thread_if_forked():
+        with _one_thread_if_forked(), _progress.step("Tracing the model"):
             mdl = capture(mdl, args, kwargs, dynamic_shapes, strict_export)
     elif isinstance(mdl, ExportedProgram | FxPrograms):
         what = f"an {type(mdl).__name__}, which has its examples and shapes already"
@@ -147,6 +149,10 @@ class ExportOutput:
     def mlir_module(self) -> ir.Operation:
         """The module's MLIR operation. Changes to it are compiled."""
         return self._export.module.operation
+
+    def report(self) -> Report:
+        """For each layer, its kernels on a CPU, or the reason that it has none."""
+        return self._export.report()
 
     def verify(self) -> None:
         self.mlir_module.verify()

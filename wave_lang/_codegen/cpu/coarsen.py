@@ -15,7 +15,7 @@ from wave_lang._codegen.cpu.gemv import FEW_ROWS
 from wave_lang._codegen.cpu.lanes import lane_of, resizable_dims
 from wave_lang._codegen.cpu.layout import consecutive_dim
 from wave_lang._codegen.cpu.machine import Machine
-from wave_lang._codegen.cpu.pack import WORKERS, prepacked_reads
+from wave_lang._codegen.cpu.pack import WORKERS, prepacked_reads, window_of
 from wave_lang._codegen.cpu.scratch import scratch_bytes_of
 from wave_lang._codegen.passes.liveness import round_up
 from wave_lang._codegen.passes.simplify import inline_single_steps
@@ -112,6 +112,8 @@ class _Blocking:
         """Long rows are packed sooner and spare the accumulators, but leave L2 room for fewer."""
         steps = 768 if self.machine.l2_bytes >= 1 << 20 else 256
         capacity = _PREPACKED_DEPTH if prepacked_reads(self.kernel, mma) else steps * group
+        if window := window_of(self.kernel, mma):
+            return _Block(max(capacity // window[1], 1) * window[1], window[1])
         return _Block(capacity, self.machine.lanes * group)
 
     def _row_block(self, mma: Node, dim: str) -> _Block:

@@ -6,6 +6,7 @@ A strip of rows stays in L1 while it meets each panel of the other operand, whic
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 
 from torch.fx import Node
@@ -14,6 +15,7 @@ from wave_lang._codegen.cpu import access, dot_instructions
 from wave_lang._codegen.cpu.access import Point
 from wave_lang._codegen.cpu.fusion import Stage
 from wave_lang._codegen.cpu.loop_nests import Nest
+from wave_lang._codegen.cpu.pack import window_of
 from wave_lang._codegen.cpu.prefetch import Prefetcher
 from wave_lang._codegen.cpu.program import Program
 from wave_lang._codegen.cpu.word_packing import bias_row
@@ -52,6 +54,8 @@ class MatmulNest(Nest):
         if isinstance(pack := op_of(self.operands[0]), ops.PackWords):
             self.dot, self.group = program.machine.dot_for(pack.dtype), pack.group
             self.operands.sort(key=self.in_lanes.__contains__)  # the broadcast one comes first
+        self.window, self.run = window_of(program.kernel, self.mma) or (None, 0)
+        """An im2col matrix that is read in place, and how much of the depth is consecutive."""
         self.prefetcher = Prefetcher(program, stage, self.rows, self.depth)
 
     def _merit_as_rows(self, dim: str) -> tuple[bool, int]:
@@ -119,6 +123,8 @@ class _Microkernel:
         self.sets = max(_CHAINS // len(self.points), 1) if self.is_full_width else 1
         """A small block rotates among several sets of accumulators, so as not to wait for each."""
         self.unroll = _UNROLL if len(self.points) > _CHAINS // 2 else self.sets
+        if nest.run % self.unroll:
+            self.sets, self.unroll = 1, next((n for n in (3, 5, 2) if nest.run % n == 0), 1)
         self.steps = index.ceildiv(nest.count(nest.depth), nest.group)
         self.iterations = self.steps // self.unroll
         is_deep = self.program.most(nest.depth) > _DEEPEST * nest.group
@@ -127,18 +133,22 @@ class _Microkernel:
     def emit(self) -> None:
         nest, depth = self.nest, self.program.most(self.nest.depth)
         spreads_prefetches = self.is_full_width and self.height > 1 and depth >= _LONG_DEPTH
+        spreads_prefetches &= not nest.window
         if self.is_full_width and not spreads_prefetches:
             nest.prefetcher.before_rows(self.points[:: self.vectors], self.height)
         zeros = self._zeros()
         sums = self._if_in_order(lambda: self._less_bias(self._accumulator()), lambda: zeros)
-        if self.takes_runs:
+        if nest.window:
+            sums = self._k_loop(self.steps // nest.run, self._along_run, sums)
+        elif self.takes_runs:
             sums = self._k_loop_in_runs()
         elif spreads_prefetches:
             sums = self._k_loop(index.wrap(self.height), self._share_of_row, sums)
         else:
             sums = self._k_loop(self.iterations, self._unrolled, sums)
         done = self.iterations * self.unroll
-        sums = self.code.loop(self.steps % self.unroll, lambda i, x: self._step(done + i, x), sums)
+        rest = index.ZERO if nest.window else self.steps % self.unroll
+        sums = self.code.loop(rest, lambda i, x: self._step(done + i, x), sums)
         totals = self._if_in_order(lambda: sums, lambda: self._accumulator(plus=sums))
         results = [arithmetic.rounded(self.code, x, self.dtype) for x in totals]
         self.program.in_last_step(
@@ -198,22 +208,34 @@ class _Microkernel:
         count = index.minimum(share, self.iterations - row * share)
         return self.code.loop(count, lambda i, x: self._unrolled(row * share + i, x), sums)
 
-    def _unrolled(self, iteration: Expr, sums: Sums) -> Sums:
+    def _along_run(self, run: Expr, sums: Sums) -> Sums:
+        """A division in the inner loop would make LLVM schedule it so that accumulators spill."""
+        count, start = self.nest.run // self.unroll, run * self.nest.run
+        return self.code.loop(
+            index.wrap(count), lambda i, x: self._unrolled(run * count + i, x, start), sums
+        )
+
+    def _unrolled(self, iteration: Expr, sums: Sums, start: Expr | None = None) -> Sums:
         """Each step adds to the first set of accumulators, which then goes to the back."""
         size = len(self.points)
         if self.height > 1 and size >= _CHAINS:
             self.nest.prefetcher.next_block(self.points[0], iteration, self.iterations)
         for k in range(self.unroll):
             current, waiting = sums[:size], sums[size:]
-            sums = [*waiting, *self._step(iteration * self.unroll + k, current)]
+            sums = [*waiting, *self._step(iteration * self.unroll + k, current, start)]
         return sums
 
-    def _step(self, k: Expr, sums: Sums) -> Sums:
-        """Adds the outer product of the operands at one position of the depth."""
+    def _step(self, k: Expr, sums: Sums, start: Expr | None = None) -> Sums:
+        """Adds the operands' outer product at one place of the depth, in the run from `start`."""
         nest, values, results = self.nest, self.nest.pinned_values(), []
         points = [point.moved(nest.depth, k) for point in self.points]
         nest.prefetcher.before_step(points[0], self.vectors * nest.width)
-        for point, acc in zip(points, sums, strict=True):
+        for number, (point, acc) in enumerate(zip(points, sums, strict=True)):
+            if nest.window and start is not None and number % self.vectors == 0:
+                op, first = op_as(ops.Read, nest.window), point.moved(nest.depth, start)
+                run = access.in_tensor(self.program, op, first, (), nest.limits)
+                x = replace(run, address=run.address + k - start).load()
+                values.set(nest.window, point, arithmetic.from_memory(self.code, x, op.dtype))
             a, b = (values.get(x, point) for x in nest.operands)
             results.append(self._multiply_add(a, b, acc))
         return results

@@ -13,13 +13,20 @@ from functools import partial
 from torch.fx import Node
 
 from wave_lang._codegen.cpu.lanes import lane_of, resizable_dims
-from wave_lang._codegen.cpu.layout import Pattern, consecutive_dim, pattern
+from wave_lang._codegen.cpu.layout import (
+    Pattern,
+    consecutive_dim,
+    pattern,
+    runs_along,
+    strided_address,
+)
 from wave_lang._codegen.cpu.machine import Machine
 from wave_lang._ir import dtypes, index, ops
 from wave_lang._ir.graph import Rewriter, op_as, op_of, operands_of, type_of, walk
 from wave_lang._ir.kernel import Kernel
 from wave_lang._ir.types import Panels
 
+_SHORTEST_RUN, _LONGEST_RUN = 3, 768
 WORKERS = index.var("$workers")
 """The number of threads, in a kernel that has prepacked weights."""
 
@@ -87,6 +94,8 @@ class _Packer(Rewriter):
         if lane not in type_of(operand).dims:
             dtype = type_of(operand).dtype
             along = consecutive_dim(self.kernel, read) if read is not None else None
+            if read is operand and dtype == dtypes.widened(dtype) and self._is_window(read, op.dim):
+                return None
             if read is not None and along != op.dim and op.dim in self.resizable:
                 return ops.Pack(op.dim)  # each of many steps would touch another cache line
             if plain and read is operand and dtype == dtypes.widened(dtype):
@@ -115,6 +124,22 @@ class _Packer(Rewriter):
             and all(shape[op.index.index(ops.coordinate(d))] == e for d, e in op.bounds)
         )
 
+    def _is_window(self, read: Node, depth: str) -> bool:
+        """Whether it is an im2col matrix that needs no checks, so the k loop can walk it."""
+        op = op_as(ops.Read, read)
+        address = strided_address(self.buffers[op.memory], op.index)
+        is_straight = address.slope(str(ops.coordinate(depth))) == index.ONE
+        extents = tuple(self.kernel.dimensions[dim].extent for dim in op.dims)
+        return (
+            op.in_range
+            and op.when == index.ONE
+            and not operands_of(read)
+            and op.memory not in self.kernel.changed
+            and op.bounds == tuple(zip(op.dims, extents, strict=True))
+            and depth in self.resizable
+            and (is_straight or (run_length(self.kernel, read, depth) or 0) >= _SHORTEST_RUN)
+        )
+
     def _store_in_panels(self, read: Node, lane: str) -> bool:
         """Asks for a constant to be prepacked, if no other access would mind."""
         op = op_as(ops.Read, read)
@@ -130,6 +155,31 @@ class _Packer(Rewriter):
         layout = Panels(buffer.dims.index(lane), self.machine.panel)
         self.buffers[op.memory] = replace(buffer, layout=layout)
         return True
+
+
+def run_length(kernel: Kernel, read: Node, depth: str) -> int | None:
+    """How many steps along the depth read consecutive elements, if that is not all of them."""
+    op, along = op_as(ops.Read, read), ops.coordinate(depth)
+    runs = runs_along(strided_address(kernel.memories[op.memory], op.index), str(along))
+    extent = kernel.dimensions[depth].extent
+    if (
+        runs is None
+        or runs.slope != 1
+        or runs.position != along
+        or extent % runs.length != index.ZERO
+    ):
+        return None
+    return max(n for n in range(1, _LONGEST_RUN + 1) if runs.length % n == 0)
+
+
+def window_of(kernel: Kernel, mma: Node) -> tuple[Node, int] | None:
+    """The operand that the k loop walks in runs, if there is one, and their length."""
+    depth, lane = op_as(ops.Mma, mma).dim, lane_of(kernel, mma)
+    for x in operands_of(mma)[:2]:
+        is_broadcast = isinstance(op_of(x), ops.Read) and lane not in type_of(x).dims
+        if is_broadcast and (length := run_length(kernel, x, depth)):
+            return x, length
+    return None
 
 
 def prepacked_reads(kernel: Kernel, mma: Node) -> list[ops.Read]:

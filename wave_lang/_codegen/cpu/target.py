@@ -43,7 +43,7 @@ class CpuTarget(CompiledTarget):
     name = "cpu"
     driver = "local-task"
     binary_type = CpuBinary
-    is_tunable = True
+    is_tunable = takes_groups = True
 
     @classmethod
     def for_modules(cls, target_cpu: str | None) -> CpuTarget:

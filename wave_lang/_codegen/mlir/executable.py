@@ -19,6 +19,7 @@ from wave_lang._ir.kernel import Kernel, workgroup_id
 from wave_lang._ir.types import Scalar
 
 HOST_MARK = "// The host's side"
+_MODULE = "  builtin.module {\n"
 _COUNT_ARGUMENTS = "%device: !hal.device, %workgroups: index"
 
 
@@ -48,18 +49,32 @@ class Executable:
         text = without_host(text)
         return replace(self, text=text, requirements=read_requirements(text))
 
-    def configured(self, variant: str, target: str) -> str:
-        """A CPU's text, as IREE would have it just before translation for that target."""
-        # The inner module is left open, as the configuration belongs in it.
-        members = self.text.removeprefix(_header(self.symbol)).removesuffix("  }\n}\n")
-        return f"""hal.executable private @{self.symbol} {{
-hal.executable.variant public @{variant} target({target}) {{
-{members}iree_codegen.dispatch_config @{self.symbol} {{
+    def export(self, ordinal: int) -> str:
+        """The text that declares its entry point."""
+        text = self.text.removeprefix(_header(self.symbol)).partition(_MODULE)[0]
+        return text.replace("ordinal(0)", f"ordinal({ordinal})", 1).rstrip()
+
+    @property
+    def function(self) -> str:
+        return self.text.partition(_MODULE)[2].removesuffix("  }\n}\n")
+
+
+def configured(name: str, kernels: Sequence[Executable], variant: str, target: str) -> str:
+    """One executable of a CPU's kernels, as IREE would have it just before translation."""
+    exports = "\n".join(x.export(ordinal) for ordinal, x in enumerate(kernels))
+    functions = (
+        f"""{x.function}iree_codegen.dispatch_config @{x.symbol} {{
 ^bb0({_COUNT_ARGUMENTS}):
   %one = arith.constant 1 : index
   iree_codegen.yield %workgroups, %one, %one : index, index, index
 }}
-}}
+"""
+        for x in kernels
+    )
+    return f"""hal.executable public @{name} {{
+hal.executable.variant public @{variant} target({target}) {{
+{exports}
+{_MODULE}{"".join(functions)}}}
 }}
 }}
 """
@@ -164,8 +179,7 @@ def source(
     %one = arith.constant 1 : index
     {count}
   }}
-  builtin.module {{
-    func.func @{symbol}() attributes {{
+{_MODULE}    func.func @{symbol}() attributes {{
         {attributes}}} {{
       {body}
       return

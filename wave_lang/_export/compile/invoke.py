@@ -7,6 +7,7 @@ from pathlib import Path
 
 from wave_lang._codegen.iree_compile import TimepointError, compile_file, devices_meant_by
 from wave_lang._export.compile import deployment, launch_limits
+from wave_lang._export.compile.objects import Objects
 from wave_lang._export.compile.substitution import set_kernels_aside
 from wave_lang._export.compile.target import ModuleTarget
 from wave_lang._export.mlir.module import Module
@@ -19,6 +20,7 @@ def run_iree(
     flags: Sequence[str],
     output: Path,
     executables: deployment.Executables,
+    objects: Objects,
 ) -> None:
     """It changes the module."""
     is_limited = target.driver in launch_limits.DRIVERS
@@ -26,7 +28,7 @@ def run_iree(
     with scratch_folder() as folder:
         source = folder / "model.mlirbc"
         if target.cpu and len(meant := devices_meant_by(*target.flags).executable_targets) == 1:
-            flags = [*flags, *set_kernels_aside(module, meant[0], folder, executables)]
+            flags = [*flags, *set_kernels_aside(module, meant[0], folder, executables, objects)]
 
         def attempt() -> None:
             with source.open("wb") as file:

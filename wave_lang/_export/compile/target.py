@@ -60,6 +60,10 @@ class ModuleTarget:
             return {"cpu": self.cpu, "features": sorted(self.features)}
         return {"gpu": self.arch, "driver": self.driver}
 
+    @property
+    def has_our_flags(self) -> bool:
+        return bool(self.kernels and self.flags == [*self.kernels.iree_flags, *COMMON_FLAGS])
+
     def portable(self) -> ModuleTarget:
         """Its kernels have no instruction that only some machines of its kind have."""
         return replace(self, kernels=self.kernels and self.kernels.portable())

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from wave_lang._codegen.iree_compile import Interrupted
 from wave_lang._export.compile import deployment
 from wave_lang._export.compile.deployment import Executables
 from wave_lang._export.compile.invoke import run_iree
+from wave_lang._export.compile.objects import Objects
 from wave_lang._export.compile.target import ModuleTarget
 from wave_lang._export.emit.lowering import refusal
 from wave_lang._export.mlir.building import ir
 from wave_lang._export.mlir.module import Module, reflect
 from wave_lang._export.plan.kernels import layers_of
 from wave_lang._files import replacing
+from wave_lang._runtime.report import Work
 from wave_lang._runtime.signature import ATTRIBUTE, LAYERS, Signature
 from wave_lang._runtime.vmfb import IS_RANDOM
 from wave_lang.errors import CompileError
@@ -35,6 +38,10 @@ def _add_static_sizes(signature: Signature, function: ir.Operation) -> None:
             leaf.setdefault("shape", [None if kind.is_dynamic_dim(i) else n for i, n in sizes])
 
 
+def _as_planned(work: Work, reasons: Mapping[str, str]) -> Work:
+    return work._replace(reason=work.reason or reasons.get(work.operator, ""))
+
+
 def _describe(module: Module, target: ModuleTarget, executables: Executables) -> None:
     fields = {
         **target.signature_fields,
@@ -45,6 +52,7 @@ def _describe(module: Module, target: ModuleTarget, executables: Executables) ->
     for function, text in module.reflections(ATTRIBUTE):
         signature = Signature(**json.loads(text) | fields)
         _add_static_sizes(signature, function)
+        signature.report = [_as_planned(Work(*x), module.without_kernel) for x in signature.report]
         reflect(function, ATTRIBUTE, signature.dumps())
         if deployment.is_random(module, function):
             reflect(function, IS_RANDOM, "1")
@@ -61,7 +69,7 @@ def write_mlir(
 
 
 def write_vmfb(
-    module: Module, target: ModuleTarget, executables: Executables, output: Path
+    module: Module, target: ModuleTarget, executables: Executables, objects: Objects, output: Path
 ) -> None:
     target = target.with_features(deployment.dot_features(module, executables))
     _describe(module, target, executables)
@@ -74,7 +82,7 @@ def write_vmfb(
         # IREE's analysis of structured loops over tensors can crash it.
         flags.append(f"{_PREPROCESS}=builtin.module(util.func(convert-scf-to-cf))")
     try:
-        run_iree(module, target, flags, output, executables)
+        run_iree(module, target, flags, output, executables, objects)
     except Interrupted:
         raise
     except CompileError as error:

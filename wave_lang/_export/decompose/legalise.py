@@ -35,7 +35,7 @@ _DROPPED = (
     aten.sym_constrain_range.default,
     aten.sym_constrain_range_for_size.default,
 )
-_KEPT_META = ("stack_trace", "nn_module_stack")
+KEPT_META = ("stack_trace", "nn_module_stack")
 
 
 def fake_mode_of(module: GraphModule) -> _pytorch.FakeTensorMode:
@@ -58,7 +58,7 @@ def legalise(root: GraphModule, kept: Collection[object] = ()) -> None:
                 node.meta.pop("tensor_meta", None)
                 is_call = node.op == "call_function" and node.target not in kept
                 if is_call and not _pytorch.is_erased(node):
-                    region.meta = {k: node.meta[k] for k in _KEPT_META if k in node.meta}
+                    region.meta = {k: node.meta[k] for k in KEPT_META if k in node.meta}
                     with graph.inserting_before(node):
                         _visit(region, node, mode)
                 if not _pytorch.is_erased(node):
@@ -66,10 +66,10 @@ def legalise(root: GraphModule, kept: Collection[object] = ()) -> None:
         # A check waits for its result, so it comes last, and interrupts nothing.
         for node in graph.find_nodes(op="call_function", target=primitives.require):
             graph.output_node().prepend(node)
-        _drop_unused(module)
+        drop_unused(module)
 
 
-def _drop_unused(module: GraphModule) -> None:
+def drop_unused(module: GraphModule) -> None:
     for node in reversed(module.graph.nodes):
         # What gives nothing is there for its effect, as a custom operator may be.
         is_pure = node.meta.get("val") is not None and "auto_functional" not in str(node.target)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 
@@ -16,7 +16,7 @@ from wave_lang._export.mlir.building import body_of, inside, ir
 from wave_lang._export.mlir.module import MARK, Module, reflect
 from wave_lang._export.mlir.weights import Global
 from wave_lang._export.options import GlobalAttributes, ModuleBuilderOptions
-from wave_lang._export.program import Program
+from wave_lang._export.program import Program, Reference
 from wave_lang._export.types import Shape, TorchType, builtin_tensor
 from wave_lang._runtime.parameters.traits import (
     DeviceAffinity,
@@ -24,6 +24,7 @@ from wave_lang._runtime.parameters.traits import (
     ExternalTensorTrait,
     aliases_of,
 )
+from wave_lang._runtime.report import Work
 from wave_lang._runtime.signature import ATTRIBUTE, Signature
 from wave_lang._tensors import identity_of
 from wave_lang.errors import ExportError, OptionError
@@ -54,6 +55,9 @@ class ModuleBuilder:
         self.externals: dict[str, dict[str, object]] = {}
         """By scope and name, each external weight or its `GlobalType`."""
         self.has_uninitialized = False
+        self.pending: list[Reference] = []
+        """Those that are not in the module yet. A compile for a CPU seldom needs any."""
+        self.report: list[Work] = []
         self._importer = Importer(module, self.constant)
         self._references: dict[tuple[object, ...], str] = {}
 
@@ -151,7 +155,8 @@ class ModuleBuilder:
             program.exported.graph_module, name, is_public, program.weights, updates, ranges
         )
         self.describe(function, program.signature if is_public else None, arg_device)
-        self._attach_references(program)
+        self.pending += program.references
+        self.report += program.report
         return function
 
     def _store(self, tensor: Tensor, value: ir.Value) -> None:
@@ -184,16 +189,17 @@ class ModuleBuilder:
                 f"[{', '.join(texts)}]", self.context
             )
 
-    def _attach_references(self, program: Program) -> None:
+    def attach(self, references: Sequence[Reference]) -> None:
         """A library operator becomes a call of a marked function that does its work."""
-        for operator, graph in program.references:
+        for overload, trace in references:
+            operator, graph = f"torch.{overload}".removesuffix(".default"), trace()
             name = next(self._module.unused_names(operator.rpartition(".")[2]))
             function = self._importer.function(graph, name, is_public=False)
             function.attributes[MARK] = ir.StringAttr.get(operator, self.context)
             types = tuple(TorchType.of(x) for x in body_of(function).arguments)
             self._references.setdefault((operator, types), name)
         operators = {operator for operator, _ in self._references}
-        for use in self._module.uses(operators.__contains__) if program.references else ():
+        for use in self._module.uses(operators.__contains__) if references else ():
             if function := self._references.get((use.operator, use.operand_types)):
                 self._module.redirect(use, function)
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import sympy
+import torch
 from torch.fx import Node
 
 from wave_lang._export.fuse.editing import RESHAPES, arguments, aten, tensor_of, value
@@ -31,6 +32,12 @@ def size_of(size: Any) -> Expr:
     if expr.is_Pow and expr.exp.is_Integer and expr.exp > 0:
         return index.product([size_of(expr.base)] * int(expr.exp))
     return index.var(f"$({expr})")
+
+
+def sizes_in(sizes: Iterable[object]) -> dict[str, sympy.Expr]:
+    """What each variable that `size_of` may give for them stands for."""
+    exprs = (size.node.expr for size in sizes if isinstance(size, torch.SymInt))
+    return {f"$({x})": x for expr in exprs for x in sympy.preorder_traversal(expr)}
 
 
 def shape_of(node: Node) -> Position:

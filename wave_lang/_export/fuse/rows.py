@@ -14,7 +14,7 @@ from wave_lang._export.fuse.walker import Unfit, Walker
 from wave_lang._library.formula import FOLDS, parts_of
 from wave_lang._library.rows import rows_operator
 
-_LONGEST_ROW = 8192  # whose tiles fit the memory that a worker is sure to have
+_LONGEST_ROW = 28 << 10  # which fits the memory that a worker is sure to have
 
 
 def rewrite_rows(editor: Editor, node: Node) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
@@ -54,6 +56,15 @@ def prepared(editor: Editor, node: Node) -> Node:
     return editor.add(
         operator.overload, weights, editor.empty(value(node).shape, value(node).dtype)
     )
+
+
+def derived(editor: Editor, constant: Node, function: Callable[..., Tensor], *more: int) -> Node:
+    """What a function of PyTorch's operators makes of it, once."""
+    graph, own = Graph(), prepared(editor, constant)
+    graph.output(graph.call_function(function, (graph.placeholder("x0"), *more)))
+    found = function(torch.empty(value(own).shape, dtype=value(own).dtype, device="meta"), *more)
+    operator = prepack_for(GraphModule({}, graph))
+    return editor.add(operator.overload, [own], editor.empty(found.shape, found.dtype))
 
 
 def quantised(editor: Editor, weight: Node) -> tuple[Node, Node]:

@@ -8,9 +8,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch.fx import Node
 
-from wave_lang._export.fuse import regions, weights
+from wave_lang._export.fuse import regions, weights, winograd
 from wave_lang._export.fuse.editing import (
     Editor,
     are_floats,
@@ -19,6 +20,7 @@ from wave_lang._export.fuse.editing import (
     dtype_of,
     is_fixed,
     source,
+    tensor_of,
     users,
     value,
 )
@@ -26,10 +28,19 @@ from wave_lang._export.fuse.epilogue import epilogues
 from wave_lang._export.fuse.linear import rewrite_linear
 from wave_lang._export.fuse.positions import Position
 from wave_lang._export.fuse.walker import Unfit, Walker
-from wave_lang._library.formula import PRODUCT, Term
-from wave_lang._library.windows import Window, channelwise_operator, convolution_operator
+from wave_lang._library.formula import PRODUCT, Term, parts_of
+from wave_lang._library.windows import (
+    Window,
+    channelwise_axes,
+    channelwise_operator,
+    convolution_operator,
+)
+from wave_lang._library.winograd import Patches, pixels_operator
+from wave_lang._torch.implementations import implementation_of
+from wave_lang._torch.operator import KernelOperator
 
 _MOST_TAPS = 49  # of a window that is unrolled
+_LONG_ROW = 32
 
 
 def _window(size: Sequence[Any], given: dict[str, Any]) -> Window | None:
@@ -78,28 +89,44 @@ def rewrite_convolution(editor: Editor, node: Node) -> None:
     given = arguments(node)
     image, weight, bias, groups = (given[k] for k in ("input", "weight", "bias", "groups"))
     filters, channels, *size = value(weight).shape
-    if given["transposed"] or not are_floats(image, weight, bias, node) or len(size) > 2:
+    if given["transposed"] or not are_floats(image, weight, bias, node):
         return
     if not is_fixed(*value(weight).shape) or (window := _window(size, given)) is None:
         return
     image, window = _unpadded(image, window)
-    batch, _, *pixels = value(node).shape
     editor.start(node)
-    if groups == filters and channels == 1 and len(size) == 2 and math.prod(size) <= _MOST_TAPS:
+    if groups == filters and channels == 1 and math.prod(size) <= _MOST_TAPS:
         taps = editor.call(aten.reshape.default, weight, [filters, -1])
         columns = weights.prepared(editor, editor.call(aten.permute.default, taps, [1, 0]))
         return _channelwise(editor, node, window, image, columns, bias)
-    rows, image = _channels_last(editor, weight), _channels_last(editor, image)
+    image = _channels_last(editor, image)
     if groups == 1 and set(window.size + window.stride) == {1} and not window.is_padded:
-        matrix = editor.reshape(rows, [filters, channels])
+        matrix = editor.reshape(_channels_last(editor, weight), [filters, channels])
         product = editor.call(aten.linear.default, image, matrix, bias)
         editor.finish(_channels_first(editor, product))
         return rewrite_linear(editor, product)
+    if groups == 1 and (patches := winograd.patches_for(editor, node, weight, window)):
+        return _by_winograd(editor, node, patches, image, weight, bias)
+    _directly(editor, node, window, image, weight, bias)
 
+
+def _padded(editor: Editor, image: Node, window: Window) -> tuple[Node, Window]:
+    """One copy with a border costs less than masking every tap."""
+    sides = [0, 0, *(side for pad in reversed(window.padding) for side in pad)]
+    padded = editor.call(aten.constant_pad_nd.default, image, sides)
+    return padded, replace(window, padding=((0, 0),) * len(window.size))
+
+
+def _directly(
+    editor: Editor, node: Node, window: Window, image: Node, weight: Node, bias: Node | None
+) -> None:
+    (batch, filters, *pixels), channels = value(node).shape, value(weight).shape[1]
+    groups = arguments(node)["groups"]
     count = filters // groups
-    rows = weights.prepared(
-        editor, editor.reshape(rows, [groups, count, channels * math.prod(size)])
-    )
+    if window.is_padded and value(image).dtype == torch.float32:
+        image, window = _padded(editor, image, window)
+    shape = [groups, count, channels * math.prod(window.size)]
+    rows = weights.prepared(editor, editor.reshape(_channels_last(editor, weight), shape))
     walker = Walker({"M": [batch, *pixels], "G": [groups], "N": [count]})
     (first, *others), (group, number) = walker.at("M"), walker.at("GN")
     at = (first, group * count + number, *others)
@@ -113,6 +140,27 @@ def rewrite_convolution(editor: Editor, node: Node) -> None:
             shape = [batch * math.prod(pixels), groups, count]
             new = editor.kernel(operator, [image, rows, *nodes], shape, last)
             new = editor.reshape(new, [batch, *pixels, filters])
+            return epilogue.replace(editor, _channels_first(editor, new))
+
+
+def _by_winograd(
+    editor: Editor, node: Node, patches: Patches, image: Node, weight: Node, bias: Node | None
+) -> None:
+    (batch, filters, *pixels), channels = value(node).shape, value(weight).shape[1]
+    shape = [batch, *pixels, filters]
+    operands = winograd.operands(editor, patches, image, weight, shape)
+    walker = Walker({letter: [size] for letter, size in zip("BYXN", shape, strict=True)})
+    at = walker.at("BNYX")
+    for epilogue in epilogues(walker, at, {node: _with_bias(walker, bias, at)}):
+        editor.start(last := epilogue.last, node)
+        if dtype_of(last) != dtype_of(node) or any(
+            x.name == "below" for x in parts_of(epilogue.result)
+        ):
+            continue
+        with suppress(Unfit):
+            inputs, nodes, (result,) = walker.finish(editor, [epilogue.result], "BYXN")
+            operator = pixels_operator(patches, channels, filters, inputs, result)
+            new = editor.kernel(operator, [*operands, *nodes], shape, last)
             return epilogue.replace(editor, _channels_first(editor, new))
 
 
@@ -136,21 +184,37 @@ def rewrite_max_pool(editor: Editor, node: Node) -> None:
         _channelwise(editor, results[0], window, image, None, None)
 
 
+def _is_planar(image: Node) -> bool:
+    """Whether it comes from an argument with its channels first, and has long rows."""
+    width, rank = value(image).shape[-1], value(image).ndim
+    while image.op != "placeholder":
+        operands = (
+            x for x in image.all_input_nodes if getattr(tensor_of(x), "ndim", 0) >= rank - 1
+        )
+        is_ours = implementation_of(image.target, KernelOperator)
+        if is_ours or image.target == aten.permute.default or not (first := next(operands, None)):
+            return False
+        image = first
+    return not isinstance(width, int) or width >= _LONG_ROW
+
+
 def _channelwise(
     editor: Editor, node: Node, window: Window, image: Node, weight: Node | None, bias: Node | None
 ) -> None:
-    batch, channels, rows, columns = value(node).shape
+    rank, is_planar = len(window.size), _is_planar(image)
+    sizes = dict(zip(channelwise_axes(rank, True), value(node).shape, strict=True))
+    letters = channelwise_axes(rank, is_planar)
     editor.start(node)
-    image = _channels_last(editor, image)
-    walker = Walker({"B": [batch], "Y": [rows], "X": [columns], "N": [channels]})
-    at = walker.at("BNYX")
+    image = image if is_planar else _channels_last(editor, image)
+    walker = Walker({letter: [sizes[letter]] for letter in letters})
+    at = walker.at("".join(sizes))
     for epilogue in epilogues(walker, at, {node: _with_bias(walker, bias, at)}):
         editor.start(last := epilogue.last, node)
         with suppress(Unfit):
-            inputs, nodes, (result,) = walker.finish(editor, [epilogue.result], "BYXN")
+            inputs, nodes, (result,) = walker.finish(editor, [epilogue.result], letters)
             operator = channelwise_operator(
-                window, weight is None, inputs, result, dtype_of(node), dtype_of(last)
+                window, weight is None, is_planar, inputs, result, dtype_of(node), dtype_of(last)
             )
             args = [*filter(None, (image, weight)), *nodes]
-            new = editor.kernel(operator, args, [batch, rows, columns, channels], last)
-            return epilogue.replace(editor, _channels_first(editor, new))
+            new = editor.kernel(operator, args, [sizes[x] for x in letters], last)
+            return epilogue.replace(editor, new if is_planar else _channels_first(editor, new))

@@ -114,6 +114,8 @@ class Module:
     def __init__(self, operation: ir.Operation, weights: Weights | None = None) -> None:
         self.operation, self.weights = operation.operation, weights or Weights()
         self._numbers = itertools.count()
+        self.without_kernel: dict[str, str] = {}
+        """Once it is planned, why each library operator that has kept its reference has."""
 
     @staticmethod
     def new(name: str, context: ir.Context | None = None) -> Module:

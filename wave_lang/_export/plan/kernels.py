@@ -8,28 +8,32 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import sympy
 import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from wave_lang import _pytorch
+from wave_lang import _progress, _pytorch
 from wave_lang._codegen.mlir.code import Value
 from wave_lang._codegen.mlir.dispatch import dispatch
 from wave_lang._codegen.mlir.executable import Executable
 from wave_lang._codegen.mlir.host import HostCode, TensorValue
 from wave_lang._codegen.passes.coverage import writes_all_of
-from wave_lang._codegen.target import CompiledTarget, Settings
+from wave_lang._codegen.target import CompiledTarget
 from wave_lang._export.decompose.legalise import legalise
 from wave_lang._export.emit.implementations import uses_of
 from wave_lang._export.emit.operators.bridge import bridged_function
 from wave_lang._export.fuse.editing import value
+from wave_lang._export.group.rewrite import GroupOperator
 from wave_lang._export.mlir.building import attribute, inside, ir, nested
 from wave_lang._export.mlir.module import LAYER, Module, Use, mark_overwrites
+from wave_lang._export.plan.lowering import lowered
 from wave_lang._export.plan.prepacking import Constants, packed_type
+from wave_lang._export.program import Reference
 from wave_lang._export.types import Shape, TorchType, shape_of
 from wave_lang._ir import index
 from wave_lang._ir.kernel import Kernel
@@ -83,47 +87,70 @@ def _bounded(operator: KernelOperator, largest: tuple[tuple[str, int], ...]) -> 
     return KernelOperator(definition, operator.subs, dict(largest), reference, operator.updated)
 
 
-def trace_references(program: ExportedProgram) -> list[tuple[str, GraphModule]]:
-    """What each library operator does, in PyTorch's operators, for each set of operand types."""
-    references: dict[tuple[object, ...], tuple[str, GraphModule]] = {}
+def references_of(program: ExportedProgram) -> list[Reference]:
+    found: dict[tuple[object, ...], Reference] = {}
     for node in _nodes(program):
         prepack = implementation_of(node.target, Prepack)
         operator = prepack or implementation_of(node.target, KernelOperator)
-        if operator is None or operator.reference is None:
-            continue
-        inputs = [value(x) for x in node.args]
-        key = (operator, *((shape_of(x.shape), x.dtype) for x in inputs))
-        if key not in references:
-            with inputs[0].fake_mode:
-                fresh = [torch.empty(x.shape, dtype=x.dtype) for x in inputs]
-            graph = _pytorch.make_fx(operator.reference, tracing_mode="symbolic")(*fresh)
-            graph.graph.eliminate_dead_code()
-            for inner in graph.graph.nodes:
-                inner.meta.pop("tensor_meta", None)
-            if prepack:
-                legalise(graph)
-            references[key] = f"torch.{node.target}".removesuffix(".default"), graph
-    return list(references.values())
+        if operator and operator.reference:
+            inputs = [value(x) for x in node.args]
+            key = (operator, *((shape_of(x.shape), x.dtype) for x in inputs))
+            trace = functools.partial(_traced, operator.reference, inputs, bool(prepack))
+            found.setdefault(key, Reference(operator.overload, trace))
+    return list(found.values())
 
 
-def mark_kernels(module: Module, library_too: bool) -> None:
+def _traced(
+    reference: Callable[..., object], inputs: Sequence[Any], is_prepack: bool
+) -> GraphModule:
+    with inputs[0].fake_mode:
+        fresh = [torch.empty(x.shape, dtype=x.dtype) for x in inputs]
+    graph: GraphModule = _pytorch.make_fx(reference, tracing_mode="symbolic")(*fresh)
+    graph.graph.eliminate_dead_code()
+    for inner in graph.graph.nodes:
+        inner.meta.pop("tensor_meta", None)
+    if is_prepack or any(map(_is_3d_convolution, graph.graph.nodes)):
+        legalise(graph)
+    return graph
+
+
+def _is_3d_convolution(node: Node) -> bool:
+    """IREE has only some of those."""
+    return node.target == torch.ops.aten.convolution.default and value(node).ndim == 5
+
+
+def _keeps_reference(
+    operator: KernelOperator, target: CompiledTarget | None, library_too: bool
+) -> bool:
+    if operator.reference is None:
+        return False
+    is_group = isinstance(operator, GroupOperator)
+    return not library_too or target is None or (is_group and not target.takes_groups)
+
+
+def mark_kernels(module: Module, target: CompiledTarget | None, library_too: bool) -> None:
     """Says of each operator that will be a dispatch, or may write in place, what it overwrites."""
     for call, operator in uses_of(module, KernelOperator):
-        if operator.updated or operator.reference is None or library_too:
+        if operator.updated or not _keeps_reference(operator, target, library_too):
             inputs = enumerate(operator.inputs)
             mark_overwrites(call.op, [i for i, p in inputs if p.name in operator.updated])
 
 
 def expand_kernels(
-    module: Module, target: CompiledTarget | None, library_too: bool
+    module: Module,
+    target: CompiledTarget | None,
+    library_too: bool,
+    on_lowered: Callable[[Executable], None],
 ) -> dict[str, Executable]:
     """Compiles kernels into the module, and gives them by symbol. A reference may stay instead."""
+    executables: dict[str, Executable] = {}
     expanded: dict[tuple[object, ...], tuple[str, Executable] | None] = {}
     constants = Constants(module)
     # A lookup comes last, so that it can read a table as a matmul has had it packed.
-    uses = uses_of(module, KernelOperator)
-    for call, operator in sorted(uses, key=lambda use: use[1].takes_any_layout):
-        if operator.reference is not None and not (library_too and target):
+    uses = sorted(uses_of(module, KernelOperator), key=lambda use: use[1].takes_any_layout)
+    for call, operator in _progress.counted("kernels", uses):
+        if _keeps_reference(operator, target, library_too):
+            module.without_kernel[operator.name] = "IREE generates its code for this target"
             continue
         if target is None:
             raise OptionError(
@@ -138,12 +165,16 @@ def expand_kernels(
         if key not in expanded:
             try:
                 expanded[key] = _expand(module, call, layouts, operator, target)
-            except (ConstraintError, UnsupportedError):
+            except (ConstraintError, UnsupportedError) as error:
                 if operator.reference is None:
                     raise
-                aot_logger.debug("%s keeps its reference", operator.name, exc_info=True)
-                expanded[key] = None
+                aot_logger.info("%s has no kernel: %s", operator.name, error.problem)
+                module.without_kernel[operator.name], expanded[key] = error.problem, None
         if found := expanded[key]:
+            if found[1].symbol not in executables:
+                executables[found[1].symbol] = found[1]
+                module.merge(found[1].text.replace("source public", "source private", 1))
+                on_lowered(found[1])
             with inside(call.op):
                 for position, layout in _packed_operands(operator, found[1]).items():
                     operands[position] = constants.value(constants.packed(known[position], layout))
@@ -152,7 +183,7 @@ def expand_kernels(
         constants.fold_prepacks()
     constants.finish()
     module.remove_unused()
-    return {executable.symbol: executable for _, executable in filter(None, expanded.values())}
+    return executables
 
 
 def layers_of(module: Module, function: ir.Operation) -> dict[str, list[str]]:
@@ -201,19 +232,19 @@ def _expand(
     operator: KernelOperator,
     target: CompiledTarget,
 ) -> tuple[str, Executable]:
-    """Adds the executable, and a function with the operator's types that dispatches it."""
+    """Adds a function with the operator's types that dispatches the executable."""
     types = dict(zip((p.name for p in operator.inputs), call.operand_types, strict=True))
     shapes = {name: t.shape for name, t in types.items() if t.shape is not None}
     sizes = {symbol: size for symbol, (size, _) in read_sizes(operator.inputs, shapes).items()}
     static = {symbol: size for symbol, size in sizes.items() if size is not None}
     choice = tuning.choice_for(operator.definition, operator.subs, target, static)
     kernel = operator.build(sizes, target.name, choice.subs)
-    zeroed = {name for name in kernel.written if not writes_all_of(kernel, name)}
+    zeroed = {x for x in kernel.written if not (operator.writes_all or writes_all_of(kernel, x))}
     layouts = {operator.inputs[position].name: x for position, x in constants.items()}
     kernel = _specialised(kernel, shapes, layouts)
 
     function = next(module.unused_names(f"call_{operator.name}"))
-    executable = choice.applied_to(target).lower(kernel, Settings(function.removeprefix("call_")))
+    executable = lowered(kernel, choice.applied_to(target))
 
     for position, layout in _packed_operands(operator, executable).items():
         name = operator.inputs[position].name
@@ -227,7 +258,6 @@ def _expand(
         return dispatch(code, executable, inputs, wanted, zeroed)
 
     host = bridged_function(function, list(types.values()), call.result_types, body)
-    module.merge(executable.text.replace("source public", "source private", 1))
     module.merge(host)
     caller = module.members("func.func")[-1]
     caller.attributes[_DISPATCHES] = ir.StringAttr.get(executable.symbol, caller.context)

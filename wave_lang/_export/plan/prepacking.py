@@ -100,7 +100,7 @@ class Constants:
             own = self._symbols.get(load.attributes["global"].value)
             is_fixed = own is not None and "is_mutable" not in own.attributes
             return self._stored(attribute(own, "initial_value"), kind) if is_fixed else None
-        if use := defined_by(value, "func.call"):
+        if use := defined_by(value, "func.call") or defined_by(value, "torch.operator"):
             return self._prepacked(use, kind)
         return None
 
@@ -120,14 +120,18 @@ class Constants:
         return Constant(initial, kind, None, build)
 
     def _prepacked(self, use: ir.Operation, kind: TorchType) -> Constant | None:
-        function = self._symbols.get(use.attributes["callee"].value)
-        mark = function and attribute(function, MARK)
+        """Without its reference implementation, it can be computed only now."""
+        callee = attribute(use, "callee")
+        function = callee and self._symbols.get(callee.value)
+        mark = attribute(function, MARK) if function else attribute(use, "name")
         if not mark or (prepack := implementation_in_mlir(mark.value, Prepack)) is None:
             return None
         parts = [part for x in use.operands if (part := self.of(x))]
         if len(parts) < len(use.operands):
             return None
         computes = [x.compute for x in parts if x.compute]
+        if not function and len(computes) < len(parts):
+            return None
 
         def compute() -> Tensor:
             return prepack.reference(*(weight() for weight in computes))

@@ -30,14 +30,17 @@ class Windows:
     """Along one axis. Both tensors have a row for each window."""
 
     indices: Tensor
+    unclamped: Tensor
     is_inside: Tensor
     divisor: Tensor
+    padding: tuple[int, int] | None = None
+    """What the windows reach beyond the axis, if that is static. Padding it spares the mask."""
 
     @staticmethod
     def of(starts: Tensor, ends: Tensor | int, width: int, size: int, spacing: int = 1) -> Windows:
         indices = starts[:, None] + iota(width) * spacing
         is_inside = (indices >= 0) & (indices < number(ends, torch.int64)[..., None])
-        return Windows(indices.clamp(0, size - 1), is_inside, is_inside.sum(-1))
+        return Windows(indices.clamp(0, size - 1), indices, is_inside, is_inside.sum(-1))
 
     def spread(self, tensor: Tensor, axis: int) -> Tensor:
         """One of the above, to be broadcast. `axis` is negative."""
@@ -45,6 +48,9 @@ class Windows:
 
     def over(self, x: Tensor, axis: int, outside: float) -> Tensor:
         """The axis becomes that of the windows, and that of their elements."""
+        if self.padding and x.is_floating_point():
+            padded = aten.constant_pad_nd(x, [0, 0] * (-1 - axis) + list(self.padding), outside)
+            return pick(padded, axis, self.unclamped + self.padding[0])
         inside = self.spread(self.is_inside, axis)
         return torch.where(inside, pick(x, axis, self.indices), number(outside, x.dtype))
 
@@ -73,6 +79,8 @@ def _sliding(
             count = torch.sym_min((span + step - 1) // step + 1, (size + pad - 1) // step + 1)
         starts = iota(count) * step - pad
         found.append(Windows.of(starts, size, width, size, spacing))
+        if isinstance(pad, int) and isinstance(step, int):
+            found[-1].padding = pad, pad + (step - 1) * ceil_mode
         if counts_padding:
             found[-1].divisor = (size + pad - starts).clamp(max=width)
     return found
