@@ -17,6 +17,7 @@ from torch.fx import Node
 from wave_lang._codegen.cpu.lanes import first_of, lane_of
 from wave_lang._codegen.cpu.layout import Pattern, consecutive_dim, pattern
 from wave_lang._codegen.passes.demanded_elements import DemandedElements, Limit, widest
+from wave_lang._codegen.passes.dependence import fixed_by_address
 from wave_lang._ir import functions, index, ops
 from wave_lang._ir.graph import (
     axes_of,
@@ -312,6 +313,11 @@ def _is_same_element(a: ops.Op, b: ops.Op) -> bool:
     return is_same and is_direct and coordinates.issubset(a.index)
 
 
+def _never_meet(a: ops.Op, b: ops.Op) -> bool:
+    are_plain = isinstance(a, ops.Write) and isinstance(b, ops.Write)
+    return are_plain and not (a.volatile or b.volatile) and fixed_by_address(a, b, {}) is None
+
+
 class _Region:
     """Places the anchors of one region, each in the earliest stage that can take it."""
 
@@ -376,6 +382,8 @@ class _Region:
             for other in (
                 x for x in self.touching[memory] if memory in op.writes | op_of(x).writes
             ):
+                if _never_meet(op, op_of(other)):
+                    continue
                 may_share = not stage.across and _is_same_element(op, op_of(other))
                 earliest = max(earliest, self.position[other] + (not may_share))
         self.position[node] = self._merge(stage, earliest)

@@ -11,7 +11,7 @@ from wave_lang._export.fuse import regions
 from wave_lang._export.fuse.editing import RESHAPES, Editor, aten, value
 from wave_lang._export.fuse.positions import Position
 from wave_lang._export.fuse.walker import Unfit, Walker, has_product
-from wave_lang._library.formula import Term
+from wave_lang._library.formula import PRODUCT, Term, parts_of
 
 
 @dataclass
@@ -32,6 +32,16 @@ class Epilogue:
             elif node.target in RESHAPES:
                 result = editor.reshape(result, value(node).shape)
         editor.finish(result)
+
+
+def with_bias(walker: Walker, bias: Node | None, at: Position) -> Term:
+    """A convolution's result."""
+    return PRODUCT + walker.operand(bias, at[1:2]) if bias else PRODUCT
+
+
+def can_be_scattered(epilogue: Epilogue) -> bool:
+    """Whether it serves a kernel whose tiles have other dimensions than its result."""
+    return all(x.name != "below" for x in parts_of(epilogue.result))
 
 
 def epilogues(walker: Walker, at: Position, products: Mapping[Node, Term]) -> Iterator[Epilogue]:

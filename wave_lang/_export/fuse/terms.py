@@ -44,6 +44,12 @@ def _clamp(x: Term, low: Any, high: Any) -> Term:
     return x if high is None else apply("minimum", high, x)
 
 
+def _mish(x: Term) -> Term:
+    grown = exp(_clamp(x, None, 20.0))
+    square = grown * (grown + 2.0)
+    return x * (square / (square + 2.0))
+
+
 _POWERS: dict[object, Callable[[Term], Term]] = {
     -1: lambda x: 1.0 / x,
     -0.5: rsqrt,
@@ -82,6 +88,7 @@ ARITHMETIC: dict[object, Callable[..., Any]] = {
     aten.hardtanh.default: _clamp,
     aten.leaky_relu.default: lambda x, slope: select(apply("lt", 0.0, x), x, x * slope),
     aten.gelu.default: _gelu,
+    aten.mish.default: _mish,
     aten.sigmoid.default: lambda x: 1.0 / (1.0 + exp(-x)),
     aten.silu.default: lambda x: x / (1.0 + exp(-x)),
     BATCH_NORM: _batch_norm,

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from wave_lang._export.fuse import regions, weights, winograd
+from wave_lang._export.fuse import layouts, regions, weights, winograd
 from wave_lang._export.fuse.editing import (
     Editor,
     are_floats,
@@ -20,15 +20,14 @@ from wave_lang._export.fuse.editing import (
     dtype_of,
     is_fixed,
     source,
-    tensor_of,
     users,
     value,
 )
-from wave_lang._export.fuse.epilogue import epilogues
+from wave_lang._export.fuse.epilogue import can_be_scattered, epilogues, with_bias
+from wave_lang._export.fuse.layouts import channels_first, channels_last
 from wave_lang._export.fuse.linear import rewrite_linear
-from wave_lang._export.fuse.positions import Position
+from wave_lang._export.fuse.transposed import rewrite_transposed
 from wave_lang._export.fuse.walker import Unfit, Walker
-from wave_lang._library.formula import PRODUCT, Term, parts_of
 from wave_lang._library.windows import (
     Window,
     channelwise_axes,
@@ -36,11 +35,8 @@ from wave_lang._library.windows import (
     convolution_operator,
 )
 from wave_lang._library.winograd import Patches, pixels_operator
-from wave_lang._torch.implementations import implementation_of
-from wave_lang._torch.operator import KernelOperator
 
 _MOST_TAPS = 49  # of a window that is unrolled
-_LONG_ROW = 32
 
 
 def _window(size: Sequence[Any], given: dict[str, Any]) -> Window | None:
@@ -71,27 +67,15 @@ def _unpadded(image: Node, window: Window) -> tuple[Node, Window]:
     return given["self"], replace(window, padding=padding)
 
 
-def _channels_last(editor: Editor, node: Node) -> Node:
-    rank = value(node).ndim
-    order = [0, *range(2, rank), 1]
-    while (node := source(node)).target == aten.permute.default:
-        order = [arguments(node)["dims"][axis] % rank for axis in order]
-        node = node.all_input_nodes[0]
-    return node if order == list(range(rank)) else editor.call(aten.permute.default, node, order)
-
-
-def _channels_first(editor: Editor, node: Node) -> Node:
-    rank = value(node).ndim
-    return editor.call(aten.permute.default, node, [0, rank - 1, *range(1, rank - 1)])
-
-
 def rewrite_convolution(editor: Editor, node: Node) -> None:
     given = arguments(node)
     image, weight, bias, groups = (given[k] for k in ("input", "weight", "bias", "groups"))
     filters, channels, *size = value(weight).shape
-    if given["transposed"] or not are_floats(image, weight, bias, node):
+    if not are_floats(image, weight, bias, node) or not is_fixed(*value(weight).shape):
         return
-    if not is_fixed(*value(weight).shape) or (window := _window(size, given)) is None:
+    if given["transposed"]:
+        return rewrite_transposed(editor, node)
+    if (window := _window(size, given)) is None:
         return
     image, window = _unpadded(image, window)
     editor.start(node)
@@ -99,22 +83,15 @@ def rewrite_convolution(editor: Editor, node: Node) -> None:
         taps = editor.call(aten.reshape.default, weight, [filters, -1])
         columns = weights.prepared(editor, editor.call(aten.permute.default, taps, [1, 0]))
         return _channelwise(editor, node, window, image, columns, bias)
-    image = _channels_last(editor, image)
+    image = channels_last(editor, image)
     if groups == 1 and set(window.size + window.stride) == {1} and not window.is_padded:
-        matrix = editor.reshape(_channels_last(editor, weight), [filters, channels])
+        matrix = editor.reshape(channels_last(editor, weight), [filters, channels])
         product = editor.call(aten.linear.default, image, matrix, bias)
-        editor.finish(_channels_first(editor, product))
+        editor.finish(channels_first(editor, product))
         return rewrite_linear(editor, product)
     if groups == 1 and (patches := winograd.patches_for(editor, node, weight, window)):
         return _by_winograd(editor, node, patches, image, weight, bias)
     _directly(editor, node, window, image, weight, bias)
-
-
-def _padded(editor: Editor, image: Node, window: Window) -> tuple[Node, Window]:
-    """One copy with a border costs less than masking every tap."""
-    sides = [0, 0, *(side for pad in reversed(window.padding) for side in pad)]
-    padded = editor.call(aten.constant_pad_nd.default, image, sides)
-    return padded, replace(window, padding=((0, 0),) * len(window.size))
 
 
 def _directly(
@@ -124,13 +101,15 @@ def _directly(
     groups = arguments(node)["groups"]
     count = filters // groups
     if window.is_padded and value(image).dtype == torch.float32:
-        image, window = _padded(editor, image, window)
+        # One copy with a border costs less than masking every tap.
+        image = layouts.padded(editor, image, window.padding)
+        window = replace(window, padding=((0, 0),) * len(pixels))
     shape = [groups, count, channels * math.prod(window.size)]
-    rows = weights.prepared(editor, editor.reshape(_channels_last(editor, weight), shape))
+    rows = weights.prepared(editor, editor.reshape(channels_last(editor, weight), shape))
     walker = Walker({"M": [batch, *pixels], "G": [groups], "N": [count]})
     (first, *others), (group, number) = walker.at("M"), walker.at("GN")
     at = (first, group * count + number, *others)
-    for epilogue in epilogues(walker, at, {node: _with_bias(walker, bias, at)}):
+    for epilogue in epilogues(walker, at, {node: with_bias(walker, bias, at)}):
         editor.start(last := epilogue.last, node)
         with suppress(Unfit):
             inputs, nodes, (result,) = walker.finish(editor, [epilogue.result], "MGN")
@@ -140,7 +119,7 @@ def _directly(
             shape = [batch * math.prod(pixels), groups, count]
             new = editor.kernel(operator, [image, rows, *nodes], shape, last)
             new = editor.reshape(new, [batch, *pixels, filters])
-            return epilogue.replace(editor, _channels_first(editor, new))
+            return epilogue.replace(editor, channels_first(editor, new))
 
 
 def _by_winograd(
@@ -151,21 +130,15 @@ def _by_winograd(
     operands = winograd.operands(editor, patches, image, weight, shape)
     walker = Walker({letter: [size] for letter, size in zip("BYXN", shape, strict=True)})
     at = walker.at("BNYX")
-    for epilogue in epilogues(walker, at, {node: _with_bias(walker, bias, at)}):
+    for epilogue in epilogues(walker, at, {node: with_bias(walker, bias, at)}):
         editor.start(last := epilogue.last, node)
-        if dtype_of(last) != dtype_of(node) or any(
-            x.name == "below" for x in parts_of(epilogue.result)
-        ):
+        if dtype_of(last) != dtype_of(node) or not can_be_scattered(epilogue):
             continue
         with suppress(Unfit):
             inputs, nodes, (result,) = walker.finish(editor, [epilogue.result], "BYXN")
             operator = pixels_operator(patches, channels, filters, inputs, result)
             new = editor.kernel(operator, [*operands, *nodes], shape, last)
-            return epilogue.replace(editor, _channels_first(editor, new))
-
-
-def _with_bias(walker: Walker, bias: Node | None, at: Position) -> Term:
-    return PRODUCT + walker.operand(bias, at[1:2]) if bias else PRODUCT
+            return epilogue.replace(editor, channels_first(editor, new))
 
 
 def rewrite_max_pool(editor: Editor, node: Node) -> None:
@@ -184,31 +157,17 @@ def rewrite_max_pool(editor: Editor, node: Node) -> None:
         _channelwise(editor, results[0], window, image, None, None)
 
 
-def _is_planar(image: Node) -> bool:
-    """Whether it comes from an argument with its channels first, and has long rows."""
-    width, rank = value(image).shape[-1], value(image).ndim
-    while image.op != "placeholder":
-        operands = (
-            x for x in image.all_input_nodes if getattr(tensor_of(x), "ndim", 0) >= rank - 1
-        )
-        is_ours = implementation_of(image.target, KernelOperator)
-        if is_ours or image.target == aten.permute.default or not (first := next(operands, None)):
-            return False
-        image = first
-    return not isinstance(width, int) or width >= _LONG_ROW
-
-
 def _channelwise(
     editor: Editor, node: Node, window: Window, image: Node, weight: Node | None, bias: Node | None
 ) -> None:
-    rank, is_planar = len(window.size), _is_planar(image)
+    rank, is_planar = len(window.size), layouts.is_planar(image)
     sizes = dict(zip(channelwise_axes(rank, True), value(node).shape, strict=True))
     letters = channelwise_axes(rank, is_planar)
     editor.start(node)
-    image = image if is_planar else _channels_last(editor, image)
+    image = image if is_planar else channels_last(editor, image)
     walker = Walker({letter: [sizes[letter]] for letter in letters})
     at = walker.at("".join(sizes))
-    for epilogue in epilogues(walker, at, {node: _with_bias(walker, bias, at)}):
+    for epilogue in epilogues(walker, at, {node: with_bias(walker, bias, at)}):
         editor.start(last := epilogue.last, node)
         with suppress(Unfit):
             inputs, nodes, (result,) = walker.finish(editor, [epilogue.result], letters)
@@ -217,4 +176,4 @@ def _channelwise(
             )
             args = [*filter(None, (image, weight)), *nodes]
             new = editor.kernel(operator, args, [sizes[x] for x in letters], last)
-            return epilogue.replace(editor, new if is_planar else _channels_first(editor, new))
+            return epilogue.replace(editor, new if is_planar else channels_first(editor, new))

@@ -26,6 +26,8 @@ from wave_lang._ir import index, ops
 from wave_lang._ir.dtypes import DataType
 from wave_lang._ir.index import ONE, ZERO, Expr
 
+_SHORT_ROW = 16
+
 
 @dataclass(frozen=True)
 class Input:
@@ -87,19 +89,25 @@ def nest_of(
 
 
 def _coalesced(result: Term, outer: str, inner: str, length: Expr) -> Term | None:
-    """With `inner` for both, if everything treats them as one."""
+    """With `inner` for both, if everything treats them as one, or repeats along a short `inner`."""
     row, column = ops.coordinate(outer), ops.coordinate(inner)
     joined = {str(row): ZERO, str(column): row * length + column}
-    for op in (x.op for x in parts_of(result)):
+    parts = parts_of(result)
+    is_short = 0 < (length.value or 0) < _SHORT_ROW and not any(
+        isinstance(x.op, Matmul) or (bound_by(x.op) and outer in x.free and inner not in x.free)
+        for x in parts
+    )
+    repeated = {x.op for x in parts if is_short and isinstance(x.op, Load) and inner not in x.free}
+    for op in (x.op for x in parts):
         if isinstance(op, Scan) and op.dim in (outer, inner):
             return None
-        if any(x.substitute(joined) != x for x in expressions_of(op)):
+        if op not in repeated and any(x.substitute(joined) != x for x in expressions_of(op)):
             return None
 
     def without_outer(op: Operation) -> Operation:
         if isinstance(op, Fold):
             return replace(op, dims=tuple(x for x in op.dims if x != outer))
-        return substituted(op, {str(row): ZERO})
+        return substituted(op, {str(row): column // length if op in repeated else ZERO})
 
     return _rewritten(result, without_outer)
 

@@ -27,7 +27,7 @@ from wave_lang._codegen.target import CompiledTarget
 from wave_lang._export.decompose.legalise import legalise
 from wave_lang._export.emit.implementations import uses_of
 from wave_lang._export.emit.operators.bridge import bridged_function
-from wave_lang._export.fuse.editing import value
+from wave_lang._export.fuse.editing import arguments, value
 from wave_lang._export.group.rewrite import GroupOperator
 from wave_lang._export.mlir.building import attribute, inside, ir, nested
 from wave_lang._export.mlir.module import LAYER, Module, Use, mark_overwrites
@@ -109,13 +109,14 @@ def _traced(
     graph.graph.eliminate_dead_code()
     for inner in graph.graph.nodes:
         inner.meta.pop("tensor_meta", None)
-    if is_prepack or any(map(_is_3d_convolution, graph.graph.nodes)):
+    if is_prepack or any(map(_is_beyond_iree, graph.graph.nodes)):
         legalise(graph)
     return graph
 
 
-def _is_3d_convolution(node: Node) -> bool:
-    """IREE has only some of those."""
+def _is_beyond_iree(node: Node) -> bool:
+    if node.target == torch.ops.aten.constant_pad_nd.default:
+        return min(arguments(node)["pad"], default=0) < 0  # type: ignore[no-any-return]
     return node.target == torch.ops.aten.convolution.default and value(node).ndim == 5
 
 

@@ -153,6 +153,15 @@ def log1p(x: Tensor) -> Tensor:
     return torch.where((y == 1) | (y == math.inf), x, torch.log(y) * (x / (y - 1)))
 
 
+@rule(aten.mish)
+@in_single
+def mish(x: Tensor) -> Tensor:
+    """The tanh of a softplus is rational in one exponential, and is 1 from 20 on."""
+    grown = torch.exp(x.clamp(max=20))
+    square = grown * (grown + 2)
+    return x * (square / (square + 2))
+
+
 @rule(aten.expm1)
 @in_single
 def expm1(x: Tensor) -> Tensor:

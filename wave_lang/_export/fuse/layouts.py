@@ -1,0 +1,45 @@
+"""Images between PyTorch's order of axes and the kernels'."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch.fx import Node
+
+from wave_lang._export.fuse.editing import Editor, arguments, aten, source, tensor_of, value
+from wave_lang._torch.implementations import implementation_of
+from wave_lang._torch.operator import KernelOperator
+
+_LONG_ROW = 32
+
+
+def channels_last(editor: Editor, node: Node) -> Node:
+    rank = value(node).ndim
+    order = [0, *range(2, rank), 1]
+    while (node := source(node)).target == aten.permute.default:
+        order = [arguments(node)["dims"][axis] % rank for axis in order]
+        node = node.all_input_nodes[0]
+    return node if order == list(range(rank)) else editor.call(aten.permute.default, node, order)
+
+
+def channels_first(editor: Editor, node: Node) -> Node:
+    rank = value(node).ndim
+    return editor.call(aten.permute.default, node, [0, rank - 1, *range(1, rank - 1)])
+
+
+def padded(editor: Editor, image: Node, border: Sequence[tuple[int, int]]) -> Node:
+    """Its channels come last."""
+    sides = [0, 0, *(side for pair in reversed(border) for side in pair)]
+    return editor.call(aten.constant_pad_nd.default, image, sides) if any(sides) else image
+
+
+def is_planar(image: Node) -> bool:
+    """Whether it comes from an argument with its channels first, and has long rows."""
+    width, rank = value(image).shape[-1], value(image).ndim
+    while image.op != "placeholder":
+        inputs = (x for x in image.all_input_nodes if getattr(tensor_of(x), "ndim", 0) >= rank - 1)
+        is_kernel = implementation_of(image.target, KernelOperator)
+        if is_kernel or image.target == aten.permute.default or not (first := next(inputs, None)):
+            return False
+        image = first
+    return not isinstance(width, int) or width >= _LONG_ROW
