@@ -89,6 +89,7 @@ class Window:
 def convolution_operator(
     window: Window,
     channels: int,
+    is_planar: bool,
     inputs: Inputs,
     epilogue: Term,
     dtype: DataType,
@@ -99,13 +100,15 @@ def convolution_operator(
     Without padding, a CPU's microkernel reads that matrix from the image, and copies nothing.
 
     The result is `[M, G, N]`: pixels, groups and a group's filters, each of `channels`. The weight
-    is `[G, N, K]`, with channels last in `K`.
+    is `[G, N, K]`. Channels come last in `K` and in the image, or first if that `is_planar`.
     """
     pixels = B * math.prod(window.result)
 
     def convolution(image: Memory, weight: Memory, out: Memory, **given: Memory) -> None:
         batch, *pixel = delinearize(at(pixels), [B, *window.result])
         *tap, channel = delinearize(at(K), [*window.size, channels])
+        if is_planar:
+            channel, *tap = delinearize(at(K), [channels, *window.size])
         im2col = {B: batch, **window.place(pixel, tap), C: at(G) * channels + channel}
 
         def step(acc: Tile) -> Tile:
@@ -118,12 +121,14 @@ def convolution_operator(
     def reference(image: Tensor, weight: Tensor, **given: Tensor) -> Tensor:
         groups, count, _ = weight.shape
         filters = weight.reshape(groups * count, *window.size, channels).movedim(-1, 1)
+        if is_planar:
+            image, filters = image.movedim(1, -1), weight.reshape(filters.shape)
         acc = window.convolved(image, filters, groups).flatten(0, -2).unflatten(1, (groups, count))
         found: Tensor = OnTensors(inputs, given, "MGN")(epilogue, acc)
         return found.to(to_torch(out_dtype))
 
     parameters = {
-        "image": ([B, *window.image, C], dtype),
+        "image": ([B, C, *window.image] if is_planar else [B, *window.image, C], dtype),
         "weight": ("GNK", dtype),
         **inputs.parameters(),
         "out": ("MGN", out_dtype),

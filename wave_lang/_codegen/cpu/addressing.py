@@ -45,6 +45,8 @@ class Addresses:
     """Later lanes are of no interest: they may load anything, but must not store or fault."""
     size: Expr | None = None
     """If it is known, every address below this can be loaded."""
+    avoids_branches: bool = False
+    """Whether a masked load is better, as many values are live."""
 
     def _at(self, expr: Expr, lane: Expr | int) -> Expr:
         return expr.substitute({LANE: lane})
@@ -215,7 +217,9 @@ class Addresses:
             return code.masked_load(self.memory, at, code.splat(self._mask() or true, self.lanes))
 
         # Most CPUs can mask consecutive elements of 32 or 64 bits, and nothing else cheaply.
-        if self.active is not None and slope == 1 and self.memory.element[1:] in ("32", "64"):
+        is_cheap = slope == 1 and self.memory.element[1:] in ("32", "64")
+        if is_cheap and (self.active is not None or self.avoids_branches):
+            is_uniform = False
             return masked()
         if is_safe := self._everywhere([*self._doubts, *self._room_past_edge(windows)]):
             return code.branch(is_safe, lambda: [unmasked()], lambda: [masked()])[0]

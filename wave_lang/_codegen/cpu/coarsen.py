@@ -17,6 +17,7 @@ from wave_lang._codegen.cpu.layout import consecutive_dim
 from wave_lang._codegen.cpu.machine import Machine
 from wave_lang._codegen.cpu.pack import WORKERS, prepacked_reads, window_of
 from wave_lang._codegen.cpu.scratch import scratch_bytes_of
+from wave_lang._codegen.cpu.stencils import JAMMED, stencil_dim
 from wave_lang._codegen.passes.liveness import round_up
 from wave_lang._codegen.passes.simplify import inline_single_steps
 from wave_lang._codegen.passes.summation import compensate_sums
@@ -113,7 +114,7 @@ class _Blocking:
         steps = 768 if self.machine.l2_bytes >= 1 << 20 else 256
         capacity = _PREPACKED_DEPTH if prepacked_reads(self.kernel, mma) else steps * group
         if window := window_of(self.kernel, mma):
-            return _Block(max(capacity // window[1], 1) * window[1], window[1])
+            return _Block(max(capacity // window.run, 1) * window.run, window.run)
         return _Block(capacity, self.machine.lanes * group)
 
     def _row_block(self, mma: Node, dim: str) -> _Block:
@@ -142,13 +143,21 @@ class _Blocking:
             consecutive_dim(self.kernel, n) for n in accesses if set(domain_of(n)) == dims
         }
 
-        def priority(dim: str) -> tuple[bool, bool, int]:
-            return dim != lane, dim not in consecutive, self.dimensions[dim].axis or 0
+        jammed = stencil_dim(self.kernel, self.ops, lane)
+
+        def priority(dim: str) -> tuple[bool, bool, bool, int]:
+            return (
+                dim != lane,
+                dim not in consecutive,
+                dim != jammed,
+                self.dimensions[dim].axis or 0,
+            )
 
         sizes = {d: 1 if d in self.resizable else dim.tile for d, dim in self.dimensions.items()}
         blocks: dict[str, _Block] = {}
         for name in sorted((d for d in self.kernel.lanes if d in self.resizable), key=priority):
             granule = self.machine.lanes if name == lane or name in consecutive else 1
+            granule = JAMMED if name == jammed and granule == 1 else granule
             block = self._filling_l1(name, granule, sizes)
             is_shared_out = self.dimensions[name].axis is not None
             if name == lane and consecutive - {lane, None}:

@@ -47,6 +47,8 @@ class Runs:
     slope: int
     length: int
     position: Expr
+    period: int
+    """The longest of the lengths after which it skips."""
 
 
 def runs_along(address: Expr, variable: str) -> Runs | None:
@@ -70,7 +72,7 @@ def runs_along(address: Expr, variable: str) -> Runs | None:
     position, length = min(jumps, key=lambda jump: jump[1])
     if any(by % length or (top - position) % length != index.ZERO for top, by in jumps):
         return None
-    return Runs(slope.value, length, position)
+    return Runs(slope.value, length, position, max(by for _, by in jumps))
 
 
 def stride_along(kernel: Kernel, access: Node, dim: str) -> Expr | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,6 +15,7 @@ from wave_lang._codegen.cpu.fusion import Stage
 from wave_lang._codegen.cpu.layout import runs_along, strided_address
 from wave_lang._codegen.cpu.prefetch import fetch_ahead
 from wave_lang._codegen.cpu.program import Program
+from wave_lang._codegen.cpu.stencils import JAMMED, stencil_dim
 from wave_lang._codegen.cpu.values import Values
 from wave_lang._codegen.mlir.code import Value
 from wave_lang._ir import index, ops
@@ -23,7 +25,8 @@ from wave_lang._ir.index import Expr
 Carried = Sequence[Value]
 Sweep = Callable[[list[Point], Carried], Carried | None]
 
-_SHARING_ROWS, _MANY_CHECKS = 8, 3
+_SHARING_ROWS, _MANY_CHECKS, _WIDE = 8, 3, 16
+_CROWD, _MANY_READS = 8, 24
 _BLOCKS_AHEAD, _WRITES_AHEAD = 256, 2048  # bytes to prefetch by
 
 
@@ -36,7 +39,7 @@ class Nest:
         self.lanes = self.width if stage.lane else 0
         """Of its values: 0 if they are scalars."""
         self.limits = {dim: program.kernel.limit(stage, dim) for dim in stage.dims}
-        self._floor = self.code.depth
+        self._floor, self._is_crowded = self.code.depth, False
 
     def emit(self) -> None:
         def vectors(points: list[Point], _: object) -> None:
@@ -45,10 +48,19 @@ class Nest:
                 fetch_ahead(self.program, writes, points, _WRITES_AHEAD, level=1)
             self.values().run(self.stage, points)
 
-        row = partial(self.sweep, groups=[2], body=vectors)
+        reads = self._reads()
+        self._is_crowded = len(reads) >= _CROWD
+        jammed = stencil_dim(self.program.kernel, reads, self.stage.lane)
+        if (
+            jammed in self.stage.dims
+            and not self.stage.updates
+            and self.program.most(jammed) >= JAMMED
+        ):
+            return self.outer_loops([jammed], partial(self._jammed, jammed))
+        row = partial(self.sweep, groups=[2] * (len(reads) < _MANY_READS), body=vectors)
         rows = max(set(self.stage.dims) - {self.stage.lane}, key=self._length, default=None)
         if rows is None or not self._divides_along_lane():
-            return self.outer_loops([], partial(self._interior_or_edge, row=row))
+            return self.outer_loops([], lambda x: self._interior_or_edge([x], partial(row, x)))
 
         def together(point: Point, first: Expr) -> None:
             def column(points: list[Point], _: object) -> None:
@@ -65,14 +77,41 @@ class Nest:
 
         self.outer_loops([rows], plane)
 
-    def _interior_or_edge(self, point: Point, row: Callable[[Point], object]) -> None:
-        """A row whose reads are all in range, as far as that is the same along it, checks none."""
-        program, code, anywhere = self.program, self.code, index.var("$anywhere")
-        reads = (
-            x for x in program.kernel.sources(self.stage.roots) if x not in program.kernel.anchors
+    def _jammed(self, dim: str, point: Point) -> None:
+        """What is left after the whole blocks goes together too, if its size is known."""
+        count, extent = self.count(dim), self.program.kernel.dimensions[dim].extent.value
+        span = self.program.count(dim, None)
+        is_regular = (
+            extent and span % JAMMED == index.ZERO and self.limits[dim] == index.wrap(extent)
         )
-        probe, doubts = point.moved(self.stage.lane or "", anywhere), dict[Expr, None]()
-        for op in (op_as(ops.Read, x) for x in reads if self.stage.lane and not operands_of(x)):
+        rest = extent % JAMMED if extent and is_regular else 1
+
+        def block(first: Expr, size: int, i: Expr, _: object) -> None:
+            rows = [point.moved(dim, first + i * size + j) for j in range(size)]
+
+            def column(points: list[Point], _: object) -> None:
+                jammed = [points[0].moved(dim, row.at[dim]) for row in rows]
+                self.values().run_jammed(self.stage, jammed)
+
+            row = partial(self.sweep, point, [], column)
+            has_interior = size == JAMMED and (extent or _WIDE) >= _WIDE
+            self._interior_or_edge(rows if has_interior else [], row)
+
+        self.code.loop(count // JAMMED, partial(block, index.ZERO, JAMMED))
+        if rest:
+            self.code.loop(count % JAMMED // rest, partial(block, count // JAMMED * JAMMED, rest))
+
+    def _reads(self) -> list[Node]:
+        kernel = self.program.kernel
+        return [x for x in kernel.sources(self.stage.roots) if x not in kernel.anchors]
+
+    def _interior_or_edge(self, points: Sequence[Point], row: Callable[[], object]) -> None:
+        """Rows whose reads are all in range, as far as that is the same along them, check none."""
+        program, code, anywhere = self.program, self.code, index.var("$anywhere")
+        probes = [point.moved(self.stage.lane or "", anywhere) for point in points]
+        reads = (x for x in self._reads() if self.stage.lane and not operands_of(x))
+        doubts = dict[Expr, None]()
+        for op, probe in itertools.product((op_as(ops.Read, x) for x in reads), probes):
             positive = access.in_tensor(program, op, probe, (), self.limits).positive
             doubts |= {
                 x: None
@@ -80,12 +119,12 @@ class Nest:
                 if x.interval()[0] <= 0 and str(anywhere) not in x.variables
             }
         if len(doubts) < _MANY_CHECKS:
-            row(point)
+            row()
             return
 
         def checking(assumed: Iterable[Expr]) -> None:
             program.assumed = frozenset(assumed)
-            row(point)
+            row()
 
         is_interior = code.holds(index.product(index.less(0, x) for x in doubts))
         code.branch(is_interior, partial(checking, doubts), partial(checking, ()))
@@ -108,7 +147,7 @@ class Nest:
         return any(run.length.bit_count() > 1 for run in runs)
 
     def values(self) -> Values:
-        return Values(self.program, self.limits, self._floor)
+        return Values(self.program, self.limits, self._floor, self._is_crowded)
 
     def pinned_values(self) -> Values:
         """For loads that should stay where they are."""

@@ -49,6 +49,10 @@ class Machine:
         return self.registers // 8
 
     @property
+    def has_masked_loads(self) -> bool:
+        return self.cpu in ("x86-64-v3", "x86-64-v4")
+
+    @property
     def panel(self) -> int:
         return self.block_vectors * self.lanes
 

@@ -15,7 +15,7 @@ from wave_lang._codegen.cpu import access, dot_instructions
 from wave_lang._codegen.cpu.access import Point
 from wave_lang._codegen.cpu.fusion import Stage
 from wave_lang._codegen.cpu.loop_nests import Nest
-from wave_lang._codegen.cpu.pack import window_of
+from wave_lang._codegen.cpu.pack import Window, window_of
 from wave_lang._codegen.cpu.prefetch import Prefetcher
 from wave_lang._codegen.cpu.program import Program
 from wave_lang._codegen.cpu.word_packing import bias_row
@@ -54,8 +54,7 @@ class MatmulNest(Nest):
         if isinstance(pack := op_of(self.operands[0]), ops.PackWords):
             self.dot, self.group = program.machine.dot_for(pack.dtype), pack.group
             self.operands.sort(key=self.in_lanes.__contains__)  # the broadcast one comes first
-        self.window, self.run = window_of(program.kernel, self.mma) or (None, 0)
-        """An im2col matrix that is read in place, and how much of the depth is consecutive."""
+        self.window = window_of(program.kernel, self.mma)
         self.prefetcher = Prefetcher(program, stage, self.rows, self.depth)
 
     def _merit_as_rows(self, dim: str) -> tuple[bool, int]:
@@ -123,8 +122,9 @@ class _Microkernel:
         self.sets = max(_CHAINS // len(self.points), 1) if self.is_full_width else 1
         """A small block rotates among several sets of accumulators, so as not to wait for each."""
         self.unroll = _UNROLL if len(self.points) > _CHAINS // 2 else self.sets
-        if nest.run % self.unroll:
-            self.sets, self.unroll = 1, next((n for n in (3, 5, 2) if nest.run % n == 0), 1)
+        if (window := nest.window) and (window.is_unrolled or window.run % self.unroll):
+            counts = [window.run] if window.is_unrolled else (3, 5, 2, 1)
+            self.sets, self.unroll = 1, next(n for n in counts if window.run % n == 0)
         self.steps = index.ceildiv(nest.count(nest.depth), nest.group)
         self.iterations = self.steps // self.unroll
         is_deep = self.program.most(nest.depth) > _DEEPEST * nest.group
@@ -138,8 +138,10 @@ class _Microkernel:
             nest.prefetcher.before_rows(self.points[:: self.vectors], self.height)
         zeros = self._zeros()
         sums = self._if_in_order(lambda: self._less_bias(self._accumulator()), lambda: zeros)
-        if nest.window:
-            sums = self._k_loop(self.steps // nest.run, self._along_run, sums)
+        if (window := nest.window) and not window.is_unrolled:
+            sums = self._k_loop(
+                self.steps // window.run, partial(self._along_run, window.run), sums
+            )
         elif self.takes_runs:
             sums = self._k_loop_in_runs()
         elif spreads_prefetches:
@@ -208,9 +210,9 @@ class _Microkernel:
         count = index.minimum(share, self.iterations - row * share)
         return self.code.loop(count, lambda i, x: self._unrolled(row * share + i, x), sums)
 
-    def _along_run(self, run: Expr, sums: Sums) -> Sums:
+    def _along_run(self, length: int, run: Expr, sums: Sums) -> Sums:
         """A division in the inner loop would make LLVM schedule it so that accumulators spill."""
-        count, start = self.nest.run // self.unroll, run * self.nest.run
+        count, start = length // self.unroll, run * length
         return self.code.loop(
             index.wrap(count), lambda i, x: self._unrolled(run * count + i, x, start), sums
         )
@@ -231,14 +233,22 @@ class _Microkernel:
         points = [point.moved(nest.depth, k) for point in self.points]
         nest.prefetcher.before_step(points[0], self.vectors * nest.width)
         for number, (point, acc) in enumerate(zip(points, sums, strict=True)):
-            if nest.window and start is not None and number % self.vectors == 0:
-                op, first = op_as(ops.Read, nest.window), point.moved(nest.depth, start)
-                run = access.in_tensor(self.program, op, first, (), nest.limits)
-                x = replace(run, address=run.address + k - start).load()
-                values.set(nest.window, point, arithmetic.from_memory(self.code, x, op.dtype))
+            if nest.window and number % self.vectors == 0:
+                values.set(nest.window.read, point, self._from_window(nest.window, point, start))
             a, b = (values.get(x, point) for x in nest.operands)
             results.append(self._multiply_add(a, b, acc))
         return results
+
+    def _from_window(self, window: Window, point: Point, start: Expr | None) -> Value:
+        """Neighbouring rows overlap. If LLVM saw that, it would keep their loads, and spill."""
+        nest, op, k = self.nest, op_as(ops.Read, window.read), point.at[self.nest.depth]
+        start = k if start is None else start
+        row, run = (
+            access.in_tensor(self.program, op, point.moved(nest.depth, x), (), nest.limits)
+            for x in (index.ZERO, start)
+        )
+        address = self.code.opaque(row.address) + run.address - row.address + k - start
+        return arithmetic.from_memory(self.code, replace(run, address=address).load(), op.dtype)
 
     def _multiply_add(self, a: Value, b: Value, acc: Value) -> Value:
         code, wide = self.code, dtypes.widened(self.dtype)

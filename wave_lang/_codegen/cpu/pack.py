@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from torch.fx import Node
 
@@ -26,7 +27,7 @@ from wave_lang._ir.graph import Rewriter, op_as, op_of, operands_of, type_of, wa
 from wave_lang._ir.kernel import Kernel
 from wave_lang._ir.types import Panels
 
-_SHORTEST_RUN, _LONGEST_RUN = 3, 768
+_SHORTEST_RUN, _LONGEST_RUN, _LONGEST_UNROLLED = 3, 768, 27
 WORKERS = index.var("$workers")
 """The number of threads, in a kernel that has prepacked weights."""
 
@@ -137,7 +138,7 @@ class _Packer(Rewriter):
             and op.memory not in self.kernel.changed
             and op.bounds == tuple(zip(op.dims, extents, strict=True))
             and depth in self.resizable
-            and (is_straight or (run_length(self.kernel, read, depth) or 0) >= _SHORTEST_RUN)
+            and (is_straight or _as_window(self.kernel, read, depth) is not None)
         )
 
     def _store_in_panels(self, read: Node, lane: str) -> bool:
@@ -157,29 +158,32 @@ class _Packer(Rewriter):
         return True
 
 
-def run_length(kernel: Kernel, read: Node, depth: str) -> int | None:
-    """How many steps along the depth read consecutive elements, if that is not all of them."""
+class Window(NamedTuple):
+    """An im2col matrix that the k loop reads in place, a run of the depth at a time."""
+
+    read: Node
+    run: int
+    is_unrolled: bool
+    """Whether a run is one iteration, with constant offsets. Otherwise it is consecutive."""
+
+
+def _as_window(kernel: Kernel, read: Node, depth: str) -> Window | None:
     op, along = op_as(ops.Read, read), ops.coordinate(depth)
     runs = runs_along(strided_address(kernel.memories[op.memory], op.index), str(along))
     extent = kernel.dimensions[depth].extent
-    if (
-        runs is None
-        or runs.slope != 1
-        or runs.position != along
-        or extent % runs.length != index.ZERO
-    ):
+    if runs is None or runs.position != along or extent % runs.period != index.ZERO:
         return None
-    return max(n for n in range(1, _LONGEST_RUN + 1) if runs.length % n == 0)
+    if runs.period <= _LONGEST_UNROLLED and runs.period % runs.length == 0 and runs.length < 8:
+        return Window(read, runs.period, True)
+    run = max(n for n in range(1, _LONGEST_RUN + 1) if runs.length % n == 0)
+    return Window(read, run, False) if runs.slope == 1 and run >= _SHORTEST_RUN else None
 
 
-def window_of(kernel: Kernel, mma: Node) -> tuple[Node, int] | None:
-    """The operand that the k loop walks in runs, if there is one, and their length."""
+def window_of(kernel: Kernel, mma: Node) -> Window | None:
     depth, lane = op_as(ops.Mma, mma).dim, lane_of(kernel, mma)
-    for x in operands_of(mma)[:2]:
-        is_broadcast = isinstance(op_of(x), ops.Read) and lane not in type_of(x).dims
-        if is_broadcast and (length := run_length(kernel, x, depth)):
-            return x, length
-    return None
+    reads = (x for x in operands_of(mma)[:2] if isinstance(op_of(x), ops.Read))
+    windows = (_as_window(kernel, x, depth) for x in reads if lane not in type_of(x).dims)
+    return next(filter(None, windows), None)
 
 
 def prepacked_reads(kernel: Kernel, mma: Node) -> list[ops.Read]:

@@ -51,10 +51,15 @@ class Values:
     """Remembers what it has computed, so it must not outlive the scope that it is made in."""
 
     def __init__(
-        self, program: Program, limits: Mapping[str, Expr | None], floor: int | None
+        self,
+        program: Program,
+        limits: Mapping[str, Expr | None],
+        floor: int | None,
+        is_crowded: bool = False,
     ) -> None:
         self.program, self.code = program, program.code
         self.limits, self.floor = limits, floor
+        self._avoids_branches = is_crowded and program.machine.has_masked_loads
         self._known: dict[tuple[object, ...], Value] = {}
 
     def _key(self, node: Node, point: Point) -> tuple[object, ...]:
@@ -106,6 +111,15 @@ class Values:
                 updates = [(slot, self.get(value, point)) for slot, value in stage.updates]
                 for slot, value in updates:
                     access.update_tile(self.program, slot, point, value, self.limits)
+
+    def run_jammed(self, stage: Stage, points: Sequence[Point]) -> None:
+        """Each node for all the points in turn, so that a load that they share dies soon."""
+        for root in stage.nodes:
+            for node in self._needed_for(root):
+                for point in points if node is not root else ():
+                    self.get(node, point)
+            for point in points:
+                self._run_node(root, point)
 
     def _run_node(self, node: Node, point: Point) -> None:
         op = op_of(node)
@@ -190,10 +204,13 @@ class Values:
 
     @_rule.register
     def _read(self, op: ops.Read, node: Node, point: Point) -> Value:
-        addresses = access.in_tensor(
-            self.program, op, point, self._operands(node, point), self.limits
-        )
-        return arithmetic.from_memory(self.code, addresses.load(), op.dtype)
+        dynamic = self._operands(node, point)
+        addresses = access.in_tensor(self.program, op, point, dynamic, self.limits)
+        addresses.avoids_branches = self._avoids_branches
+        key = op.memory, addresses.address, addresses.active, *addresses.positive
+        if dynamic or op.memory in self.program.kernel.changed or key not in self._known:
+            self._known[key] = arithmetic.from_memory(self.code, addresses.load(), op.dtype)
+        return self._known[key]
 
     @_rule.register
     def _atomic(self, op: ops.Atomic, node: Node, point: Point) -> Value:

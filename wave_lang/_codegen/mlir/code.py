@@ -228,6 +228,12 @@ class Code:
         self.variables[value.name] = value
         return index.var(value.name, signed)
 
+    def opaque(self, expr: Expr) -> Expr:
+        """The same value, which LLVM cannot relate to any other."""
+        x = self.convert("index_cast", self.index(expr), "i64")
+        same = self.pure(f'llvm.inline_asm "", "=r,0" {x} : (i64) -> i64', "i64", 0, x)
+        return self.variable(self.to_index(same), signed=True)
+
     def abbreviate(self, expr: Expr) -> Expr:
         """The same value as a multiple of one variable, to keep later expressions short."""
         if not expr.terms:

@@ -28,8 +28,8 @@ def channels_first(editor: Editor, node: Node) -> Node:
 
 
 def padded(editor: Editor, image: Node, border: Sequence[tuple[int, int]]) -> Node:
-    """Its channels come last."""
-    sides = [0, 0, *(side for pair in reversed(border) for side in pair)]
+    """Along its last axes."""
+    sides = [side for pair in reversed(border) for side in pair]
     return editor.call(aten.constant_pad_nd.default, image, sides) if any(sides) else image
 
 

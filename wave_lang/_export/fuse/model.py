@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 from wave_lang import _pytorch
 from wave_lang._export.decompose.strides import resolve_strides
 from wave_lang._export.fuse import attention, indexing, linear, regions, rows, updates, windows
+from wave_lang._export.fuse.batch_norm import fold_batch_norm
 from wave_lang._export.fuse.editing import Editor, arguments, aten, source, value
 from wave_lang._tensors import identity_of
 from wave_lang.errors import ExportError
@@ -21,6 +22,7 @@ from wave_lang.errors import ExportError
 _STAGES: list[dict[object, Callable[[Editor, Node], None]]] = [
     {
         aten.embedding.default: indexing.rewrite_embedding,
+        aten.convolution.default: fold_batch_norm,
         **dict.fromkeys(linear.TARGETS, linear.merge_projections),
     },
     {
@@ -38,6 +40,8 @@ _STAGES: list[dict[object, Callable[[Editor, Node], None]]] = [
 ]
 _WHOLE = (
     aten.addmm.default,
+    aten.hardsigmoid.default,
+    aten.hardswish.default,
     aten.layer_norm.default,
     aten.linear.default,
     aten.matmul.default,

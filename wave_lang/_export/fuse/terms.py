@@ -44,6 +44,10 @@ def _clamp(x: Term, low: Any, high: Any) -> Term:
     return x if high is None else apply("minimum", high, x)
 
 
+def _hardsigmoid(x: Term) -> Term:
+    return _clamp(x + 3.0, 0.0, 6.0) * (1 / 6)
+
+
 def _mish(x: Term) -> Term:
     grown = exp(_clamp(x, None, 20.0))
     square = grown * (grown + 2.0)
@@ -89,6 +93,8 @@ ARITHMETIC: dict[object, Callable[..., Any]] = {
     aten.leaky_relu.default: lambda x, slope: select(apply("lt", 0.0, x), x, x * slope),
     aten.gelu.default: _gelu,
     aten.mish.default: _mish,
+    aten.hardsigmoid.default: _hardsigmoid,
+    aten.hardswish.default: lambda x: x * _hardsigmoid(x),
     aten.sigmoid.default: lambda x: 1.0 / (1.0 + exp(-x)),
     aten.silu.default: lambda x: x / (1.0 + exp(-x)),
     BATCH_NORM: _batch_norm,

@@ -45,7 +45,9 @@ def rewrite_transposed(editor: Editor, node: Node) -> None:
         return
     axes = tuple(map(Axis, value(weight).shape[2:], *settings))
     editor.start(node)
-    image = padded(editor, channels_last(editor, given["input"]), [x.border for x in axes])
+    image = padded(
+        editor, channels_last(editor, given["input"]), [*(x.border for x in axes), (0, 0)]
+    )
     operands = [
         image,
         *(_filters(editor, x, weight, groups) for x in phases_of(axes) if all(x.taps)),

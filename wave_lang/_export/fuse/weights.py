@@ -6,13 +6,18 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 from wave_lang._export.fuse.editing import Editor, aten, is_fixed, source, value
-from wave_lang._torch.prepacking import prepack_for
+from wave_lang._torch.implementations import implementation_of
+from wave_lang._torch.prepacking import Prepack, prepack_for
 
 _MOST_NODES = 200
 _LARGEST_INT8 = 127
+
+
+def _is_ready(editor: Editor, node: Node) -> bool:
+    return node in editor.frozen or implementation_of(node.target, Prepack) is not None
 
 
 def _work_behind(editor: Editor, last: Node) -> list[Node] | None:
@@ -22,9 +27,9 @@ def _work_behind(editor: Editor, last: Node) -> list[Node] | None:
         if (node := pending.pop()) in found:
             continue
         found.add(node)
-        pending += node.all_input_nodes
-        if node in editor.frozen:
+        if _is_ready(editor, node):
             continue
+        pending += node.all_input_nodes
         values = value(node) if isinstance(value(node), list | tuple) else [value(node)]
         is_static = all(isinstance(x, Tensor) and is_fixed(*x.shape) for x in values)
         is_aten = getattr(node.target, "namespace", "aten") == "aten"
@@ -32,7 +37,7 @@ def _work_behind(editor: Editor, last: Node) -> list[Node] | None:
         is_plain = node.op == "call_function" and is_aten and not is_random and is_static
         if not is_plain or len(found) > _MOST_NODES:
             return None
-    size = sum(value(x).numel() for x in found if x in editor.frozen)
+    size = sum(value(x).numel() for x in found if _is_ready(editor, x))
     return sorted(found) if value(last).numel() <= 2 * size else None
 
 
@@ -45,10 +50,10 @@ def prepared(editor: Editor, node: Node) -> Node:
     work = _work_behind(editor, source(node))
     if work is None or len(work) == 1:
         return source(node)
-    graph, weights = Graph(), [x for x in work if x in editor.frozen]
+    graph, weights = Graph(), [x for x in work if _is_ready(editor, x)]
     copies = {x: graph.placeholder(f"x{number}") for number, x in enumerate(weights)}
     for x in (x for x in work if x not in copies):
-        args, kwargs = torch.fx.map_arg((x.args, x.kwargs), copies.__getitem__)
+        args, kwargs = map_arg((x.args, x.kwargs), copies.__getitem__)
         target = aten.reshape.default if x.target == aten.view.default else x.target
         copies[x] = graph.call_function(target, args, kwargs)  # type: ignore[arg-type]
     graph.output(copies[work[-1]])
@@ -58,13 +63,17 @@ def prepared(editor: Editor, node: Node) -> Node:
     )
 
 
-def derived(editor: Editor, constant: Node, function: Callable[..., Tensor], *more: int) -> Node:
-    """What a function of PyTorch's operators makes of it, once."""
-    graph, own = Graph(), prepared(editor, constant)
-    graph.output(graph.call_function(function, (graph.placeholder("x0"), *more)))
-    found = function(torch.empty(value(own).shape, dtype=value(own).dtype, device="meta"), *more)
+def derived(editor: Editor, function: Callable[..., Tensor], *args: Node | float | None) -> Node:
+    """What a function of PyTorch's operators makes of constants, once."""
+    graph = Graph()
+    nodes = [prepared(editor, x) for x in args if isinstance(x, Node)]
+    holders = iter([graph.placeholder(f"x{number}") for number in range(len(nodes))])
+    graph.output(graph.call_function(function, map_arg(args, lambda _: next(holders))))
+    found = function(
+        *map_arg(args, lambda x: torch.empty(value(x).shape, dtype=value(x).dtype, device="meta"))
+    )
     operator = prepack_for(GraphModule({}, graph))
-    return editor.add(operator.overload, [own], editor.empty(found.shape, found.dtype))
+    return editor.add(operator.overload, nodes, editor.empty(found.shape, found.dtype))
 
 
 def quantised(editor: Editor, weight: Node) -> tuple[Node, Node]:

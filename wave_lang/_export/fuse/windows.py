@@ -37,6 +37,7 @@ from wave_lang._library.windows import (
 from wave_lang._library.winograd import Patches, pixels_operator
 
 _MOST_TAPS = 49  # of a window that is unrolled
+_FEW_CHANNELS, _FEW_TAPS = 8, 27  # for which an image's channels may stay first
 
 
 def _window(size: Sequence[Any], given: dict[str, Any]) -> Window | None:
@@ -83,14 +84,13 @@ def rewrite_convolution(editor: Editor, node: Node) -> None:
         taps = editor.call(aten.reshape.default, weight, [filters, -1])
         columns = weights.prepared(editor, editor.call(aten.permute.default, taps, [1, 0]))
         return _channelwise(editor, node, window, image, columns, bias)
-    image = channels_last(editor, image)
     if groups == 1 and set(window.size + window.stride) == {1} and not window.is_padded:
         matrix = editor.reshape(channels_last(editor, weight), [filters, channels])
-        product = editor.call(aten.linear.default, image, matrix, bias)
+        product = editor.call(aten.linear.default, channels_last(editor, image), matrix, bias)
         editor.finish(channels_first(editor, product))
         return rewrite_linear(editor, product)
     if groups == 1 and (patches := winograd.patches_for(editor, node, weight, window)):
-        return _by_winograd(editor, node, patches, image, weight, bias)
+        return _by_winograd(editor, node, patches, channels_last(editor, image), weight, bias)
     _directly(editor, node, window, image, weight, bias)
 
 
@@ -100,12 +100,17 @@ def _directly(
     (batch, filters, *pixels), channels = value(node).shape, value(weight).shape[1]
     groups = arguments(node)["groups"]
     count = filters // groups
-    if window.is_padded and value(image).dtype == torch.float32:
+    is_direct = value(image).dtype == torch.float32
+    is_small = channels * groups <= _FEW_CHANNELS and math.prod(window.size) <= _FEW_TAPS
+    is_planar = is_direct and is_small and window.size[-1] > 1 and layouts.is_planar(image)
+    if not is_planar:
+        image, weight = channels_last(editor, image), channels_last(editor, weight)
+    if window.is_padded and is_direct:
         # One copy with a border costs less than masking every tap.
-        image = layouts.padded(editor, image, window.padding)
+        image = layouts.padded(editor, image, [*window.padding, *[(0, 0)] * (not is_planar)])
         window = replace(window, padding=((0, 0),) * len(pixels))
     shape = [groups, count, channels * math.prod(window.size)]
-    rows = weights.prepared(editor, editor.reshape(channels_last(editor, weight), shape))
+    rows = weights.prepared(editor, editor.reshape(weight, shape))
     walker = Walker({"M": [batch, *pixels], "G": [groups], "N": [count]})
     (first, *others), (group, number) = walker.at("M"), walker.at("GN")
     at = (first, group * count + number, *others)
@@ -114,7 +119,7 @@ def _directly(
         with suppress(Unfit):
             inputs, nodes, (result,) = walker.finish(editor, [epilogue.result], "MGN")
             operator = convolution_operator(
-                window, channels, inputs, result, dtype_of(node), dtype_of(last)
+                window, channels, is_planar, inputs, result, dtype_of(node), dtype_of(last)
             )
             shape = [batch * math.prod(pixels), groups, count]
             new = editor.kernel(operator, [image, rows, *nodes], shape, last)
@@ -153,6 +158,7 @@ def rewrite_max_pool(editor: Editor, node: Node) -> None:
         and are_floats(image)
         and value(image).ndim == 4
         and math.prod(window.size) <= _MOST_TAPS
+        and not layouts.is_planar(image)  # where a group does one axis at a time
     ):
         _channelwise(editor, results[0], window, image, None, None)
 

@@ -59,7 +59,7 @@ def operands(
     first = editor.kernel(
         winograd.patches_operator(patches), [image], [points, count, channels], image
     )
-    second = weights.derived(editor, weight, winograd.transformed_filters, patches.pixels)
+    second = weights.derived(editor, winograd.transformed_filters, weight, patches.pixels)
     products = editor.kernel(
         winograd.products_operator(), [first, second], [points, count, filters], image
     )
