@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from wave_lang._ir import index
 from wave_lang._ir.dtypes import DataType
@@ -85,7 +86,12 @@ class Buffer:
         required = self.physical or (None,) * len(self.dims)
         return tuple(size or self.actual_size(axis) for axis, size in enumerate(required))
 
-    @property
+    @cached_property
+    def addresses(self) -> dict[tuple[Expr, ...], Expr]:
+        """A cache for code generators, by index."""
+        return {}
+
+    @cached_property
     def strides(self) -> tuple[Expr, ...]:
         axes = range(len(self.dims))
         if isinstance(self.layout, Strided):

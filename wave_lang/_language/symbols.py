@@ -1,5 +1,6 @@
 """Symbols as users write them, in sympy, and their conversion to index expressions."""
 
+import functools
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -95,7 +96,12 @@ def literal_size(dim: object) -> int | None:
 def dim_name(dim: sympy.Expr) -> str:
     if isinstance(dim, sympy.Symbol):
         return str(dim.name)
-    return str(dim) if isinstance(dim, numbers.Integral) else f"({dim})"
+    return str(dim) if isinstance(dim, numbers.Integral) else _in_brackets(dim)
+
+
+@functools.lru_cache(1024)
+def _in_brackets(dim: sympy.Expr) -> str:
+    return f"({dim})"
 
 
 def scale_of(dim: sympy.Expr) -> tuple[sympy.Rational, sympy.Expr]:

@@ -1,5 +1,6 @@
 """Reads and writes at computed coordinates, without a mapping to spell out each time."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -18,6 +19,7 @@ Place = Mapping[IndexExpr, IndexLike | Tile]
 """The coordinate, an expression or a tile, along each of a tensor's dimensions that is not `at`."""
 
 
+@functools.lru_cache(1024)
 def at(dim: IndexExpr) -> IndexExpr:
     """An element's own coordinate."""
     return index_symbol(f"$at.{dim}")

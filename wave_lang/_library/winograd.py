@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import sympy
 import torch
 import torch.nn.functional as F
@@ -77,10 +78,8 @@ def _transformed(matrix: Matrix, square: Sequence[Sequence[Any]]) -> list[Any]:
 
 def transformed_filters(weight: Tensor, pixels: int) -> Tensor:
     """From `[N, C, 3, 3]` to `[P, N, C]`."""
-    matrix, found = _matrices(pixels)[1], weight.permute(2, 3, 0, 1).double()
-    for _ in range(2):
-        found = torch.stack([_combined(row, found.unbind(1)) for row in matrix])
-    return found.flatten(0, 1).float()
+    both = torch.tensor(np.kron(*[_matrices(pixels)[1]] * 2), device=weight.device)
+    return (both @ weight.double().reshape(-1, 9).t()).float().reshape(-1, *weight.shape[:2])
 
 
 @dataclass(frozen=True)

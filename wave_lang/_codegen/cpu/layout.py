@@ -36,8 +36,10 @@ def panel_address(
 
 def strided_address(buffer: Buffer, at: Sequence[Expr]) -> Expr:
     """Remainders become quotients, so that the digits of one number add up to it again."""
-    address = sum((i * stride for i, stride in zip(at, buffer.strides, strict=True)), index.ZERO)
-    return index.without_remainders(address)
+    if (key := tuple(at)) not in buffer.addresses:
+        terms = (i * stride for i, stride in zip(at, buffer.strides, strict=True))
+        buffer.addresses[key] = index.without_remainders(sum(terms, index.ZERO))
+    return buffer.addresses[key]
 
 
 @dataclass(frozen=True)
