@@ -35,6 +35,20 @@ ENTRIES = {
 WORST_FIRST = ["crash", "wrong", "refused", "unchecked", "pass", "not exportable"]
 
 
+def _rebuilt(left, values, right):
+    """Vectors have no one sign, so factors are compared by their product and their lengths."""
+    count = values.shape[-1]
+    product = left[..., :count] * values[..., None, :] @ right[..., :count, :]
+    return [values, product, left.mT @ left, right @ right.mT]
+
+
+REBUILT = {
+    "linalg.eigh": lambda values, vectors: _rebuilt(vectors, values, vectors.mT),
+    "linalg.svd": _rebuilt,
+    "svd": lambda left, values, right: _rebuilt(left, values, right.mT),
+}
+
+
 class Calls(torch.nn.Module):
     def __init__(self, function, samples):
         super().__init__()
@@ -74,6 +88,8 @@ def compare(op, model, actual):
     expected = model(model.tensors())
     is_defined = torch.equal(state, torch.get_rng_state()) and "empty" not in op.name
     for found, wanted in zip(actual, expected, strict=True):
+        if op.name in REBUILT:
+            found, wanted = REBUILT[op.name](*found), REBUILT[op.name](*wanted)
         if is_defined:
             wanted = [x.resolve_conj() if torch.is_tensor(x) else x for x in wanted]
             torch.testing.assert_close(

@@ -16,6 +16,8 @@ import torch
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
 from wave_lang import aot
+from wave_lang._codegen.cpu.machine import machine_for
+from wave_lang._codegen.iree_compile import COMMON_FLAGS, compile_file
 from wave_lang.kernel.lang.global_symbols import GLOBAL_ADDRESS_SPACE, SHARED_ADDRESS_SPACE
 from wave_lang.kernel.wave.compile import WaveCompileOptions, wave_compile
 
@@ -229,6 +231,23 @@ class Holder(torch.nn.Module):
 
 def unverified(exported, **options):
     return aot.load(exported.compile(None, verify=False).map_memory(), **options)
+
+
+def by_stock_iree(exported, folder):
+    """Its reference implementations, compiled as the docs say."""
+    exported.save_mlir(folder / "plain.mlir")
+    flags = [*machine_for("host").iree_flags, *COMMON_FLAGS]
+    flags += ["--iree-preprocessing-pass-pipeline=builtin.module(util.func(convert-scf-to-cf))"]
+    compile_file(folder / "plain.vmfb", folder / "plain.mlir", flags, "the references")
+    return aot.load(folder / "plain.vmfb")
+
+
+def kernels_of(exported):
+    """Their kinds. Any other work is in brackets."""
+    kinds = (
+        x.kernel.rpartition("_")[0] if x.kernel else f"({x.operator})" for x in exported.report()
+    )
+    return " ".join(kinds)
 
 
 @torch.no_grad()

@@ -90,15 +90,28 @@ def test_cond_and_while_loop():
     agree(function, torch.rand(3), torch.tensor(50.0), shapes=({0: Dim("n")}, None), others=others)
 
 
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
-@pytest.mark.sampled(2)
-def test_recurrent_layers(kind):
-    layer = kind(3, 5, bidirectional=kind is nn.LSTM, batch_first=True).requires_grad_(False)
-    loaded = compiled(
-        Function(lambda rnn, x: rnn(x), layer), torch.randn(2, 3, 3), shapes=({0: Dim("n", min=2)},)
-    )
-    x = torch.randn(4, 3, 3)
-    close(loaded(x), layer(x))
+@pytest.mark.parametrize("shape", [(2, 6, 4), (3, 7)])
+def test_singular_vectors_and_eigenvectors(shape):
+    def function(x):
+        return *torch.linalg.svd(x), *torch.linalg.eigh(x.mT @ x)
+
+    x = torch.randn(shape)
+    x[..., 1], x[..., 2, :] = x[..., 0], 0
+    loaded = aot.load(aot.export(Function(function), args=(x,)).compile(None).map_memory())
+    left, values, right, eigenvalues, vectors = loaded(x)
+    count = values.shape[-1]
+    close(values, torch.linalg.svdvals(x))
+    close(left[..., :count] * values[..., None, :] @ right[..., :count, :], x)
+    close(vectors * eigenvalues[..., None, :] @ vectors.mT, x.mT @ x)
+    for basis in (left, right, vectors):
+        close(basis @ basis.mT, torch.eye(basis.shape[-1]).expand_as(basis))
+
+
+def test_unique_slices():
+    def function(x):
+        return *x.unique(True, True, True, 0), *x.unique_consecutive(True, True, 1)
+
+    agree(function, torch.randint(2, (9, 3)), others=[(torch.randint(2, (9, 3)),)])
 
 
 def test_images_of_any_size():

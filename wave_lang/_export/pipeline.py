@@ -38,8 +38,7 @@ from wave_lang._export.compile.plans import adding_plans
 from wave_lang._export.compile.target import ModuleTarget, choose
 from wave_lang._export.decompose import guards, interface
 from wave_lang._export.decompose.legalise import legalise
-from wave_lang._export.decompose.table import table_and_kept
-from wave_lang._export.decompose.transposed import transposed_as_plain
+from wave_lang._export.decompose.table import for_kernels, table_and_kept
 from wave_lang._export.emit.builder import ModuleBuilder
 from wave_lang._export.emit.implementations import expand_custom_ops
 from wave_lang._export.emit.lowering import lower_operations, refusal
@@ -133,8 +132,8 @@ class Export:
         assumed = guards.assumptions(captured.graph_module) or stored_guards(captured)
         decompositions, kept = table_and_kept(table)
 
-        if table is None and (convolution := torch.ops.aten.convolution.default) not in kept:
-            decompositions.setdefault(convolution, transposed_as_plain)
+        ours = {op: x for op, x in for_kernels(captured).items() if op not in kept}
+        decompositions = ours | decompositions
         with _progress.step("decomposing"):
             program = decomposed(
                 captured, decompositions | kernels.gradient_decompositions(captured)

@@ -60,6 +60,8 @@ class PureOperator(ABC):
         self.largest = largest or {}
         self.takes_any_layout = False
         """Whether export may give it a constant as another kernel has had that packed."""
+        self.is_for_cpus = False
+        """Whether an export for a GPU takes its `reference`, decomposed to primitives."""
         self.writes_all = False
         """Whether its results are known to be covered, where their indices do not show that."""
         self._kernel = WaveKernel(definition, subs)

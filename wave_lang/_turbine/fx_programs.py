@@ -153,7 +153,7 @@ class FxProgramsBuilder(FxPrograms):
             if key in self.programs:
                 raise OptionError(f"there is a program named '{key}' already", "pass another name=")
             entry = _entry(self.root_module, function)
-            program = capture(entry, args, kwargs, dynamic_shapes, strict)
+            program = capture(entry, args, kwargs, dynamic_shapes, strict, may_be_saved=True)
             with explained("the model cannot be exported"):
                 program = decomposed(program, current_aot_decompositions())
             self.programs[key] = ExportTargetDef(program, arg_device=arg_device)

@@ -120,7 +120,12 @@ class _Blocking:
     def _row_block(self, mma: Node, dim: str) -> _Block:
         if all(dim in type_of(x).dims for x in operands_of(mma)[:2]):
             return _Block(1)  # a batch dimension
-        return _Block(_ROWS // 4 if self.streams else _ROWS, 2, 4 * self.machine.block_rows)
+        # With whole, prepacked weights, only the rows can be shared out, and nothing is copied.
+        is_alone = (
+            prepacked_reads(self.kernel, mma) and lane_of(self.kernel, mma) not in self.resizable
+        )
+        least = FEW_ROWS if is_alone else 4 * self.machine.block_rows
+        return _Block(_ROWS // 4 if self.streams else _ROWS, 2, least)
 
     def _column_block(self, mma: Node, lane: str, steps: int) -> _Block:
         machine, is_prepacked = self.machine, bool(prepacked_reads(self.kernel, mma))

@@ -148,7 +148,9 @@ class _Packer(Rewriter):
         readers = [
             n for n in walk(self.kernel.body) if getattr(n.target, "memory", "") == op.memory
         ]
-        aligned = lane in self.resizable and self.kernel.dimensions[lane].axis is not None
+        dim = self.kernel.dimensions[lane]
+        is_whole = dim.axis is None and dim.extent.value == dim.tile and dim.origin == index.ZERO
+        aligned = is_whole or (lane in self.resizable and dim.axis is not None)
         static = all(size.value for size in buffer.shape)
         by_name = op.index == tuple(map(ops.coordinate, buffer.dims))
         if not (buffer.constant and readers == [read] and aligned and static and by_name):

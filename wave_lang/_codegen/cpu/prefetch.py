@@ -180,7 +180,7 @@ class Prefetcher:
             self.stage.lane,
             self.rows,
         )
-        if lane is None or rows is None:
+        if lane is None or rows is None or program.kernel.dimensions[lane].axis is None:
             return
         depth = program.count(self.depth, None)
         following = self._next_panel(corner, lane, depth)

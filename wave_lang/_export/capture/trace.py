@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from wave_lang import _pytorch
 from wave_lang._export.capture import assignments
 from wave_lang._export.capture.assignments import Examples
+from wave_lang._export.decompose.recurrent import KeepingLayers
 from wave_lang._export.failures import explained
 from wave_lang._pytorch import pytree
 from wave_lang.errors import ExportError, OptionError
@@ -29,7 +31,9 @@ def capture(
     kwargs: Mapping[str, object] | None,
     dynamic_shapes: Any,
     strict: bool,
+    may_be_saved: bool = False,
 ) -> ExportedProgram:
+    """A program that `may_be_saved` has no operator that is private to export."""
     if not isinstance(args, tuple | list | None):
         raise OptionError(f"args is of type {type(args).__name__}", "pass a tuple: args=(x,)")
     examples = tuple(args or ()), dict(kwargs or {})
@@ -41,7 +45,8 @@ def capture(
             warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")
             if strict and (program := _strictly(module, examples, dynamic_shapes)):
                 return program
-            return _with_state(module, examples, dynamic_shapes)
+            with nullcontext() if may_be_saved else KeepingLayers():
+                return _with_state(module, examples, dynamic_shapes)
 
 
 def _strictly(module: nn.Module, examples: Examples, shapes: Shapes) -> ExportedProgram | None:

@@ -10,12 +10,14 @@ from torch import Tensor
 
 from wave_lang import _pytorch
 from wave_lang._export.decompose import primitives
-from wave_lang._export.decompose.rules import complexes, rule_table
+from wave_lang._export.decompose.rules import complexes, rule_for, rule_table
 from wave_lang._export.decompose.sizes import SYMBOLIC, Unsupported
 from wave_lang._export.decompose.tracer import Args, Kwargs, Operator, aten, untraced
 from wave_lang._export.types import shape_of
 from wave_lang._pytorch import pytree
 
+_FINAL = primitives.take, primitives.put
+"""Their rules serve only the uses in other rules."""
 _FUNCTIONAL = ("default", "Tensor", "Scalar", "Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
 _OTHER_PRIMITIVES = {
     # Lowered in `emit`
@@ -64,8 +66,7 @@ def _is_empty(x: object) -> bool:
 
 
 def _is_foreign(func: Operator) -> bool:
-    is_strided = func in (primitives.strided, primitives.strided_scatter)
-    is_described = is_strided or func in _pytorch.decomposition_table
+    is_described = func not in _FINAL and (rule_for(func) or func in _pytorch.decomposition_table)
     return func.namespace not in ("aten", "prims") and not is_described
 
 
@@ -95,7 +96,7 @@ def expand(func: Operator, args: Args, kwargs: Kwargs) -> object:
     is_complex = gives_complex or any(map(complexes.is_complex, operands))
     if is_complex and (found := complexes.expand(func, args, kwargs)) is not NotImplemented:
         return found
-    if (rule := rule_table().get(func)) and (found := rule(*args, **kwargs)) is not NotImplemented:
+    if (rule := rule_for(func)) and (found := rule(*args, **kwargs)) is not NotImplemented:
         return found
     if _is_primitive(func) or func.namespace == "wave_lang":
         if is_complex and func is not primitives.part:

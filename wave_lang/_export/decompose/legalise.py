@@ -7,7 +7,7 @@ in which any other node is marked `REFUSED` or `UNKNOWN`, or is one that the use
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from torch.fx.node import Argument
 from wave_lang import _pytorch
 from wave_lang._export.decompose import primitives
 from wave_lang._export.decompose.expand import expand, is_known, is_legal
+from wave_lang._export.decompose.rules.loops import HIGHER_ORDER
 from wave_lang._export.decompose.sizes import FROM_PYTHON, SYMBOLIC, Unsupported, constant_of
 from wave_lang._export.decompose.strides import STRIDED, resolve_strides
 from wave_lang._export.decompose.tracer import Region, Tracer, aten
@@ -47,6 +48,8 @@ def fake_mode_of(module: GraphModule) -> _pytorch.FakeTensorMode:
 def legalise(root: GraphModule, kept: Collection[object] = ()) -> None:
     """In place. The `kept` operators are left to IREE."""
     for module in [x for x in root.modules() if isinstance(x, GraphModule)]:
+        if module not in root.modules():  # a rule has taken it in
+            continue
         graph, mode, region = module.graph, fake_mode_of(module), Region(module)
         resolve_strides(graph)
         for node in (x for x in graph.nodes if x.target in STRIDED):
@@ -75,6 +78,12 @@ def drop_unused(module: GraphModule) -> None:
         is_pure = node.meta.get("val") is not None and "auto_functional" not in str(node.target)
         if not node.users and node.op in ("call_function", "get_attr") and is_pure:
             module.graph.erase_node(node)
+    used = {node.target for node in module.graph.find_nodes(op="get_attr") if node.users}
+    for name in dict(module.named_children()).keys() - used:
+        if isinstance(getattr(module, name), GraphModule):
+            for node in [x for x in module.graph.find_nodes(op="get_attr") if x.target == name]:
+                module.graph.erase_node(node)
+            delattr(module, name)
 
 
 def _drop_false_bound(node: Node) -> None:
@@ -91,26 +100,35 @@ def _visit(region: Region, node: Node, mode: _pytorch.FakeTensorMode) -> None:
         node.graph.erase_node(node)
     elif isinstance(value, (*SYMBOLIC, bool, int, float)):
         _scalar(region, node, value)
+    elif _higher_order_rule(node):
+        _expand(region, node, mode)
     elif isinstance(node.target, _pytorch.OpOverload) and REFUSED not in node.meta:
         values = map_arg((node.args, node.kwargs), lambda x: x.meta.get("val"))
         if not is_known(node.target) and node.target.namespace == "aten":
             node.meta[UNKNOWN] = ""
-            return
-        if is_legal(node.target, values[0], pytree.tree_leaves((values, value))):
-            return
-        state, region.added = region.sizes.state(), []
-        assert mode.shape_env is not None
-        try:
-            with mode.shape_env.ignore_fresh_unbacked_symbols():
-                _replace(region, node, _traced(region, node))
-        except _pytorch.MissingName:
-            raise
-        except Exception as error:
-            aot_logger.debug("%s is refused", node.target, exc_info=True)
-            node.meta[REFUSED] = str(error) if isinstance(error, Unsupported) else ""
-            region.sizes.restore(state)
-            for added in reversed(region.added):
-                node.graph.erase_node(added)
+        elif not is_legal(node.target, values[0], pytree.tree_leaves((values, value))):
+            _expand(region, node, mode)
+
+
+def _higher_order_rule(node: Node) -> Callable[..., object] | None:
+    is_higher_order = getattr(node.target, "namespace", "") == "higher_order"
+    return HIGHER_ORDER.get(getattr(node.target, "__name__", "")) if is_higher_order else None
+
+
+def _expand(region: Region, node: Node, mode: _pytorch.FakeTensorMode) -> None:
+    state, region.added = region.sizes.state(), []
+    assert mode.shape_env is not None
+    try:
+        with mode.shape_env.ignore_fresh_unbacked_symbols():
+            _replace(region, node, _traced(region, node))
+    except _pytorch.MissingName:
+        raise
+    except Exception as error:
+        aot_logger.debug("%s is refused", node.target, exc_info=True)
+        node.meta[REFUSED] = str(error) if isinstance(error, Unsupported) else ""
+        region.sizes.restore(state)
+        for added in reversed(region.added):
+            node.graph.erase_node(added)
 
 
 def _scalar(region: Region, node: Node, value: Any) -> None:
@@ -143,7 +161,7 @@ def _substitute(node: Node, new: Argument) -> None:
 
 def name_in_messages(node: Node) -> str:
     layer = layer_of(node.meta)
-    return str(node.target).split(".")[1] + (f" in '{layer}'" if layer else "")
+    return str(node.target).split(".")[:2][-1] + (f" in '{layer}'" if layer else "")
 
 
 def _traced(region: Region, node: Node) -> dict[Node, Tensor]:
@@ -151,8 +169,11 @@ def _traced(region: Region, node: Node) -> dict[Node, Tensor]:
     tracer = Tracer(region, expand, name_in_messages(node))
     args, kwargs = map_arg((node.args, node.kwargs), tracer.stand_in)
     with tracer.running():
-        found = tracer.call(node.target, args, kwargs)
         wanted = node.meta.get("val")
+        if rule := _higher_order_rule(node):
+            found: Any = rule(*args, **kwargs, results=wanted)
+        else:
+            found = tracer.call(node.target, args, kwargs)
         if isinstance(wanted, Tensor):
             return {node: _conformed(found, wanted)}
         used = {user: int(user.args[1]) for user in node.users}  # type: ignore[arg-type]

@@ -89,6 +89,42 @@ _LIBRARY.impl("strided", lambda x, *layout: _dense(x).as_strided(*layout), "CPU"
 _LIBRARY.impl("strided_scatter", lambda x, *layout: _dense(x).as_strided_scatter(*layout), "CPU")
 
 
+@_primitive(
+    "(str mode, Tensor x, Tensor[] state, Tensor[] parameters, bool has_biases, int layers, "
+    "bool batch_first) -> Tensor[]"
+)
+def recurrent_layers(mode: str, x: Tensor, state: Sequence[Tensor], *rest: Any) -> list[Tensor]:
+    """An operator like `aten.lstm`, whose shapes are known without taking its steps."""
+    width = state[0].shape[0] // rest[2] * state[0].shape[2]
+    return [x.new_empty([*x.shape[:2], width]), *(y.new_empty(y.shape) for y in state)]
+
+
+def _in_pytorch(mode: str, x: Tensor, state: Sequence[Tensor], *rest: Any) -> list[Tensor]:
+    parameters, has_biases, layers, batch_first = rest
+    first, is_bidirectional = state if mode == "lstm" else state[0], len(state[0]) > layers
+    settings = has_biases, layers, 0.0, False, is_bidirectional, batch_first
+    return [y.contiguous() for y in getattr(torch, mode)(x, first, parameters, *settings)]
+
+
+_LIBRARY.impl("recurrent_layers", _in_pytorch, "CPU")
+
+
+@_primitive(
+    "(str mode, Tensor gates, Tensor[] state, Tensor weight, Tensor bias, Tensor? projection) "
+    "-> Tensor[]"
+)
+def recur(mode: str, gates: Tensor, state: Sequence[Tensor], *_: object) -> list[Tensor]:
+    """One layer's steps, as `_library/recurrent.py` has them, but with one weight for all gates."""
+    out = gates.new_empty([*gates.shape[:3], state[0].shape[2]])
+    return [out, *(x.new_empty(x.shape) for x in state)]
+
+
+@_primitive("(Tensor x, Tensor weight, Tensor ends) -> Tensor")
+def grouped_mm(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """The rows from one of the `ends` to the next have one matrix. Later rows give zeros."""
+    return x.new_empty([x.shape[0], weight.shape[2]])
+
+
 @_primitive("(Tensor x, Tensor count) -> Tensor")
 def leading(x: Tensor, count: Tensor) -> Tensor:
     """The first elements of a vector."""

@@ -9,6 +9,8 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
 
 from wave_lang import _pytorch
 from wave_lang.errors import OptionError
@@ -22,12 +24,14 @@ _ACTIVE: ContextVar[tuple[_Table, frozenset[_pytorch.OpOverload]] | None] = Cont
 
 @functools.cache
 def _default() -> _Table:
+    from wave_lang._export.decompose.recurrent import LAYERS
     from wave_lang._export.decompose.rules import rule_table
 
     table, ours = torch.export.default_decompositions().materialize(), rule_table()
     # The rewrites look for what these two come to.
     early = (torch.ops.aten.transpose.int, torch.ops.aten._unsafe_view.default)
-    return {op: function for op, function in table.items() if op not in ours or op in early}
+    own = (ours.keys() | LAYERS.keys()) - set(early)
+    return {op: function for op, function in table.items() if op not in own}
 
 
 def current_aot_decompositions() -> _Table:
@@ -40,6 +44,26 @@ def table_and_kept(
 ) -> tuple[_Table, frozenset[_pytorch.OpOverload]]:
     kept = (_ACTIVE.get() or ({}, frozenset()))[1]
     return current_aot_decompositions() if table is None else dict(table), kept
+
+
+def for_kernels(program: ExportedProgram) -> _Table:
+    """What brings its operators to forms that kernels take. Only an export can run the results."""
+    from wave_lang._export.decompose import recurrent
+    from wave_lang._export.decompose.rules.loops import GROUPED_MATMULS
+    from wave_lang._export.decompose.transposed import transposed_as_plain
+
+    graphs = (x.graph for x in program.graph_module.modules() if isinstance(x, GraphModule))
+    used = {
+        x.target
+        for graph in graphs
+        for x in graph.nodes
+        if isinstance(x.target, _pytorch.OpOverload)
+    }
+    return {
+        **{op: GROUPED_MATMULS[op.name()] for op in used if op.name() in GROUPED_MATMULS},
+        **recurrent.decompositions(),
+        torch.ops.aten.convolution.default: transposed_as_plain,
+    }
 
 
 def _overloads(operators: Iterable[object]) -> Iterator[_pytorch.OpOverload]:

@@ -110,6 +110,11 @@ class Tracer:
 
     def stand_in(self, node: Node) -> Any:
         """A value for a rule to compute with."""
+        held = (
+            getattr(self.region.module, str(node.target), None) if node.op == "get_attr" else None
+        )
+        if isinstance(held, GraphModule):
+            return held
         value = node.meta["val"]
         if isinstance(value, Tensor):
             self.region.bind(value := _fresh(value), node)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Graph, Node, map_arg
@@ -147,6 +148,21 @@ class Editor:
     ) -> Node:
         return self.add(kernel.overload, args, self.empty(shape, tensor_of(like).dtype))
 
+    def results(
+        self, kernel: KernelOperator, args: Sequence[Node], found: Sequence[Any]
+    ) -> list[Node]:
+        """Of a kernel that has several, with their fake values."""
+        node = self.add(kernel.overload, args, tuple(found))
+        return [self.add(operator.getitem, (node, i), x) for i, x in enumerate(found)]
+
+    def permute(self, node: Node, order: Sequence[int]) -> Node:
+        """It undoes earlier permutations, if it can."""
+        while (node := source(node)).target == aten.permute.default:
+            order = [arguments(node)["dims"][axis] % len(order) for axis in order]
+            node = node.all_input_nodes[0]
+        is_same = list(order) == sorted(order)
+        return node if is_same else self.call(aten.permute.default, node, list(order))
+
     def size(self, size: Any) -> Any:
         """A number, or a node that needs as little as it can. None if it cannot be had here."""
         return size_node(self.old, size, self.call)
@@ -157,6 +173,12 @@ class Editor:
             return node
         sizes = [-1 if (known := self.size(size)) is None else known for size in shape]
         return self.call(aten.reshape.default, node, sizes, shape=shape)
+
+    def finish_all(self, results: Sequence[Node]) -> None:
+        """For an old node that has several."""
+        for user in list(self.old.users):
+            self.old = user
+            self.finish(results[cast(int, user.args[1])])
 
     def finish(self, new: Node) -> None:
         """What only the old node needed goes too."""

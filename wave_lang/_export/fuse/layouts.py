@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch.fx import Node
 
-from wave_lang._export.fuse.editing import Editor, arguments, aten, source, tensor_of, value
+from wave_lang._export.fuse.editing import Editor, aten, tensor_of, value
 from wave_lang._torch.implementations import implementation_of
 from wave_lang._torch.operator import KernelOperator
 
@@ -14,12 +14,7 @@ _LONG_ROW = 32
 
 
 def channels_last(editor: Editor, node: Node) -> Node:
-    rank = value(node).ndim
-    order = [0, *range(2, rank), 1]
-    while (node := source(node)).target == aten.permute.default:
-        order = [arguments(node)["dims"][axis] % rank for axis in order]
-        node = node.all_input_nodes[0]
-    return node if order == list(range(rank)) else editor.call(aten.permute.default, node, order)
+    return editor.permute(node, [0, *range(2, value(node).ndim), 1])
 
 
 def channels_first(editor: Editor, node: Node) -> Node:
@@ -30,7 +25,15 @@ def channels_first(editor: Editor, node: Node) -> Node:
 def padded(editor: Editor, image: Node, border: Sequence[tuple[int, int]]) -> Node:
     """Along its last axes."""
     sides = [side for pair in reversed(border) for side in pair]
-    return editor.call(aten.constant_pad_nd.default, image, sides) if any(sides) else image
+    shape = list(value(image).shape)
+    shape[-len(border) :] = (
+        n + sum(pair) for n, pair in zip(shape[-len(border) :], border, strict=True)
+    )
+    return (
+        editor.call(aten.constant_pad_nd.default, image, sides, shape=shape)
+        if any(sides)
+        else image
+    )
 
 
 def is_planar(image: Node) -> bool:

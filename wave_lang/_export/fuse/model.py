@@ -11,8 +11,20 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, Node
 
 from wave_lang import _pytorch
+from wave_lang._export.decompose import primitives
 from wave_lang._export.decompose.strides import resolve_strides
-from wave_lang._export.fuse import attention, indexing, linear, regions, rows, updates, windows
+from wave_lang._export.fuse import (
+    attention,
+    experts,
+    indexing,
+    linear,
+    recurrent,
+    regions,
+    rows,
+    sorting,
+    updates,
+    windows,
+)
 from wave_lang._export.fuse.batch_norm import fold_batch_norm
 from wave_lang._export.fuse.editing import Editor, arguments, aten, source, value
 from wave_lang._tensors import identity_of
@@ -33,6 +45,9 @@ _STAGES: list[dict[object, Callable[[Editor, Node], None]]] = [
     },
     {
         aten.convolution.default: windows.rewrite_convolution,
+        primitives.grouped_mm: experts.rewrite_experts,
+        primitives.recur: recurrent.rewrite_recurrence,
+        **dict.fromkeys(sorting.TARGETS, sorting.rewrite_sort),
         aten.max_pool2d_with_indices.default: windows.rewrite_max_pool,
         **dict.fromkeys(linear.TARGETS, linear.rewrite_linear),
     },

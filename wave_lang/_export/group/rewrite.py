@@ -219,6 +219,7 @@ class _Rewriter:
 
         if (key := (nest, str(inner.graph))) not in _operators:
             _operators[key] = GroupOperator(*kernel.definition_of(nest), None, _never_called)
+            _operators[key].is_for_cpus = True
         overload = _operators[key].overload
         self.references.setdefault(
             overload, Reference(overload, partial(GraphModule, {}, inner.graph))

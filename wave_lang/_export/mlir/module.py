@@ -197,7 +197,8 @@ class Module:
         marked, called = self._marked(), set()
         for op in reversed(list(nested(self.operation))):
             callee = op.attributes["callee"].value if op.name == "func.call" else None
-            if (op.name.startswith(pure) or callee in marked) and not list(op.results[0].uses):
+            is_pure = op.name.startswith(pure) or callee in marked
+            if is_pure and not any(list(x.uses) for x in op.results):
                 op.erase()
             else:
                 called.add(callee)

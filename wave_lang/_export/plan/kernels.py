@@ -28,7 +28,6 @@ from wave_lang._export.decompose.legalise import legalise
 from wave_lang._export.emit.implementations import uses_of
 from wave_lang._export.emit.operators.bridge import bridged_function
 from wave_lang._export.fuse.editing import arguments, value
-from wave_lang._export.group.rewrite import GroupOperator
 from wave_lang._export.mlir.building import attribute, inside, ir, nested
 from wave_lang._export.mlir.module import LAYER, Module, Use, mark_overwrites
 from wave_lang._export.plan.lowering import lowered
@@ -95,21 +94,20 @@ def references_of(program: ExportedProgram) -> list[Reference]:
         if operator and operator.reference:
             inputs = [value(x) for x in node.args]
             key = (operator, *((shape_of(x.shape), x.dtype) for x in inputs))
-            trace = functools.partial(_traced, operator.reference, inputs, bool(prepack))
+            is_plain = isinstance(operator, KernelOperator) and not operator.is_for_cpus
+            trace = functools.partial(_traced, operator.reference, inputs, is_plain)
             found.setdefault(key, Reference(operator.overload, trace))
     return list(found.values())
 
 
-def _traced(
-    reference: Callable[..., object], inputs: Sequence[Any], is_prepack: bool
-) -> GraphModule:
+def _traced(reference: Callable[..., object], inputs: Sequence[Any], is_plain: bool) -> GraphModule:
     with inputs[0].fake_mode:
         fresh = [torch.empty(x.shape, dtype=x.dtype) for x in inputs]
     graph: GraphModule = _pytorch.make_fx(reference, tracing_mode="symbolic")(*fresh)
     graph.graph.eliminate_dead_code()
     for inner in graph.graph.nodes:
         inner.meta.pop("tensor_meta", None)
-    if is_prepack or any(map(_is_beyond_iree, graph.graph.nodes)):
+    if not is_plain or any(map(_is_beyond_iree, graph.graph.nodes)):
         legalise(graph)
     return graph
 
@@ -125,8 +123,7 @@ def _keeps_reference(
 ) -> bool:
     if operator.reference is None:
         return False
-    is_group = isinstance(operator, GroupOperator)
-    return not library_too or target is None or (is_group and not target.takes_groups)
+    return not library_too or target is None or (operator.is_for_cpus and not target.takes_groups)
 
 
 def mark_kernels(module: Module, target: CompiledTarget | None, library_too: bool) -> None:

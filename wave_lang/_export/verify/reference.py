@@ -24,6 +24,11 @@ _MATMULS = (aten.linear, aten.addmm, aten.mm, aten.matmul)
 _UNINITIALISED = [aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted]
 _UNINITIALISED += [aten.new_empty, aten.new_empty_strided]
 _CHOOSE_AMONG_EQUALS = (aten.kthvalue, aten.median, aten.mode, aten.nanmedian)
+_VECTORS = {
+    **dict.fromkeys([aten.svd, aten.linalg_svd, aten._linalg_svd], (0, 2)),
+    **dict.fromkeys([aten.linalg_eigh, aten._linalg_eigh], (1,)),
+}
+"""The results whose signs, and whose bases where values repeat, are free."""
 _MUTATIONS = (
     OutputKind.BUFFER_MUTATION,
     OutputKind.PARAMETER_MUTATION,
@@ -194,6 +199,9 @@ class _Run(Interpreter):
             found.zero_()
         if packet in _CHOOSE_AMONG_EQUALS and isinstance(found, tuple):
             reference.mark(found[1])
+            marks = reference.marks
+        if packet in _VECTORS:
+            reference.mark([found[position] for position in _VECTORS[packet]])
             marks = reference.marks
         if n.target is operator.getitem:
             is_unspecified = n.args[0] in self.unspecified_numbers

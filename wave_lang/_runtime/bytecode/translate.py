@@ -100,6 +100,8 @@ class _Translator:
         """The places in the plan's code that still hold a place in the bytecode."""
         self._moved: list[int] = []
         self._spare = ~function.references
+        self._words, self._named = function.words, set(_first_registers(function.argument_types))
+        """The number of words, and those that are known to hold values of the program's own."""
 
     def run(self) -> Routine:
         function, code = self._function, self._writer.code
@@ -109,7 +111,7 @@ class _Translator:
         for place in self._jumps:
             code[place] = self._blocks[code[place]]
         types = function.argument_types, function.result_types
-        counts = function.words, function.references + 1
+        counts = self._words, function.references + 1
         return Routine(start, *counts, *types, _first_registers(function.argument_types))
 
     def _read(self, form: str) -> int:
@@ -123,6 +125,7 @@ class _Translator:
 
     def _register(self, encoded: int) -> int:
         if not encoded & _IS_REFERENCE:
+            self._named.add(encoded)
             return encoded
         register = ~(encoded & _IS_MOVED - 1)
         if encoded & _IS_MOVED:
@@ -191,9 +194,28 @@ class _Translator:
         self._step(name, *operands, block)
         self._jumps.append(len(self._writer.code) - 1)
 
+    def _without_hazards(self, moves: _Moves) -> _Moves:
+        """IREE orders the moves as if a narrow number could not share a word with a wide one.
+
+        So it may overwrite a value before moving it. The only words that should be read after they
+        are written are its scratch words, which no instruction names.
+        """
+        saved: _Moves = []
+        later: _Moves = []
+        for source, target in moves:
+            is_high_half = (
+                source % 2 and later and moves[len(later) - 1] == (source - 1, target - 1)
+            )
+            is_own = source in self._named or (is_high_half and source - 1 in self._named)
+            if is_own and any(source == written for _, written in later):
+                saved.append((source, source := self._function.words + len(saved)))
+                self._words = max(self._words, source + 1)
+            later.append((source, target))
+        return saved + later
+
     def _jump(self, block: int, moves: _Moves) -> None:
-        for encoded in moves:
-            source, target = map(self._register, encoded)
+        for encoded in self._without_hazards(moves):
+            source, target = (self._register(x) if x & _IS_REFERENCE else x for x in encoded)
             self._step("copy.ref" if source < 0 else "copy.i32", source, target)
             self._release_moved(target)
         if block != self._at:

@@ -10,6 +10,7 @@ from wave_lang._export.decompose.rules import (  # noqa: F401
     factorisations,
     indexing,
     linalg,
+    loops,
     pointwise,
     pooling,
     reductions,
@@ -18,7 +19,8 @@ from wave_lang._export.decompose.rules import (  # noqa: F401
     sorting,
     special,
     spectral,
+    vision,
 )
-from wave_lang._export.decompose.rules.common import rule_table
+from wave_lang._export.decompose.rules.common import rule_for, rule_table
 
-__all__ = ["rule_table"]
+__all__ = ["rule_for", "rule_table"]

@@ -22,13 +22,21 @@ P = ParamSpec("P")
 R = TypeVar("R")
 F = TypeVar("F", bound=Rule)
 _REGISTERED: list[tuple[Operator | _pytorch.OpOverloadPacket, Rule]] = []
+_BY_NAME: dict[str, Rule] = {}
 
 
-def rule(*operators: Operator | _pytorch.OpOverloadPacket) -> Callable[[F], F]:
-    """A name stands for all of its overloads that take a tensor and change none."""
+def rule(*operators: Operator | _pytorch.OpOverloadPacket | str) -> Callable[[F], F]:
+    """A packet stands for all of its overloads that take a tensor and change none.
+
+    A string is the name of another library's operator, which may not have been defined yet.
+    """
 
     def register(function: F) -> F:
-        _REGISTERED.extend((operator, function) for operator in operators)
+        for operator in operators:
+            if isinstance(operator, str):
+                _BY_NAME[operator] = function
+            else:
+                _REGISTERED.append((operator, function))
         return function
 
     return register
@@ -37,6 +45,10 @@ def rule(*operators: Operator | _pytorch.OpOverloadPacket) -> Callable[[F], F]:
 @functools.cache
 def rule_table() -> dict[Operator, Rule]:
     return {op: function for operator, function in _REGISTERED for op in _overloads(operator)}
+
+
+def rule_for(operator: Operator) -> Rule | None:
+    return rule_table().get(operator) or _BY_NAME.get(operator.name())
 
 
 def _overloads(operator: Operator | _pytorch.OpOverloadPacket) -> Iterator[Operator]:

@@ -15,7 +15,6 @@ from wave_lang._export.decompose.rules.common import (
     rule,
     take_along,
 )
-from wave_lang._export.decompose.sizes import Unsupported
 from wave_lang._export.decompose.tracer import for_loop, while_loop
 
 
@@ -188,17 +187,43 @@ def orthogonal_columns(x: Tensor, carried: int = 0) -> Tensor:
     return x if is_true(x.numel() == 0) else while_loop(turn, zero == 0, zero, zero, x)[-1]
 
 
-_VECTORS = Unsupported("with its vectors, whose signs would not be LAPACK's")
+def _by_length(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The singular values, `x @ V` and `V`, for no more columns than rows."""
+    height, width = x.shape[-2:]
+    both = orthogonal_columns(torch.cat([x, identity(x, width, width)], -2), width)
+    values, order = torch.linalg.vector_norm(both[..., :height, :], 2, -2).sort(-1, descending=True)
+    both = take_along(both, -1, order[..., None, :])
+    return values, both[..., :height, :], both[..., height:, :]
+
+
+def _signs(vectors: Tensor) -> Tensor:
+    """Those that make each column's largest element positive."""
+    largest = take_along(vectors, -2, vectors.abs().argmax(-2, keepdim=True))
+    return torch.where(largest < 0, -1, 1)
 
 
 @rule(aten._linalg_svd.default)
 @in_double
-def singular_values(
-    x: Tensor, full: bool = False, compute_uv: bool = True, **_: object
-) -> tuple[Unsupported, Tensor, Unsupported]:
-    tall = x if x.shape[-2] >= x.shape[-1] else x.mT
-    values = torch.linalg.vector_norm(orthogonal_columns(tall), 2, -2)
-    return _VECTORS, values.sort(-1, descending=True)[0], _VECTORS
+def svd(x: Tensor, full: bool = False, compute_uv: bool = True, **_: object) -> tuple[Tensor, ...]:
+    if x.shape[-2] < x.shape[-1]:
+        right, values, left = svd(x.mT, full, True) if compute_uv else svd(x.mT, False, False)
+        return (left.mT, values, right.mT) if compute_uv else (left, values, right)
+    height, width = x.shape[-2:]
+    count = height if full else width
+    if not compute_uv:
+        values = torch.linalg.vector_norm(orthogonal_columns(x), 2, -2)
+        return x.new_zeros([0]), values.sort(-1, descending=True)[0], x.new_zeros([0])
+    if is_true(x.numel() == 0):
+        return identity(x, height, count), x.sum(-2), identity(x, width, width)
+    values, scaled, right = _by_length(x)
+    signs = _signs(right)
+    # Reflections find the directions of those columns too that have no length.
+    packed, tau = reflectors(scaled * signs)
+    turns = aten.constant_pad_nd(
+        torch.where(diagonal(packed) < 0, -1.0, 1.0), [0, count - width], 1.0
+    )
+    left = reflected(packed, tau, identity(x, height, count)) * turns[..., None, :]
+    return left, values, (right * signs).mT
 
 
 def symmetric(x: Tensor, upper: bool = False) -> Tensor:
@@ -208,11 +233,11 @@ def symmetric(x: Tensor, upper: bool = False) -> Tensor:
 
 @rule(aten._linalg_eigh.default)
 @in_double
-def eigenvalues(
-    x: Tensor, triangle: str = "L", compute_v: bool = True
-) -> tuple[Tensor, Unsupported]:
-    """Shifted until none is negative, they are the singular values."""
+def eigh(x: Tensor, triangle: str = "L", compute_v: bool = True) -> tuple[Tensor, Tensor]:
+    """Shifted until all are well above zero, the eigenvalues are the singular values."""
     x = symmetric(x, triangle.upper() == "U")
-    shift = torch.linalg.vector_norm(x, 2, (-2, -1), keepdim=True)
-    values = singular_values(x + shift * identity(x, *x.shape[-2:]), False, False)[1]
-    return values.flip(-1) - shift[..., 0], _VECTORS
+    if is_true(x.numel() == 0):
+        return x.sum(-2), x
+    shift = 2 * torch.linalg.vector_norm(x, 2, (-2, -1), keepdim=True)
+    values, _, vectors = _by_length(x + shift * identity(x, *x.shape[-2:]))
+    return values.flip(-1) - shift[..., 0], (vectors * _signs(vectors)).flip(-1)

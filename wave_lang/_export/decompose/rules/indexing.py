@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ from wave_lang._export.decompose.rules.common import (
     is_true,
     number,
     pick,
+    put_along,
     put_at,
     rule,
 )
@@ -251,6 +253,37 @@ def _segments(starts: Tensor, count: int) -> Tensor:
     return marks.cumsum(0)[:count] - 1
 
 
+@rule(aten.segment_reduce)
+def segment_reduce(
+    x: Tensor,
+    reduce: str,
+    *,
+    lengths: Tensor | None = None,
+    indices: Tensor | None = None,
+    offsets: Tensor | None = None,
+    axis: int = 0,
+    unsafe: bool = False,
+    initial: float | None = None,
+) -> Tensor:
+    if offsets is None:
+        assert lengths is not None
+        require(lengths >= 0, "{} has a negative length")
+        if not unsafe:
+            require(lengths.sum(-1) == x.shape[axis], "the lengths of {} do not cover its data")
+        offsets = aten.constant_pad_nd(lengths.cumsum(-1), [1, 0])
+    offsets, count, axis = offsets.long(), offsets.shape[-1] - 1, axis % x.ndim
+    places = iota(x.shape[axis]).expand(x.shape[: axis + 1])
+    # The first and the last segment take what lies outside the offsets.
+    segments = torch.searchsorted(offsets, places, right=True)
+    trailing = (..., *[None] * (x.ndim - axis - 1))
+    combiner = {"max": "maximum", "min": "minimum"}.get(reduce) or _COMBINATIONS[reduce]
+    first = identity_element(combiner, x.dtype) if initial is None else initial
+    totals = x.new_full([*x.shape[:axis], count + 2, *x.shape[axis + 1 :]], first)
+    found = aten.slice(put_along(totals, axis, segments[trailing], x, combiner), axis, 1, -1)
+    sizes = offsets.diff()[trailing]
+    return found / (sizes if initial is None else sizes.clamp(min=1)) if reduce == "mean" else found
+
+
 @rule(aten.repeat_interleave.Tensor)
 def repeat_interleave(counts: Tensor, *, output_size: int | None = None) -> Tensor:
     require(counts >= 0, "{} has a negative count")
@@ -280,6 +313,29 @@ def histc(x: Tensor, bins: int = 100, low: Tensor | float = 0, high: Tensor | fl
     coords = ((x - low) * bins / (high - low)).long().clamp(0, bins - 1)
     counts = torch.zeros(bins, dtype=torch.int64)
     return put_at(counts, [coords], (x >= low) & (x <= high), "add").to(x.dtype)
+
+
+@rule(aten.histogram.bins_tensor)
+def histogram(
+    x: Tensor, edges: Tensor, *, weight: Tensor | None = None, density: bool = False
+) -> tuple[Tensor, Tensor]:
+    x, count = collapse(x, 0, x.ndim), edges.shape[0] - 1
+    shares = number(1, x.dtype) if weight is None else collapse(weight, 0, weight.ndim)
+    shares = torch.where((x >= edges[0]) & (x <= edges[-1]), shares, 0).double()
+    bins = (torch.searchsorted(edges, x, right=True) - 1).clamp(0, count - 1)
+    totals = put_at(shares.new_zeros(count), [bins], shares, "add")
+    return (totals / totals.sum() / edges.diff() if density else totals).to(x.dtype), edges
+
+
+@rule(aten.histogram.bin_ct)
+def even_histogram(
+    x: Tensor, bins: int = 100, *, range: Sequence[float] | None = None, **more: Any
+) -> tuple[Tensor, Tensor]:
+    ends = range or ((0, 1) if is_true(x.numel() == 0) else (x.amin(), x.amax()))
+    low, high = (number(y, torch.float64) for y in ends)
+    require((high - low).isfinite(), "the range of {} is not finite")
+    low, high = low - (low == high) * 0.5, high + (low == high) * 0.5
+    return histogram(x, torch.lerp(low, high, iota(bins + 1).double() / bins).to(x.dtype), **more)
 
 
 @rule(aten._embedding_bag, aten._embedding_bag_forward_only)

@@ -196,6 +196,21 @@ def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
     return x
 
 
+@rule(aten.roll)
+def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> object:
+    """As two slices, which a kernel reads with plain loads."""
+    if (
+        not dims
+        or not x.ndim
+        or not all(type(n) is int for n in (*shifts, *(x.shape[i] for i in dims)))
+    ):
+        return NotImplemented
+    for shift, dim in zip(shifts, dims, strict=True):
+        if cut := -shift % x.shape[dim]:
+            x = torch.cat([aten.slice(x, dim, cut), aten.slice(x, dim, 0, cut)], dim)
+    return x
+
+
 @rule(aten.repeat)
 def tile(x: Tensor, counts: Sequence[int]) -> Tensor:
     x = x.reshape([1] * (len(counts) - x.ndim) + list(x.shape))

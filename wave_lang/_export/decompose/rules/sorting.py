@@ -20,7 +20,7 @@ from wave_lang._export.decompose.rules.common import (
     take_along,
 )
 from wave_lang._export.decompose.rules.reductions import scan
-from wave_lang._export.decompose.tracer import while_loop
+from wave_lang._export.decompose.tracer import for_loop, while_loop
 
 _LONGEST_COUNTED = 256
 """Up to this length, comparing all pairs in one dispatch beats a loop of them."""
@@ -153,14 +153,15 @@ rule(aten.bucketize)(lambda x, edges, **options: searchsorted(edges, x, **option
 
 
 def _runs(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Of equal neighbours in a vector: their values, each element's run, and their lengths."""
+    """Of equal neighbours along the first axis: their values, each one's run, and their lengths."""
     own = iota(x.shape[0])
-    is_new = (own == 0) | (x != pick(x, 0, (own - 1).clamp(min=0)))
+    differs = x != pick(x, 0, (own - 1).clamp(min=0))
+    is_new = (own == 0) | collapse(differs, 1, x.ndim).any(1)
     run = is_new.cumsum(0) - 1
     kept = primitives.leading(own, is_new.sum())
-    values = put_along(x, 0, run, x)
+    firsts = put_along(torch.full_like(own, x.shape[0] - 1), 0, run, own, "minimum")
     lengths = put_along(torch.zeros_like(own), 0, run, number(1, torch.int64), "add")
-    return pick(values, 0, kept), run, pick(lengths, 0, kept)
+    return pick(x, 0, pick(firsts, 0, kept)), run, pick(lengths, 0, kept)
 
 
 @rule(aten._unique2)
@@ -170,12 +171,30 @@ def unique(x: Tensor, *_: object) -> tuple[Tensor, ...]:
     return values, put_along(order, 0, order, run).reshape(x.shape), lengths
 
 
+@rule(aten.unique_dim)
+def unique_slices(x: Tensor, dim: int, *_: object) -> tuple[Tensor, ...]:
+    """They are put in order by one stable sort for each of their elements, from the last."""
+    slices = x.movedim(dim, 0)
+    rows = collapse(slices, 1, x.ndim)
+
+    def step(i: Tensor, order: Tensor) -> list[Tensor]:
+        keys = primitives.take(rows, [order, rows.shape[1] - 1 - i])
+        return [pick(order, 0, _order(keys, False))]
+
+    order = iota(rows.shape[0])
+    if not is_true(x.numel() == 0):
+        (order,) = for_loop(rows.shape[1], step, order)
+    values, run, lengths = _runs(pick(slices, 0, order))
+    return values.movedim(0, dim), put_along(order, 0, order, run), lengths
+
+
 @rule(aten.unique_consecutive)
 def unique_consecutive(
     x: Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None
 ) -> object:
     if dim is not None:
-        return NotImplemented
+        values, run, lengths = _runs(x.movedim(dim, 0))
+        return values.movedim(0, dim), run, lengths
     values, run, lengths = _runs(collapse(x, 0, x.ndim))
     return values, run.reshape(x.shape), lengths
 

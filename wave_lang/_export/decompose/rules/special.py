@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -163,6 +165,21 @@ def _j(order: int, x: Tensor) -> Tensor:
     return torch.where(x < 0, -found, found) if order else found
 
 
+def _y(order: int, x: Tensor) -> Tensor:
+    harmonic = [0.0, *itertools.accumulate(1 / k for k in range(1, 42))]
+    coefficients = [
+        (harmonic[k] + harmonic[k + order]) / (math.factorial(k) * math.factorial(k + order))
+        for k in range(40)
+    ]
+    rest = polynomial(-x * x / 4, coefficients)
+    rest = 2 / x + x / 2 * rest if order else rest
+    near = (2 * (torch.log(x / 2) + np.euler_gamma) * _j(order, x) - rest) / math.pi
+    series, phase = _hankel(order, 24), x - (order / 2 + 0.25) * math.pi
+    even, odd = (polynomial(-1 / (x * x), series[first::2]) for first in (0, 1))
+    far = (even * torch.sin(phase) + odd / x * torch.cos(phase)) * torch.rsqrt(math.pi / 2 * x)
+    return torch.where(x == 0, -math.inf, torch.where(x < 14, near, far))
+
+
 def _scaled_k(order: int, x: Tensor) -> Tensor:
     """The integral of exp(-x (cosh t - 1)) cosh(order t), as far as that counts."""
     step = torch.acosh(1 + 45 / x) / 256
@@ -184,6 +201,7 @@ for _order in (0, 1):
         "special_i{}e": _scaled_i,
         "special_modified_bessel_i{}": _i,
         "special_bessel_j{}": _j,
+        "special_bessel_y{}": _y,
         "special_scaled_modified_bessel_k{}": _scaled_k,
         "special_modified_bessel_k{}": _k,
     }.items():
