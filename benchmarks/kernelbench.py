@@ -7,8 +7,12 @@ FOLDER is a checkout of github.com/ScalingIntelligence/KernelBench.
 
 import argparse
 import ast
+import multiprocessing
 import statistics
+import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import peers
@@ -55,23 +59,36 @@ def fits(source, scale):
     )
 
 
-def measure(path, goal):
-    source, name = path.read_text(), path.stem[:30]
+@torch.no_grad()
+def export(path, folder):
+    """The scale and the seconds that it took, or else why there is no file."""
+    torch.set_num_threads(1)
+    source = path.read_text()
     scale = next((2**n for n in range(14) if fits(source, 2**n)), None)
     if scale is None:
-        return print(f"{name}: no size fits")
+        return "no size fits"
     torch.manual_seed(0)
     model, inputs = problem_at(source, scale)
     start = time.perf_counter()
     try:
-        loaded = aot.load(aot.export(model, args=inputs).compile(None).map_memory())
+        aot.export(model, args=inputs).compile(folder / path.stem)
     except WaveError as error:  # which includes a result that is not PyTorch's
-        return print(f"{name}: FAILED: {error}")
-    seconds = time.perf_counter() - start
+        return f"FAILED: {error}"
+    return scale, time.perf_counter() - start
+
+
+@torch.no_grad()
+def measure(path, folder, exported, goal):
+    if isinstance(exported, str):
+        return print(f"{path.stem}: {exported}")
+    torch.manual_seed(0)
+    model, inputs = problem_at(path.read_text(), exported[0])
+    loaded = aot.load(folder / path.stem)
+    (folder / path.stem).unlink()
     others = {"eager": lambda: model(*inputs), **peers.from_onnx(model, inputs)}
-    ours, *times = race([lambda: loaded(*inputs), *others.values()], rounds=5, pause=0.01)
+    ours, *times = race([lambda: loaded(*inputs), *others.values()], rounds=3, pause=0.01)
     best, peer = min(zip(times, others, strict=True), key=lambda x: statistics.median(x[0]))
-    return report(f"{name:31}{seconds:3.0f} s {peer[:6]}", ours, best, goal)
+    return report(f"{path.stem[:30]:31}{exported[1]:3.0f} s {peer[:6]}", ours, best, goal)
 
 
 if __name__ == "__main__":
@@ -84,7 +101,11 @@ if __name__ == "__main__":
     paths = {int(path.name.partition("_")[0]): path for path in folder.glob("*.py")}
     if not paths or set(arguments.numbers) - paths.keys():
         parser.error(f"{folder} does not have those problems")
-    print(describe_machine())
-    with torch.no_grad():
-        ratios = [measure(paths[number], goal) for number in arguments.numbers or sorted(paths)]
+    chosen = [paths[number] for number in arguments.numbers or sorted(paths)]
+    print(describe_machine(), flush=True)
+    with tempfile.TemporaryDirectory() as name:
+        # All are exported first, so that nothing else runs while one is timed.
+        with ProcessPoolExecutor(mp_context=multiprocessing.get_context("fork")) as pool:
+            exports = list(pool.map(partial(export, folder=Path(name)), chosen))
+        ratios = [measure(x, Path(name), own, goal) for x, own in zip(chosen, exports, strict=True)]
     report_mean(f"Level {arguments.level}", list(filter(None, ratios)), goal)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 import transformers as hf
+import vision_models
 from torch.export import Dim
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
@@ -51,7 +52,7 @@ def padded(batch, length):
 def minilm():
     model = _load(hf.AutoModel, "sentence-transformers/all-MiniLM-L6-v2")
     sizes = {0: Dim("batch", min=1), 1: Dim("length", min=1, max=512)}
-    runs = {"1x128": (padded(1, 128), 1.2), "8x128": (padded(8, 128), 1.1)}
+    runs = {"1x128": (padded(1, 128), 1.25), "8x128": (padded(8, 128), 1.25)}
     return Case(Named(model, "input_ids", "attention_mask"), runs, padded(2, 16), ((sizes, sizes),))
 
 
@@ -74,17 +75,80 @@ def _classifier(name, goal):
 
 
 def resnet50():
-    return _classifier("microsoft/resnet-50", 0.9)
+    return _classifier("microsoft/resnet-50", 1.15)
 
 
 def vit():
-    return _classifier("google/vit-base-patch16-224", 1.1)
+    return _classifier("google/vit-base-patch16-224", 1.25)
 
 
 def t5():
-    model = _load(hf.AutoModelForSeq2SeqLM, "google-t5/t5-small")
-    runs = {"128+32": ((*padded(1, 128), tokens(1, 32)), 1.1)}
-    return Case(Named(model, "input_ids", "attention_mask", "decoder_input_ids"), runs)
+    model = Named(_load(hf.T5EncoderModel, "google-t5/t5-small"), "input_ids", "attention_mask")
+    return Case(model, {"1x128": (padded(1, 128), 1.25)})
 
 
-CASES = {case.__name__: case for case in (minilm, distilgpt2, resnet50, smollm2, vit, t5)}
+def whisper():
+    model = Named(_load(hf.WhisperModel, "openai/whisper-tiny").encoder, "input_features")
+    return Case(model, {"30 s": ((torch.randn(1, 80, 3000),), 1.1)})
+
+
+# The rest have random weights.
+
+
+def wav2vec2():
+    model = Named(hf.Wav2Vec2Model(hf.Wav2Vec2Config()), "input_values")
+    return Case(model, {"3 s": ((torch.randn(1, 48000),), 1.1)})
+
+
+def _on_an_image(model, side=224):
+    model = Named(model, "pixel_values") if hasattr(model, "config") else model
+    return Case(model, {f"{side}x{side}": ((torch.randn(1, 3, side, side),), 1.1)})
+
+
+def convnext():
+    return _on_an_image(hf.ConvNextForImageClassification(hf.ConvNextConfig()))
+
+
+def swin():
+    return _on_an_image(hf.SwinForImageClassification(hf.SwinConfig()))
+
+
+def detr():
+    backbone = hf.ResNetConfig(out_features=["stage4"])
+    return _on_an_image(hf.DetrForObjectDetection(hf.DetrConfig(backbone_config=backbone)), 320)
+
+
+def mobilenet():
+    return _on_an_image(vision_models.mobilenet_v3())
+
+
+def unet():
+    return _on_an_image(vision_models.UNet(), 128)
+
+
+class _Outputs(torch.nn.Sequential):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
+def _recurrent(layer, *batches):
+    runs = {f"100x{batch}": ((torch.randn(100, batch, 128),), 1.2) for batch in batches}
+    sizes = {0: Dim("steps", min=1), 1: Dim("batch", min=1)}
+    return Case(_Outputs(layer), runs, (torch.randn(3, 2, 128),), (sizes,))
+
+
+def lstm():
+    return _recurrent(torch.nn.LSTM(128, 256, 3, bidirectional=True), 1, 10)
+
+
+def gru():
+    return _recurrent(torch.nn.GRU(128, 256, 2), 1, 16)
+
+
+CASES = {
+    case.__name__: case
+    for case in (
+        *(minilm, t5, distilgpt2, smollm2, vit, swin, detr, whisper, wav2vec2),
+        *(resnet50, convnext, mobilenet, unet, lstm, gru),
+    )
+}

@@ -11,15 +11,19 @@ import torch
 sys.modules["openvino.tools"] = sys.modules["openvino_telemetry"] = None
 import openvino  # noqa: E402
 
+VERSIONS = (
+    f"onnxruntime {onnxruntime.__version__}, OpenVINO {openvino.__version__.partition('-')[0]}"
+)
+
 
 def from_onnx(model, inputs):
-    """For each runtime that takes the model, a function that runs it on these inputs."""
+    """For each runtime that takes the model, a function that gives its first result."""
     file, threads = io.BytesIO(), torch.get_num_threads()
     names = [f"x{number}" for number in range(len(inputs))]
     try:
         with warnings.catch_warnings(action="ignore"):
             torch.onnx.export(model, inputs, file, input_names=names, dynamo=False)
-    except RuntimeError as error:
+    except RuntimeError as error:  # it has no such operator
         print(f"  no ONNX: {str(error)[:80]}")
         return {}
     options = onnxruntime.SessionOptions()
@@ -33,6 +37,6 @@ def from_onnx(model, inputs):
     compiled = core.compile_model(core.read_model(file.getvalue()), "CPU", settings)
     request = compiled.create_infer_request()
     return {
-        "onnxruntime": lambda: session.run(None, feed),
-        "OpenVINO": lambda: request.infer(feed, share_inputs=True, share_outputs=True),
+        "onnxruntime": lambda: session.run(None, feed)[0],
+        "OpenVINO": lambda: request.infer(feed, share_inputs=True, share_outputs=True)[0],
     }

@@ -163,7 +163,7 @@ def test_a_model_exports_with_its_own_kernel(target):
     shapes = (({0: torch.export.Dim("rows", max=512)},),)
     exported = aot.export(model, args=(torch.randn(9, 24),), dynamic_shapes=shapes)
     data = bytes(exported.compile(None, target=target).map_memory())
-    assert b'{"format": 4' in data and b"wave_unary" in data
+    assert b'{"format": 5' in data and b"wave_unary" in data
     if target == "vulkan":
         x = torch.randn(70, 24)
         close(aot.load(data)(x), model(x).detach())

@@ -34,7 +34,7 @@ def work_in(root: GraphModule, kept: Collection[object]) -> Iterator[Work]:
 def _takes_time(node: Node) -> bool:
     is_operator = isinstance(node.target, _pytorch.OpOverload)
     is_free = node.target in (*fusible.RESHAPES, *fusible.GENERATORS, primitives.require)
-    if not is_operator or is_free or implementation_of(node.target, Prepack):
+    if not is_operator or is_free or implementation_of(node.target, Prepack) is not None:
         return False
     return bool(node.meta.get("val") is not None and isinstance(tensor_of(node), Tensor))
 

@@ -314,8 +314,9 @@ def _is_same_element(a: ops.Op, b: ops.Op) -> bool:
 
 
 def _never_meet(a: ops.Op, b: ops.Op) -> bool:
-    are_plain = isinstance(a, ops.Write) and isinstance(b, ops.Write)
-    return are_plain and not (a.volatile or b.volatile) and fixed_by_address(a, b, {}) is None
+    if not isinstance(a, ops.Write) or not isinstance(b, ops.Write):
+        return False
+    return not (a.volatile or b.volatile) and fixed_by_address(a, b, {}) is None
 
 
 class _Region:

@@ -33,7 +33,7 @@ def patches_for(editor: Editor, node: Node, weight: Node, window: Window) -> Pat
     sides = [n if isinstance(n, int) else _DYNAMIC_SIDE for n in sides]
 
     def count(pixels: int) -> int:
-        return batch * math.prod(-(-n // pixels) for n in sides)  # type: ignore[no-any-return]
+        return batch * math.prod(-(-n // pixels) for n in sides)
 
     def cost(pixels: int) -> int:
         points = (pixels + 2) ** 2

@@ -162,9 +162,8 @@ class _Writer:
             if isinstance(op, Matmul):
                 left, right = map(self.tile, term.operands)
                 return [tiles.mma(left, right, carried[0])]
-            return [
-                self._reduced(function, self._spread(*term.operands, op.dims), *carried, op.dims)
-            ]  # type: ignore[call-arg]
+            x = self._spread(term.operands[0], op.dims)
+            return [self._reduced(function, x, carried[0], op.dims)]
 
         for x in term.operands:
             self._hoist(x, op.dims)

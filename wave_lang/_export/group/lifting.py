@@ -89,8 +89,8 @@ class Lifter:
         if node.target == aten._to_copy.default:
             return operand(given["self"], dtype=dtype)
         if node.target == aten.where.self:
-            choices = (operand(given[name], dtype=dtype) for name in ("self", "other"))
-            return elements.select(operand(given["condition"], dtype=torch.bool), *choices, dtype)  # type: ignore[call-arg]
+            a, b = (operand(given[name], dtype=dtype) for name in ("self", "other"))
+            return elements.select(operand(given["condition"], dtype=torch.bool), a, b, dtype)
         if node.target == primitives.bitcast:
             own, kind = value(given["x"]).dtype, dtypes.FROM_TORCH[dtype]
             bits = elements.as_term(operand(given["x"], dtype=own), own)
@@ -228,7 +228,7 @@ def scalar_dtype(node: Node) -> torch.dtype:
     return torch.float64 if isinstance(value(node), float | torch.SymFloat) else torch.int64
 
 
-def _stand_in(x: Any) -> Tensor | float:
+def _stand_in(x: Any) -> Any:
     """For PyTorch's promotion of dtypes."""
     if isinstance(value(x), Tensor):
         return torch.empty([1] * value(x).ndim, dtype=value(x).dtype)

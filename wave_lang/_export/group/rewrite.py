@@ -252,9 +252,9 @@ def _input(node: Node) -> Input:
 
 def _inside(group: Lifter) -> list[Node]:
     """What lies between the inputs and the root, in order."""
-    found, pending = set(), [group.root]
+    found, pending = set[Node](), [group.root]
     while pending:
-        if (node := pending.pop()) in group.visits and node not in (*found, *group.inputs):
+        if (node := pending.pop()) in group.visits and not (node in found or node in group.inputs):
             found.add(node)
             pending += node.all_input_nodes
     return sorted(found)

@@ -279,7 +279,9 @@ def segment_reduce(
     combiner = {"max": "maximum", "min": "minimum"}.get(reduce) or _COMBINATIONS[reduce]
     first = identity_element(combiner, x.dtype) if initial is None else initial
     totals = x.new_full([*x.shape[:axis], count + 2, *x.shape[axis + 1 :]], first)
-    found = aten.slice(put_along(totals, axis, segments[trailing], x, combiner), axis, 1, -1)
+    found: Tensor = aten.slice(
+        put_along(totals, axis, segments[trailing], x, combiner), axis, 1, -1
+    )
     sizes = offsets.diff()[trailing]
     return found / (sizes if initial is None else sizes.clamp(min=1)) if reduce == "mean" else found
 
