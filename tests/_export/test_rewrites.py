@@ -241,10 +241,13 @@ def test_a_residual_network_keeps_its_channels_last_at_any_size():
     check(
         Function(model, *layers, nn.Conv2d(20, 20, (3, 2), padding=(1, 0), groups=20)),
         (torch.randn(2, 3, 30, 27),),
-        "permute CONVOLUTION MAX_POOL CONVOLUTION LINEAR DEPTHWISE permute",
+        "constant_pad_nd CONVOLUTION MAX_POOL constant_pad_nd CONVOLUTION LINEAR DEPTHWISE permute",
         shapes=({0: ANY, 2: ANY, 3: ANY},),
         others=[(torch.randn(3, 3, 21, 50),)],
     )
+
+
+PADDED = "permute constant_pad_nd CONVOLUTION permute"
 
 
 def padded(sides, filler):
@@ -254,12 +257,12 @@ def padded(sides, filler):
 @pytest.mark.parametrize(
     ("layer", "shape", "expected"),
     [
-        (nn.Conv1d(5, 7, 3, 2, 1), (2, 5, 20), "permute CONVOLUTION permute"),
+        (nn.Conv1d(5, 7, 3, 2, 1), (2, 5, 20), PADDED),
         (nn.Conv2d(4, 8, 3, groups=2), (1, 4, 6, 6), "permute CONVOLUTION permute"),
         (nn.Conv2d(4, 8, (3, 4), 2, 1).double(), (1, 4, 4, 3), "convolution"),
-        (padded((0, 1, 2, 0), 0), (1, 4, 6, 6), "permute CONVOLUTION permute"),
-        (padded((0, 1, 2, 0), 3), (1, 4, 6, 6), "constant_pad_nd permute CONVOLUTION permute"),
-        (nn.ConvTranspose2d(4, 8, 3), (1, 4, 6, 6), "convolution"),
+        (padded((0, 1, 2, 0), 0), (1, 4, 6, 6), PADDED),
+        (padded((0, 1, 2, 0), 3), (1, 4, 6, 6), f"constant_pad_nd {PADDED}"),
+        (nn.ConvTranspose2d(4, 8, 3), (1, 4, 6, 6), PADDED.replace("CONV", "TRANSPOSED_CONV")),
         (nn.MaxPool2d(2, ceil_mode=True), (1, 4, 7, 7), "max_pool2d_with_indices"),
         (nn.MaxPool2d(2, return_indices=True), (1, 4, 6, 6), "max_pool2d_with_indices"),
     ],

@@ -40,8 +40,8 @@ def _gelu(x: Term, approximate: str) -> Term:
 
 
 def _clamp(x: Term, low: Any, high: Any) -> Term:
-    x = x if low is None else apply("maximum", low, x)
-    return x if high is None else apply("minimum", high, x)
+    x = x if low is None else apply("maximum", x, low)
+    return x if high is None else apply("minimum", x, high)
 
 
 def _hardsigmoid(x: Term) -> Term:

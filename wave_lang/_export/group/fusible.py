@@ -78,9 +78,19 @@ def refusal(node: Node) -> str | None:
     return _refusal_of_arguments(node, name, result)
 
 
+def _is_updated(node: Node) -> bool:
+    return any(
+        _is_updated(x) if x.target in RESHAPES else x.target == aten.slice_scatter.default
+        for x in node.users
+        if x.args and x.args[0] is node
+    )
+
+
 def _refusal_of_arguments(node: Node, name: str, result: Tensor) -> str | None:
     if node.target == aten.slice.Tensor and not behind(node, (ZERO,) * result.ndim, {}):
         return "a slice begins at a dynamic position"
+    if node.target == aten.slice.Tensor and _is_updated(node):
+        return "it is a part that is updated in place"
     if node.target == aten.cat.default and len(arguments(node)["tensors"]) > _MOST_PIECES:
         return f"it joins more than {_MOST_PIECES} tensors"
     if node.target == aten.constant_pad_nd.default and len(node.all_input_nodes) > 1:
