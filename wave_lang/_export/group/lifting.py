@@ -253,5 +253,5 @@ def _is_only_narrowed(node: Node) -> bool:
 
 def _is_window(node: Node, depth: int = 3) -> bool:
     """Whether it is a gather, or nearly."""
-    operands = node.all_input_nodes if depth else ()
+    operands = node.all_input_nodes if depth and node.target not in fusible.FOLDS else ()
     return node.target == primitives.take or any(_is_window(x, depth - 1) for x in operands)

@@ -16,6 +16,7 @@ from wave_lang._export.decompose.rules.common import (
     in_single,
     is_true,
     number,
+    polynomial,
     rule,
 )
 from wave_lang._export.decompose.sizes import Unsupported
@@ -165,8 +166,10 @@ def mish(x: Tensor) -> Tensor:
 @rule(aten.expm1)
 @in_single
 def expm1(x: Tensor) -> Tensor:
-    half = torch.tanh(x / 2)
-    return torch.where(x.abs() < 1, 2 * half / (1 - half), torch.exp(x) - 1)
+    """A series near 0, where the difference would cancel."""
+    last = 13 if x.dtype == torch.float64 else 7
+    series = polynomial(x, [1 / math.factorial(n) for n in range(1, last + 1)])
+    return torch.where(x.abs() < 0.35, x * series, torch.exp(x) - 1)
 
 
 @rule(aten.cosh)
