@@ -34,6 +34,7 @@ CASES = {
     "two activations": (lambda x: (x.mT @ x.sigmoid()).tanh(), "matmul"),
     "resizing": (lambda x: F.interpolate(x, scale_factor=1.5, mode="bilinear"), None),
     "pooling": (lambda x: F.avg_pool2d(x, 3, 2, 1, count_include_pad=False), None),
+    "softmax of a pool": (lambda x: F.max_pool2d(images(x)[:, :16], 2).softmax(1), None),
     "group norm": (lambda x: F.group_norm(images(x), 8).permute(0, 2, 3, 1), None),
 }
 
