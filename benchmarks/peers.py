@@ -1,5 +1,6 @@
 """onnxruntime and OpenVINO, in f32 and with PyTorch's number of threads."""
 
+import contextlib
 import io
 import sys
 import warnings
@@ -35,19 +36,29 @@ def _openvino(file, feed):
     return lambda: request.infer(feed, share_inputs=True, share_outputs=True)[0]
 
 
+def _as_onnx(model, inputs, names):
+    """The older exporter is many times faster, and the newer has more operators."""
+    try:
+        torch.onnx.export(model, inputs, file := io.BytesIO(), input_names=names, dynamo=False)
+    except torch.onnx.errors.UnsupportedOperatorError:
+        program = torch.onnx.export(model, inputs, input_names=names, verbose=False)
+        return program.model_proto.SerializeToString()
+    return file.getvalue()
+
+
 def from_onnx(model, inputs):
     """For each runtime that takes the model, a function that gives its first result."""
-    file, feed = io.BytesIO(), {f"x{i}": numpy.asarray(x) for i, x in enumerate(inputs)}
+    feed = {f"x{i}": numpy.asarray(x) for i, x in enumerate(inputs)}
     try:
-        with warnings.catch_warnings(action="ignore"):
-            torch.onnx.export(model, inputs, file, input_names=list(feed), dynamo=False)
-    except RuntimeError as error:  # it has no such operator
-        print(f"  no ONNX: {str(error)[:80]}")
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(None):
+            file = _as_onnx(model, inputs, list(feed))
+    except RuntimeError as error:
+        print(f"  no ONNX: {' '.join(str(error).split())[:80]}")
         return {}
     found = {}
     for name, load in {"onnxruntime": _onnxruntime, "OpenVINO": _openvino}.items():
         try:
-            call = load(file.getvalue(), feed)
+            call = load(file, feed)
             call()
         except Exception as error:  # onnxruntime's errors have no other base
             print(f"  no {name}: {' '.join(str(error).split())[:80]}")
