@@ -57,7 +57,7 @@ class Generator(torch.nn.Module):
         ).logits[0, 0]
 
 
-def export(model, path, capacity=1024, weight_dtype=None):
+def entry_points(model, capacity=1024):
     programs = aot.FxProgramsBuilder(Generator(model, capacity).eval())
     length = torch.export.Dim("length", min=1, max=capacity)
 
@@ -69,7 +69,11 @@ def export(model, path, capacity=1024, weight_dtype=None):
     def decode(generator, token):
         return generator(token[None], generator.length[None].clone())
 
-    aot.export(programs, weight_dtype=weight_dtype).compile(path)
+    return programs
+
+
+def export(model, path, capacity=1024, weight_dtype=None):
+    aot.export(entry_points(model, capacity), weight_dtype=weight_dtype).compile(path)
 
 
 def generate(loaded, prompt, count):
