@@ -31,6 +31,7 @@ CASES = {
     "everything": (lambda x: (x * x).sum(), "reduction (sum_in_double) (_to_copy)"),
     "argmax": (lambda x: x.argmax(1), "reduction"),
     "scan": (lambda x: (x + 1).cumsum(-1).relu(), "scan"),
+    "a scan's end as an index": (lambda x: x[:, (x[0, :, 0, 0] > 0).cumsum(0)[-2:-1]] * 2, None),
     "two activations": (lambda x: (x.mT @ x.sigmoid()).tanh(), "matmul"),
     "resizing": (lambda x: F.interpolate(x, scale_factor=1.5, mode="bilinear"), None),
     "pooling": (lambda x: F.avg_pool2d(x, 3, 2, 1, count_include_pad=False), None),

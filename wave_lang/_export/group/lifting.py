@@ -48,7 +48,8 @@ class Lifter:
         """Where the guard is 0, the position may lie outside, and the element is of no interest."""
         if (at, guard) in self.visits.get(node, ()):
             return self.visits[node][at, guard]
-        if node is not self.root and not (self._may(node) and self._has_room_for(node)):
+        is_inlined = self._may(node) and self._has_room_for(node) and not _is_fixed_scan(node, at)
+        if node is not self.root and not is_inlined:
             dtype = dtypes.FROM_TORCH[value(node).dtype]
             load = Load(self.inputs.setdefault(node, len(self.inputs)), at, guard)
             if guard == ZERO:
@@ -220,7 +221,7 @@ class Lifter:
         found = self.elements.as_term(self.visit(x, at, guard), value(node).dtype)
         if shape_of(node)[1] == ONE:
             return found
-        op = Scan(fusible.FUNCTIONS[combiner], next(iter(_dims_of(at[1:])), ""))
+        op = Scan(fusible.FUNCTIONS[combiner], _dims_of(at[1:])[0])
         return self.elements.term(op, [found], found.dtype)
 
 
@@ -237,6 +238,11 @@ def _stand_in(x: Any) -> Any:
 
 def _dims_of(coordinates: Sequence[Expr]) -> tuple[str, ...]:
     return tuple(dim for x in coordinates for dim in ops.coordinates_in(x))
+
+
+def _is_fixed_scan(node: Node, at: Position) -> bool:
+    """Whether it is a scan, at a place that no loop's coordinate gives."""
+    return node.target == primitives.scan and not _dims_of(at[1:]) and shape_of(node)[1] != ONE
 
 
 def _is_only_narrowed(node: Node) -> bool:
