@@ -174,14 +174,19 @@ def _traced(region: Region, node: Node) -> dict[Node, Tensor]:
             found: Any = rule(*args, **kwargs, results=wanted)
         else:
             found = tracer.call(node.target, args, kwargs)
-        if isinstance(wanted, Tensor):
-            return {node: _conformed(found, wanted)}
-        used = {user: int(user.args[1]) for user in node.users}  # type: ignore[arg-type]
-        if any(position >= len(found) for position in used.values()):
-            raise Unsupported("with more than its first result")
-        for refusal in (found[i] for i in used.values() if isinstance(found[i], Unsupported)):
-            raise Unsupported(*refusal.args)
-        return {user: _conformed(found[i], wanted[i]) for user, i in used.items()}  # type: ignore[index]
+        return _by_node(node, found, wanted)
+
+
+def _by_node(node: Node, found: Any, wanted: Any) -> dict[Node, Tensor]:
+    if isinstance(found, Unsupported):
+        raise Unsupported(*found.args)
+    if isinstance(wanted, Tensor):
+        return {node: _conformed(found, wanted)}
+    used = {user: int(user.args[1]) for user in node.users}  # type: ignore[arg-type]
+    if any(position >= len(found) for position in used.values()):
+        raise Unsupported("with more than its first result")
+    parts = (_by_node(user, found[i], wanted[i]) for user, i in used.items())
+    return {old: new for part in parts for old, new in part.items()}
 
 
 def _conformed(found: Tensor, wanted: Tensor) -> Tensor:
@@ -212,5 +217,5 @@ def _replace(region: Region, node: Node, found: dict[Node, Tensor]) -> None:
             region.sizes.note(new)
         old.replace_all_uses_with(new)
         old.graph.erase_node(old)
-    if node not in news:
-        node.graph.erase_node(node)
+    for old in () if node in news else (*node.users, node):
+        old.graph.erase_node(old)

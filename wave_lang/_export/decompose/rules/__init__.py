@@ -8,6 +8,7 @@ an `int` may be a `SymInt`, and a `float` any scalar.
 from wave_lang._export.decompose.rules import (  # noqa: F401
     convolution,
     factorisations,
+    histograms,
     indexing,
     linalg,
     loops,

@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -304,40 +303,6 @@ def bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Te
     is_kept = weights.dtype in (torch.int64, torch.float32)
     totals = torch.zeros([size + 1], dtype=weights.dtype if is_kept else torch.float64)
     return put_at(totals, [checked(x, size)], weights, "add")[:size]
-
-
-@rule(aten.histc)
-def histc(x: Tensor, bins: int = 100, low: Tensor | float = 0, high: Tensor | float = 0) -> Tensor:
-    x = collapse(x, 0, x.ndim)
-    if low == high and not is_true(x.numel() == 0):
-        low, high = x.amin(), x.amax()
-        low, high = low - (low == high).int(), high + (low == high).int()
-    coords = ((x - low) * bins / (high - low)).long().clamp(0, bins - 1)
-    counts = torch.zeros(bins, dtype=torch.int64)
-    return put_at(counts, [coords], (x >= low) & (x <= high), "add").to(x.dtype)
-
-
-@rule(aten.histogram.bins_tensor)
-def histogram(
-    x: Tensor, edges: Tensor, *, weight: Tensor | None = None, density: bool = False
-) -> tuple[Tensor, Tensor]:
-    x, count = collapse(x, 0, x.ndim), edges.shape[0] - 1
-    shares = number(1, x.dtype) if weight is None else collapse(weight, 0, weight.ndim)
-    shares = torch.where((x >= edges[0]) & (x <= edges[-1]), shares, 0).double()
-    bins = (torch.searchsorted(edges, x, right=True) - 1).clamp(0, count - 1)
-    totals = put_at(shares.new_zeros(count), [bins], shares, "add")
-    return (totals / totals.sum() / edges.diff() if density else totals).to(x.dtype), edges
-
-
-@rule(aten.histogram.bin_ct)
-def even_histogram(
-    x: Tensor, bins: int = 100, *, range: Sequence[float] | None = None, **more: Any
-) -> tuple[Tensor, Tensor]:
-    ends = range or ((0, 1) if is_true(x.numel() == 0) else (x.amin(), x.amax()))
-    low, high = (number(y, torch.float64) for y in ends)
-    require((high - low).isfinite(), "the range of {} is not finite")
-    low, high = low - (low == high) * 0.5, high + (low == high) * 0.5
-    return histogram(x, torch.lerp(low, high, iota(bins + 1).double() / bins).to(x.dtype), **more)
 
 
 @rule(aten._embedding_bag, aten._embedding_bag_forward_only)
