@@ -26,6 +26,8 @@ def stencil_dim(kernel: Kernel, nodes: Iterable[Node], lane: str | None) -> str 
     ]
     if lane is None or len(reads) <= _LEAST_SHARED:
         return None
+    if kernel.dimensions[lane].extent.value is None:
+        return None  # each load would need a register for its address
     places = {(op.memory, op.index) for op in reads}
 
     def shared(dim: str) -> int:
