@@ -45,6 +45,7 @@ def test_export_inspect_and_bench(model, capsys):
         "to 50",
         "weight: float32[3, 4]",
         "input=[7, 4]",
+        "  layers\n",
         "median",
     ):
         assert part in printed

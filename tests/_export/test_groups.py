@@ -10,6 +10,8 @@ from torch import nn
 from torch.export import Dim
 
 from wave_lang import aot
+from wave_lang._codegen import iree_compile
+from wave_lang._codegen.cpu.target import CpuTarget
 from wave_lang._export.group import rewrite
 
 
@@ -96,3 +98,15 @@ def test_the_report_says_why_a_layer_has_no_kernel():
     (scatter,) = (x for x in report if x.operator == "put")
     assert (scatter.layer, scatter.kernel) == ("1", None)
     assert f"put: no kernel, as {scatter.reason}" in str(report)
+
+
+def test_a_second_export_takes_its_kernels_from_the_cache(monkeypatch):
+    model = nn.Sequential(nn.Linear(24, 88), nn.Softmax(0), nn.Linear(88, 8))
+    x = torch.randn(40, 24)
+    first = unverified(exported_as(model, x))(x)
+    monkeypatch.setattr(CpuTarget, "lower", lambda *_: pytest.fail("a kernel is lowered again"))
+    monkeypatch.setattr(
+        iree_compile, "object_of", lambda *_: pytest.fail("a kernel is compiled again")
+    )
+    assert torch.equal(unverified(exported_as(model, x))(x), first)
+    close(first, model(x))

@@ -48,6 +48,14 @@ def test_integers_are_exact():
     agree(function, big, small, torch.tensor([-7, 7], dtype=torch.int8), tolerance=0)
 
 
+def test_histograms_and_expm1():
+    def function(x):
+        counts, edges = torch.histogramdd(x, [2, 3], weight=x[:, 0], density=True)
+        return counts, *edges, torch.expm1(x * 1e-6) * 1e6, torch.expm1(x.double() - 0.5)
+
+    agree(function, torch.rand(9, 2), tolerance=1e-5)
+
+
 def test_nan_and_infinity_pass_through():
     def function(x):
         extremes = x.max(), x.argmin(), x.cummax(0)[0], x.sort(descending=True, stable=True)[1]
