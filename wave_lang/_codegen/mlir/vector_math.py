@@ -169,7 +169,8 @@ def sine(code: Code, x: Value, quarter_turns: int, may_branch: bool = True) -> V
         (rest,) = code.branch(all_near, lambda: [near], of_any_size)
     else:
         rest = angle(_any_angle, x)
-    return odd_polynomial(code, rest, [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)])
+    y = odd_polynomial(code, rest, [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)])
+    return y if quarter_turns else code.select(code.compare("oeq", x, 0.0), x, y)  # keeps -0
 
 
 def logarithm(code: Code, x: Value, base: float) -> Value:
