@@ -178,8 +178,6 @@ def _traced(region: Region, node: Node) -> dict[Node, Tensor]:
 
 
 def _by_node(node: Node, found: Any, wanted: Any) -> dict[Node, Tensor]:
-    if isinstance(found, Unsupported):
-        raise Unsupported(*found.args)
     if isinstance(wanted, Tensor):
         return {node: _conformed(found, wanted)}
     used = {user: int(user.args[1]) for user in node.users}  # type: ignore[arg-type]

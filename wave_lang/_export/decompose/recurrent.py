@@ -13,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 from wave_lang._export.decompose import primitives
 from wave_lang._export.decompose.rules.common import aten
+from wave_lang._library.recurrent import GATES
 
-_MODES = "lstm", "gru", "rnn_tanh", "rnn_relu"
-LAYERS = {getattr(aten, mode).input: mode for mode in _MODES}
+LAYERS = {getattr(aten, mode).input: mode for mode in GATES}
 
 
 def _layer_by_layer(
@@ -86,7 +86,7 @@ class KeepingLayers(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
-        mode = next((mode for mode in _MODES if func is getattr(torch, mode)), None)
+        mode = next((mode for mode in GATES if func is getattr(torch, mode)), None)
         # A packed sequence has one more tensor, where the others have `has_biases`.
         if mode and len(args) == 9 and isinstance(args[3], bool):
             drops = args[5] and args[6]

@@ -206,7 +206,7 @@ def _signs(vectors: Tensor) -> Tensor:
 @in_double
 def svd(x: Tensor, full: bool = False, compute_uv: bool = True, **_: object) -> tuple[Tensor, ...]:
     if x.shape[-2] < x.shape[-1]:
-        right, values, left = svd(x.mT, full, True) if compute_uv else svd(x.mT, False, False)
+        right, values, left = svd(x.mT, full, compute_uv)
         return (left.mT, values, right.mT) if compute_uv else (left, values, right)
     height, width = x.shape[-2:]
     count = height if full else width
@@ -239,5 +239,8 @@ def eigh(x: Tensor, triangle: str = "L", compute_v: bool = True) -> tuple[Tensor
     if is_true(x.numel() == 0):
         return x.sum(-2), x
     shift = 2 * torch.linalg.vector_norm(x, 2, (-2, -1), keepdim=True)
-    values, _, vectors = _by_length(x + shift * identity(x, *x.shape[-2:]))
+    shifted = x + shift * identity(x, *x.shape[-2:])
+    if not compute_v:
+        return svd(shifted, False, False)[1].flip(-1) - shift[..., 0], x.new_zeros([0])
+    values, _, vectors = _by_length(shifted)
     return values.flip(-1) - shift[..., 0], (vectors * _signs(vectors)).flip(-1)
