@@ -95,7 +95,9 @@ def test_every_attribute_exists(program):
     assert _pytorch.guards_code(program) == []
     assert _pytorch.with_own_tables(program).state_dict is not program.state_dict
     module = torch.fx.symbolic_trace(torch.nn.ReLU())
-    assert _pytorch.with_graph_module(program, module).graph_module is module
+    assert (
+        _pytorch.with_graph_module(program, module, program.graph_signature).graph_module is module
+    )
     with _pytorch.replace_hook(module, print), _pytorch.patch_copy_removal(print):
         pass
 

@@ -80,7 +80,7 @@ if TYPE_CHECKING:
     from torch._ops import OpOverloadPacket as OpOverloadPacket
     from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
     from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
-    from torch.export import ExportedProgram
+    from torch.export import ExportedProgram, ExportGraphSignature
     from torch.fx import GraphModule, Node
     from torch.fx.experimental.symbolic_shapes import ShapeEnv as ShapeEnv
     from torch.fx.experimental.symbolic_shapes import guard_scalar as guard_scalar
@@ -153,8 +153,10 @@ def _copy_with(program: ExportedProgram, **attributes: object) -> ExportedProgra
     return program
 
 
-def with_graph_module(program: ExportedProgram, module: GraphModule) -> ExportedProgram:
-    return _copy_with(program, _graph_module=module)
+def with_graph_module(
+    program: ExportedProgram, module: GraphModule, specs: ExportGraphSignature
+) -> ExportedProgram:
+    return _copy_with(program, _graph_module=module, _graph_signature=specs)
 
 
 def with_own_tables(program: ExportedProgram) -> ExportedProgram:

@@ -9,6 +9,9 @@ import torch.nn.functional as F
 from helpers import Function, close
 from torch import nn
 
+from wave_lang._codegen.cpu.target import CpuTarget
+from wave_lang.errors import CompileError
+
 
 @pytest.fixture(autouse=True)
 def left(caplog):
@@ -34,7 +37,7 @@ def test_inference_at_any_size_sees_new_weights(left):
         close(compiled(x), model(x))
         model.layers[1].weight.data.mul_(-2)
         close(compiled(x), model(x))
-    assert left() == "left to PyTorch: aten.cumsum.default (1)"
+    assert not left()
 
 
 @torch.no_grad()
@@ -58,8 +61,7 @@ def test_training_follows_pytorch(left):
             call(x).square().mean().backward()
             optimiser.step()
     close(ours.state_dict(), theirs.state_dict(), 1e-3)
-    assert "cumsum" in left()
-    assert not any(name in left() for name in ("attention", "layer_norm", "mm."))
+    assert not any(name in left() for name in ("attention", "layer_norm", "mm.", "cumsum"))
 
 
 @torch.no_grad()
@@ -73,3 +75,33 @@ def test_images_graph_breaks_and_other_dtypes(left):
     x = torch.randn(2, 3, 12, 12)
     close(torch.compile(model, backend="wave")(x), model(x))
     assert "softmax" in left() and "convolution" not in left()
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_groups_take_tensors_in_any_layout_in_both_directions(left, is_dynamic):
+    def function(x, y):
+        pooled = F.avg_pool2d(F.group_norm(x * y[::2, None, None], 4), 2)
+        return pooled.softmax(1)[:, 1:].sin(), (x.mT @ x).amax((0, 2)), x[0]
+
+    compiled = torch.compile(function, backend="wave", fullgraph=True, dynamic=is_dynamic)
+    x = torch.randn(3, 20, 24, 16).permute(0, 3, 1, 2).requires_grad_()
+    y = torch.randn(32, 3)[:, 1].requires_grad_()
+    found, expected = compiled(x, y), function(x, y)
+    close(found, expected, 1e-3)
+    seeds = [torch.randn_like(own) for own in expected]
+    close(*(torch.autograd.grad(own, (x, y), seeds) for own in (found, expected)), 1e-3)
+    assert not any(name in left() for name in ("softmax", "aten.sin", "bmm"))
+
+
+def test_pytorch_runs_the_primitives_of_a_group_that_cannot_be_compiled(monkeypatch, left):
+    def function(x):
+        x = F.max_pool1d(x.cumsum(1), 3).flip(0)
+        return x.softmax(0), x.sum(), x.cummax(1).values.view(torch.int32)
+
+    def refuse(*_):
+        raise CompileError("it is refused")
+
+    monkeypatch.setattr(CpuTarget, "compile", refuse)
+    x = torch.randint(-3, 4, (50, 300)).float()
+    close(torch.compile(function, backend="wave")(x), function(x))
+    assert "since it is refused" in left()

@@ -13,6 +13,7 @@ from wave_lang import aot
 from wave_lang._codegen import iree_compile
 from wave_lang._codegen.cpu.target import CpuTarget
 from wave_lang._export.group import rewrite
+from wave_lang.errors import ArgumentError
 
 
 def exported_as(function, *args, shapes=None):
@@ -110,3 +111,34 @@ def test_a_second_export_takes_its_kernels_from_the_cache(monkeypatch):
     )
     assert torch.equal(unverified(exported_as(model, x))(x), first)
     close(first, model(x))
+
+
+SCATTERS = {
+    "rows": lambda x, at, y: x.index_add(0, at[:, 0], y * 2),
+    "repeated places": lambda x, at, y: x.scatter_reduce(0, at[:, :1].expand_as(y), y, "amax"),
+    "columns": lambda x, at, y: x.T.scatter_add(1, at.T, y.T),
+    "the last of equal places": lambda x, at, y: x.scatter(0, at, y),
+    "from the end": lambda x, at, y: x.index_put([-1 - at[:, 0]], y[0], accumulate=True),
+}
+
+
+@pytest.mark.parametrize("name", SCATTERS)
+def test_scatters_keep_their_order_on_all_threads(name):
+    def examples(rows, count):
+        return torch.randn(rows, 70), torch.randint(rows, (count, 70)), torch.randn(count, 70)
+
+    function, shapes = SCATTERS[name], ({0: Dim.DYNAMIC},) * 3
+    exported = exported_as(function, *examples(9, 200), shapes=shapes if name == "rows" else None)
+    assert "scatter" in kernels_of(exported)
+    loaded, (x, at, y) = unverified(exported), examples(*(30, 7) if name == "rows" else (9, 200))
+    close(loaded(x, at, y), function(x, at, y))
+    at[3] = 99
+    with pytest.raises(ArgumentError, match="out of range"):
+        loaded(x, at, y)
+
+
+@pytest.mark.parametrize("function", [F.elu, lambda x: torch.where(x < 0, x.tanh() * x, x)])
+def test_a_costly_choice_is_right_whether_or_not_a_lane_wants_it(function):
+    x = torch.rand(9, 1001)
+    x[2], x[5, ::97], x[6, -1] = -x[2], -3, math.nan
+    close(unverified(exported_as(function, x))(x), function(x))

@@ -11,7 +11,8 @@ from torch.export import Dim
 from torch.fx import Interpreter
 
 from wave_lang import aot
-from wave_lang._export.fuse.model import decomposed, rewrite_model
+from wave_lang._export.functional.program import decomposed
+from wave_lang._export.fuse.model import rewrite_model
 from wave_lang._torch.implementations import implementation_of
 from wave_lang._torch.operator import KernelOperator
 
@@ -86,7 +87,10 @@ def test_activations_and_residuals_are_fused():
         (lambda f, x: ((y := f(x)).relu(), y), "LINEAR relu"),
         (lambda f, x: (y := f(x)) + y.T, "LINEAR permute add"),
         (lambda f, x: f(x) + x[:2, None], "LINEAR slice add"),
-        (lambda f, x: f(x) ** 1.5 + x.long(), "LINEAR pow _to_copy add"),
+        (lambda f, x: f(x) ** 1.5 + x.long(), "LINEAR"),
+        (lambda f, x: F.elu(f(x)).sin() * (x.int() & 3), "LINEAR"),
+        (lambda f, x: (f(x) * 4).floor().clamp(-9, 9).to(torch.int8), "LINEAR"),
+        (lambda f, x: f(x).lgamma(), "LINEAR lgamma"),
         (lambda f, x: f(x).T * x[0], "LINEAR permute"),
         (lambda f, x: F.linear(x, x) + f(x.sum(0)), "sum LINEAR LINEAR"),
         (lambda f, x: torch.addmm(x, x, f.weight), "LINEAR"),

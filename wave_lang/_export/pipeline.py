@@ -43,7 +43,8 @@ from wave_lang._export.emit.builder import ModuleBuilder
 from wave_lang._export.emit.implementations import expand_custom_ops
 from wave_lang._export.emit.lowering import lower_operations, refusal
 from wave_lang._export.failures import explained
-from wave_lang._export.fuse.model import decomposed, rewrite_model
+from wave_lang._export.functional.program import decomposed
+from wave_lang._export.fuse.model import rewrite_model
 from wave_lang._export.group.rewrite import fuse_groups
 from wave_lang._export.mlir.building import ir
 from wave_lang._export.mlir.module import Module

@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from wave_lang import _pytorch
 from wave_lang._export.decompose import primitives
 from wave_lang._export.emit.implementations import Expansion
-from wave_lang._export.fuse.editing import tensor_of
+from wave_lang._export.graph.editing import tensor_of
 from wave_lang._export.group import fusible
 from wave_lang._export.group.rewrite import NO_KERNEL
 from wave_lang._location import layer_of

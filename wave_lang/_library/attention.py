@@ -21,8 +21,9 @@ from wave_lang._language.symbols import get_workgroup_symbol, index_symbol, sym
 from wave_lang._language.tracer import Tile
 from wave_lang._library import flash
 from wave_lang._library.factory import Declaration, fitted, make_operator
-from wave_lang._library.formula import Inputs, OnTensors, OnTiles, Term
+from wave_lang._library.formula import Inputs, OnTensors, OnTiles
 from wave_lang._library.indexing import at, load
+from wave_lang._library.terms import Term
 from wave_lang._torch.operator import KernelOperator
 
 _MOST = 64

@@ -1,13 +1,12 @@
-"""Elementwise work and row statistics, as data that a kernel or PyTorch can evaluate.
+"""The terms around a library kernel's loops, evaluated by the kernel or by PyTorch.
 
-A dimension is a letter, and a coordinate is the variable of that name. A term is f32 or bool.
+A dimension is a letter, and a coordinate is the variable of that name.
 """
 
 from __future__ import annotations
 
-import ctypes
-import functools
 import operator
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,43 +15,17 @@ import sympy
 import torch
 from torch import Tensor
 
-from wave_lang._ir import dtypes
-from wave_lang._ir.dtypes import DataType, f32, i1, i32
+from wave_lang._ir import dtypes, ops
+from wave_lang._ir.dtypes import DataType, i32
 from wave_lang._ir.graph import type_of
 from wave_lang._ir.index import Expr
-from wave_lang._language.ops import elementwise, tiles
-from wave_lang._language.ops.elementwise import cast
+from wave_lang._language.ops import tiles
 from wave_lang._language.ops.memory import read
 from wave_lang._language.symbols import IndexExpr, index_symbol
-from wave_lang._language.tracer import Tile
+from wave_lang._language.tracer import Tile, current
 from wave_lang._library import statistics
 from wave_lang._library.indexing import at, load
-
-_OPERATORS = (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "neg",
-    "lt",
-    "le",
-    "eq",
-    "ne",
-    "and_",
-    "or_",
-    "invert",
-)
-NAMED = ("abs", "erf", "exp", "log", "maximum", "minimum", "rsqrt", "sqrt", "tanh")
-# On tiles, and on tensors.
-_FUNCTIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
-    **{name: (getattr(operator, name),) * 2 for name in _OPERATORS},
-    **{name: (getattr(elementwise, name), getattr(torch, name)) for name in NAMED},
-    "select": (elementwise.select, torch.where),
-    "rounded": (
-        lambda x, dtype: cast(cast(x, dtype), f32),
-        lambda x, dtype: x.to(dtypes.to_torch(dtype)).float(),
-    ),
-}
+from wave_lang._library.terms import Below, Operand, Statistic, Term, parts_of, product
 
 
 def _variance(x: Tensor, dim: int, keepdim: bool) -> Tensor:
@@ -60,66 +33,14 @@ def _variance(x: Tensor, dim: int, keepdim: bool) -> Tensor:
     return (centred * centred).mean(dim, keepdim)
 
 
-FOLDS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
+# On tiles, and on tensors.
+STATISTICS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
     "sum": (tiles.sum, torch.sum),
     "max": (tiles.max, torch.amax),
     "mean": (statistics.mean, torch.mean),
     "norm_mean": (lambda x, dim: statistics.moments(x, dim)[0], torch.mean),
     "norm_variance": (lambda x, dim: statistics.moments(x, dim)[1], _variance),
 }
-
-
-def _operator(name: str, swap: bool = False) -> Callable[..., Term]:
-    return lambda *args: apply(name, *(args[::-1] if swap else args))
-
-
-@dataclass(frozen=True, eq=False)
-class Term:
-    """Only `term` makes one, so equal terms are the same object.
-
-    Besides a function, the name may be `constant`; `input` or `product`, with a number; `below`,
-    with a position and a bound; or a fold, with a term and a dimension.
-    """
-
-    name: str
-    args: tuple[Any, ...]
-
-    __add__, __radd__ = _operator("add"), _operator("add", swap=True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", swap=True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", swap=True)
-    __truediv__, __rtruediv__ = _operator("truediv"), _operator("truediv", swap=True)
-    __neg__ = _operator("neg")
-
-
-@functools.cache
-def term(name: str, *args: Any) -> Term:
-    return Term(name, args)
-
-
-def constant(value: float) -> Term:
-    return term("constant", ctypes.c_float(value).value.hex())
-
-
-def apply(name: str, *args: Term | float) -> Term:
-    return term(name, *(x if isinstance(x, Term) else constant(x) for x in args))
-
-
-PRODUCT = term("product", 0)
-
-
-def parts_of(*terms: Term) -> list[Term]:
-    """Operands come before their users."""
-    found: dict[Term, None] = {}
-
-    def visit(x: Any) -> None:
-        if isinstance(x, Term) and x not in found:
-            for operand in x.args:
-                visit(operand)
-            found[x] = None
-
-    for x in terms:
-        visit(x)
-    return list(found)
 
 
 @dataclass(frozen=True)
@@ -151,28 +72,37 @@ def positions(expr: Expr, coordinate: Callable[[str], Any]) -> Any:
     return expr.fold(lambda x: coordinate(x.name), lambda name, *args: functions[name](*args))
 
 
-class _Evaluator:
-    side: int
-
+class _Evaluator(ABC):
     def __init__(self, inputs: Inputs, given: Mapping[str, Any]) -> None:
         self.inputs, self.given = inputs, given
         self.known: dict[Term, Any] = {}
 
     def __call__(self, root: Term, *products: Any) -> Any:
-        self.known |= {term("product", i): x for i, x in enumerate(products)}
-        for x in parts_of(root):
-            if x not in self.known:
-                args = [self.known[y] if isinstance(y, Term) else y for y in x.args]
-                if x.name in _FUNCTIONS:
-                    self.known[x] = _FUNCTIONS[x.name][self.side](*args)
-                elif x.name in FOLDS:
-                    self.known[x] = self.fold(FOLDS[x.name][self.side], *args)
-                else:
-                    self.known[x] = getattr(self, x.name)(*args)
+        self.known |= {product(number): x for number, x in enumerate(products)}
+        for x in (x for x in parts_of(root) if x not in self.known):
+            op, operands = x.op, [self.known[y] for y in x.operands]
+            if isinstance(op, Operand):
+                self.known[x] = self.input(op.number)
+            elif isinstance(op, Below):
+                self.known[x] = positions(op.position, self.coordinate) < op.bound
+            elif isinstance(op, Statistic):
+                self.known[x] = self.statistic(op, *operands)
+            else:
+                assert isinstance(op, ops.Op)
+                self.known[x] = self.computed(op, operands)
         return self.known[root]
 
-    def fold(self, function: Any, x: Any, dim: str) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    def input(self, number: int) -> Any: ...
+
+    @abstractmethod
+    def coordinate(self, letter: str) -> Any: ...
+
+    @abstractmethod
+    def statistic(self, op: Statistic, x: Any) -> Any: ...
+
+    @abstractmethod
+    def computed(self, op: ops.Op, operands: Sequence[Any]) -> Any: ...
 
 
 class OnTiles(_Evaluator):
@@ -180,8 +110,6 @@ class OnTiles(_Evaluator):
 
     A letter in `places` is no dimension of the tiles, but has that coordinate in terms of `dims`.
     """
-
-    side = 0
 
     def __init__(
         self,
@@ -208,8 +136,8 @@ class OnTiles(_Evaluator):
         others = [self.dim(name) for name in own if name not in map(str, dims)]
         return tiles.broadcast(x, [*others, *dims])
 
-    def constant(self, text: str) -> Tile:
-        return tiles.scalar(float.fromhex(text), f32)
+    def computed(self, op: ops.Op, operands: Sequence[Tile]) -> Tile:
+        return Tile(current().add(op, *(x._node for x in operands)))
 
     def input(self, number: int) -> Tile:
         own, memory = self.inputs.tensors[number], self.given[f"x{number}"]
@@ -224,20 +152,17 @@ class OnTiles(_Evaluator):
         dims = [self.dim(letter) for letter in dict.fromkeys(letters or [self.anchor])]
         if not self.places.keys().isdisjoint(letters):
             dims = list(self.dims)
-        x = load(memory, dims, place) if place else read(memory)
-        return x if own.dtype == i1 else cast(x, f32)
+        return load(memory, dims, place) if place else read(memory)
 
-    def below(self, position: Expr, bound: int) -> Tile:
-        return positions(position, lambda x: tiles.self_index(self.dim(x), i32)) < bound  # type: ignore[no-any-return]
+    def coordinate(self, letter: str) -> Tile:
+        return tiles.self_index(self.dim(letter), i32)
 
-    def fold(self, function: Any, x: Tile, dim: str) -> Any:
-        return function(self.spread(x, [dim]), dim=self.dim(dim))
+    def statistic(self, op: Statistic, x: Tile) -> Any:
+        return STATISTICS[op.name][0](self.spread(x, [op.dim]), dim=self.dim(op.dim))
 
 
 class OnTensors(_Evaluator):
     """A result has an axis for each of the `dims`, which may be of size 1."""
-
-    side = 1
 
     def __init__(self, inputs: Inputs, given: Mapping[str, Tensor], dims: str) -> None:
         super().__init__(inputs, given)
@@ -247,8 +172,8 @@ class OnTensors(_Evaluator):
             self.sizes |= dict(zip(inputs.axes(number), given[f"x{number}"].shape, strict=True))
 
     def __call__(self, root: Term, *products: Tensor) -> Any:
-        for product in products:
-            self.sizes |= dict(zip(self.dims, product.shape, strict=True))
+        for x in products:
+            self.sizes |= dict(zip(self.dims, x.shape, strict=True))
         return super().__call__(root, *products)
 
     def whole(self, x: Tensor, letters: str) -> Tensor:
@@ -268,8 +193,14 @@ class OnTensors(_Evaluator):
     def coordinate(self, letter: str) -> Tensor:
         return self.arranged(torch.arange(self.sizes[letter]), letter)
 
-    def constant(self, text: str) -> Tensor:
-        return torch.full([1] * len(self.dims), float.fromhex(text), dtype=torch.float32)
+    def computed(self, op: ops.Op, operands: Sequence[Tensor]) -> Tensor:
+        if isinstance(op, ops.Constant):
+            return torch.full([1] * len(self.dims), op.value, dtype=dtypes.to_torch(op.dtype))
+        if isinstance(op, ops.Cast):
+            return operands[0].to(dtypes.to_torch(op.dtype))
+        return (op.function.reference if isinstance(op, ops.Elementwise) else torch.where)(
+            *operands
+        )
 
     def input(self, number: int) -> Tensor:
         own = self.inputs.tensors[number]
@@ -285,11 +216,8 @@ class OnTensors(_Evaluator):
                 for axis, size in zip(own.axes, x.shape, strict=True)
             )
             x = x[tuple(places)]
-        return x if own.dtype == i1 else x.float()
+        return x
 
-    def below(self, position: Expr, bound: int) -> Tensor:
-        return positions(position, self.coordinate) < bound  # type: ignore[no-any-return]
-
-    def fold(self, function: Any, x: Tensor, dim: str) -> Any:
-        sizes = [self.sizes[dim] if letter == dim else -1 for letter in self.dims]
-        return function(x.expand(sizes), self.dims.index(dim), keepdim=True)
+    def statistic(self, op: Statistic, x: Tensor) -> Any:
+        sizes = [self.sizes[letter] if letter == op.dim else -1 for letter in self.dims]
+        return STATISTICS[op.name][1](x.expand(sizes), self.dims.index(op.dim), keepdim=True)

@@ -13,8 +13,9 @@ from wave_lang._language.ops.memory import read, write
 from wave_lang._language.ops.tiles import mma
 from wave_lang._language.tracer import Tile
 from wave_lang._library.factory import make_operator
-from wave_lang._library.formula import FOLDS, Inputs, OnTensors, OnTiles, Term, parts_of
+from wave_lang._library.formula import Inputs, OnTensors, OnTiles
 from wave_lang._library.gemms import sum_over_k
+from wave_lang._library.terms import Operand, Statistic, Term, parts_of
 from wave_lang._torch.operator import KernelOperator
 
 
@@ -31,25 +32,23 @@ class Linear:
 
     def _are_plain_operands(self, weight: Term) -> bool:
         """Whether both are whole matrices of one dtype, which need not be widened."""
-        if self.x.name != "input":
+        if not isinstance(self.x.op, Operand) or self.x.dtype != weight.dtype:
             return False
-        x, y = (self.inputs.tensors[operand.args[0]] for operand in (self.x, weight))
-        return x.dtype == y.dtype and set(x.axes) == {"M", "K"}
+        return set(self.inputs.tensors[self.x.op.number].axes) == {"M", "K"}
 
     def linear(self, out: Memory, **given: Memory) -> None:
         prologue = OnTiles(self.inputs, given, "M")
         for part in parts_of(self.x):
-            if part.name in FOLDS:
+            if isinstance(part.op, Statistic):
                 prologue(part)
 
         def matmul(weight: Term) -> Tile:
             def step(acc: Tile) -> Tile:
-                if self._are_plain_operands(weight):
-                    x, y = (read(given[f"x{x.args[0]}"]) for x in (self.x, weight))
-                    return mma(x, y, acc)
                 values = OnTiles(self.inputs, given, "M")
                 values.known |= prologue.known
-                return mma(values.spread(values(self.x), "MK"), values(weight), acc)
+                dtype = weight.dtype if self._are_plain_operands(weight) else f32
+                x, y = (values(own.to(dtype)) for own in (self.x, weight))
+                return mma(values.spread(x, "MK"), y, acc)
 
             return sum_over_k(step)
 
@@ -57,8 +56,8 @@ class Linear:
 
     def reference(self, **given: Tensor) -> Tensor:
         prologue, weights = (OnTensors(self.inputs, given, dims) for dims in ("MKR", "KN"))
-        x = prologue.whole(prologue(self.x), "MK")
-        products = (x @ weights(weight) for weight in self.weights)
+        x = prologue.whole(prologue(self.x.to(f32)), "MK")
+        products = (x @ weights(weight.to(f32)) for weight in self.weights)
         result: Tensor = OnTensors(self.inputs, given, "MN")(self.result, *products)
         return result.to(to_torch(self.dtype))
 

@@ -10,8 +10,9 @@ from wave_lang._language.annotations import Memory
 from wave_lang._language.ops.memory import read, write
 from wave_lang._language.symbols import index_symbol, sym
 from wave_lang._library.factory import make_operator
-from wave_lang._library.formula import Inputs, OnTensors, OnTiles, Term
+from wave_lang._library.formula import Inputs, OnTensors, OnTiles
 from wave_lang._library.indexing import load, store
+from wave_lang._library.terms import Term
 from wave_lang._torch.operator import KernelOperator
 
 

@@ -11,10 +11,11 @@ from wave_lang._language.ops.memory import read, write
 from wave_lang._language.symbols import IndexExpr, sym
 from wave_lang._language.tracer import Tile
 from wave_lang._library.factory import Declaration, Dims, make_operator
-from wave_lang._library.formula import PRODUCT, Input, Inputs, term
+from wave_lang._library.formula import Input, Inputs
 from wave_lang._library.gemms import accumulate
 from wave_lang._library.linear import Linear
 from wave_lang._library.statistics import moments
+from wave_lang._library.terms import Operand, Term, product
 from wave_lang._torch.gradients import use_kernels
 from wave_lang._torch.operator import KernelOperator
 from wave_lang._torch.torch_op import make_shardable
@@ -47,8 +48,8 @@ def linear_layer(dtype: DataType, has_bias: bool) -> KernelOperator:
     """It takes the arguments of `F.linear`, with a matrix as the first."""
     shapes = ["MK", "NK", "N"][: 2 + has_bias]
     inputs = Inputs(tuple(Input(dtype, tuple(axes)) for axes in shapes))
-    x, weight, bias = (term("input", number) for number in range(3))
-    form = Linear(inputs, x, (weight,), PRODUCT + bias if has_bias else PRODUCT, dtype)
+    x, weight, bias = (Term.of(Operand(number), (), dtype) for number in range(3))
+    form = Linear(inputs, x, (weight,), product() + bias.to(f32) if has_bias else product(), dtype)
     own = {**inputs.parameters(), "out": ("MN", dtype)}
 
     def linear_to_input(grad_out: Memory, x1: Memory, grad_x0: Memory) -> None:

@@ -19,9 +19,10 @@ from wave_lang._language.symbols import IndexExpr, index_symbol, sym
 from wave_lang._language.tracer import Tile
 from wave_lang._library.convolution import delinearize
 from wave_lang._library.factory import fitted, make_operator
-from wave_lang._library.formula import Inputs, OnTensors, OnTiles, Term
+from wave_lang._library.formula import Inputs, OnTensors, OnTiles
 from wave_lang._library.gemms import accumulate
 from wave_lang._library.indexing import at, load_in_range, store
+from wave_lang._library.terms import Term
 from wave_lang._library.windows import Window
 from wave_lang._torch.operator import KernelOperator
 

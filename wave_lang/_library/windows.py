@@ -21,9 +21,10 @@ from wave_lang._language.symbols import IndexExpr, IndexLike, index_symbol, sym
 from wave_lang._language.tracer import Tile
 from wave_lang._library.convolution import delinearize
 from wave_lang._library.factory import fitted, make_operator
-from wave_lang._library.formula import Inputs, OnTensors, OnTiles, Term
+from wave_lang._library.formula import Inputs, OnTensors, OnTiles
 from wave_lang._library.gemms import sum_over_k
 from wave_lang._library.indexing import at, load, load_in_range
+from wave_lang._library.terms import Term
 from wave_lang._torch.operator import KernelOperator
 
 B, C, G, K, N = sym.B, sym.C, sym.G, sym.K, sym.N

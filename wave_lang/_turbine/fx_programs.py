@@ -146,7 +146,7 @@ class FxProgramsBuilder(FxPrograms):
         """Capture `f(root_module, ...)`, and return its program. It also serves as a decorator."""
         from wave_lang._export.capture.trace import capture
         from wave_lang._export.failures import explained
-        from wave_lang._export.fuse.model import decomposed
+        from wave_lang._export.functional.program import decomposed
 
         def add(function: Callable[..., object]) -> ExportedProgram:
             key = name or function.__name__

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import singledispatchmethod
+from dataclasses import replace
+from functools import partial, reduce, singledispatchmethod
 
 from torch.fx import Node
 
@@ -45,6 +46,22 @@ def pointwise(
 
 def _narrowed(code: Code, value: Value, dtype: DataType) -> Value:
     return arithmetic.cast(code, code.convert("index_cast", value, "i64"), dtypes.i64, dtype)
+
+
+def _is_long(node: Node) -> bool:
+    op = op_of(node)
+    return isinstance(op, ops.Elementwise) and arithmetic.is_long(op.function, type_of(node).dtype)
+
+
+def _only_for(choice: Node, among: Sequence[Node]) -> list[Node]:
+    """The choice first, and then the arithmetic of its shape that nothing else needs."""
+    (select, *others), found = choice.users, list[Node]()
+    for node in () if others else reversed(among):
+        is_own = all(x in found for x in node.users) if found else node is choice
+        is_plain = is_own and isinstance(op_of(node), _Pointwise)
+        if is_plain and set(type_of(node).dims) == set(type_of(select).dims):
+            found.append(node)
+    return found
 
 
 class Values:
@@ -104,6 +121,7 @@ class Values:
             group = points[first : first + _INTERLEAVED]
             for node in stage.nodes:
                 if node not in skip:
+                    self._skip_unwanted(node, group)
                     self._interleave(node, group)
                     for point in group:
                         self._run_node(node, point)
@@ -132,6 +150,46 @@ class Values:
             if node in self.program.kernel.places:
                 access.store_tile(self.program, node, point, value)
 
+    def _skip_unwanted(self, root: Node, points: Sequence[Point]) -> None:
+        """A choice of a select that takes a long function is computed only if a lane wants it."""
+        needed = [] if isinstance(op_of(root), ops.Mma) else self._needed_for(root)
+        for select in (x for x in needed if isinstance(op_of(x), ops.Select)):
+            condition, *choices = operands_of(select)
+            for choice, is_first in zip(choices, (True, False), strict=True):
+                own = _only_for(choice, needed)
+                is_new = all(self._key(choice, point) not in self._known for point in points)
+                if is_new and any(map(_is_long, own)) and operands_of(select).count(choice) == 1:
+                    self._if_wanted(own, condition, is_first, points)
+
+    def _if_wanted(
+        self, own: Sequence[Node], condition: Node, wanted: bool, points: Sequence[Point]
+    ) -> None:
+        code, choice = self.code, own[0]
+        shared = dict.fromkeys(x for node in own for x in operands_of(node) if x not in own)
+        for node in (x for x in (*shared, condition) if x not in self.program.kernel.anchors):
+            self._interleave(node, points)
+        given = [(node, point, self.get(node, point)) for node in shared for point in points]
+        masks = [self.get(condition, point) for point in points]
+        mask = reduce(partial(code.op, "arith.ori" if wanted else "arith.andi"), masks)
+        if mask.lanes:
+            mask = code.any_lane(mask) if wanted else code.all_lanes(mask)
+        known, lanes = dict(self._known), self.program.machine.lanes if points[0].lane else 0
+
+        def computed() -> list[Value]:
+            for node, point, x in given:  # or the work on them would move out of the branch
+                self.set(node, point, replace(x, depth=code.depth) if x.depth else x)
+            self._interleave(choice, points)
+            return [code.splat(self.get(choice, point), lanes) for point in points]
+
+        def skipped() -> list[Value]:
+            element = arithmetic.register_type(type_of(choice).dtype)
+            return [code.constant(0, element, lanes)] * len(points)
+
+        found = code.branch(mask, *((computed, skipped) if wanted else (skipped, computed)))
+        self._known = known
+        for point, x in zip(points, found, strict=True):
+            self.set(choice, point, x)
+
     def _interleave(self, root: Node, points: Sequence[Point]) -> None:
         """Computes each long function that the root needs on all the points' vectors joined.
 
@@ -139,10 +197,8 @@ class Values:
         """
         if len(points) not in (2, 4) or isinstance(op_of(root), ops.Mma):
             return
-        for node in self._needed_for(root):
-            op, dtype = op_of(node), type_of(node).dtype
-            if not isinstance(op, ops.Elementwise) or not arithmetic.is_long(op.function, dtype):
-                continue
+        for node in filter(_is_long, self._needed_for(root, points[0])):
+            op, dtype = op_as(ops.Elementwise, node), type_of(node).dtype
             keys = {self._key(node, point) for point in points}
             if (
                 len(keys - self._known.keys()) < len(points)
@@ -158,13 +214,17 @@ class Values:
                     part = self.code.shuffle(wide, wide, range(i * lanes, (i + 1) * lanes))
                     self.set(node, point, arithmetic.rounded(self.code, part, dtype))
 
-    def _needed_for(self, root: Node) -> list[Node]:
-        """The nodes that are computed where the root is, operands first."""
+    def _needed_for(self, root: Node, new_at: Point | None = None) -> list[Node]:
+        """The nodes that are computed where the root is, operands first.
+
+        With a point, they end at those that are known there.
+        """
         found: dict[Node, None] = {}
 
         def visit(node: Node) -> None:
             for x in operands_of(node):
-                if x not in found and x not in self.program.kernel.anchors:
+                is_known = new_at is not None and self._key(x, new_at) in self._known
+                if x not in found and x not in self.program.kernel.anchors and not is_known:
                     visit(x)
             found[node] = None
 

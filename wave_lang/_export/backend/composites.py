@@ -8,8 +8,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import Argument
 
-from wave_lang._export.fuse.editing import arguments, aten, tensor_of
 from wave_lang._export.fuse.regions import is_first_result
+from wave_lang._export.graph.editing import arguments, aten, tensor_of
 
 _USUAL = torch.export.default_decompositions()
 DECOMPOSITIONS = {

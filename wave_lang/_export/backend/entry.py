@@ -13,12 +13,14 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from wave_lang import _pytorch
 from wave_lang._export.backend.composites import DECOMPOSITIONS, restore_composites
+from wave_lang._export.backend.groups import use_groups
 from wave_lang._export.backend.training import use_library_layers
 from wave_lang._export.decompose.strides import outermost_first
-from wave_lang._export.fuse.editing import RESHAPES, aten, is_fixed, same_sizes, value
+from wave_lang._export.functional.updates import results_of
 from wave_lang._export.fuse.model import rewrite_graph
-from wave_lang._export.fuse.positions import base_of, is_view
-from wave_lang._export.fuse.updates import results_of
+from wave_lang._export.graph.editing import RESHAPES, aten, is_fixed, same_sizes, value
+from wave_lang._export.graph.positions import base_of, is_view
+from wave_lang._export.group.rewrite import GroupOperator
 from wave_lang._pytorch import pytree
 from wave_lang._torch.implementations import implementation_of
 from wave_lang._torch.operator import KernelOperator
@@ -47,6 +49,7 @@ def _compile(module: GraphModule, examples: Sequence[object]) -> object:
         traced = [value(x) for x in results_of(module.graph)]
         restore_composites(module.graph)
         rewrite_graph(module.graph)
+        use_groups(module)
         _join_reshapes(module.graph)
         _restore_results(module.graph, traced)
     left: Counter[str] = Counter()
@@ -116,6 +119,8 @@ def _launcher(operator: KernelOperator, is_static: bool) -> Callable[..., object
 
     def launch(*args: object) -> object:
         nonlocal function
+        if isinstance(operator, GroupOperator):
+            args = tuple(x.contiguous() if isinstance(x, Tensor) else x for x in args)
         try:
             return function(*args)
         except (KernelError, CompileError) as error:

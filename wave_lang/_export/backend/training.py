@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, map_arg
 
-from wave_lang._export.fuse.editing import is_fixed
+from wave_lang._export.graph.editing import is_fixed
 from wave_lang._library import layers
 
 _LONGEST_ROW = 1 << 16

@@ -55,7 +55,7 @@ def is_random(module: Module, function: ir.Operation) -> bool:
 
 def use_one_device(module: Module) -> None:
     """Drops the placement of arguments, globals and transfers."""
-    for op in list(nested(module.operation)):
+    for op in nested(module.operation):
         own = op.attributes
         if op.name in ("flow.tensor.transfer", "flow.tensor.barrier"):
             replace(op, [op.operands[0]])
@@ -74,7 +74,7 @@ def use_one_device(module: Module) -> None:
 
 def drop_size_assumptions(module: Module) -> None:
     """IREE would trust them, and remove the checks of those very sizes."""
-    for op in reversed(list(nested(module.operation))):
+    for op in reversed(nested(module.operation)):
         if op.name in ("torch.bind_symbolic_shape", "torch.symbolic_int"):
             op.erase()
 
@@ -123,7 +123,7 @@ def wait_around_loops(module: Module) -> None:
             return value
         return conversion.to_torch(barrier(conversion.to_native(value)), value.type)
 
-    for op in list(nested(module.operation)):
+    for op in nested(module.operation):
         if op.name in ("torch.prim.Loop", "torch.prim.Loop.condition"):
             with inside(op):
                 for position, value in enumerate(list(op.operands)):

@@ -59,7 +59,7 @@ def lift_weights(module: Module) -> dict[str, Lifted]:
         found[key] = known.get(identity_of(data)) or Lifted(list(data.shape), None, {None: data})
         return weights.external(STORED_SCOPE, key, kind)
 
-    for op in list(nested(module.operation)):
+    for op in nested(module.operation):
         field = {"util.global": "initial_value", "torch.vtensor.literal": "value"}.get(op.name)
         value = field and attribute(op, field)
         if (data := store.data.get(value)) is None or data.nbytes < _LEAST_BYTES:

@@ -72,6 +72,25 @@ def legalise(root: GraphModule, kept: Collection[object] = ()) -> None:
         drop_unused(module)
 
 
+def legalise_where(
+    module: GraphModule, is_wanted: Callable[[Node], bool], suits: Callable[[Node], bool]
+) -> None:
+    """In place, for the operators that are wanted and whose every primitive suits.
+
+    The others are marked `REFUSED`, and PyTorch can still run them.
+    """
+    graph, mode, region = module.graph, fake_mode_of(module), Region(module)
+    with mode, _pytorch.enable_python_dispatcher(), torch.no_grad():
+        for node in list(graph.nodes):
+            if isinstance(node.target, _pytorch.OpOverload) and not _pytorch.is_erased(node):
+                if not is_wanted(node):
+                    node.meta[REFUSED] = ""
+                with graph.inserting_before(node):
+                    _visit_operator(region, node, mode, suits)
+            if not _pytorch.is_erased(node):
+                region.sizes.note(node)
+
+
 def drop_unused(module: GraphModule) -> None:
     for node in reversed(module.graph.nodes):
         # What gives nothing is there for its effect, as a custom operator may be.
@@ -102,12 +121,24 @@ def _visit(region: Region, node: Node, mode: _pytorch.FakeTensorMode) -> None:
         _scalar(region, node, value)
     elif _higher_order_rule(node):
         _expand(region, node, mode)
-    elif isinstance(node.target, _pytorch.OpOverload) and REFUSED not in node.meta:
+    else:
+        _visit_operator(region, node, mode)
+
+
+def _visit_operator(
+    region: Region,
+    node: Node,
+    mode: _pytorch.FakeTensorMode,
+    suits: Callable[[Node], bool] = bool,
+) -> None:
+    if isinstance(node.target, _pytorch.OpOverload) and REFUSED not in node.meta:
         values = map_arg((node.args, node.kwargs), lambda x: x.meta.get("val"))
         if not is_known(node.target) and node.target.namespace == "aten":
             node.meta[UNKNOWN] = ""
-        elif not is_legal(node.target, values[0], pytree.tree_leaves((values, value))):
-            _expand(region, node, mode)
+        elif not is_legal(
+            node.target, values[0], pytree.tree_leaves((values, node.meta.get("val")))
+        ):
+            _expand(region, node, mode, suits)
 
 
 def _higher_order_rule(node: Node) -> Callable[..., object] | None:
@@ -115,12 +146,17 @@ def _higher_order_rule(node: Node) -> Callable[..., object] | None:
     return HIGHER_ORDER.get(getattr(node.target, "__name__", "")) if is_higher_order else None
 
 
-def _expand(region: Region, node: Node, mode: _pytorch.FakeTensorMode) -> None:
+def _expand(
+    region: Region, node: Node, mode: _pytorch.FakeTensorMode, suits: Callable[[Node], bool] = bool
+) -> None:
     state, region.added = region.sizes.state(), []
     assert mode.shape_env is not None
     try:
         with mode.shape_env.ignore_fresh_unbacked_symbols():
-            _replace(region, node, _traced(region, node))
+            found = _traced(region, node)
+            if not all(map(suits, region.added)):
+                raise Unsupported
+            _replace(region, node, found)
     except _pytorch.MissingName:
         raise
     except Exception as error:

@@ -1,7 +1,8 @@
-"""Primitives of our own. Most exist only in graphs, so they have shapes but no kernels."""
+"""Primitives of our own. Some exist only in graphs, and PyTorch cannot run those."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -140,6 +141,28 @@ def part(x: Tensor, name: str) -> Tensor:
 @_primitive("(Tensor x, ScalarType dtype) -> Tensor")
 def bitcast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.new_empty(x.shape, dtype=dtype)
+
+
+def _reduced(x: Tensor, dims: Sequence[int], combiner: str) -> Tensor:
+    function: Any = {"add": torch.sum, "mul": torch.prod, "maximum": torch.amax}.get(
+        combiner, torch.amin
+    )
+    return functools.reduce(function, sorted(dims, reverse=True), x).to(x.dtype)
+
+
+def _scanned(x: Tensor, combiner: str) -> Tensor:
+    if combiner in ("maximum", "minimum"):
+        return (torch.cummax if combiner == "maximum" else torch.cummin)(x, 1).values
+    return (torch.cumsum if combiner == "add" else torch.cumprod)(x, 1, dtype=x.dtype)
+
+
+# Those that a group can have, for `torch.compile`.
+_LIBRARY.impl("iota", torch.arange, "CompositeExplicitAutograd")
+_LIBRARY.impl("reduce", _reduced, "CPU")
+_LIBRARY.impl("sum_in_double", lambda x, dims: _reduced(x.double(), dims, "add"), "CPU")
+_LIBRARY.impl("scan", _scanned, "CPU")
+_LIBRARY.impl("take", lambda x, indices: x[tuple(indices)], "CPU")
+_LIBRARY.impl("bitcast", lambda x, dtype: x.clone().view(dtype), "CPU")
 
 
 @_primitive("(Tensor x) -> Tensor")

@@ -75,7 +75,7 @@ FROM_PYTHON: dict[Target, str] = {
 }
 
 
-_PYTHON = {name: f for f, name in FROM_PYTHON.items() if name != "where"} | {"trunc": math.trunc}
+IN_PYTHON = {name: f for f, name in FROM_PYTHON.items() if name != "where"} | {"trunc": math.trunc}
 
 
 class Unsupported(Exception):
@@ -112,7 +112,7 @@ def size_node(before: Node, size: object, call: Callable[..., Node]) -> Any:
 
     if found := among(before.graph.find_nodes(op="placeholder")):
         return found
-    function = _PYTHON.get(_FROM_SYMPY.get(type(expr).__name__, ""))
+    function = IN_PYTHON.get(_FROM_SYMPY.get(type(expr).__name__, ""))
     parts = [size_node(before, x, call) for x in expr.args] if function else [None]
     if None in parts:
         return among(before.graph.nodes)

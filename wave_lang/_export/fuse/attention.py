@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from wave_lang._export.fuse import regions, terms
-from wave_lang._export.fuse.editing import (
+from wave_lang._export.fuse import regions
+from wave_lang._export.fuse.walker import Unfit, Walker, has_product
+from wave_lang._export.graph.editing import (
     RESHAPES,
     Editor,
     are_floats,
@@ -24,10 +25,10 @@ from wave_lang._export.fuse.editing import (
     users,
     value,
 )
-from wave_lang._export.fuse.positions import Position, broadcast, reshaped, shape_of
-from wave_lang._export.fuse.walker import Unfit, Walker, has_product
+from wave_lang._export.graph.positions import Position, broadcast, reshaped, shape_of
+from wave_lang._ir import ops
 from wave_lang._library.attention import Attention, attention_operator
-from wave_lang._library.formula import PRODUCT, Term
+from wave_lang._library.terms import Operand, Term, constant, product, select
 
 PRODUCTS = (aten.matmul.default, aten.bmm.default)
 _BATCH_DIMS = {2: "", 3: "B", 4: "BH"}
@@ -67,10 +68,10 @@ def rewrite_operator(editor: Editor, node: Node) -> None:
         with suppress(Unfit):
             walker, batch = _walker(node, value(key).shape[-2], depth)
             walker.restart(inside)
-            scores, at = PRODUCT, walker.at(batch + "QK")
+            scores, at = product(), walker.at(batch + "QK")
             if mask is not None and value(mask).dtype == torch.bool:
                 is_seen = walker.visit(mask, broadcast(at, shape_of(mask)))
-                scores = terms.select(is_seen, scores, -math.inf)
+                scores = select(is_seen, scores, -math.inf)
             elif mask is not None:
                 scores += walker.operand(mask, at)
             roots = [
@@ -101,20 +102,20 @@ def rewrite_product(editor: Editor, node: Node) -> None:
     ):
         return
     inside = regions.needed_only_by([], False, [softmax])
-    for product in sorted({x for y in inside for x in y.all_input_nodes if x.target in PRODUCTS}):
-        if inside.issuperset(users(product)):
+    for matmul in sorted({x for y in inside for x in y.all_input_nodes if x.target in PRODUCTS}):
+        if inside.issuperset(users(matmul)):
             with suppress(Unfit):
-                return _spelled_out(editor, node, softmax, product, inside)
+                return _spelled_out(editor, node, softmax, matmul, inside)
 
 
 def _spelled_out(
-    editor: Editor, node: Node, softmax: Node, product: Node, inside: set[Node]
+    editor: Editor, node: Node, softmax: Node, matmul: Node, inside: set[Node]
 ) -> None:
-    query, key = product.all_input_nodes[0], product.all_input_nodes[-1]
+    query, key = matmul.all_input_nodes[0], matmul.all_input_nodes[-1]
     values, shape = node.all_input_nodes[-1], value(softmax).shape
     if min(value(x).ndim for x in (query, key)) < 2 or not are_floats(query, key):
         raise Unfit
-    own = value(product).shape
+    own = value(matmul).shape
     if not same_sizes([math.prod(own), *own[-2:]], [math.prod(shape), *shape[-2:]]):
         raise Unfit
     walker, batch = _walker(node, shape[-1], value(query).shape[-1])
@@ -123,14 +124,14 @@ def _spelled_out(
     def within(x: Node) -> Position:
         return reshaped(walker.at(batch + "QK"), whole, shape_of(x), walker.extents)
 
-    walker.restart(regions.needed_only_by([], False, [product, node]))
-    heads = within(product)[:-2]
+    walker.restart(regions.needed_only_by([], False, [matmul, node]))
+    heads = within(matmul)[:-2]
     factors = [
         walker.operand(query, (*heads, *walker.at("QD"))),
         walker.operand(key, (*heads, *walker.at("DK"))),
         walker.operand(values, walker.at(batch + "KV")),
     ]
-    walker.products = {product: (within(product), PRODUCT)}
+    walker.products = {matmul: (within(matmul), product())}
     walker.restart(inside)
     scores = walker.operand(softmax.all_input_nodes[0], within(softmax))
     if not has_product(scores):
@@ -174,9 +175,10 @@ def _replace(
 
 def _mask_of(scores: Term) -> int | None:
     """The number of the input outside which scores are -inf."""
-    hidden = terms.select(PRODUCT, PRODUCT, -math.inf).args[2]
-    is_masked = scores.name == "select" and scores.args[2] is hidden
-    return scores.args[0].args[0] if is_masked and scores.args[0].name == "input" else None
+    if scores.op != ops.Select() or scores.operands[2] is not constant(-math.inf):
+        return None
+    condition = scores.operands[0].op
+    return condition.number if isinstance(condition, Operand) else None
 
 
 def _ends(editor: Editor, mask: Node, has_queries: bool) -> Node:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from wave_lang._export.fuse import regions, terms, weights
-from wave_lang._export.fuse.editing import Editor, arguments, aten, sole_use, users, value
+from wave_lang._export.fuse import elementwise, regions, weights
+from wave_lang._export.graph.editing import Editor, arguments, aten, sole_use, users, value
 
 
 def _scale(variance: Tensor, gain: Tensor | None, eps: float) -> Tensor:
@@ -33,7 +33,7 @@ def shifted_bias(
 
 def fold_batch_norm(editor: Editor, node: Node) -> None:
     norm, given = sole_use(node), arguments(node)
-    if norm is None or norm.target != terms.BATCH_NORM or given["transposed"]:
+    if norm is None or norm.target != elementwise.BATCH_NORM or given["transposed"]:
         return
     results, own = [x for x in users(norm) if x.users], arguments(norm)
     constants = [given["weight"], given["bias"], *norm.all_input_nodes[1:]]

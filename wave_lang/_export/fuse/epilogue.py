@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from torch.fx import Node
 
 from wave_lang._export.fuse import regions
-from wave_lang._export.fuse.editing import RESHAPES, Editor, aten, value
-from wave_lang._export.fuse.positions import Position
 from wave_lang._export.fuse.walker import Unfit, Walker, has_product
-from wave_lang._library.formula import PRODUCT, Term, parts_of
+from wave_lang._export.graph.editing import RESHAPES, Editor, aten, value
+from wave_lang._export.graph.positions import Position
+from wave_lang._library.terms import Below, Term, parts_of, product
 
 
 @dataclass
@@ -36,12 +36,12 @@ class Epilogue:
 
 def with_bias(walker: Walker, bias: Node | None, at: Position) -> Term:
     """A convolution's result."""
-    return PRODUCT + walker.operand(bias, at[1:2]) if bias else PRODUCT
+    return product() + walker.operand(bias, at[1:2]) if bias else product()
 
 
 def can_be_scattered(epilogue: Epilogue) -> bool:
     """Whether it serves a kernel whose tiles have other dimensions than its result."""
-    return all(x.name != "below" for x in parts_of(epilogue.result))
+    return not any(isinstance(x.op, Below) for x in parts_of(epilogue.result))
 
 
 def epilogues(walker: Walker, at: Position, products: Mapping[Node, Term]) -> Iterator[Epilogue]:

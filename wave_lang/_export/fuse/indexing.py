@@ -9,7 +9,9 @@ from torch.fx import Node
 
 from wave_lang._export.decompose.legalise import name_in_messages
 from wave_lang._export.fuse import regions
-from wave_lang._export.fuse.editing import (
+from wave_lang._export.fuse.linear import layer_of
+from wave_lang._export.fuse.walker import Unfit, Walker
+from wave_lang._export.graph.editing import (
     Editor,
     are_floats,
     arguments,
@@ -20,16 +22,15 @@ from wave_lang._export.fuse.editing import (
     users,
     value,
 )
-from wave_lang._export.fuse.linear import layer_of
-from wave_lang._export.fuse.walker import Unfit, Walker
 from wave_lang._library.rows import lookup_operator, update_operator
 
 
-def _checked(editor: Editor, node: Node, indices: Node, size: int, wraps: bool = False) -> Node:
+def checked(editor: Editor, node: Node, indices: Node, size: int, wraps: bool = False) -> Node:
     """As a vector of i64, with a guard."""
     indices = editor.reshape(source(indices), [value(indices).numel()])
     if value(indices).dtype != torch.int64:
         indices = editor.call(aten._to_copy.default, indices, dtype=torch.int64)
+    limit, size = f" for size {size}" if isinstance(size, int) else "", editor.size(size)
     if wraps:
         is_negative = editor.call(aten.lt.Scalar, indices, 0)
         wrapped = editor.call(aten.add.Tensor, indices, size)
@@ -37,7 +38,7 @@ def _checked(editor: Editor, node: Node, indices: Node, size: int, wraps: bool =
     bounds = editor.call(aten.ge.Scalar, indices, 0), editor.call(aten.lt.Scalar, indices, size)
     holds = editor.call(aten.logical_and.default, *bounds)
     if not holds.users:
-        message = f"an index of {name_in_messages(node)} is out of range for size {size}"
+        message = f"an index of {name_in_messages(node)} is out of range{limit}"
         editor.add(aten._assert_async.msg, (editor.call(aten.all.default, holds), message), None)
     return indices
 
@@ -49,7 +50,7 @@ def rewrite_embedding(editor: Editor, node: Node) -> None:
     is_tied = any(layer.weight is table for layer in filter(None, map(layer_of, readers)))
     if is_tied and table in editor.frozen and are_floats(table, node) and not editor.quantises:
         editor.start(node)
-        rows = _checked(editor, node, indices, value(table).shape[0])
+        rows = checked(editor, node, indices, value(table).shape[0])
         shape = [value(indices).numel(), value(table).shape[1]]
         new = editor.kernel(lookup_operator(dtype_of(table)), [table, rows], shape, node)
         editor.finish(editor.reshape(new, value(node).shape))
@@ -80,6 +81,6 @@ def rewrite_update(editor: Editor, node: Node) -> None:
         inputs, nodes, (values,) = walker.finish(
             editor, [walker.operand(new, walker.at(dims))], dims
         )
-        places = _checked(editor, node, places, shape[axis], node.target == aten.index_put.default)
+        places = checked(editor, node, places, shape[axis], node.target == aten.index_put.default)
         operator = update_operator(inputs, values, dims, dtype_of(node))
         editor.finish(editor.kernel(operator, [*nodes, places, cache], shape, node))

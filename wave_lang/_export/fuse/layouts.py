@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch.fx import Node
 
-from wave_lang._export.fuse.editing import Editor, aten, tensor_of, value
+from wave_lang._export.graph.editing import Editor, aten, tensor_of, value
 from wave_lang._torch.implementations import implementation_of
 from wave_lang._torch.operator import KernelOperator
 

@@ -12,7 +12,9 @@ from typing import Any
 from torch.fx import Node
 
 from wave_lang._export.fuse import regions, weights
-from wave_lang._export.fuse.editing import (
+from wave_lang._export.fuse.epilogue import epilogues
+from wave_lang._export.fuse.walker import Unfit, Walker
+from wave_lang._export.graph.editing import (
     RESHAPES,
     Editor,
     are_floats,
@@ -25,10 +27,9 @@ from wave_lang._export.fuse.editing import (
     users,
     value,
 )
-from wave_lang._export.fuse.epilogue import epilogues
-from wave_lang._export.fuse.walker import Unfit, Walker
-from wave_lang._library.formula import Term, term
+from wave_lang._ir.dtypes import f32
 from wave_lang._library.linear import Linear, linear_operator
+from wave_lang._library.terms import Term, product
 
 TARGETS = (aten.linear.default, aten.addmm.default, aten.mm.default, aten.matmul.default)
 # Each workgroup repeats the work on its input, so a norm is fused only for so many rows.
@@ -186,11 +187,11 @@ def _input(walker: Walker, layers: Sequence[Layer]) -> Term:
 
 def _product(editor: Editor, walker: Walker, layer: Layer, number: int) -> tuple[Term, Term]:
     """The weight, and the layer's result."""
-    result, weight, axes = term("product", number), layer.weight, layer.axes
+    result, weight, axes = product(number), layer.weight, layer.axes
     editor.start(layer.node)
     if editor.quantises and weights.is_constant(editor, weight):
         weight, scales = weights.quantised(editor, layer.rows_of_weight(editor))
-        result, axes = result * walker.input(scales, ("N",)), "NK"
+        result, axes = result * walker.input(scales, ("N",)).to(f32), "NK"
     if layer.bias is not None:
         result += walker.operand(layer.bias, walker.at("MN"))
     return walker.input(weight, tuple(axes)), result

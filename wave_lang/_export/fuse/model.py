@@ -1,13 +1,12 @@
-"""Decomposes an exported program, and hands its heavy operations to the library's kernels."""
+"""Hands a decomposed program's heavy operations to the library's kernels."""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import OutputKind
 from torch.fx import Graph, Node
 
 from wave_lang import _pytorch
@@ -21,14 +20,13 @@ from wave_lang._export.fuse import (
     recurrent,
     regions,
     rows,
+    scatters,
     sorting,
-    updates,
     windows,
 )
 from wave_lang._export.fuse.batch_norm import fold_batch_norm
-from wave_lang._export.fuse.editing import Editor, arguments, aten, source, value
+from wave_lang._export.graph.editing import Editor, arguments, aten, source, value
 from wave_lang._tensors import identity_of
-from wave_lang.errors import ExportError
 
 # In order. Each leaves the graph as it was if its conditions do not hold.
 _STAGES: list[dict[object, Callable[[Editor, Node], None]]] = [
@@ -47,22 +45,13 @@ _STAGES: list[dict[object, Callable[[Editor, Node], None]]] = [
         aten.convolution.default: windows.rewrite_convolution,
         primitives.grouped_mm: experts.rewrite_experts,
         primitives.recur: recurrent.rewrite_recurrence,
+        **dict.fromkeys(scatters.TARGETS, scatters.rewrite_scatter),
         **dict.fromkeys(sorting.TARGETS, sorting.rewrite_sort),
         aten.max_pool2d_with_indices.default: windows.rewrite_max_pool,
         **dict.fromkeys(linear.TARGETS, linear.rewrite_linear),
     },
     dict.fromkeys([*regions.STATISTICS, *regions.ROW_WISE], rows.rewrite_rows),
 ]
-_WHOLE = (
-    aten.addmm.default,
-    aten.hardsigmoid.default,
-    aten.hardswish.default,
-    aten.layer_norm.default,
-    aten.linear.default,
-    aten.matmul.default,
-    aten.scaled_dot_product_attention.default,
-    aten.silu.default,
-)
 
 
 def rewrite_model(program: ExportedProgram, quantises: bool = False) -> None:
@@ -113,34 +102,6 @@ def _weights(program: ExportedProgram) -> tuple[set[Node], set[Node]]:
         elif (first := frozen.setdefault(identity_of(tensor), node)) is not node:
             node.replace_all_uses_with(first, lambda user: user.op != "output")
     return set(frozen.values()), state
-
-
-def decomposed(
-    program: ExportedProgram, table: Mapping[_pytorch.OpOverload, Callable[..., object]]
-) -> ExportedProgram:
-    """Functional, and with the operators that the rewrites look for left whole."""
-    # The first form of a changed argument is the one that the importer knows.
-    with (
-        warnings.catch_warnings(),
-        _pytorch.config.patch(enable_auto_functionalized_v2_for_export=False),
-        updates.keeping_needed_copies(),
-    ):
-        # PyTorch warns of its own use of this class.
-        warnings.filterwarnings("ignore", message=".*LeafSpec", category=FutureWarning)
-        try:
-            found: ExportedProgram = updates.with_old_values_copied(program).run_decompositions(
-                {op: x for op, x in table.items() if op not in _WHOLE}
-            )
-        except AssertionError as error:
-            if "expected compiled_fn to be GraphModule" not in str(error):
-                raise
-            raise ExportError(
-                "the model changes a tensor that it holds under two names",
-                "keep it in one module only, as PyTorch cannot trace that",
-            ) from error
-    has_effects = any(x.kind == InputKind.TOKEN for x in found.graph_signature.input_specs)
-    # They keep their order without tokens.
-    return _pytorch.remove_effect_tokens(found) if has_effects else found
 
 
 def _cancel_permutations(graph: Graph) -> None:

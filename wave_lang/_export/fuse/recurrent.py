@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from wave_lang._export.decompose import primitives
 from wave_lang._export.fuse import weights
-from wave_lang._export.fuse.editing import (
+from wave_lang._export.graph.editing import (
     Editor,
     are_floats,
     arguments,

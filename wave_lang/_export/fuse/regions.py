@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from wave_lang._export.fuse import terms
-from wave_lang._export.fuse.editing import (
+from wave_lang._export.fuse import elementwise
+from wave_lang._export.graph.editing import (
     FLOATS,
     RESHAPES,
     arguments,
@@ -20,7 +20,7 @@ from wave_lang._export.fuse.editing import (
     users,
     value,
 )
-from wave_lang._export.fuse.positions import is_view
+from wave_lang._export.graph.positions import is_view
 
 FILLS = {
     aten.full.default: "fill_value",
@@ -42,27 +42,21 @@ def is_first_result(node: Node) -> bool:
 
 def is_elementwise(node: Node) -> bool:
     if node.target is operator.getitem:
-        return node.all_input_nodes[0].target == terms.BATCH_NORM and is_first_result(node)
+        return node.all_input_nodes[0].target == elementwise.BATCH_NORM and is_first_result(node)
     if node.op != "call_function" or not isinstance(tensor_of(node), Tensor):
         return False
+    if tensor_of(node).dtype not in elementwise.DTYPES:
+        return False
     if node.target in FILLS:
-        filler = arguments(node)[FILLS[node.target]]
-        return tensor_of(node).dtype in FLOATS and isinstance(filler, int | float)
-    given = [value(x) for x in node.all_input_nodes]
-    if not all(isinstance(x, Tensor) and x.dtype in (*FLOATS, torch.bool) for x in given):
-        return False
-    if node.target in terms.COMPARISONS:
-        return all(x.dtype == torch.float32 for x in given)
-    if node.target in terms.LOGIC:
-        return all(x.dtype == torch.bool for x in given)
-    if tensor_of(node).dtype not in FLOATS:
-        return False
+        return isinstance(arguments(node)[FILLS[node.target]], int | float)
     if node.target == aten.cat.default:
-        pieces, rank = [value(x) for x in arguments(node)["tensors"]], value(node).ndim
+        pieces, whole = [value(x) for x in arguments(node)["tensors"]], value(node)
         return len(pieces) <= _MOST_PIECES and all(
-            x.ndim == rank and is_fixed(x.shape[arguments(node)["dim"]]) for x in pieces
+            (x.ndim, x.dtype) == (whole.ndim, whole.dtype)
+            and is_fixed(x.shape[arguments(node)["dim"]])
+            for x in pieces
         )
-    return node.target in (*terms.ARITHMETIC, *terms.CHOICES, aten._to_copy.default)
+    return not is_view(node) and elementwise.rule_of(node) is not None
 
 
 def folded_axes(node: Node) -> int:
@@ -111,7 +105,7 @@ def endings(seeds: Sequence[Node], folds: bool) -> list[Node]:
         if node.target == aten.cat.default or not (moves or _can_join(node, folds)):
             break
         inside.add(node)
-        if not pending and not moves and getattr(value(node), "dtype", None) in FLOATS:
+        if not pending and not moves and getattr(value(node), "dtype", torch.bool) != torch.bool:
             found.append(node)
         pending |= set(users(node))
     return found[::-1]

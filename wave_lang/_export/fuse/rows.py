@@ -9,10 +9,10 @@ from torch.fx import Node
 
 from wave_lang import _pytorch
 from wave_lang._export.fuse import regions
-from wave_lang._export.fuse.editing import Editor, are_floats, dtype_of, same_sizes, value
 from wave_lang._export.fuse.walker import Unfit, Walker
-from wave_lang._library.formula import FOLDS, parts_of
+from wave_lang._export.graph.editing import Editor, are_floats, dtype_of, same_sizes, value
 from wave_lang._library.rows import rows_operator
+from wave_lang._library.terms import Statistic, parts_of
 
 _LONGEST_ROW = 28 << 10  # which fits the memory that a worker is sure to have
 
@@ -30,7 +30,7 @@ def rewrite_rows(editor: Editor, node: Node) -> None:
         editor.start(last, node)
         with suppress(Unfit):
             root = walker.computed(last, walker.at("MN"))
-            if any(part.name in FOLDS for part in parts_of(root)):
+            if any(isinstance(part.op, Statistic) for part in parts_of(root)):
                 inputs, nodes, (result,) = walker.finish(editor, [root])
                 sizes = [math.prod(shape[:-count]), math.prod(shape[-count:])]
                 operator = rows_operator(inputs, result, dtype_of(last))

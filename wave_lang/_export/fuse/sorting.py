@@ -7,7 +7,7 @@ import math
 import torch
 from torch.fx import Node
 
-from wave_lang._export.fuse.editing import (
+from wave_lang._export.graph.editing import (
     FLOATS,
     Editor,
     arguments,

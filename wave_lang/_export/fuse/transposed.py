@@ -9,10 +9,10 @@ from torch.fx import Node
 
 from wave_lang._export.decompose.rules.pooling import per_axis
 from wave_lang._export.fuse import weights
-from wave_lang._export.fuse.editing import Editor, arguments, aten, dtype_of, value
 from wave_lang._export.fuse.epilogue import can_be_scattered, epilogues, with_bias
 from wave_lang._export.fuse.layouts import channels_first, channels_last, padded
 from wave_lang._export.fuse.walker import Unfit, Walker
+from wave_lang._export.graph.editing import Editor, arguments, aten, dtype_of, value
 from wave_lang._library.transposed import Axis, Phase, phases_of, transposed_operator
 
 _MOST_PHASES = 36

@@ -1,4 +1,4 @@
-"""Turns the nodes around a heavy operation into a formula, looking through views."""
+"""Turns the nodes around a heavy operation into terms, looking through views."""
 
 from __future__ import annotations
 
@@ -8,13 +8,11 @@ import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import Node
 
-from wave_lang._export.fuse import regions, terms, weights
-from wave_lang._export.fuse.editing import (
-    FLOATS,
+from wave_lang._export.fuse import elementwise, regions, statistics, weights
+from wave_lang._export.graph.editing import (
     RESHAPES,
     Editor,
     arguments,
@@ -23,7 +21,7 @@ from wave_lang._export.fuse.editing import (
     tensor_of,
     value,
 )
-from wave_lang._export.fuse.positions import (
+from wave_lang._export.graph.positions import (
     Position,
     address,
     behind,
@@ -33,9 +31,21 @@ from wave_lang._export.fuse.positions import (
     shape_of,
     size_of,
 )
+from wave_lang._export.group.elements import Elements
 from wave_lang._ir import index
+from wave_lang._ir.dtypes import f32, i1
 from wave_lang._ir.index import ONE, ZERO, Expr
-from wave_lang._library.formula import PRODUCT, Input, Inputs, Term, constant, parts_of, term
+from wave_lang._library.formula import Input, Inputs
+from wave_lang._library.terms import (
+    Below,
+    Operand,
+    Product,
+    Statistic,
+    Term,
+    parts_of,
+    rebuilt,
+    select,
+)
 
 _MOST_INPUTS = 24
 _MOST_DIVISIONS = 3  # in a position, past which a copy is cheaper than a gather
@@ -101,8 +111,10 @@ class Walker:
 
     def operand(self, node: Node, at: Position) -> Term:
         """The f32 term of a tensor that is broadcast to the position."""
-        found = self.visit(node, broadcast(at, shape_of(node)))
-        return terms.select(found, 1.0, 0.0) if value(node).dtype == torch.bool else found
+        return self._broadcast(node, at).to(f32)
+
+    def _broadcast(self, node: Node, at: Position) -> Term:
+        return self.visit(node, broadcast(at, shape_of(node)))
 
     def visit(self, node: Node, at: Position) -> Term:
         key = node, at
@@ -118,7 +130,7 @@ class Walker:
             own, found = self.products[node]
             if address(at, shape_of(node)) != address(own, shape_of(node)):
                 raise Unfit
-            return found
+            return found.to(dtype_of(node))
         try:
             if is_view(node) and (base := behind(node, at, self.extents)):
                 return self.visit(*base)
@@ -146,41 +158,30 @@ class Walker:
             return self.computed(node.all_input_nodes[0], at)
         given = arguments(node)
         if node.target in regions.FILLS:
-            return constant(given[regions.FILLS[node.target]])
+            filler = Elements().number(given[regions.FILLS[node.target]], value(node).dtype)
+            return Elements().as_term(filler, value(node).dtype)
         if count := regions.folded_axes(node):
-            return self._folded(node, at, count)
+            return self._folded(node, at, count).to(dtype_of(node))
         if node.target == aten.cat.default:
             return self._joined(given["tensors"], given["dim"] % len(at), at)
-        if node.target == aten._to_copy.default:
-            x, narrows = self.operand(given["self"], at), value(node).itemsize < 4
-            return term("rounded", x, dtype_of(node)) if narrows else x
-
-        def argument(name: str, x: Any) -> Any:
-            if not isinstance(x, Node):
-                return x
-            if node.target in terms.LOGIC or name in ("condition", "mask"):
-                return self.visit(x, broadcast(at, shape_of(x)))
-            is_channel = node.target == terms.BATCH_NORM and name != "input"
-            return self.operand(x, at[1:2] if is_channel else at)
-
-        rules = terms.ARITHMETIC | terms.COMPARISONS | terms.LOGIC | terms.CHOICES
-        found: Term | None = rules[node.target](*itertools.starmap(argument, given.items()))
-        if found is None:
-            raise Unfit
-        return found
+        rule, (first, *others) = elementwise.rule_of(node), node.all_input_nodes
+        assert rule is not None
+        later = at[1:2] if node.target == elementwise.BATCH_NORM else at
+        operands = [self._broadcast(first, at), *(self._broadcast(x, later) for x in others)]
+        return elementwise.applied(rule, operands)
 
     def _joined(self, pieces: Sequence[Node], axis: int, at: Position) -> Term:
         first, *rest = pieces
         size = value(first).shape[axis]
         is_later = (at[axis].value or 0) >= size
         if not rest or (at[axis].value is not None and not is_later):
-            return self.operand(first, at)
+            return self._broadcast(first, at)
         others = self._joined(rest, axis, (*at[:axis], at[axis] - size, *at[axis + 1 :]))
         if is_later:
             return others
         if not at[axis].variables.issubset(self.dims) or "(" in at[axis].text:
             raise Unfit
-        return terms.select(term("below", at[axis], size), self.operand(first, at), others)
+        return select(Term.of(Below(at[axis], size), (), i1), self._broadcast(first, at), others)
 
     def _folded(self, node: Node, at: Position, count: int) -> Term:
         given, x = arguments(node), node.all_input_nodes[0]
@@ -195,21 +196,23 @@ class Walker:
         row = self.operand(x, (*outer, *along))
 
         def fold(name: str, of: Term) -> Term:
-            return term(name, of, self.fold)
+            return Term.of(Statistic(name, self.fold), [of], f32)
 
         if node.target == aten.var.correction:
             correction = given["correction"]
-            return terms.variance(fold, length.offset, row, 1 if correction is None else correction)
+            return statistics.variance(
+                fold, length.offset, row, 1 if correction is None else correction
+            )
         if node.target == aten.mean.dim:
-            return terms.mean(fold, length.offset, row)
+            return statistics.mean(fold, length.offset, row)
         if node.target in regions.STATISTICS:
             return fold("max" if node.target == aten.amax.default else "sum", row)
         own = self.operand(x, at)
         if node.target != aten.layer_norm.default:
             is_plain = node.target == aten._softmax.default
-            return (terms.softmax if is_plain else terms.log_softmax)(fold, own, row)
+            return (statistics.softmax if is_plain else statistics.log_softmax)(fold, own, row)
         weight, bias = (given[k] and self.operand(given[k], at) for k in ("weight", "bias"))
-        return terms.layer_norm(fold, own, row, weight, bias, given["eps"])
+        return statistics.layer_norm(fold, own, row, weight, bias, given["eps"])
 
     def _dense_orders(self, flat: Expr, total: Expr) -> Iterator[tuple[str, ...]]:
         used = [x for x in self.dims if flat.variables & index.variables_in(self.at(x))]
@@ -220,7 +223,7 @@ class Walker:
 
     def read(self, node: Node, at: Position) -> Term:
         """The node becomes an input of the kernel."""
-        if getattr(value(node), "dtype", None) not in (*FLOATS, torch.bool):
+        if getattr(value(node), "dtype", None) not in elementwise.DTYPES:
             raise Unfit
         shape = shape_of(node)
         order = next(self._dense_orders(address(at, shape), index.product(shape)), None)
@@ -241,10 +244,12 @@ class Walker:
         return self.input(node, tuple(axes))
 
     def input(self, node: Node, axes: Axes) -> Term:
-        return term("input", self._read.setdefault((node, axes), len(self._read)))
+        number = self._read.setdefault((node, axes), len(self._read))
+        return Term.of(Operand(number), (), dtype_of(node))
 
     def source_of(self, read: Term) -> tuple[Node, Axes]:
-        return list(self._read)[int(read.args[0])]
+        assert isinstance(read.op, Operand)
+        return list(self._read)[read.op.number]
 
     def matrix(self, read: Term, letters: str) -> Term:
         """The same input, with those of the dimensions that it lacks as they are of size 1."""
@@ -261,7 +266,7 @@ class Walker:
 
         Other parameters give the sizes of the `sized` dimensions.
         """
-        reads = [x for x in parts_of(*roots) if x.name == "input"]
+        reads = [x for x in parts_of(*roots) if isinstance(x.op, Operand)]
         sources = list(map(self.source_of, reads))
         static = {x: n for x in self.dims if (n := self.extent(x).value) is not None}
         given = {axis for _, axes in sources for axis in axes}
@@ -274,18 +279,14 @@ class Walker:
                 node = editor.reshape(node, [math.prod(self.dims[str(x)]) for x in axes] or [1])
             tensors.append(Input(dtype_of(node), axes or (ZERO,)))
             nodes.append(node)
-        numbers = {x: term("input", number) for number, x in enumerate(reads)}
+        numbers = {x: Term.of(Operand(number), (), x.dtype) for number, x in enumerate(reads)}
         sizes = tuple((x, size) for x, size in static.items() if x not in given and x not in sized)
-        return Inputs(tuple(tensors), sizes), nodes, [_replaced(x, numbers) for x in roots]
-
-
-def _replaced(root: Term, others: Mapping[Term, Term]) -> Term:
-    found = dict(others)
-    for x in parts_of(root):
-        if x not in found:
-            found[x] = term(x.name, *(found[y] if isinstance(y, Term) else y for y in x.args))
-    return found[root]
+        return (
+            Inputs(tuple(tensors), sizes),
+            nodes,
+            [rebuilt(x, lambda y: numbers.get(y, y)) for x in roots],
+        )
 
 
 def has_product(root: Term, count: int = 1) -> bool:
-    return sum(x.name == PRODUCT.name for x in parts_of(root)) == count
+    return sum(isinstance(x.op, Product) for x in parts_of(root)) == count

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from wave_lang._export.fuse.editing import Editor, aten, is_fixed, source, value
+from wave_lang._export.graph.editing import Editor, aten, is_fixed, source, value
 from wave_lang._torch.implementations import implementation_of
 from wave_lang._torch.prepacking import Prepack, prepack_for
 

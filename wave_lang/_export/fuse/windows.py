@@ -12,7 +12,12 @@ import torch
 from torch.fx import Node
 
 from wave_lang._export.fuse import layouts, regions, weights, winograd
-from wave_lang._export.fuse.editing import (
+from wave_lang._export.fuse.epilogue import can_be_scattered, epilogues, with_bias
+from wave_lang._export.fuse.layouts import channels_first, channels_last
+from wave_lang._export.fuse.linear import rewrite_linear
+from wave_lang._export.fuse.transposed import rewrite_transposed
+from wave_lang._export.fuse.walker import Unfit, Walker
+from wave_lang._export.graph.editing import (
     Editor,
     are_floats,
     arguments,
@@ -23,11 +28,6 @@ from wave_lang._export.fuse.editing import (
     users,
     value,
 )
-from wave_lang._export.fuse.epilogue import can_be_scattered, epilogues, with_bias
-from wave_lang._export.fuse.layouts import channels_first, channels_last
-from wave_lang._export.fuse.linear import rewrite_linear
-from wave_lang._export.fuse.transposed import rewrite_transposed
-from wave_lang._export.fuse.walker import Unfit, Walker
 from wave_lang._library.windows import (
     Window,
     channelwise_axes,

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from wave_lang._export.fuse import weights
-from wave_lang._export.fuse.editing import Editor, aten, value
+from wave_lang._export.graph.editing import Editor, aten, value
 from wave_lang._library import winograd
 from wave_lang._library.windows import Window
 from wave_lang._library.winograd import Patches

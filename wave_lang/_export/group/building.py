@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, Node
 
 from wave_lang import _pytorch
-from wave_lang._export.fuse.editing import aten, value
+from wave_lang._export.graph.editing import aten, value
 from wave_lang._export.types import shape_of as static_shape
 
 Order = tuple[int, ...]

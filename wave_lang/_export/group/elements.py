@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from wave_lang._export.group.terms import Operation, Term, expressions_of, substituted
 from wave_lang._export.types import compute_dtype
 from wave_lang._ir import dtypes, index, ops
 from wave_lang._ir import functions as f
 from wave_lang._ir.dtypes import DataType, i1, i64
 from wave_lang._ir.index import ONE, ZERO, Expr, Interval
+from wave_lang._library.terms import Operation, Term, expressions_of, substituted
 
 Element = Term | Expr
 """An expression is an i64, or a bool as 0 or 1."""
@@ -26,7 +26,7 @@ class Elements:
     def __init__(self) -> None:
         self.extents: dict[str, Expr] = {}
         """By the name of each coordinate's variable."""
-        self.terms: dict[object, Term] = {}
+        self.terms: set[Term] = set()
         self._variables: dict[str, Term] = {}
         self._on_expressions: dict[f.Function, Callable[..., Expr]] = {
             f.ADD: operator.add,
@@ -60,14 +60,12 @@ class Elements:
         return a if self.less(a, b + 1) == ONE else b if self.less(b, a + 1) == ONE else otherwise
 
     def term(self, op: Operation, operands: Iterable[Term], dtype: DataType) -> Term:
-        """Equal ones are the same object. What an expression names becomes an operand."""
+        """What an expression names becomes an operand."""
         names = sorted(index.variables_in(expressions_of(op)) & self._variables.keys())
         op = substituted(op, {name: ops.operand(i) for i, name in enumerate(names)})
         operands = (*operands, *(self._variables[name] for name in names))
-        key = repr(op), operands, dtype
-        if key not in self.terms:
-            self.terms[key] = Term.of(op, operands, dtype)
-        return self.terms[key]
+        self.terms.add(found := Term.of(op, operands, dtype))
+        return found
 
     def dims_in(self, exprs: Sequence[Expr]) -> frozenset[str]:
         named = index.variables_in(exprs) & self._variables.keys()

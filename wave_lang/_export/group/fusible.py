@@ -8,8 +8,8 @@ from torch.fx import Node
 
 from wave_lang._export.decompose import primitives
 from wave_lang._export.decompose.legalise import REFUSED, UNKNOWN
-from wave_lang._export.fuse.editing import arguments, aten, value
-from wave_lang._export.fuse.positions import behind
+from wave_lang._export.graph.editing import arguments, aten, value
+from wave_lang._export.graph.positions import behind
 from wave_lang._export.types import shape_of
 from wave_lang._ir import functions as f
 from wave_lang._ir.index import ZERO
@@ -33,7 +33,7 @@ FUNCTIONS = {x.name: x for x in f.ALL if x.name in primitives.ELEMENTWISE} | {
     "bitwise_left_shift": f.SHIFT_LEFT,
     "bitwise_right_shift": f.SHIFT_RIGHT,
 }
-_DTYPES = (
+DTYPES = (
     *(torch.float32, torch.float64, torch.float16, torch.bfloat16),
     *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
 )
@@ -69,7 +69,7 @@ def refusal(node: Node) -> str | None:
     for x in (result, *map(value, node.all_input_nodes)):
         if isinstance(x, bool | torch.SymBool):
             return "it takes a bool that is known only at run time"
-        if isinstance(x, Tensor) and x.dtype not in _DTYPES:
+        if isinstance(x, Tensor) and x.dtype not in DTYPES:
             return f"it works on {x.dtype}"
         if isinstance(x, Tensor) and 0 in shape_of(x.shape):
             return "it works on an empty tensor"

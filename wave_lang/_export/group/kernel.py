@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Sequence
 import sympy
 
 from wave_lang._export.group.nest import Nest
-from wave_lang._export.group.terms import Fold, Load, Matmul, Scan, Term, bound_by, parts_of
 from wave_lang._export.types import identity_element
 from wave_lang._ir import dtypes, functions, ops
 from wave_lang._ir.index import ZERO, Expr
@@ -21,6 +20,7 @@ from wave_lang._language.ops.memory import write
 from wave_lang._language.symbols import IndexExpr, index_symbol
 from wave_lang._language.tracer import Tile, current
 from wave_lang._library import factory
+from wave_lang._library.terms import Fold, Load, Matmul, Scan, Term, bound_by, parts_of
 
 _WHOLE = 128  # elements of a fold's last dimensions, for which it needs no loop
 _SCAN_STEP = 512

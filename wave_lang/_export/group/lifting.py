@@ -14,15 +14,15 @@ from torch import Tensor
 from torch.fx import Node
 
 from wave_lang._export.decompose import primitives
-from wave_lang._export.fuse.editing import arguments, aten, value
-from wave_lang._export.fuse.positions import Position, behind, broadcast, shape_of
+from wave_lang._export.graph.editing import arguments, aten, value
+from wave_lang._export.graph.positions import Position, behind, broadcast, shape_of
 from wave_lang._export.group import fusible
 from wave_lang._export.group.elements import Element, Elements
-from wave_lang._export.group.terms import Fold, Load, Matmul, Scan, Term
 from wave_lang._export.types import compute_dtype
 from wave_lang._ir import dtypes, index, ops
 from wave_lang._ir import functions as f
 from wave_lang._ir.index import ONE, ZERO, Expr
+from wave_lang._library.terms import Fold, Load, Matmul, Scan, Term
 
 _MOST_TERMS, _MOST_INPUTS, _DEEPEST = 500, 24, 60
 _UNROLLED, _UNROLLED_WINDOW = 3, 16  # the terms of a fold, and of one over a gather

@@ -7,10 +7,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
-from wave_lang._export.fuse.positions import Position, address
-from wave_lang._export.group.terms import (
+from wave_lang._export.graph.positions import Position, address
+from wave_lang._ir import index, ops
+from wave_lang._ir.dtypes import DataType
+from wave_lang._ir.index import ONE, ZERO, Expr
+from wave_lang._library.terms import (
     Fold,
     Load,
     Matmul,
@@ -20,11 +23,9 @@ from wave_lang._export.group.terms import (
     bound_by,
     expressions_of,
     parts_of,
+    rebuilt,
     substituted,
 )
-from wave_lang._ir import index, ops
-from wave_lang._ir.dtypes import DataType
-from wave_lang._ir.index import ONE, ZERO, Expr
 
 _SHORT_ROW = 16
 
@@ -44,9 +45,7 @@ class Nest:
     extents: tuple[tuple[str, Expr], ...]
     """Of those and of the loops. A variable in them, or in a term, is one of `sizes`."""
     sizes: tuple[str, ...]
-    result: Term = field(compare=False)
-    text: str = ""
-    """Stands for the result, in comparisons."""
+    result: Term
 
     @property
     def is_copy(self) -> bool:
@@ -59,10 +58,7 @@ class Nest:
 
 
 def _rewritten(root: Term, change: Callable[[Operation], Operation]) -> Term:
-    new: dict[Term, Term] = {}
-    for x in parts_of(root):
-        new[x] = Term.of(change(x.op), (new[y] for y in x.operands), x.dtype)
-    return new[root]
+    return rebuilt(root, lambda x: Term.of(change(x.op), x.operands, x.dtype))
 
 
 def nest_of(
@@ -133,7 +129,6 @@ def _with_plain_names(
         return replace(op, dim=names[op.dim]) if isinstance(op, Scan) else substituted(op, values)
 
     result = _rewritten(result, renamed)
-    numbers = {x: number for number, x in enumerate(parts_of(result))}
     nest = Nest(
         tuple(
             replace(x, shape=x.shape and tuple(size.substitute(sizes) for size in x.shape))
@@ -143,6 +138,5 @@ def _with_plain_names(
         tuple((new, extents[dim].substitute(sizes)) for dim, new in names.items()),
         tuple(map(str, sizes.values())),
         result,
-        repr([(x.op, [numbers[y] for y in x.operands], x.dtype) for x in numbers]),
     )
     return nest, old

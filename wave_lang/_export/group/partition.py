@@ -14,13 +14,13 @@ import torch
 from torch.fx import Graph, Node
 
 from wave_lang._export.decompose import primitives
-from wave_lang._export.fuse.editing import arguments, value
-from wave_lang._export.fuse.positions import shape_of
+from wave_lang._export.graph.editing import arguments, value
+from wave_lang._export.graph.positions import shape_of
 from wave_lang._export.group import fusible
 from wave_lang._export.group.lifting import Lifter
-from wave_lang._export.group.terms import Fold, Matmul, Scan, Term, parts_of
 from wave_lang._ir import functions, ops
 from wave_lang._ir.index import ONE, Expr
+from wave_lang._library.terms import Fold, Matmul, Scan, Term, parts_of
 
 _CHEAP = 2  # operations that several groups may each repeat
 _STORE = 24  # what storing an element and loading it again costs, in simple operations

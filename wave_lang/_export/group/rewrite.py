@@ -18,18 +18,18 @@ from torch.fx import Graph, GraphModule, Node
 
 from wave_lang._export.decompose import legalise
 from wave_lang._export.decompose.sizes import Sizes, Unsupported
-from wave_lang._export.fuse.editing import aten, value
-from wave_lang._export.fuse.positions import shape_of, sizes_in
+from wave_lang._export.graph.editing import aten, value
+from wave_lang._export.graph.positions import shape_of, sizes_in
 from wave_lang._export.group import fusible, kernel
 from wave_lang._export.group.building import Builder, Order
 from wave_lang._export.group.lifting import Lifter, scalar_dtype
 from wave_lang._export.group.nest import Input, Nest, nest_of
 from wave_lang._export.group.partition import Partition, elements_along, estimate
 from wave_lang._export.group.splitting import split_reductions
-from wave_lang._export.group.terms import Load, Matmul, bound_by, parts_of
 from wave_lang._export.program import Reference
 from wave_lang._ir import dtypes, ops
 from wave_lang._ir.index import ONE, Expr
+from wave_lang._library.terms import Load, Matmul, bound_by, parts_of
 from wave_lang._torch.operator import KernelOperator
 
 NO_KERNEL = "wave_lang.no_kernel"
@@ -40,7 +40,7 @@ _MOST_PARAMETERS = 60
 
 
 class GroupOperator(KernelOperator):
-    """It exists only in graphs for export, so it needs no rules for PyTorch's transforms."""
+    """It takes dense tensors, in graphs that PyTorch's transforms are done with."""
 
     def _add_rules(self) -> None: ...
 
@@ -48,13 +48,15 @@ class GroupOperator(KernelOperator):
 _operators: dict[tuple[Nest, str], GroupOperator] = {}
 
 
-def fuse_groups(root: GraphModule, kept: Collection[object]) -> list[Reference]:
-    """In place. Gives each new operator's reference."""
+def fuse_groups(
+    root: GraphModule, kept: Collection[object], has_strides: bool = False
+) -> list[Reference]:
+    """In place. Gives each new operator's reference. If tensors have strides, views stay views."""
     references: dict[object, Reference] = {}
     for module in [x for x in root.modules() if isinstance(x, GraphModule)]:
         _read_sizes_early(module.graph)
         split_reductions(Builder(module.graph, legalise.fake_mode_of(module)), kept)
-        references |= _Rewriter(module, Partition(module.graph, kept)).run()
+        references |= _Rewriter(module, Partition(module.graph, kept), has_strides).run()
     return list(references.values())
 
 
@@ -97,8 +99,8 @@ def _inverse(order: Order) -> Order:
 
 
 class _Rewriter:
-    def __init__(self, module: GraphModule, partition: Partition) -> None:
-        self.module, self.partition = module, partition
+    def __init__(self, module: GraphModule, partition: Partition, has_strides: bool) -> None:
+        self.module, self.partition, self.has_strides = module, partition, has_strides
         self.outer = Builder(module.graph, legalise.fake_mode_of(module))
         self.sizes = _sizes_for(module.graph)
         self.stored: dict[Node, _Stored] = {}
@@ -167,6 +169,8 @@ class _Rewriter:
             found = stored[load.input].node
         else:
             _require_worthwhile(group)
+            if self.has_strides and all(x.target in fusible.VIEWS for x in inside):
+                raise Unsupported("it is a view")
             known = sizes_in(
                 x for node in (*nodes, *inside) for x in getattr(value(node), "shape", ())
             )
@@ -218,7 +222,9 @@ class _Rewriter:
             node.name = node.name if node.op == "placeholder" else f"v{number}"
 
         if (key := (nest, str(inner.graph))) not in _operators:
-            _operators[key] = GroupOperator(*kernel.definition_of(nest), None, _never_called)
+            _operators[key] = GroupOperator(
+                *kernel.definition_of(nest), None, partial(_in_pytorch, inner.graph)
+            )
             _operators[key].is_for_cpus = True
         overload = _operators[key].overload
         self.references.setdefault(
@@ -232,8 +238,8 @@ class _Rewriter:
         return size if is_static or not shape_env else shape_env.create_symintnode(size, hint=None)
 
 
-def _never_called(*_: object) -> None:
-    """A group's reference is a graph of primitives, most of which PyTorch cannot run."""
+def _in_pytorch(graph: Graph, *args: object) -> object:
+    return GraphModule({}, graph)(*args)
 
 
 def _is_0d(node: Node) -> bool:

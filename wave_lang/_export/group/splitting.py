@@ -11,13 +11,13 @@ from collections.abc import Collection, Sequence
 from torch.fx import Node
 
 from wave_lang._export.decompose import legalise, primitives
-from wave_lang._export.fuse.editing import arguments, value
-from wave_lang._export.fuse.positions import address, shape_of
+from wave_lang._export.graph.editing import arguments, value
+from wave_lang._export.graph.positions import address, shape_of
 from wave_lang._export.group import fusible
 from wave_lang._export.group.building import Builder
 from wave_lang._export.group.lifting import Lifter
-from wave_lang._export.group.terms import Load, parts_of
 from wave_lang._ir import ops
+from wave_lang._library.terms import Load, parts_of
 
 _LARGE = 1 << 15  # elements, which are worth a second launch
 _SHORT_RUN, _VECTOR_BLOCK, _ENOUGH_TASKS = 32, 128, 8

@@ -118,14 +118,17 @@ def body_of(op: ir.Operation) -> ir.Block:
     return op.operation.regions[0].blocks[0]
 
 
-def nested(op: ir.Operation) -> Iterator[ir.Operation]:
+def nested(op: ir.Operation) -> list[ir.Operation]:
     """Kernels are not entered."""
-    for region in op.regions:
-        for block in region.blocks:
-            for inner in [x.operation for x in block.operations]:
-                yield inner
-                if len(inner.regions) and not inner.name.startswith("hal.executable"):
-                    yield from nested(inner)
+    found: list[ir.Operation] = []
+
+    def visit(inner: ir.Operation) -> ir.WalkResult:
+        found.append(inner)
+        is_kernel = len(found) > 1 and inner.name.startswith("hal.executable")
+        return ir.WalkResult.SKIP if is_kernel else ir.WalkResult.ADVANCE
+
+    op.operation.walk(visit, ir.WalkOrder.PRE_ORDER)
+    return found[1:]
 
 
 def defining_op(value: ir.Value) -> ir.Operation | None:

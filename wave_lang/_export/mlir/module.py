@@ -195,7 +195,7 @@ class Module:
         """Drops the constants and the reference implementations that nothing refers to any more."""
         pure = ("torch.vtensor.literal", "torch.constant.", "torch.prim.ListConstruct")
         marked, called = self._marked(), set()
-        for op in reversed(list(nested(self.operation))):
+        for op in reversed(nested(self.operation)):
             callee = op.attributes["callee"].value if op.name == "func.call" else None
             is_pure = op.name.startswith(pure) or callee in marked
             if is_pure and not any(list(x.uses) for x in op.results):

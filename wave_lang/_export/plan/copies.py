@@ -67,7 +67,7 @@ def insert_copies(module: Module) -> None:
             inline_calls(module, function, lambda op: bool(_targets(op)) or global_of(op) in state)
             local = forward_state(module, function, state) if state else local
         plan = _Plan(function, copier, local)
-        work = list(nested(function))
+        work = nested(function)
         for op in work:
             for position in _targets(op):
                 plan.protect_target(op, position)

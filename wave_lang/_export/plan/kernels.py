@@ -27,7 +27,7 @@ from wave_lang._codegen.target import CompiledTarget
 from wave_lang._export.decompose.legalise import legalise
 from wave_lang._export.emit.implementations import uses_of
 from wave_lang._export.emit.operators.bridge import bridged_function
-from wave_lang._export.fuse.editing import arguments, value
+from wave_lang._export.graph.editing import arguments, value
 from wave_lang._export.mlir.building import attribute, inside, ir, nested
 from wave_lang._export.mlir.module import LAYER, Module, Use, mark_overwrites
 from wave_lang._export.plan.lowering import lowered

@@ -154,6 +154,20 @@ def log1p(x: Tensor) -> Tensor:
     return torch.where((y == 1) | (y == math.inf), x, torch.log(y) * (x / (y - 1)))
 
 
+@rule(aten.gelu)
+@in_single
+def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
+    if approximate == "none":
+        return 0.5 * x * (1 + torch.erf(x * math.sqrt(0.5)))
+    # 0.5 * (1 + tanh(u)) is the sigmoid of 2u.
+    return x / (1 + torch.exp(-2 * math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x)))
+
+
+rule(aten.silu)(in_single(lambda x: x / (1 + torch.exp(-x))))
+rule(aten.hardsigmoid)(in_single(lambda x: (x + 3).clamp(0, 6) * (1 / 6)))
+rule(aten.hardswish)(in_single(lambda x: x * aten.hardsigmoid(x)))
+
+
 @rule(aten.mish)
 @in_single
 def mish(x: Tensor) -> Tensor:

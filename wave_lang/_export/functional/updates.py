@@ -15,8 +15,8 @@ from torch.export.graph_signature import OutputKind
 from torch.fx import Graph, GraphModule, Node
 
 from wave_lang import _pytorch
-from wave_lang._export.fuse.editing import aten, same_sizes, value
-from wave_lang._export.fuse.positions import base_of
+from wave_lang._export.graph.editing import aten, same_sizes, value
+from wave_lang._export.graph.positions import base_of
 
 _STATE = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
@@ -48,14 +48,14 @@ def with_old_values_copied(program: ExportedProgram) -> ExportedProgram:
             results[position].meta["val"] = value(old)
     output.args = (tuple(results),)
     module.recompile()
-    return _pytorch.with_graph_module(program, module)
+    return _pytorch.with_graph_module(program, module, specs)
 
 
 def keeping_needed_copies() -> AbstractContextManager[object]:
-    return _pytorch.patch_copy_removal(_drop_idle_copies)
+    return _pytorch.patch_copy_removal(drop_idle_copies)
 
 
-def _drop_idle_copies(
+def drop_idle_copies(
     module: GraphModule, specs: ExportGraphSignature
 ) -> tuple[GraphModule, ExportGraphSignature]:
     with _pytorch.replace_hook(module, specs.get_replace_hook()):

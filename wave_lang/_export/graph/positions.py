@@ -11,7 +11,7 @@ import sympy
 import torch
 from torch.fx import Node
 
-from wave_lang._export.fuse.editing import RESHAPES, arguments, aten, tensor_of, value
+from wave_lang._export.graph.editing import RESHAPES, arguments, aten, tensor_of, value
 from wave_lang._ir import index
 from wave_lang._ir.index import ONE, ZERO, Expr
 

@@ -1,0 +1,1 @@
+"""Reading and editing graphs of PyTorch's operators, for the stages that rewrite them."""
