@@ -133,10 +133,10 @@ def test_format_4_still_opens():
 
 
 @pytest.mark.parametrize("target", ["cpu", "sm_90", "sm_90a"])
-def test_a_file_has_the_oldest_format_that_holds_it(target, tmp_path):
+def test_a_file_has_the_newest_format(target, tmp_path):
     build(scale, target, {M: 4, N: 4}).save(tmp_path / target)
     fields = json.loads(zipfile.ZipFile(tmp_path / target).read("kernel.json"))
-    assert (fields["format"], "maps" in fields["variants"][0]) == (3, target != "cpu")
+    assert (fields["format"], "maps" in fields["variants"][0]) == (4, target != "cpu")
 
 
 def test_a_gpu_kernel_refuses_cpu_tensors():

@@ -15,7 +15,7 @@ from wave_lang._ir import dtypes, index
 from wave_lang._ir.types import Assertion, Buffer, Parameter, Scalar, is_hidden
 from wave_lang._jit.calls import bind, checked_call, took_shortcut
 from wave_lang._location import Location
-from wave_lang._runtime.saved import INDEX, Fields, Kernel, format_for, no_variant, open_kernel
+from wave_lang._runtime.saved import FORMAT_VERSION, INDEX, Fields, Kernel, no_variant, open_kernel
 from wave_lang.errors import OptionError
 
 
@@ -76,7 +76,7 @@ def save(
             "leave out debug_log and use_bound_check",
         )
     description = {
-        "format": format_for(p.dtype.name for p in signature.parameters),
+        "format": FORMAT_VERSION,
         "name": signature.name,
         "target": target.arch,
         "parameters": list(map(_describe, signature.parameters)),

@@ -10,7 +10,7 @@ import json
 import os
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -28,11 +28,6 @@ CPU_RECIPE = "dense", "zeros", "derived", "words", "workgroups", "cycles", "toge
 
 Fields = Mapping[str, Any]
 Kernel = Callable[..., None]
-
-
-def format_for(dtypes: Iterable[str]) -> int:
-    """That of a new file whose parameters have these. Earlier releases read what they can."""
-    return FORMAT_VERSION if {"u16", "u32", "u64"}.intersection(dtypes) else 3
 
 
 def no_variant(name: str) -> ArgumentError:
