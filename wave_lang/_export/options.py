@@ -10,6 +10,9 @@ import torch
 
 from wave_lang.errors import OptionError
 
+WEIGHT_FORMATS = ("int8", "int4", "bf16")
+INT8_ROWS = "int8 by rows"
+
 
 class ImportPhase(enum.IntEnum):
     TORCH_IR = 0
@@ -32,8 +35,21 @@ class ImportPhase(enum.IntEnum):
 class ModuleBuilderOptions:
     import_symbolic_shape_expressions: bool = False
     weight_dtype: torch.dtype | None = None
+    weight_format: str | None = None
+
+    @property
+    def rounding(self) -> str | None:
+        """One of `WEIGHT_FORMATS`, or `INT8_ROWS`."""
+        return INT8_ROWS if self.weight_dtype else self.weight_format
 
     def __post_init__(self) -> None:
+        if self.weight_format not in (None, *WEIGHT_FORMATS):
+            raise OptionError(
+                f"weight_format is {self.weight_format!r}",
+                f"choose one of {', '.join(WEIGHT_FORMATS)}, or leave it out for exact weights",
+            )
+        if self.weight_dtype and self.weight_format:
+            raise OptionError("weight_dtype and weight_format are both given", "choose one")
         if self.weight_dtype not in (None, torch.int8):
             raise OptionError(
                 f"weight_dtype is {self.weight_dtype!r}",

@@ -17,7 +17,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -100,8 +100,7 @@ class Export:
     def __init__(self, module: Module, options: ModuleBuilderOptions) -> None:
         self._module, self.options, self.phase = module, options, ImportPhase.TORCH_IR
         self.builder = ModuleBuilder(module, options)
-        quantises = options.weight_dtype == torch.int8
-        self.evidence = Evidence(quantises, externals=self.builder.externals)
+        self.evidence = Evidence(options.rounding, externals=self.builder.externals)
 
     @property
     def module(self) -> Module:
@@ -140,7 +139,7 @@ class Export:
                 captured, decompositions | kernels.gradient_decompositions(captured)
             )
         with _progress.step("fusing"):
-            rewrite_model(program, self.evidence.quantises)
+            rewrite_model(program, self.options.rounding)
         weights, names, updated = weights_and_updates(program)
         kernels.bound_sizes(program)
         references = kernels.references_of(program)
@@ -227,7 +226,7 @@ class Export:
         return find_disagreement(self.evidence, self._module, target, path)
 
     def _first_difference(self, found: Disagreement, target: ModuleTarget) -> str:
-        options = ModuleBuilderOptions(weight_dtype=self.options.weight_dtype)
+        options = replace(self.options, import_symbolic_shape_expressions=False)
 
         def differs(model: torch.nn.Module, args: tuple[object, ...], shapes: object) -> bool:
             captured = capture(model, args, None, shapes, strict=False)

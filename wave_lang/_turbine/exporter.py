@@ -48,6 +48,7 @@ def export(
     import_symbolic_shape_expressions: bool = False,
     arg_device: Mapping[int, DeviceAffinity] | None = None,
     weight_dtype: torch.dtype | None = None,
+    weight_format: str | None = None,
 ) -> ExportOutput:
     """Capture a model with `torch.export`, and import it with its weights as they are now."""
     from wave_lang._export import pipeline
@@ -58,7 +59,7 @@ def export(
             raise OptionError("export got examples both by position and in args=", "use args=")
         warnings.warn("pass the examples as args=(...)", DeprecationWarning, stacklevel=2)
         args = example_args
-    options = ModuleBuilderOptions(import_symbolic_shape_expressions, weight_dtype)
+    options = ModuleBuilderOptions(import_symbolic_shape_expressions, weight_dtype, weight_format)
     of_capture = {
         "args": args,
         "kwargs": kwargs,

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
+from wave_lang._codegen.cpu.contractions import ROWS, sharing_of
 from wave_lang._codegen.cpu.gemv import FEW_ROWS
 from wave_lang._codegen.cpu.lanes import lane_of, resizable_dims
 from wave_lang._codegen.cpu.layout import consecutive_dim
@@ -78,7 +79,13 @@ class _Blocking:
 
     def choose(self) -> dict[str, _Block]:
         """Threads split the first dimension that they can."""
-        wanted = self._for_matmuls() if self.matmuls else self._for_rows()
+        sharing = next(filter(None, (sharing_of(self.kernel, x) for x in self.ops)), None)
+        if self.matmuls:
+            wanted = self._for_matmuls()
+        elif sharing and not self.loops and {sharing.lane, sharing.rows} == set(self.resizable):
+            wanted = {sharing.lane: _Block(128, 32, 32), sharing.rows: _Block(64, ROWS, 2 * ROWS)}
+        else:
+            wanted = self._for_rows()
         blocks = {dim: block for dim, block in wanted.items() if dim in self.resizable}
         for name, block in blocks.items():
             if tuned := dict(self.machine.blocks).get(name):

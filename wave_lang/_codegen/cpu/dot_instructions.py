@@ -26,7 +26,7 @@ class Dot:
     @property
     def is_biased(self) -> bool:
         """Whether it takes its first operand as unsigned."""
-        return self.operand == dtypes.i8
+        return self.mnemonic.endswith("vpdpbusd")
 
 
 def dots_of(cpu: str, features: frozenset[str]) -> tuple[Dot, ...]:
@@ -36,6 +36,7 @@ def dots_of(cpu: str, features: frozenset[str]) -> tuple[Dot, ...]:
             Dot("vdpbf16ps", "avx512_bf16", dtypes.bf16, dtypes.f32),
         ],
         "x86-64-v3": [Dot("{vex} vpdpbusd", "avx_vnni", dtypes.i8, dtypes.i32)],
+        "aarch64": [Dot("sdot", "asimddp", dtypes.i8, dtypes.i32)],
     }
     # Only on AMD's cores is the bf16 instruction known to beat two multiply-adds.
     usable = features if "sse4a" in features else features - {"avx512_bf16"}
@@ -46,8 +47,11 @@ def accumulate(code: Code, dot: Dot, acc: Value, first: Value, second: Value) ->
     operands = [acc, code.splat(first, acc.lanes), code.splat(second, acc.lanes)]
     code.requirements.use(dot.feature)
     kind = "v" if acc.lanes == 16 else "x"
+    assembly = f"{dot.mnemonic} $3, $2, $0"
+    if dot.mnemonic == "sdot":
+        kind, assembly = "w", ".arch_extension dotprod; sdot $0.4s, $2.16b, $3.16b //"
     text = (
-        f'llvm.inline_asm "{dot.mnemonic} $3, $2, $0 # needs {dot.feature}", '
+        f'llvm.inline_asm "{assembly} # needs {dot.feature}", '
         f'"={kind},0,{kind},{kind}" {listed(operands)} '
         f": ({', '.join(x.type for x in operands)}) -> {acc.type}"
     )

@@ -14,6 +14,7 @@ from functools import cached_property
 from torch import fx
 from torch.fx import Node
 
+from wave_lang._codegen.cpu.contractions import sharing_of
 from wave_lang._codegen.cpu.lanes import first_of, lane_of
 from wave_lang._codegen.cpu.layout import Pattern, consecutive_dim, pattern
 from wave_lang._codegen.passes.demanded_elements import DemandedElements, Limit, widest
@@ -265,7 +266,7 @@ def _is_trivial(node: Node, free: set[Node]) -> bool:
     op, operands = op_of(node), operands_of(node)
     return (
         isinstance(op, ops.Constant | ops.Argument)
-        or (isinstance(op, ops.Cast | ops.Squeeze) and operands[0] in free)
+        or (isinstance(op, ops.Cast | ops.Bitcast | ops.Squeeze) and operands[0] in free)
         or (isinstance(op, ops.Index) and not operands and bool((op.expr - op.expr.offset).atom))
         or (isinstance(op, ops.Read) and (op.is_permutation or (op.in_range and not operands)))
     )
@@ -289,7 +290,14 @@ def _would_repeat(kernel: Kernel, node: Node, sinks: set[Node], free: set[Node])
         return True
     dims = set(_looped(kernel, domain_of(node)))
     computed = (sink for sink in sinks if not op_of(sink).is_structural)
-    return any(set(_looped(kernel, _swept(sink, node))) > dims for sink in computed)
+    return any(
+        set(_looped(kernel, _swept(sink, node))) - _jammed(kernel, sink) > dims for sink in computed
+    )
+
+
+def _jammed(kernel: Kernel, sink: Node) -> set[str]:
+    """Along this dimension, several rows share what is computed for one."""
+    return {sharing.rows} if (sharing := sharing_of(kernel, sink)) else set()
 
 
 def _scalars_of(graph: fx.Graph) -> set[Node]:

@@ -13,7 +13,7 @@ from wave_lang.errors import OptionError
 # The 32-bit lanes in a vector register, and the number of such registers.
 _VECTORS = {"x86-64-v4": (16, 32), "x86-64-v3": (8, 16), "x86-64-v2": (4, 16), "aarch64": (4, 32)}
 # The features that bring dot instructions, in the order in which processors gained them.
-_DOT_FEATURES = "avx_vnni", "avx512_vnni", "avx512_bf16"
+_DOT_FEATURES = "asimddp", "avx_vnni", "avx512_vnni", "avx512_bf16"
 # An instruction is used only beside the second feature, which marks the cores where it is fast.
 _PREFERENCES = {"avx512_bf16": "sse4a"}
 

@@ -64,6 +64,13 @@ def fetch_ahead(
                 _unmasked(program, op, point).prefetch(distance // size, level)
 
 
+def fetch_streams(program: Program, reads: Iterable[Node], point: Point) -> None:
+    """What follows in each constant, which is taken to be read once and in order."""
+    for op in (op_as(ops.Read, x) for x in reads if not operands_of(x)):
+        if program.kernel.memories[op.memory].constant:
+            _unmasked(program, op, point).prefetch(_STREAM_BYTES * 8 // op.dtype.bitwidth(), 1)
+
+
 def _starts_line(point: Point, first: Point, size: int) -> bool:
     assert point.lane
     return (point.at[point.lane] - first.at[point.lane]).offset * size % _LINE_BYTES == 0

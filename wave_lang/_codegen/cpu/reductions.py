@@ -12,10 +12,11 @@ from torch.fx import Node
 from wave_lang._codegen.cpu import access
 from wave_lang._codegen.cpu.access import Point
 from wave_lang._codegen.cpu.addressing import lanes_below
+from wave_lang._codegen.cpu.contractions import ROWS, sharing_of
 from wave_lang._codegen.cpu.fusion import Stage
 from wave_lang._codegen.cpu.gemv import FEW_ROWS
 from wave_lang._codegen.cpu.loop_nests import Nest
-from wave_lang._codegen.cpu.prefetch import fetch_ahead
+from wave_lang._codegen.cpu.prefetch import fetch_ahead, fetch_streams
 from wave_lang._codegen.cpu.program import Program
 from wave_lang._codegen.mlir import arithmetic
 from wave_lang._codegen.mlir.code import Code, Value
@@ -87,7 +88,32 @@ class VerticalReduction(_ReductionNest):
     """The reduced dimension is not the lane, so each lane reduces a column of its own."""
 
     def emit(self) -> None:
+        self._streams: list[Node] = []
+        sharings = [sharing_of(self.program.kernel, node) for node in self.reductions]
+        if (sharing := sharings[0]) and sharing.rows in self.stage.dims:
+            streams = [x for own in sharings if own for x in own.reads]
+            return self.outer_loops(
+                [self.dim, sharing.rows], partial(self._by_rows, sharing.rows, streams)
+            )
         self.outer_loops([self.dim], lambda point: self.sweep(point, [_CHAINS], self._columns))
+
+    def _by_rows(self, dim: str, streams: list[Node], point: Point) -> None:
+        """Several at a time, and what is left one by one, with more columns."""
+        count = self.count(dim)
+        most = count.value if count.value and count.value < 2 * ROWS else ROWS
+
+        def rows(first: Expr, height: int, i: Expr, _: object) -> None:
+            def columns(points: list[Point], _: object) -> None:
+                block = [
+                    x.moved(dim, first + i * height + j) for x in points for j in range(height)
+                ]
+                self._columns(block, None)
+
+            self._streams = streams if height < ROWS else []
+            self.sweep(point, [2] * (height < ROWS), columns)
+
+        self.code.loop(count // most, partial(rows, ZERO, most))
+        self.code.loop(count % most, partial(rows, count // most * most, 1))
 
     def _columns(self, points: list[Point], _: object) -> None:
         nodes, count = list(self.reductions) * len(points), self.count(self.dim)
@@ -108,7 +134,9 @@ class VerticalReduction(_ReductionNest):
 
     def _run(self, points: list[Point], first: Expr, length: Expr) -> Sequence[Value]:
         def step(i: Expr, totals: Sequence[Value]) -> list[Value]:
-            return self._accumulate([point.moved(self.dim, first + i) for point in points], totals)
+            moved = [point.moved(self.dim, first + i) for point in points]
+            fetch_streams(self.program, self._streams, moved[0])
+            return self._accumulate(moved, totals)
 
         return self.code.loop(
             length, step, list(map(self._identity, self.reductions)) * len(points)

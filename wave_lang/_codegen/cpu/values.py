@@ -10,11 +10,12 @@ from torch.fx import Node
 
 from wave_lang._codegen.cpu import access
 from wave_lang._codegen.cpu.access import Point
+from wave_lang._codegen.cpu.block_dots import block_dot
 from wave_lang._codegen.cpu.fusion import Stage
 from wave_lang._codegen.cpu.program import Program
 from wave_lang._codegen.mlir import arithmetic, atomics
 from wave_lang._codegen.mlir.code import Code, Value
-from wave_lang._ir import dtypes, functions, ops
+from wave_lang._ir import dots, dtypes, functions, ops
 from wave_lang._ir.dtypes import DataType
 from wave_lang._ir.graph import location_of, op_as, op_of, operands_of, type_of
 from wave_lang._ir.index import Expr
@@ -241,8 +242,10 @@ class Values:
 
     @_rule.register
     def _pointwise(self, op: _Pointwise, node: Node, point: Point) -> Value:
-        types = list(map(type_of, operands_of(node)))
-        return pointwise(self.code, op, types, self._operands(node, point))
+        types, operands = list(map(type_of, operands_of(node))), self._operands(node, point)
+        bits = isinstance(op, ops.Elementwise) and dots.BITS.get(op.function)
+        found = bits and block_dot(self.code, self.program.machine, bits, operands)
+        return found or pointwise(self.code, op, types, operands)
 
     @_rule.register
     def _argument(self, op: ops.Argument, node: Node, point: Point) -> Value:

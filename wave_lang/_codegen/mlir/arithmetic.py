@@ -13,7 +13,7 @@ from types import ModuleType
 from wave_lang._codegen.mlir import division, double_math, integer_math, vector_math
 from wave_lang._codegen.mlir.code import Code, Value
 from wave_lang._codegen.mlir.small_floats import FORMATS
-from wave_lang._ir import dtypes
+from wave_lang._ir import dots, dtypes
 from wave_lang._ir import functions as f
 from wave_lang._ir.dtypes import DataType
 
@@ -214,6 +214,7 @@ _INTEGER: dict[f.Function, Rule] = {
     f.NEG: lambda code, x: code.op("arith.subi", 0, x),
     f.NOT: lambda code, x: code.op("arith.xori", x, -1),
     f.ABS: lambda code, x: code.op("arith.maxsi", x, code.op("arith.subi", 0, x)),
+    **{function: partial(integer_math.block_dot, bits) for bits, function in dots.DOTS.items()},
 }
 _UNSIGNED: dict[f.Function, Rule] = _INTEGER | {
     f.DIV: division.unsigned("arith.divui"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from wave_lang._codegen.mlir.code import Code, Value
+from wave_lang._ir import dots
 
 
 def _width(x: Value) -> int:
@@ -44,3 +45,15 @@ def signed_power(code: Code, base: Value, exponent: Value) -> Value:
     is_unit = code.op("arith.ori", code.compare("eq", base, 1), code.compare("eq", base, -1))
     is_whole = code.op("arith.ori", is_unit, code.compare("sge", exponent, 0))
     return code.select(is_whole, unsigned_power(code, base, exponent), 0)
+
+
+def block_dot(bits: int, code: Code, *words: Value) -> Value:
+    """As `_ir/dots.py` has it, one product at a time."""
+    total = code.constant(0, "i32")
+    for (word, shift), signed in zip(dots.planes(bits), words[bits:], strict=True):
+        for byte in range(4):
+            field = code.op("arith.shrui", words[word], 8 * byte + shift)
+            factor = code.op("arith.shrsi", code.op("arith.shli", signed, 24 - 8 * byte), 24)
+            product = code.op("arith.muli", code.op("arith.andi", field, 2**bits - 1), factor)
+            total = code.op("arith.addi", total, product)
+    return total

@@ -54,13 +54,13 @@ _STAGES: list[dict[object, Callable[[Editor, Node], None]]] = [
 ]
 
 
-def rewrite_model(program: ExportedProgram, quantises: bool = False) -> None:
+def rewrite_model(program: ExportedProgram, rounding: str | None = None) -> None:
     """In place, on a program that is `decomposed`. It can still be run by PyTorch.
 
-    With `quantises`, the frozen weights of linear layers are rounded to int8.
+    The frozen weights of linear layers get the `rounding`, as the options name it.
     """
     with _pytorch.replace_hook(program.graph_module, program.graph_signature.get_replace_hook()):
-        rewrite_graph(program.graph, *_weights(program), quantises)
+        rewrite_graph(program.graph, *_weights(program), rounding)
     program.graph_module.recompile()
 
 
@@ -68,13 +68,13 @@ def rewrite_graph(
     graph: Graph,
     frozen: Collection[Node] = (),
     state: Collection[Node] = (),
-    quantises: bool = False,
+    rounding: str | None = None,
 ) -> None:
     """In place. The graph leaves the `frozen` weights as they are, and changes the `state`."""
     for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
         graph.erase_node(node)
     resolve_strides(graph, keeps_arguments=True)
-    editor = Editor(graph, frozen, state, quantises)
+    editor = Editor(graph, frozen, state, rounding)
     for stage in _STAGES:
         for node in list(graph.nodes):
             if node.target in stage and not _pytorch.is_erased(node):

@@ -63,8 +63,11 @@ def prepared(editor: Editor, node: Node) -> Node:
     )
 
 
-def derived(editor: Editor, function: Callable[..., Tensor], *args: Node | float | None) -> Node:
+def derived(editor: Editor, function: Callable[..., Tensor], *args: object) -> Node:
     """What a function of PyTorch's operators makes of constants, once."""
+    key = repr((function, args))
+    if (known := editor.known(key)) is not None:
+        return known
     graph = Graph()
     nodes = [prepared(editor, x) for x in args if isinstance(x, Node)]
     holders = iter([graph.placeholder(f"x{number}") for number in range(len(nodes))])
@@ -73,7 +76,8 @@ def derived(editor: Editor, function: Callable[..., Tensor], *args: Node | float
         *map_arg(args, lambda x: torch.empty(value(x).shape, dtype=value(x).dtype, device="meta"))
     )
     operator = prepack_for(GraphModule({}, graph))
-    return editor.add(operator.overload, nodes, editor.empty(found.shape, found.dtype))
+    new = editor.add(operator.overload, nodes, editor.empty(found.shape, found.dtype))
+    return editor.remembered(key, new)
 
 
 def quantised(editor: Editor, weight: Node) -> tuple[Node, Node]:

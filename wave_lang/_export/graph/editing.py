@@ -105,10 +105,10 @@ class Editor:
     old: Node
 
     def __init__(
-        self, graph: Graph, frozen: Collection[Node], state: Collection[Node], quantises: bool
+        self, graph: Graph, frozen: Collection[Node], state: Collection[Node], rounding: str | None
     ) -> None:
         assert graph.owning_module is not None
-        self.graph, self.quantises = graph, quantises
+        self.graph, self.rounding = graph, rounding
         self.frozen, self.state = frozen, state
         """The weights that the graph leaves as they are, and those that it changes."""
         self._mode = fake_mode_of(graph.owning_module)
@@ -129,15 +129,23 @@ class Editor:
     def call(self, target: Any, *args: Any, shape: Any = None, **kwargs: Any) -> Node:
         """What has been built before is used again. `shape` spares working out the result's."""
         key = repr((target, args, kwargs))
-        known = self._made.get(key)
-        if known is None or _pytorch.is_erased(known) or not known < self.old:
+        if (known := self.known(key)) is None:
             with self._mode:
                 if shape is None:
                     found = target(*map_arg(args, value), **kwargs)
                 else:
                     found = self.empty(shape, value(args[0]).dtype)
-            known = self._made[key] = self.add(target, args, found, **kwargs)
+            known = self.remembered(key, self.add(target, args, found, **kwargs))
         return known
+
+    def known(self, key: str) -> Node | None:
+        """What is remembered under the key, if it can be used here."""
+        node = self._made.get(key)
+        return None if node is None or _pytorch.is_erased(node) or not node < self.old else node
+
+    def remembered(self, key: str, node: Node) -> Node:
+        self._made[key] = node
+        return node
 
     def empty(self, shape: Sequence[Any], dtype: torch.dtype) -> Any:
         with self._mode:

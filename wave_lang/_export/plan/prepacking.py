@@ -6,6 +6,7 @@ external weights, globals that are set at load.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
@@ -34,6 +35,8 @@ from wave_lang._export.mlir.module import MARK, Module, replace
 from wave_lang._export.types import TorchType, builtin_tensor
 from wave_lang._ir.types import Panels
 from wave_lang._torch.prepacking import Prepack
+
+_SMALL_SHARE = 4  # elements of its source for each byte of a result that is kept for other uses
 
 
 def parameter_key(module: Module, value: ir.Attribute) -> list[str] | None:
@@ -134,10 +137,18 @@ class Constants:
             return None
 
         def compute() -> Tensor:
-            return prepack.reference(*(weight() for weight in computes))
+            if key not in (derived := self._module.weights.derived):
+                found = prepack.reference(*(weight() for weight in computes))
+                if found.nbytes * _SMALL_SHARE > max(
+                    (math.prod(n or 0 for n in x.type.shape or ()) for x in parts), default=0
+                ):
+                    return found
+                derived[key] = found
+            return derived[key]
 
+        key = (prepack, *(x.key for x in parts))
         return Constant(
-            (prepack, *(x.key for x in parts)),
+            key,
             kind,
             compute if len(computes) == len(parts) else None,
             lambda: call(function, [x.build() for x in parts])[0],

@@ -54,7 +54,7 @@ class Disagreement:
 class Evidence:
     """What an export keeps, for `compile` to check its result."""
 
-    quantises: bool
+    rounding: str | None
     entries: list[Captured] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
     """Why the other entry points cannot be checked."""
@@ -123,7 +123,7 @@ def find_disagreement(
 
     def disagreement(plan: Plan | None) -> Disagreement | None:
         loader = functools.partial(load, plan)
-        check = functools.partial(_compare, module, evidence.quantises, loader, machines_faults)
+        check = functools.partial(_compare, module, evidence.rounding, loader, machines_faults)
         found = check(evidence.entries * rounds, len(evidence.entries))
         # An example from `torch.empty` can hold anything, and then says nothing of the model.
         sanitised = list(map(_sanitised, evidence.entries)) if found else []
@@ -181,7 +181,7 @@ def _run_reference(
 
 def _compare(
     module: Module,
-    quantises: bool,
+    rounding: str | None,
     load: Callable[[], LoadedModel],
     machines_faults: type[LaunchError],
     calls: Sequence[Captured],
@@ -222,7 +222,7 @@ def _compare(
                     return Disagreement(entry, position, f"{name} {problem}")
         return None
 
-    noises = (Noise(seed, scale, quantises) for seed, scale in _NOISES)
+    noises = (Noise(seed, scale, rounding) for seed, scale in _NOISES)
     while (found := first()) and (noise := next(noises, None)):
         try:
             runs = list(_run_reference(module, calls, noise))

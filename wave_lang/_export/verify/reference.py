@@ -17,10 +17,13 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from wave_lang import _pytorch
 from wave_lang._export.decompose.tracer import Args, Kwargs, aten
+from wave_lang._export.options import INT8_ROWS
 from wave_lang._pytorch import pytree
 
 T = TypeVar("T")
 _MATMULS = (aten.linear, aten.addmm, aten.mm, aten.matmul)
+_LEVELS = {INT8_ROWS: (127,), "int8": (127, 127), "int4": (10, 127), "bf16": (512,)}
+"""How many steps of rounding make up the largest element of a weight's row, and of an input's."""
 _UNINITIALISED = [aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted]
 _UNINITIALISED += [aten.new_empty, aten.new_empty_strided]
 _CHOOSE_AMONG_EQUALS = (aten.kthvalue, aten.median, aten.mode, aten.nanmedian)
@@ -48,7 +51,7 @@ class Noise:
 
     seed: int
     scale: float
-    quantises: bool
+    rounding: str | None
 
 
 @dataclass(frozen=True)
@@ -158,17 +161,21 @@ class Reference:
         return torch.where(moved.to(errors.dtype).isfinite(), moved, x)
 
     def operands(self, target: Target, args: Args) -> list[object]:
-        """A matmul's weight is off by what rounding its rows to int8 would do."""
+        """A weight is off by what rounding it would do, and so is an input that is rounded."""
         args, packet = list(args), getattr(target, "overloadpacket", None)
-        if self._noise and self._noise.quantises and packet in _MATMULS:
-            position = 2 if packet is aten.addmm else 1
-            if (
-                (weight := args[position]).ndim == 2
-                and weight.is_floating_point()
-                and weight.numel()
-            ):
-                steps = weight.abs().amax(int(packet is aten.linear), keepdim=True) / 127
-                args[position] = (weight + self._errors(weight) * steps / 3).to(weight.dtype)
+        rounding = self._noise.rounding if self._noise and not self.is_exact else None
+        is_table = packet is aten.embedding and rounding != INT8_ROWS
+        if not rounding or not (is_table or packet in _MATMULS):
+            return args
+        first = int(packet is aten.addmm)
+        places = [(0, 1)] if is_table else [(first + 1, int(packet is aten.linear)), (first, -1)]
+        for (position, axis), count in zip(places, _LEVELS[rounding], strict=False):
+            x = args[position]
+            is_weight = position == places[0][0]
+            if not x.is_floating_point() or not x.numel() or (is_weight and x.ndim != 2):
+                break
+            steps = x.abs().amax(axis, keepdim=True) / count
+            args[position] = (x + self._errors(x) * steps / 3).to(x.dtype)
         return args
 
 

@@ -1,0 +1,36 @@
+"""Dot products of 32 small integers that lie in 32-bit words, as elementwise functions.
+
+The first operands hold unsigned fields of 2, 4 or 8 bits, and the last eight signed bytes. Each
+plane of fields, which has one field in each byte of a word, meets the bytes of one of those.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+from torch import Tensor
+
+from wave_lang._ir.functions import Function
+
+WORDS = 8
+BLOCK = 4 * WORDS
+
+
+def planes(bits: int) -> Iterator[tuple[int, int]]:
+    """For each word of bytes in turn, the word of fields that it meets, and their shift."""
+    return (divmod(number * bits, 8) for number in range(WORDS))
+
+
+def _dot(bits: int, *words: Tensor) -> Tensor:
+    products = (
+        ((words[word] >> (8 * byte + shift)) & (2**bits - 1))
+        * ((((signed >> 8 * byte) & 0xFF) ^ 0x80) - 0x80)
+        for (word, shift), signed in zip(planes(bits), words[bits:], strict=True)
+        for byte in range(4)
+    )
+    return sum(products, next(products))
+
+
+DOTS = {bits: Function(f"dot_u{bits}", ("int",), partial(_dot, bits)) for bits in (2, 4, 8)}
+BITS = {function: bits for bits, function in DOTS.items()}
