@@ -12,7 +12,7 @@ from torch.export import Dim, ExportedProgram
 
 from wave_lang._export.capture import pt2
 from wave_lang._export.capture.trace import capture
-from wave_lang._turbine.fx_programs import _entry
+from wave_lang._turbine.fx_programs import entry_module
 from wave_lang.errors import ExportError, LoadError
 
 
@@ -83,7 +83,9 @@ def from_pretrained(model: Any) -> ExportedProgram:
     parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in ("self", *inputs)]
     tensors.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     try:
-        return capture(_entry(model, tensors), list(inputs.values()), None, shapes, strict=False)
+        return capture(
+            entry_module(model, tensors), list(inputs.values()), None, shapes, strict=False
+        )
     except Exception as error:
         raise ExportError(
             f"torch.export cannot capture the model: {str(error)[:600]}",

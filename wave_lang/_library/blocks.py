@@ -17,6 +17,7 @@ PANEL = 16
 PARTS = {4: (4,), 6: (2, 4), 8: (8,)}
 """The widths in which a field is stored, from its lowest bits."""
 _AT_ONCE = 1 << 18  # elements, which stay in the cache
+_SCALES = torch.bfloat16  # which has the range of any weight
 _SMALLEST = torch.finfo(torch.float32).tiny
 
 
@@ -39,7 +40,7 @@ def _levels(blocks: Tensor, scales: Tensor, bits: int) -> Tensor:
     return (blocks * inverse[..., None]).round_().clamp_(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
 
 
-def searched_scales(matrix: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
+def searched_scales(matrix: Tensor, bits: int) -> Tensor:
     """Of several that put a block's extreme near the lowest level, that of the least error."""
     half = 2 ** (bits - 1)
     shifts = (-0.9, -0.6, -0.3, 0, 0.3, 0.6, 0.9) if bits < 8 else (-2, -1, 0)
@@ -55,7 +56,7 @@ def searched_scales(matrix: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
             fitted = overlap / (levels * levels).sum(-1).clamp(min=1)
             gain = fitted * overlap  # what least squares takes off the block's energy
             best, most = torch.where(gain > most, fitted, best), torch.maximum(gain, most)
-        return best.to(dtype)
+        return best.to(_SCALES)
 
     return _by_panels(search, matrix)
 

@@ -13,13 +13,13 @@ from wave_lang._ir.graph import type_of
 from wave_lang._language.ops import tiles
 from wave_lang._language.ops.elementwise import cast, exp2, log2, select, tanh
 from wave_lang._language.ops.loops import iterate
-from wave_lang._language.symbols import IndexExpr
+from wave_lang._language.symbols import IndexExpr, sym
 from wave_lang._language.tracer import Tile
 from wave_lang.errors import OptionError
 
 LOG2E = math.log2(math.e)
 # The maximum starts finite, so that a row masked with -inf never meets inf - inf.
-_LOWEST = torch.finfo(torch.float32).min
+LOWEST = torch.finfo(torch.float32).min
 
 
 @dataclass(frozen=True)
@@ -32,17 +32,23 @@ class Softmax:
     acc: Tile
     bits_per_unit: float
     """A score of `s` weighs `2 ** (s * bits_per_unit)`."""
+    is_thin: bool = False
+    """Whether it has too few rows for a matmul to pay, so that it sums products along `D`."""
 
     @staticmethod
-    def begin(rows: Sequence[IndexExpr], depth: IndexExpr, bits_per_unit: float = 1) -> Softmax:
-        row_max, row_sum = (tiles.register(rows, f32, x) for x in (_LOWEST, 0.0))
+    def begin(
+        rows: Sequence[IndexExpr], depth: IndexExpr, bits_per_unit: float = 1, is_thin: bool = False
+    ) -> Softmax:
+        row_max, row_sum = (tiles.register(rows, f32, x) for x in (LOWEST, 0.0))
         acc = tiles.register([*rows[:-1], depth, rows[-1]], f32, 0.0)
-        return Softmax(rows, row_max, row_sum, acc, bits_per_unit)
+        return Softmax(rows, row_max, row_sum, acc, bits_per_unit, is_thin)
 
     def _weight(self, score: Tile) -> Tile:
         return exp2(score if self.bits_per_unit == 1 else score * self.bits_per_unit)
 
     def qk(self, axis: IndexExpr, keys: Tile, queries: Tile) -> Tile:
+        if self.is_thin:
+            return tiles.sum(keys * queries, dim=sym.D)
         zeros = tiles.register([*self.rows[:-1], axis, self.rows[-1]], f32, 0.0)
         return tiles.mma(keys, queries, zeros, tag="mma_qk")
 
@@ -67,6 +73,8 @@ class Softmax:
             weights = weights if gain == 1 else weights * gain
             row_sum = tiles.sum(weights, old_sum * rescale, dim=axis)
             value_tile = values()
+            if self.is_thin:
+                return row_max, row_sum, tiles.sum(value_tile * weights, acc * rescale, dim=axis)
             weights = cast(weights, dtype_of(value_tile))
             return row_max, row_sum, tiles.mma(value_tile, weights, acc * rescale, tag="mma_pv")
 
@@ -82,7 +90,7 @@ class Softmax:
     def logsumexp(self) -> Tile:
         """In the unit of the scores."""
         logarithm = self.row_max + log2(self.row_sum) / self.bits_per_unit
-        return select(self.row_sum == 0.0, _LOWEST, logarithm)
+        return select(self.row_sum == 0.0, LOWEST, logarithm)
 
 
 def dtype_of(tile: Tile) -> DataType:

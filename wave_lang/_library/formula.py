@@ -1,6 +1,6 @@
 """The terms around a library kernel's loops, evaluated by the kernel or by PyTorch.
 
-A dimension is a letter, and a coordinate is the variable of that name.
+A dimension is a letter, and a coordinate is the variable of that name. `$K` is the extent of K.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from wave_lang._language.ops.memory import read
 from wave_lang._language.symbols import IndexExpr, index_symbol
 from wave_lang._language.tracer import Tile, current
 from wave_lang._library import statistics
-from wave_lang._library.indexing import at, load
+from wave_lang._library.indexing import at, load, load_in_range
 from wave_lang._library.terms import Below, Operand, Statistic, Term, parts_of, product
 
 
@@ -109,6 +109,7 @@ class OnTiles(_Evaluator):
     """`anchor` is any dimension of the result. A letter names a symbol, or one of `aliases`.
 
     A letter in `places` is no dimension of the tiles, but has that coordinate in terms of `dims`.
+    With `in_range`, no input is read outside its tensor, and no address is checked.
     """
 
     def __init__(
@@ -119,10 +120,11 @@ class OnTiles(_Evaluator):
         aliases: Mapping[str, IndexExpr] | None = None,
         places: Mapping[str, IndexExpr] | None = None,
         dims: Sequence[IndexExpr] = (),
+        in_range: bool = False,
     ) -> None:
         super().__init__(inputs, given)
         self.anchor, self.aliases = anchor, aliases or {}
-        self.places, self.dims = places or {}, dims
+        self.places, self.dims, self.in_range = places or {}, dims, in_range
 
     def dim(self, letter: str) -> IndexExpr:
         return self.aliases.get(letter) or index_symbol(letter)
@@ -139,20 +141,31 @@ class OnTiles(_Evaluator):
     def computed(self, op: ops.Op, operands: Sequence[Tile]) -> Tile:
         return Tile(current().add(op, *(x._node for x in operands)))
 
+    def _variable(self, name: str) -> IndexExpr:
+        return self.dim(name[1:]) if name[0] == "$" else self.places.get(name, at(self.dim(name)))
+
     def input(self, number: int) -> Tile:
         own, memory = self.inputs.tensors[number], self.given[f"x{number}"]
         place, letters = {}, []
         for name, axis in zip(self.inputs.axes(number), own.axes, strict=True):
-            letters += [axis] if isinstance(axis, str) else sorted(axis.variables)
+            letters += (
+                [axis]
+                if isinstance(axis, str)
+                else sorted(x for x in axis.variables if x[0] != "$")
+            )
             if not isinstance(axis, str):
-                position = positions(axis, lambda x: self.places.get(x, at(self.dim(x))))
+                position = positions(axis, self._variable)
                 place[index_symbol(name)] = sympy.sympify(position)
             elif axis in self.places:
                 place[self.dim(axis)] = self.places[axis]
         dims = [self.dim(letter) for letter in dict.fromkeys(letters or [self.anchor])]
         if not self.places.keys().isdisjoint(letters):
             dims = list(self.dims)
-        return load(memory, dims, place) if place else read(memory)
+        return (
+            (load_in_range if self.in_range else load)(memory, dims, place)
+            if place
+            else read(memory)
+        )
 
     def coordinate(self, letter: str) -> Tile:
         return tiles.self_index(self.dim(letter), i32)
@@ -190,7 +203,9 @@ class OnTensors(_Evaluator):
             x = x.unsqueeze(position)
         return x
 
-    def coordinate(self, letter: str) -> Tensor:
+    def coordinate(self, letter: str) -> Any:
+        if letter[0] == "$":
+            return self.sizes[letter[1:]]
         return self.arranged(torch.arange(self.sizes[letter]), letter)
 
     def computed(self, op: ops.Op, operands: Sequence[Tensor]) -> Tensor:

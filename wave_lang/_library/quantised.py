@@ -191,7 +191,7 @@ def quantised_operator(form: QuantisedLinear) -> KernelOperator:
 
 
 @functools.cache
-def lookup_operator(weight: Format, depth: int, dtype: DataType) -> KernelOperator:
+def block_lookup_operator(weight: Format, depth: int, dtype: DataType) -> KernelOperator:
     """The rows of a table. One that is out of range has any values."""
 
     def quantised_lookup(rows: Memory, out: Memory, **given: Memory) -> None:

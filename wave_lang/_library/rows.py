@@ -33,16 +33,16 @@ def rows_operator(inputs: Inputs, result: Term, dtype: DataType) -> KernelOperat
 
 
 @functools.cache
-def lookup_operator(dtype: DataType) -> KernelOperator:
+def lookup_operator(dtype: DataType, out_dtype: DataType) -> KernelOperator:
     """The rows of a table. One that is out of range is zeros."""
 
     def lookup(table: Memory, rows: Memory, out: Memory) -> None:
         write(load(table, [sym.M, sym.K], {sym.N: read(rows)}), out)
 
     def reference(table: Tensor, rows: Tensor) -> Tensor:
-        return table[rows.clamp(0, table.shape[0] - 1)]
+        return table[rows.clamp(0, table.shape[0] - 1)].to(to_torch(out_dtype))
 
-    parameters = {"table": ("NK", dtype), "rows": ("M", i64), "out": ("MK", dtype)}
+    parameters = {"table": ("NK", dtype), "rows": ("M", i64), "out": ("MK", out_dtype)}
     operator = make_operator(lookup, reference, parameters)
     operator.takes_any_layout = True
     return operator

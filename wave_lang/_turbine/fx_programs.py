@@ -152,7 +152,7 @@ class FxProgramsBuilder(FxPrograms):
             key = name or function.__name__
             if key in self.programs:
                 raise OptionError(f"there is a program named '{key}' already", "pass another name=")
-            entry = _entry(self.root_module, function)
+            entry = entry_module(self.root_module, function)
             program = capture(entry, args, kwargs, dynamic_shapes, strict, may_be_saved=True)
             with explained("the model cannot be exported"):
                 program = decomposed(program, current_aot_decompositions())
@@ -162,7 +162,7 @@ class FxProgramsBuilder(FxPrograms):
         return add if f is None else add(f)
 
 
-def _entry(root: torch.nn.Module, function: Callable[..., object]) -> torch.nn.Module:
+def entry_module(root: torch.nn.Module, function: Callable[..., object]) -> torch.nn.Module:
     """A module that holds the root, and whose `forward` has the function's parameters."""
 
     def forward(self: torch.nn.Module, /, *args: object, **kwargs: object) -> object:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection
 from contextlib import suppress
-from typing import Any
+from functools import partial
 
 import torch
 from torch.fx import Node
 
 from wave_lang._export.fuse import regions
+from wave_lang._export.fuse.attention_kernels import Found, Places, replace
 from wave_lang._export.fuse.walker import Unfit, Walker, has_product
 from wave_lang._export.graph.editing import (
     RESHAPES,
@@ -18,31 +19,15 @@ from wave_lang._export.graph.editing import (
     are_floats,
     arguments,
     aten,
-    dtype_of,
     is_fixed,
     same_sizes,
-    sole_use,
     users,
     value,
 )
 from wave_lang._export.graph.positions import Position, broadcast, reshaped, shape_of
-from wave_lang._ir import ops
-from wave_lang._library.attention import Attention, attention_operator
-from wave_lang._library.terms import Operand, Term, constant, product, select
+from wave_lang._library.terms import Term, product, select
 
 PRODUCTS = (aten.matmul.default, aten.bmm.default)
-_BATCH_DIMS = {2: "", 3: "B", 4: "BH"}
-_DEEPEST = 256
-_KEY_TILE = 64
-
-
-def _walker(node: Node, keys: Any, depth: Any) -> tuple[Walker, str]:
-    *batch, queries, width = value(node).shape
-    letters = _BATCH_DIMS.get(len(batch) + 2)
-    if letters is None or not is_fixed(depth, width) or max(depth, width) > _DEEPEST:
-        raise Unfit
-    sizes = zip(letters + "QKDV", [*batch, queries, keys, depth, width], strict=True)
-    return Walker({dim: [size] for dim, size in sizes}), letters
 
 
 def rewrite_operator(editor: Editor, node: Node) -> None:
@@ -56,31 +41,30 @@ def rewrite_operator(editor: Editor, node: Node) -> None:
     if isinstance(scale, Node):
         return
 
-    def shared(x: Node, at: Position) -> Term:
-        if given["enable_gqa"]:
-            heads, own = value(node).shape[-3], value(x).shape[-3]
-            if not is_fixed(heads, own):
-                raise Unfit
-            at = (*at[:-3], at[-3] // (heads // own), *at[-2:])
-        return walker.operand(x, at)
+    def terms(inside: Collection[Node], walker: Walker, at: Places) -> list[Term]:
+        def shared(x: Node, last: str) -> Term:
+            batch = at.batch
+            if given["enable_gqa"]:
+                heads, own = shape_of(node)[-3], shape_of(x)[-3]
+                if not (heads.value and own.value):
+                    raise Unfit
+                head, _ = reshaped(batch[-1:], (heads,), (own, heads // own), walker.extents)
+                batch = (*batch[:-1], head)
+            return walker.operand(x, (*batch, at.key, *walker.at(last)))
+
+        walker.restart(inside)
+        scores, place = product(), (*at.batch, at.query, at.score)
+        if mask is not None and value(mask).dtype == torch.bool:
+            scores = select(walker.visit(mask, broadcast(place, shape_of(mask))), scores, -math.inf)
+        elif mask is not None:
+            scores += walker.operand(mask, place)
+        queries = walker.operand(query, (*at.batch, at.query, *walker.at("D")))
+        return [queries * scale, shared(key, "D"), shared(values, "V"), scores]
 
     for inside in (regions.needed_only_by([], False, [node]), set()):
+        found = Found(node, key, values, partial(terms, inside), depth, True, given["is_causal"])
         with suppress(Unfit):
-            walker, batch = _walker(node, value(key).shape[-2], depth)
-            walker.restart(inside)
-            scores, at = product(), walker.at(batch + "QK")
-            if mask is not None and value(mask).dtype == torch.bool:
-                is_seen = walker.visit(mask, broadcast(at, shape_of(mask)))
-                scores = select(is_seen, scores, -math.inf)
-            elif mask is not None:
-                scores += walker.operand(mask, at)
-            roots = [
-                walker.operand(query, walker.at(batch + "QD")) * scale,
-                shared(key, walker.at(batch + "KD")),
-                shared(values, walker.at(batch + "KV")),
-                scores,
-            ]
-            return _replace(editor, node, walker, batch, roots, True, given["is_causal"])
+            return replace(editor, found)
 
 
 def rewrite_product(editor: Editor, node: Node) -> None:
@@ -118,78 +102,25 @@ def _spelled_out(
     own = value(matmul).shape
     if not same_sizes([math.prod(own), *own[-2:]], [math.prod(shape), *shape[-2:]]):
         raise Unfit
-    walker, batch = _walker(node, shape[-1], value(query).shape[-1])
     whole = (*shape_of(node)[:-1], shape_of(softmax)[-1])
 
-    def within(x: Node) -> Position:
-        return reshaped(walker.at(batch + "QK"), whole, shape_of(x), walker.extents)
+    def terms(walker: Walker, at: Places) -> list[Term]:
+        def within(x: Node) -> Position:
+            return reshaped((*at.batch, at.query, at.score), whole, shape_of(x), walker.extents)
 
-    walker.restart(regions.needed_only_by([], False, [matmul, node]))
-    heads = within(matmul)[:-2]
-    factors = [
-        walker.operand(query, (*heads, *walker.at("QD"))),
-        walker.operand(key, (*heads, *walker.at("DK"))),
-        walker.operand(values, walker.at(batch + "KV")),
-    ]
-    walker.products = {matmul: (within(matmul), product())}
-    walker.restart(inside)
-    scores = walker.operand(softmax.all_input_nodes[0], within(softmax))
-    if not has_product(scores):
-        raise Unfit
-    _replace(editor, node, walker, batch, [*factors, scores], False, False)
+        walker.products = {}
+        walker.restart(regions.needed_only_by([], False, [matmul, node]))
+        heads, (depth, width) = within(matmul)[:-2], walker.at("DV")
+        factors = [
+            walker.operand(query, (*heads, at.query, depth)),
+            walker.operand(key, (*heads, depth, at.key)),
+            walker.operand(values, (*at.batch, at.key, width)),
+        ]
+        walker.products = {matmul: (within(matmul), product())}
+        walker.restart(inside)
+        scores = walker.operand(softmax.all_input_nodes[0], within(softmax))
+        if not has_product(scores):
+            raise Unfit
+        return [*factors, scores]
 
-
-def _replace(
-    editor: Editor,
-    node: Node,
-    walker: Walker,
-    batch: str,
-    roots: Sequence[Term],
-    is_safe: bool,
-    is_causal: bool,
-) -> None:
-    editor.start(node)
-    inputs, nodes, (query, key, values, scores) = walker.finish(editor, roots)
-    dims = out = batch + "QV"
-    if (use := sole_use(node)) and use.target == aten.permute.default:
-        out = "".join(dims[axis] for axis in arguments(use)["dims"])
-    ends = None
-    is_short = (walker.extent("K").value or math.inf) <= _KEY_TILE
-    if not (is_causal or is_short) and (mask := _mask_of(scores)) is not None:
-        axes = inputs.tensors[mask].axes
-        if axes[-1] == "K" and all(isinstance(axis, str) for axis in axes):
-            ends = "".join(map(str, axes[:-1]))
-            ends = ends if "Q" not in ends[:-1] else None
-    if ends is not None:
-        assert mask is not None
-        nodes.append(_ends(editor, nodes[mask], "Q" in ends))
-    form = Attention(
-        inputs, query, key, values, scores, out, dtype_of(node), is_safe, is_causal, ends
-    )
-    shape = [value(node).shape[dims.index(dim)] for dim in out]
-    result = editor.kernel(attention_operator(form), nodes, shape, node)
-    if out != dims:
-        result = editor.call(aten.permute.default, result, [out.index(dim) for dim in dims])
-    editor.finish(result)
-
-
-def _mask_of(scores: Term) -> int | None:
-    """The number of the input outside which scores are -inf."""
-    if scores.op != ops.Select() or scores.operands[2] is not constant(-math.inf):
-        return None
-    condition = scores.operands[0].op
-    return condition.number if isinstance(condition, Operand) else None
-
-
-def _ends(editor: Editor, mask: Node, has_queries: bool) -> Node:
-    """For each row of the mask, the place after the last key that it shows."""
-    count = editor.size(value(mask).shape[-1])
-    places = editor.call(
-        aten.add.Tensor,
-        editor.call(aten.arange.default, count, dtype=torch.int32, device=value(mask).device),
-        1,
-    )
-    shown = editor.call(
-        aten.mul.Tensor, editor.call(aten._to_copy.default, mask, dtype=torch.int32), places
-    )
-    return editor.call(aten.amax.default, shown, [-1], not has_queries)
+    replace(editor, Found(node, key, values, terms, value(query).shape[-1], False))

@@ -8,8 +8,8 @@ import torch
 from torch.fx import Node
 
 from wave_lang._export.decompose.legalise import name_in_messages
-from wave_lang._export.fuse import regions
-from wave_lang._export.fuse.linear import layer_of
+from wave_lang._export.fuse import quantised, regions, weights
+from wave_lang._export.fuse.linear import FEWEST_ROUNDED, layer_of
 from wave_lang._export.fuse.walker import Unfit, Walker
 from wave_lang._export.graph.editing import (
     Editor,
@@ -22,7 +22,11 @@ from wave_lang._export.graph.editing import (
     users,
     value,
 )
+from wave_lang._export.options import INT8_ROWS, WEIGHT_FORMATS
+from wave_lang._library.quantised import block_lookup_operator
 from wave_lang._library.rows import lookup_operator, update_operator
+
+_FEWEST_ROWS = 4096  # of a table that is rounded for its own sake. Those of positions have fewer.
 
 
 def checked(editor: Editor, node: Node, indices: Node, size: int, wraps: bool = False) -> Node:
@@ -44,16 +48,28 @@ def checked(editor: Editor, node: Node, indices: Node, size: int, wraps: bool = 
 
 
 def rewrite_embedding(editor: Editor, node: Node) -> None:
-    """A table that a linear layer shares is then stored once."""
+    """A table that a linear layer shares is then stored once, and a large one is rounded."""
     table, indices = node.all_input_nodes[:2]
     readers = [*users(table), *(x for y in users(table) for x in users(y))]
     is_tied = any(layer.weight is table for layer in filter(None, map(layer_of, readers)))
-    if is_tied and table in editor.frozen and are_floats(table, node) and not editor.quantises:
-        editor.start(node)
-        rows = checked(editor, node, indices, value(table).shape[0])
-        shape = [value(indices).numel(), value(table).shape[1]]
-        new = editor.kernel(lookup_operator(dtype_of(table)), [table, rows], shape, node)
-        editor.finish(editor.reshape(new, value(node).shape))
+    is_rounded = editor.rounding in WEIGHT_FORMATS and value(table).shape[0] >= _FEWEST_ROWS
+    if table not in editor.frozen or not are_floats(table, node) or editor.rounding == INT8_ROWS:
+        return
+    if not is_tied and not is_rounded:
+        return
+    editor.start(node)
+    editor.tables.add(table)
+    count, depth = value(table).shape
+    rows, shape = checked(editor, node, indices, count), [value(indices).numel(), depth]
+    if editor.rounding in quantised.BITS and min(count, depth) >= FEWEST_ROUNDED:
+        stored = quantised.rounded_weight(editor, table, is_sensitive=True)
+        operator = block_lookup_operator(stored.form, depth, dtype_of(node))
+        new = editor.kernel(operator, [rows, *stored.tensors], shape, node)
+    else:
+        table = weights.in_bf16(editor, table) if editor.rounding == "bf16" else table
+        operator = lookup_operator(dtype_of(table), dtype_of(node))
+        new = editor.kernel(operator, [table, rows], shape, node)
+    editor.finish(editor.reshape(new, value(node).shape))
 
 
 def rewrite_update(editor: Editor, node: Node) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from wave_lang._export.fuse import regions, weights
+from wave_lang._export.fuse import quantised, regions, weights
 from wave_lang._export.fuse.epilogue import epilogues
 from wave_lang._export.fuse.walker import Unfit, Walker
 from wave_lang._export.graph.editing import (
@@ -27,13 +27,16 @@ from wave_lang._export.graph.editing import (
     users,
     value,
 )
-from wave_lang._ir.dtypes import f32
+from wave_lang._export.options import INT8_ROWS
+from wave_lang._ir.dtypes import f32, i32
 from wave_lang._library.linear import Linear, linear_operator
+from wave_lang._library.quantised import QuantisedLinear, quantised_operator
 from wave_lang._library.terms import Term, product
 
 TARGETS = (aten.linear.default, aten.addmm.default, aten.mm.default, aten.matmul.default)
 # Each workgroup repeats the work on its input, so a norm is fused only for so many rows.
 _FEW_ROWS = 4
+FEWEST_ROUNDED = 32  # rows and columns. A smaller weight, such as a router's, stays as it is.
 
 
 @dataclass
@@ -189,7 +192,9 @@ def _product(editor: Editor, walker: Walker, layer: Layer, number: int) -> tuple
     """The weight, and the layer's result."""
     result, weight, axes = product(number), layer.weight, layer.axes
     editor.start(layer.node)
-    if editor.quantises and weights.is_constant(editor, weight):
+    if editor.rounding == "bf16" and weights.is_constant(editor, weight):
+        weight = weights.in_bf16(editor, weight)
+    if editor.rounding == INT8_ROWS and weights.is_constant(editor, weight):
         weight, scales = weights.quantised(editor, layer.rows_of_weight(editor))
         result, axes = result * walker.input(scales, ("N",)).to(f32), "NK"
     if layer.bias is not None:
@@ -203,6 +208,8 @@ def _rewrite(editor: Editor, layers: Sequence[Layer]) -> None:
         raise Unfit
     *rows, depth = value(first.x).shape
     walker = Walker({"M": rows, "N": [first.width], "K": [depth], "R": [depth]}, fold="R")
+    if all(_is_rounded(editor, layer) for layer in layers):
+        return _rewrite_quantised(editor, layers)
     x = _input(walker, layers)
     walker.restart(())
     found = [_product(editor, walker, layer, number) for number, layer in enumerate(layers)]
@@ -216,5 +223,40 @@ def _rewrite(editor: Editor, layers: Sequence[Layer]) -> None:
                 Linear(inputs, own, tuple(factors), result, dtype_of(epilogue.last))
             )
             new = editor.kernel(operator, nodes, [math.prod(rows), first.width], epilogue.last)
+            return epilogue.replace(editor, editor.reshape(new, value(first.node).shape))
+    raise Unfit
+
+
+def _is_rounded(editor: Editor, layer: Layer) -> bool:
+    is_large = min(value(layer.weight).shape) >= FEWEST_ROUNDED
+    return (
+        editor.rounding in quantised.BITS and is_large and weights.is_constant(editor, layer.weight)
+    )
+
+
+def _rewrite_quantised(editor: Editor, layers: Sequence[Layer]) -> None:
+    first = layers[0]
+    *rows, depth = value(first.x).shape
+    walker = Walker({"M": rows, "N": [first.width]})
+    products = {
+        layer.node: product(number) + walker.operand(layer.bias, walker.at("MN"))
+        if layer.bias
+        else product(number)
+        for number, layer in enumerate(layers)
+    }
+    is_sensitive = first.weight in editor.tables or quantised.is_last(first.node)
+    for epilogue in epilogues(walker, walker.at("MN"), products):
+        editor.start(epilogue.last, first.node)
+        with suppress(Unfit):
+            inputs, nodes, (result,) = walker.finish(editor, [epilogue.result], "MN")
+            matrices = (layer.rows_of_weight(editor) for layer in layers)
+            stored = [quantised.rounded_weight(editor, x, is_sensitive) for x in matrices]
+            kind, shape = stored[0].form, (first.width, depth)
+            x = quantised.rounded_input(editor, first.x, [own.node for own in layers], kind.bits)
+            form = QuantisedLinear(inputs, result, kind, len(layers), shape, i32)
+            args = [x, *(tensor for own in stored for tensor in own.tensors), *nodes]
+            new = editor.kernel(
+                quantised_operator(form), args, [math.prod(rows), first.width], epilogue.last
+            )
             return epilogue.replace(editor, editor.reshape(new, value(first.node).shape))
     raise Unfit

@@ -60,6 +60,7 @@ class Walker:
     """`dims` has, for each of the kernel's dimensions, the sizes of the axes that it joins.
 
     If there is a `fold`, the kernel can take statistics along that dimension, of the rows `M`.
+    In a position, `$K` is the extent of `K`.
     """
 
     def __init__(self, dims: Mapping[str, Sequence[Any]], fold: str = "") -> None:
@@ -67,6 +68,8 @@ class Walker:
         self.inside: Collection[Node] = ()
         """The nodes that may be computed. Any other is read, or looked through if it is a view."""
         self.products: dict[Node, tuple[Position, Term]] = {}
+        self.pieces: dict[Node, Node] = {}
+        """For some concatenations, the piece that is read, at the same position."""
         self._is_dense = False
         self._axes = {letter: tuple(map(size_of, sizes)) for letter, sizes in dims.items()}
         self._coordinates: dict[str, Position] = {}
@@ -126,6 +129,8 @@ class Walker:
         return found
 
     def _deepest(self, node: Node, at: Position) -> Term:
+        if node in self.pieces:
+            return self.visit(self.pieces[node], at)
         if node in self.products:
             own, found = self.products[node]
             if address(at, shape_of(node)) != address(own, shape_of(node)):
@@ -137,11 +142,16 @@ class Walker:
             if node in self.inside and not is_view(node):
                 return self.computed(node, at)
         except Unfit:
-            if self._needs_product(node):
+            if self._needs_product(node) or self._shows_piece(node):
                 raise
-        if self._needs_product(node):
+        if self._needs_product(node) or self._shows_piece(node):
             raise Unfit
         return self.read(node, at)
+
+    def _shows_piece(self, node: Node) -> bool:
+        while is_view(node):
+            node = node.all_input_nodes[0]
+        return node in self.pieces
 
     def _needs_product(self, node: Node) -> bool:
         pending, seen = [node], set()
@@ -232,7 +242,8 @@ class Walker:
             if len(new) <= 1:
                 return self.input(node, order)
         at = tuple(x.substitute(self._digits) for x in at)
-        if self._is_dense or not index.variables_in(at).issubset(self.dims) or ZERO in shape:
+        known = {*self.dims, *(f"${x}" for x in self.dims)}
+        if self._is_dense or not index.variables_in(at) <= known or ZERO in shape:
             raise Unfit
         if any(x.text.count("(") > _MOST_DIVISIONS for x in at):
             raise Unfit
@@ -251,6 +262,10 @@ class Walker:
         assert isinstance(read.op, Operand)
         return list(self._read)[read.op.number]
 
+    def dims_of(self, read: Term) -> set[str]:
+        axes = self.source_of(read)[1]
+        return {x for axis in axes for x in ([axis] if isinstance(axis, str) else axis.variables)}
+
     def matrix(self, read: Term, letters: str) -> Term:
         """The same input, with those of the dimensions that it lacks as they are of size 1."""
         node, axes = self.source_of(read)
@@ -260,16 +275,21 @@ class Walker:
         return self.input(node, tuple(letters) if lacking else axes)
 
     def finish(
-        self, editor: Editor, roots: Sequence[Term], sized: str = ""
+        self, editor: Editor, roots: Sequence[Term], sized: str = "", measured: str = ""
     ) -> tuple[Inputs, list[Node], list[Term]]:
         """The inputs that the roots need, their nodes, and the roots with the new numbers.
 
-        Other parameters give the sizes of the `sized` dimensions.
+        Other parameters give the sizes of the `sized` dimensions. If no input has one that is to
+        be `measured`, a vector of that length is added.
         """
         reads = [x for x in parts_of(*roots) if isinstance(x.op, Operand)]
         sources = list(map(self.source_of, reads))
         static = {x: n for x in self.dims if (n := self.extent(x).value) is not None}
         given = {axis for _, axes in sources for axis in axes}
+        for dim in (x for x in measured if x in self.dims and x not in {*given, *static}):
+            if (size := editor.size(math.prod(self.dims[dim]))) is not None:
+                sources.append((editor.call(aten.full.default, [size], 0.0), (dim,)))
+                given.add(dim)
         if len(reads) > _MOST_INPUTS or not given.union(static, sized).issuperset(self.dims):
             raise Unfit
         tensors, nodes = [], []

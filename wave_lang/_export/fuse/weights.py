@@ -80,6 +80,15 @@ def derived(editor: Editor, function: Callable[..., Tensor], *args: object) -> N
     return editor.remembered(key, new)
 
 
+def in_bf16(editor: Editor, weight: Node) -> Node:
+    is_wide = value(weight).itemsize > 2
+    return derived(editor, narrowed, weight) if is_wide else weight
+
+
+def narrowed(weight: Tensor) -> Tensor:
+    return weight.to(torch.bfloat16)
+
+
 def quantised(editor: Editor, weight: Node) -> tuple[Node, Node]:
     """A matrix as int8, and the scale of each row."""
     wide = editor.call(aten._to_copy.default, weight, dtype=torch.float32)

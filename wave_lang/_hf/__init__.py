@@ -1,0 +1,1 @@
+"""Models of `transformers`, exported behind its own interface."""
