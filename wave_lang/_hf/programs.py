@@ -162,6 +162,7 @@ class _Entries:
         """`seen` is the mask of the cache, and `kept` has the tokens whose logits are wanted."""
         tokens, mask, positions = inputs
         _same_sizes(0, tokens.shape[0], [*parts, *context, seen, mask, positions])
+        _same_sizes(2, parts[0].shape[2], parts)
         _same_sizes(1, tokens.shape[1], [mask, positions])
         cache = own = _traced_cache(self.layouts[0], parts, seen.shape[1])
         given = {"input_ids": tokens, "attention_mask": torch.cat([seen, mask], 1)}

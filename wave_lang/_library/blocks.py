@@ -41,7 +41,10 @@ def _levels(blocks: Tensor, scales: Tensor, bits: int) -> Tensor:
 
 
 def searched_scales(matrix: Tensor, bits: int) -> Tensor:
-    """Of several that put a block's extreme near the lowest level, that of the least error."""
+    """Of several that put a block's extreme near the lowest level, that of the least error.
+
+    In few bits, the error of a large element counts for more.
+    """
     half = 2 ** (bits - 1)
     shifts = (-0.9, -0.6, -0.3, 0, 0.3, 0.6, 0.9) if bits < 8 else (-2, -1, 0)
 
@@ -50,10 +53,13 @@ def searched_scales(matrix: Tensor, bits: int) -> Tensor:
         low, high = blocks.amin(-1), blocks.amax(-1)
         extreme = torch.where(high > -low, high, low)
         best, most = extreme / -half, torch.zeros_like(extreme)
+        squares = blocks * blocks
+        importance = (squares + squares.mean(-1, keepdim=True)).sqrt_() if bits < 8 else 1
+        weighted = blocks * importance
         for shift in shifts:
             levels = _levels(blocks, extreme / -(half + shift), bits)
-            overlap = (levels * blocks).sum(-1)
-            fitted = overlap / (levels * levels).sum(-1).clamp(min=1)
+            overlap = (levels * weighted).sum(-1)
+            fitted = overlap / (levels.square_() * importance).sum(-1).clamp(min=_SMALLEST)
             gain = fitted * overlap  # what least squares takes off the block's energy
             best, most = torch.where(gain > most, fitted, best), torch.maximum(gain, most)
         return best.to(_SCALES)

@@ -161,11 +161,9 @@ class OnTiles(_Evaluator):
         dims = [self.dim(letter) for letter in dict.fromkeys(letters or [self.anchor])]
         if not self.places.keys().isdisjoint(letters):
             dims = list(self.dims)
-        return (
-            (load_in_range if self.in_range else load)(memory, dims, place)
-            if place
-            else read(memory)
-        )
+        if self.in_range:
+            return load_in_range(memory, dims, place)
+        return load(memory, dims, place) if place else read(memory)
 
     def coordinate(self, letter: str) -> Tile:
         return tiles.self_index(self.dim(letter), i32)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from itertools import starmap
 
 from wave_lang._codegen.cpu import dot_instructions
 from wave_lang._codegen.cpu.machine import Machine
@@ -16,59 +17,61 @@ _X86 = {
     ("x86-64-v3", 8): ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
     ("x86-64-v4", 16): ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
 }
-Pairs = Sequence[tuple[Value, Value]]
+Operands = Callable[[int], Value]
+"""A function's, by position. Each is loaded only when it is asked for."""
 
 
-def block_dot(code: Code, machine: Machine, bits: int, operands: Sequence[Value]) -> Value | None:
-    """None if the machine has no such instruction."""
-    dot = next((x for x in machine.dots if x.operand == dtypes.i8), None)
-    intrinsics = _X86.get((machine.cpu, machine.lanes))
-    if not any(x.lanes for x in operands) or not (dot or intrinsics):
-        return None
-    words = [code.splat(x, machine.lanes) for x in operands]
+def accumulators_for(machine: Machine, bits: int) -> int:
+    """How many registers a dot keeps while it is under way. 0 if the machine has no instruction.
 
-    def pairs(width: int, first: int) -> Pairs:
-        """With that many bits of each field, from the `first`."""
-        mask = (2**width - 1) * 0x01010101
-        fields = (
-            code.op("arith.andi", code.op("arith.shrui", words[word], shift + first), mask)
-            if width < 8
-            else words[word]
-            for word, shift in dots.planes(bits)
-        )
-        return list(zip(fields, words[bits:], strict=True))
-
-    if dot:
-        total = partial(_by_dots, code, dot)
-    else:
-        assert intrinsics
-        total = partial(_in_16_bits, code, intrinsics)
-    if bits < 8 or (dot and dot.is_biased):
-        return total(pairs(bits, 0), 1)
-    # A whole byte would saturate 16 bits, or be taken as signed.
-    return code.op("arith.addi", total(pairs(4, 0), 1), total(pairs(4, 4), 16))
+    A whole byte would saturate 16 bits, or be taken as signed, so it goes in two halves.
+    """
+    dot = _dot_of(machine)
+    if not dot and (machine.cpu, machine.lanes) not in _X86:
+        return 0
+    return 1 if bits < 8 or (dot and dot.is_biased) else 2
 
 
-def _by_dots(code: Code, dot: dot_instructions.Dot, pairs: Pairs, factor: int) -> Value:
-    total = code.constant(0, "i32", pairs[0][0].lanes)
-    for fields, signed in pairs:
-        total = dot_instructions.accumulate(code, dot, total, fields, signed)
-    return code.op("arith.muli", total, factor)
+def _dot_of(machine: Machine) -> dot_instructions.Dot | None:
+    return next((x for x in machine.dots if x.operand == dtypes.i8), None)
 
 
-def _in_16_bits(code: Code, intrinsics: tuple[str, str], pairs: Pairs, factor: int) -> Value:
-    """Sixteen products of four bits and a byte cannot overflow."""
-    lanes = pairs[0][0].lanes
+def block_dots(code: Code, machine: Machine, jobs: Sequence[tuple[int, Operands]]) -> list[Value]:
+    """Each job has its bits. All go word by word, so that a word that they share dies soon."""
+    dot, lanes = _dot_of(machine), machine.lanes
+    sums: list[dict[int, Value]] = [{} for _ in jobs]
 
-    def call(name: str, element: str, count: int, a: Value, b: Value) -> Value:
-        types = f"({a.type}, {b.type}) -> {vector_type(element, count)}"
-        text = f'llvm.call_intrinsic "llvm.x86.{name}"({a}, {b}) : {types}'
+    def intrinsic(number: int, element: str, count: int, a: Value, b: Value) -> Value:
+        name, kind = _X86[machine.cpu, lanes][number], vector_type(element, count)
+        text = f'llvm.call_intrinsic "llvm.x86.{name}"({a}, {b}) : ({a.type}, {b.type}) -> {kind}'
         return code.pure(text, element, count, a, b)
 
     def as_bytes(x: Value) -> Value:
         text = f"vector.bitcast {x} : {x.type} to {vector_type('i8', 4 * lanes)}"
         return code.pure(text, "i8", 4 * lanes, x)
 
-    sums = (call(intrinsics[0], "i16", 2 * lanes, *map(as_bytes, pair)) for pair in pairs)
-    total = reduce(partial(code.op, "arith.addi"), sums)
-    return call(intrinsics[1], "i32", lanes, total, code.constant(factor, "i16", 2 * lanes))
+    def added(total: Value | None, fields: Value, signed: Value) -> Value:
+        """Sixteen products of four bits and a byte cannot overflow 16 bits."""
+        if dot:
+            total = total or code.constant(0, "i32", lanes)
+            return dot_instructions.accumulate(code, dot, total, fields, signed)
+        pairs = intrinsic(0, "i16", 2 * lanes, as_bytes(fields), as_bytes(signed))
+        return code.op("arith.addi", total, pairs) if total else pairs
+
+    def widened(first: int, total: Value) -> Value:
+        if dot:
+            return code.op("arith.shli", total, first)
+        return intrinsic(1, "i32", lanes, total, code.constant(1 << first, "i16", 2 * lanes))
+
+    for number in range(dots.WORDS):
+        for (bits, operand), own in zip(jobs, sums, strict=True):
+            word, shift = list(dots.planes(bits))[number]
+            width = bits // accumulators_for(machine, bits)
+            for first in range(0, bits, width):
+                fields = code.op("arith.shrui", code.splat(operand(word), lanes), shift + first)
+                if width < 8:
+                    fields = code.op("arith.andi", fields, (2**width - 1) * 0x01010101)
+                own[first] = added(
+                    own.get(first), fields, code.splat(operand(bits + number), lanes)
+                )
+    return [reduce(partial(code.op, "arith.addi"), starmap(widened, x.items())) for x in sums]

@@ -13,7 +13,7 @@ from wave_lang._codegen.cpu import access
 from wave_lang._codegen.cpu.access import Point
 from wave_lang._codegen.cpu.fusion import Stage
 from wave_lang._codegen.cpu.layout import runs_along, strided_address
-from wave_lang._codegen.cpu.prefetch import fetch_ahead
+from wave_lang._codegen.cpu.prefetch import fetch_ahead, fetch_streams
 from wave_lang._codegen.cpu.program import Program
 from wave_lang._codegen.cpu.stencils import JAMMED, stencil_dim
 from wave_lang._codegen.cpu.values import Values
@@ -251,6 +251,7 @@ class TransposingNest(Nest):
         writes = [node for node in accesses if isinstance(op_of(node), ops.Write)]
         for node in accesses:
             if node not in writes:
+                fetch_streams(self.program, [node], columns)
                 transpose(node, [values.compute(node, column) for column in columns])
         values.run(stage, rows, skip=writes)
         for node in writes:

@@ -64,11 +64,16 @@ def fetch_ahead(
                 _unmasked(program, op, point).prefetch(distance // size, level)
 
 
-def fetch_streams(program: Program, reads: Iterable[Node], point: Point) -> None:
-    """What follows in each constant, which is taken to be read once and in order."""
-    for op in (op_as(ops.Read, x) for x in reads if not operands_of(x)):
-        if program.kernel.memories[op.memory].constant:
-            _unmasked(program, op, point).prefetch(_STREAM_BYTES * 8 // op.dtype.bitwidth(), 1)
+def fetch_streams(program: Program, reads: Iterable[Node], points: Sequence[Point]) -> None:
+    """What a loop's next step will read here, or else what follows in a constant."""
+    for op in (op for x in reads if isinstance(op := op_of(x), ops.Read) and not operands_of(x)):
+        axis = next((x for x in program.open_axes if x in op.dims), None)
+        for point in points:
+            if axis and op.in_range:
+                later = point.at.get(axis, index.ZERO) + program.count(axis, None)
+                _unmasked(program, op, point.moved(axis, later)).prefetch(0, 2)
+            elif program.kernel.memories[op.memory].constant:
+                _unmasked(program, op, point).prefetch(_STREAM_BYTES * 8 // op.dtype.bitwidth(), 1)
 
 
 def _starts_line(point: Point, first: Point, size: int) -> bool:

@@ -57,6 +57,7 @@ class _ReductionNest(Nest):
     def _accumulate(self, points: list[Point], totals: Sequence[Value]) -> list[Value]:
         """`totals` has an accumulator for each reduction, for each point, and maybe spare ones."""
         values, result = self.values(), list(totals)
+        values.run_dots(values.dots_in(self.stage), points)
         values.run(self.stage, points)
         for i, (point, node) in enumerate(itertools.product(points, self.reductions)):
             part = values.get(operands_of(node)[0], point)
@@ -101,16 +102,20 @@ class VerticalReduction(_ReductionNest):
         """Several at a time, and what is left one by one, with more columns."""
         count = self.count(dim)
         most = count.value if count.value and count.value < 2 * ROWS else ROWS
+        values = self.values()
+        held = sum(map(values.accumulators_of, values.dots_in(self.stage))) or len(self.reductions)
+        room = self.program.machine.registers // 2 // held
+        most = min(most, max(room, 2))
 
         def rows(first: Expr, height: int, i: Expr, _: object) -> None:
             def columns(points: list[Point], _: object) -> None:
                 block = [
-                    x.moved(dim, first + i * height + j) for x in points for j in range(height)
+                    x.moved(dim, first + i * height + j) for j in range(height) for x in points
                 ]
                 self._columns(block, None)
 
-            self._streams = streams if height < ROWS else []
-            self.sweep(point, [2] * (height < ROWS), columns)
+            self._streams = streams
+            self.sweep(point, [2] * (room >= 2 * height), columns)
 
         self.code.loop(count // most, partial(rows, ZERO, most))
         self.code.loop(count % most, partial(rows, count // most * most, 1))
@@ -135,7 +140,7 @@ class VerticalReduction(_ReductionNest):
     def _run(self, points: list[Point], first: Expr, length: Expr) -> Sequence[Value]:
         def step(i: Expr, totals: Sequence[Value]) -> list[Value]:
             moved = [point.moved(self.dim, first + i) for point in points]
-            fetch_streams(self.program, self._streams, moved[0])
+            fetch_streams(self.program, self._streams, moved[:1])
             return self._accumulate(moved, totals)
 
         return self.code.loop(

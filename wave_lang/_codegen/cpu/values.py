@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from wave_lang._codegen.cpu import access
 from wave_lang._codegen.cpu.access import Point
-from wave_lang._codegen.cpu.block_dots import block_dot
+from wave_lang._codegen.cpu.block_dots import accumulators_for, block_dots
 from wave_lang._codegen.cpu.fusion import Stage
 from wave_lang._codegen.cpu.program import Program
 from wave_lang._codegen.mlir import arithmetic, atomics
@@ -140,6 +140,27 @@ class Values:
             for point in points:
                 self._run_node(root, point)
 
+    def accumulators_of(self, node: Node) -> int:
+        """0, unless it is a dot that the machine has instructions for."""
+        bits = isinstance(op := op_of(node), ops.Elementwise) and dots.BITS.get(op.function)
+        return accumulators_for(self.program.machine, bits) if bits else 0
+
+    def dots_in(self, stage: Stage) -> list[Node]:
+        needed = dict.fromkeys(x for root in stage.nodes for x in self._needed_for(root))
+        return [x for x in needed if stage.lane in type_of(x).dims and self.accumulators_of(x)]
+
+    def run_dots(self, nodes: Sequence[Node], points: Sequence[Point]) -> None:
+        def operand(node: Node, point: Point, position: int) -> Value:
+            return self.get(operands_of(node)[position], point)
+
+        work = [(node, point) for point in points for node in nodes]
+        jobs = [
+            (dots.BITS[op_as(ops.Elementwise, x).function], partial(operand, x, at))
+            for x, at in work
+        ]
+        for own, found in zip(work, block_dots(self.code, self.program.machine, jobs), strict=True):
+            self.set(*own, found)
+
     def _run_node(self, node: Node, point: Point) -> None:
         op = op_of(node)
         if isinstance(op, ops.Write):
@@ -242,10 +263,11 @@ class Values:
 
     @_rule.register
     def _pointwise(self, op: _Pointwise, node: Node, point: Point) -> Value:
-        types, operands = list(map(type_of, operands_of(node))), self._operands(node, point)
-        bits = isinstance(op, ops.Elementwise) and dots.BITS.get(op.function)
-        found = bits and block_dot(self.code, self.program.machine, bits, operands)
-        return found or pointwise(self.code, op, types, operands)
+        if point.lane in type_of(node).dims and self.accumulators_of(node):
+            self.run_dots([node], [point])
+            return self._known[self._key(node, point)]
+        types = list(map(type_of, operands_of(node)))
+        return pointwise(self.code, op, types, self._operands(node, point))
 
     @_rule.register
     def _argument(self, op: ops.Argument, node: Node, point: Point) -> Value:

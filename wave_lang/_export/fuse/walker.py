@@ -91,7 +91,8 @@ class Walker:
 
     def restart(self, inside: Collection[Node], is_dense: bool = False) -> None:
         """With `is_dense`, each input must be a whole tensor of some of the dimensions."""
-        self.inside, self._is_dense, self._known = inside, is_dense, {}
+        behind_pieces = regions.needed_only_by([], False, self.pieces) if inside else ()
+        self.inside, self._is_dense, self._known = {*inside, *behind_pieces}, is_dense, {}
 
     def at(self, letters: str) -> Position:
         return tuple(x for letter in letters for x in self._coordinates[letter])

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -63,6 +65,20 @@ def prepared(editor: Editor, node: Node) -> Node:
     )
 
 
+@dataclass(frozen=True)
+class _Kind:
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+@functools.lru_cache(256)
+def _result_of(function: Callable[..., Tensor], *args: object) -> Tensor:
+    def empty(x: _Kind) -> Tensor:
+        return torch.empty(x.shape, dtype=x.dtype, device="meta")
+
+    return function(*(empty(x) if isinstance(x, _Kind) else x for x in args))
+
+
 def derived(editor: Editor, function: Callable[..., Tensor], *args: object) -> Node:
     """What a function of PyTorch's operators makes of constants, once."""
     key = repr((function, args))
@@ -72,9 +88,7 @@ def derived(editor: Editor, function: Callable[..., Tensor], *args: object) -> N
     nodes = [prepared(editor, x) for x in args if isinstance(x, Node)]
     holders = iter([graph.placeholder(f"x{number}") for number in range(len(nodes))])
     graph.output(graph.call_function(function, map_arg(args, lambda _: next(holders))))
-    found = function(
-        *map_arg(args, lambda x: torch.empty(value(x).shape, dtype=value(x).dtype, device="meta"))
-    )
+    found = _result_of(function, *map_arg(args, lambda x: _Kind(value(x).shape, value(x).dtype)))
     operator = prepack_for(GraphModule({}, graph))
     new = editor.add(operator.overload, nodes, editor.empty(found.shape, found.dtype))
     return editor.remembered(key, new)

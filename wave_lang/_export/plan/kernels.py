@@ -48,7 +48,7 @@ from wave_lang.support.logging import aot_logger
 
 _DISPATCHES = "wave_lang.dispatches"
 """On a function, the symbol of the one kernel that it runs."""
-_PACKABLE = torch.int8, torch.float16, torch.bfloat16, torch.float32, torch.float64
+_PACKABLE = torch.int8, torch.int32, torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 
 def _nodes(program: ExportedProgram) -> Iterator[Node]:

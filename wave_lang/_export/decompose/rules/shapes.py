@@ -22,7 +22,7 @@ from wave_lang._export.decompose.rules.common import (
     take_along,
 )
 from wave_lang._export.decompose.sizes import Unsupported
-from wave_lang._export.decompose.tracer import Operator, untraced
+from wave_lang._export.decompose.tracer import Operator, require, untraced
 
 
 def _filler(func: Operator, value: int | list[int]) -> None:
@@ -255,6 +255,9 @@ def _addresses(
     last = offset + sum((n - 1) * stride for n, stride in zip(sizes, strides, strict=True))
     if is_true(offset < 0) or is_true(last >= x.numel()):
         raise Unsupported("where it reaches outside the tensor")
+    if not is_true(last < x.numel()):
+        count, end = (number(n, torch.int64) for n in (math.prod(sizes), last))
+        require((end < x.numel()) | (count == 0), "{} reaches outside the tensor")
     terms = (i * stride for i, stride in zip(coordinates(sizes), strides, strict=True))
     return sum(terms, number(offset, torch.int64)).clamp(0, x.numel() - 1)
 
