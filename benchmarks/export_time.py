@@ -6,7 +6,6 @@ Usage: python benchmarks/export_time.py [MODEL ...]
 import multiprocessing
 import os
 import resource
-import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -16,17 +15,15 @@ from pathlib import Path
 import torch
 import transformers as hf
 from models import SMOL, Named
+from static_cache import entry_points
 from timing import main
 
 from wave_lang import aot
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-import generate
-
 
 def smollm2():
     hf.logging.disable_progress_bar()
-    return generate.entry_points(hf.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32))
+    return entry_points(hf.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32))
 
 
 def efficientnet():

@@ -6,11 +6,7 @@ import runpy
 from pathlib import Path
 
 import pytest
-import torch
-import transformers
 from helpers import output_of, python
-
-from wave_lang import aot
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "semantic_search.py"
 SCRIPT = "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
@@ -49,21 +45,6 @@ def test_weights_without_a_tokenizer_are_not_taken_for_a_download(monkeypatch):
     assert not example["is_cached"]()
     held |= {"tokenizer.json": "c", "tokenizer_config.json": "d"}
     assert example["is_cached"]()
-
-
-def test_generation_from_one_file_is_pytorchs(tmp_path):
-    example = runpy.run_path(EXAMPLE.with_name("generate.py"))
-    sizes = {"vocab_size": 300, "hidden_size": 96, "intermediate_size": 70, "num_hidden_layers": 1}
-    heads = {"num_attention_heads": 3, "num_key_value_heads": 1, "tie_word_embeddings": True}
-    config = transformers.LlamaConfig(**sizes, **heads, initializer_range=0.3)
-    model = transformers.LlamaForCausalLM(config).eval()
-    example["export"](model, path := tmp_path / "model.vmfb", capacity=90)
-    loaded = aot.load(path)
-    for prompt in (torch.randint(300, (60,)), torch.tensor([7]), torch.randint(300, (71,))):
-        expected = example["generate_in_pytorch"](model, prompt, 20)
-        assert list(example["generate"](loaded, prompt, 20)) == expected
-    with pytest.raises(ValueError, match="out of range for size 90"):
-        loaded.decode(torch.tensor(1))
 
 
 def test_training_follows_pytorchs_losses():

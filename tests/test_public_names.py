@@ -8,7 +8,7 @@ from pathlib import Path
 import wave_lang
 
 LIST = Path(__file__).parent / "data" / "public-names.txt"
-PUBLIC = "aot debugging dynamo errors kernel ops runtime support transforms"
+PUBLIC = "aot debugging dynamo errors hf kernel ops runtime support transforms"
 ROOT = Path(wave_lang.__file__).parent
 
 

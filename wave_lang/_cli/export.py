@@ -14,12 +14,52 @@ from wave_lang._cli.progress import step
 from wave_lang._export.compile import target as _target
 from wave_lang._files import is_stream, replacing
 from wave_lang._runtime.parameters.traits import externalize
-from wave_lang.errors import OptionError
+from wave_lang.errors import LoadError, OptionError
+
+
+def _wants_folder(options: argparse.Namespace) -> bool:
+    output = options.output or ""
+    return output.endswith("/") or bool(options.weight_format and not output.endswith(".vmfb"))
+
+
+def _export_folder(options: argparse.Namespace) -> None:
+    """For `from_pretrained`, `chat` and `transcribe`."""
+    import transformers
+
+    from wave_lang import hf
+
+    for name in (x for x in ("parameters", "target") if getattr(options, x) not in (None, "cpu")):
+        raise OptionError(f"--{name} is given for a folder", "end --output in .vmfb")
+    _target.choose(None, None, options.target_cpu)
+    source = Path(options.model).resolve()
+    folder = Path(options.output or f"{source.name}-{options.weight_format}")
+    if folder.is_file() or any(folder.glob("*.safetensors")):
+        raise OptionError(f"{folder} is a file, or holds another model", "give a new folder")
+    with step(f"Loading {options.model}"):
+        model = sources.load_pretrained(options.model)
+    kind: Any = hf.WaveModelForCausalLM if model.can_generate() else hf.WaveModel
+    if model.can_generate() and model.config.is_encoder_decoder:
+        is_text = model.main_input_name == "input_ids"
+        kind = hf.WaveModelForSeq2SeqLM if is_text else hf.WaveModelForSpeechSeq2Seq
+    with step("Compiling"):
+        settings = {"weight_format": options.weight_format, "target_cpu": options.target_cpu}
+        kind.from_pretrained(model, **settings, verify=not options.no_verify).save_pretrained(
+            folder
+        )
+    try:
+        sources.preprocessor_of(options.model, transformers.AutoProcessor).save_pretrained(folder)
+    except (LoadError, ImportError) as error:
+        print(f"wave-lang: the folder gets no tokenizer or processor: {error}", file=sys.stderr)
+    print(f"Wrote {folder} ({sum(x.stat().st_size for x in folder.iterdir()) / 1e6:,.1f} MB)")
 
 
 def run(options: argparse.Namespace) -> None:
     source = Path(options.model)
     is_file = source.suffix == ".pt2" or source.is_file()
+    if not is_file:
+        sources.require_transformers(f"{source} is no .pt2 file, and a Hugging Face model")
+        if _wants_folder(options):
+            return _export_folder(options)
     output = Path(options.output or f"{source.stem if is_file else source.resolve().name}.vmfb")
     weights = options.parameters and Path(options.parameters)
     if weights and weights.suffix not in (".irpa", ".safetensors"):
@@ -41,7 +81,10 @@ def run(options: argparse.Namespace) -> None:
         if weights:
             externalize(tensors, "")
         with step("Exporting"):
-            exported = aot.export(model if is_file else sources.from_pretrained(model))
+            exported = aot.export(
+                model if is_file else sources.from_pretrained(model),
+                weight_format=options.weight_format,
+            )
         with step("Compiling"):
             exported.compile(
                 drafts[0],

@@ -41,16 +41,33 @@ def _add_model(command: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_weight_format(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--weight-format", choices=["int8", "int4", "bf16"], help="default: exact weights"
+    )
+
+
+def _add_pretrained(command: argparse.ArgumentParser) -> None:
+    command.add_argument("model", help="a Hugging Face model, or a folder that export has written")
+    _add_weight_format(command)
+    command.add_argument("--threads", type=_count, help="default: as many as PyTorch has")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="wave-lang", description="Export, inspect, run and time models."
+        prog="wave-lang", description="Export, inspect, run and time models, and talk with them."
     )
     parser.add_argument("--version", action="version", version=wave_lang.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
 
     export = commands.add_parser("export", help="compile a model to a VMFB")
     export.add_argument("model", help="a .pt2 file, or the name or folder of a Hugging Face model")
-    export.add_argument("-o", "--output", help="the VMFB (default: the model's name, here)")
+    export.add_argument(
+        "-o",
+        "--output",
+        help="the VMFB, or a folder/ for a model that generates (default: the model's name, here)",
+    )
+    _add_weight_format(export)
     export.add_argument(
         "--parameters", metavar="FILE", help="keep the weights in this .irpa or .safetensors file"
     )
@@ -90,6 +107,20 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench.add_argument("--runs", type=_count, default=20, help="default: 20")
     bench.add_argument("--profile", action="store_true", help="show the time of each layer")
+
+    chat = commands.add_parser("chat", help="talk with a language model, a line at a time")
+    _add_pretrained(chat)
+    chat.add_argument("--system", help="the system message")
+    chat.add_argument(
+        "--max-new-tokens", type=_count, default=512, help="of an answer (default: 512)"
+    )
+
+    transcribe = commands.add_parser("transcribe", help="write down speech, with Whisper")
+    _add_pretrained(transcribe)
+    transcribe.add_argument(
+        "sounds", nargs="+", metavar="SOUND", help="a WAV, FLAC, Ogg or MP3 file"
+    )
+    transcribe.add_argument("--language", help="such as en (default: detected)")
     return parser
 
 
@@ -102,8 +133,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Whatever is half written is removed as the exception passes.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        if options.command == "export":
-            require_compiler("export")
+        if options.command in ("export", "chat", "transcribe"):
+            require_compiler(options.command)
         importlib.import_module(f"wave_lang._cli.{options.command}").run(options)
     except KeyboardInterrupt:
         print("wave-lang: interrupted", file=sys.stderr)

@@ -165,6 +165,13 @@ class CompiledModel(transformers.PreTrainedModel):
             )
         return self
 
+    def half(self, *args: Any) -> Self:
+        raise OptionError(
+            "a compiled model cannot be converted", "give weight_format to from_pretrained"
+        )
+
+    bfloat16 = double = half
+
     def _refuse(self, options: Mapping[str, object]) -> None:
         """Those arguments of a call that ask for what has not been compiled."""
         for name, given in options.items():
