@@ -65,12 +65,13 @@ from wave_lang._export.verify.check import (
     Evidence,
     Unverifiable,
     find_disagreement,
+    has_data,
     weights_of,
 )
 from wave_lang._files import scratch_folder
 from wave_lang._runtime import host
 from wave_lang._runtime.bytecode.translate import Untranslatable
-from wave_lang._runtime.parameters.traits import DeviceAffinity
+from wave_lang._runtime.parameters.traits import DeviceAffinity, ExternalTensorTrait
 from wave_lang._runtime.report import Report
 from wave_lang._runtime.signature import ATTRIBUTE
 from wave_lang.errors import CompileError
@@ -126,8 +127,17 @@ class Export:
         self,
         captured: ExportedProgram,
         table: Mapping[_pytorch.OpOverload, Callable[..., object]] | None = None,
+        trusts_integers: bool = False,
     ) -> Program:
-        """Decompose and fuse. The captured program is left as it was."""
+        """Decompose and fuse. The captured program is left as it was.
+
+        If it `trusts_integers`, no other program changes a weight of those.
+        """
+
+        def is_final(x: torch.Tensor) -> bool:
+            is_own = not (ExternalTensorTrait.get(x) or self._module.weights.global_of(x))
+            return trusts_integers and is_own and not x.is_floating_point() and has_data(x)
+
         dynamic = dynamic_sizes(captured)
         assumed = guards.assumptions(captured.graph_module) or stored_guards(captured)
         decompositions, kept = table_and_kept(table)
@@ -139,7 +149,7 @@ class Export:
                 captured, decompositions | kernels.gradient_decompositions(captured)
             )
         with _progress.step("fusing"):
-            rewrite_model(program, self.options.rounding)
+            rewrite_model(program, self.options.rounding, is_final)
         weights, names, updated = weights_and_updates(program)
         kernels.bound_sizes(program)
         references = kernels.references_of(program)
@@ -161,7 +171,10 @@ class Export:
     ) -> dict[str, tuple[Program, ir.Operation]]:
         """Emit a function for each. A weight that any of them changes is a global for all."""
         distinct = dict.fromkeys(entry.captured for entry in entries.values())
-        prepared = {captured: self.prepare(captured) for captured in distinct}
+        prepared = {captured: self.prepare(captured, trusts_integers=True) for captured in distinct}
+        changed = (x.weights[y] for x in prepared.values() for y in x.updated if y in x.weights)
+        if len(distinct) > 1 and any(x.itemsize == 1 and x.dtype != torch.bool for x in changed):
+            prepared = {captured: self.prepare(captured) for captured in distinct}
         self.builder.declare_weights(prepared.values())
         added = {}
         for name, entry in entries.items():

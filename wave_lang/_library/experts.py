@@ -1,9 +1,11 @@
 """A grouped matmul: each run of rows has the weight of its own expert."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
-from wave_lang._ir.dtypes import DataType, f32, i32
+from torch import Tensor
+
+from wave_lang._ir.dtypes import DataType, f32, i32, to_torch
 from wave_lang._language.annotations import Memory
 from wave_lang._language.constraints import TilingConstraint, WorkgroupConstraint
 from wave_lang._language.ops.control import set_symbol
@@ -13,42 +15,79 @@ from wave_lang._language.ops.memory import read
 from wave_lang._language.ops.tiles import mma, scalar
 from wave_lang._language.symbols import sym
 from wave_lang._language.tracer import Tile
-from wave_lang._library.factory import make_operator
+from wave_lang._library import blocks
+from wave_lang._library.factory import Declaration, make_operator
 from wave_lang._library.gemms import sum_over_k
 from wave_lang._library.indexing import at, load, store
+from wave_lang._library.quantised import Format, unrounded
 from wave_lang._torch.operator import KernelOperator
 
 E, K, M, N, R, FIRST = sym.E, sym.K, sym.M, sym.N, sym.R, sym.FIRST_ROW
+GroupedMatmul = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-@functools.cache
-def experts_operator(dtype: DataType, reference: Callable[..., object]) -> KernelOperator:
+def _operator(
+    product: Callable[..., Tile],
+    reference: Callable[..., object],
+    operands: Mapping[str, Declaration],
+    dtype: DataType,
+    subs: Mapping[str, int],
+) -> KernelOperator:
     """`ends` has where each expert's rows end. An idle expert's weight is not read."""
 
-    def experts(x: Memory, weight: Memory, ends: Memory, out: Memory) -> None:
+    def experts(ends: Memory, out: Memory, **given: Memory) -> None:
         first, end = (clamp(load(ends, [E], {E: at(E) - i}), 0, scalar(M, i32)) for i in (1, 0))
         set_symbol(FIRST, first)
         set_symbol(R, clamp(end - first, 0))
-        rows = {M: FIRST + at(R)}
-
-        def step(acc: Tile) -> Tile:
-            return mma(cast(load(x, [E, R, K], rows), f32), cast(read(weight), f32), acc)
 
         @iterate(R, [])
         def each_block() -> None:
-            store(cast(sum_over_k(step, [E, R, N]), dtype), out, [E, R, N], rows)
+            store(cast(product(**given), dtype), out, [E, R, N], {M: FIRST + at(R)})
 
-    parameters = {
-        "x": ("MK", dtype),
-        "weight": ("ENK", dtype),
-        "ends": ("E", i32),
-        "out": ("MN", dtype),
-    }
+    parameters = {**operands, "ends": ("E", i32), "out": ("MN", dtype)}
     constraints = [
         WorkgroupConstraint(N, 64, 0),
         WorkgroupConstraint(E, 1, 1),
         TilingConstraint(R, 48),
     ]
-    operator = make_operator(experts, reference, parameters, constraints)
+    operator = make_operator(experts, reference, parameters, constraints, subs=subs)
     operator.is_for_cpus = True
     return operator
+
+
+@functools.cache
+def experts_operator(
+    dtype: DataType, weights: DataType, grouped_mm: GroupedMatmul
+) -> KernelOperator:
+    def product(x: Memory, weight: Memory) -> Tile:
+        def step(acc: Tile) -> Tile:
+            rows = load(x, [E, R, K], {M: FIRST + at(R)})
+            return mma(cast(rows, f32), cast(read(weight), f32), acc)
+
+        return sum_over_k(step, [E, R, N])
+
+    def reference(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+        return grouped_mm(x, weight.to(x.dtype).transpose(1, 2), ends)
+
+    return _operator(
+        product, reference, {"x": ("MK", dtype), "weight": ("ENK", weights)}, dtype, {}
+    )
+
+
+@functools.cache
+def block_experts_operator(
+    weight: Format, shape: tuple[int, int, int], dtype: DataType, grouped_mm: GroupedMatmul
+) -> KernelOperator:
+    """Of an input that is rounded, and of all the experts' rows as one matrix in blocks."""
+    count, width, depth = shape
+
+    def product(x: Memory, **given: Memory) -> Tile:
+        return weight.product(x, i32, 0, given, depth, (FIRST, at(E) * width))
+
+    def reference(x: Tensor, ends: Tensor, **given: Tensor) -> Tensor:
+        rows = blocks.dequantised(*weight.tensors(0, given))[: count * width, :depth]
+        found = grouped_mm(unrounded(x)[:, :depth], rows.reshape(shape).transpose(1, 2), ends)
+        return found.to(to_torch(dtype))
+
+    operands = {"x": ("MGW", i32), **weight.parameters(0)}
+    return _operator(product, reference, operands, dtype, {"N": width})

@@ -7,6 +7,7 @@ fields, then its scale, and then what the fields' bias adds to its product.
 import functools
 import itertools
 import operator
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -92,7 +93,7 @@ def rounding_operator(inputs: Inputs, x: Term, depth: int, bits: int) -> KernelO
     return _for_cpus(make_operator(round_blocks, reference, parameters, subs=subs))
 
 
-def _unrounded(x: Tensor) -> Tensor:
+def unrounded(x: Tensor) -> Tensor:
     shifts = 8 * torch.arange(4, dtype=torch.int32)[:, None]
     levels = (((x[:, :, None, :WORDS] >> shifts) & 0xFF) ^ 0x80) - 0x80
     scales = x[:, :, WORDS, None].view(torch.float32)
@@ -118,6 +119,61 @@ class Format:
         """The width of each, and its first bit, which is also its first word."""
         return zip(PARTS[self.bits], itertools.accumulate((0, *PARTS[self.bits])), strict=False)
 
+    def product(
+        self,
+        x: Memory,
+        kind: DataType,
+        number: int,
+        given: Mapping[str, Memory],
+        depth: int,
+        expert: tuple[IndexExpr, IndexExpr] | None = None,
+    ) -> Tile:
+        """Of `x`, rounded if its `kind` is i32, with a weight.
+
+        For an `expert`, with the first row of each, the tile has E and R in place of M.
+        """
+        outer, rows = ([sym.E], [sym.E, sym.R]) if expert else ([], [M])
+        row, n = ({M: expert[0] + at(sym.R)}, expert[1] + at(N)) if expert else ({}, at(N))
+        column, dims = {P: n // PANEL, L: n % PANEL}, [*outer, G, N]
+        scale, *zero = (
+            cast(load_in_range(given[name], dims, column), f32)
+            for name in list(self.parameters(number))[1:]
+        )
+        places = ({**column, index_symbol(f"I{number}"): i} for i in range(self.bits))
+        words = [load_in_range(given[f"words{number}"], dims, own) for own in places]
+        if kind == i32:
+            own = [load_in_range(x, [*rows, G], {**row, W: i}) for i in range(ROUNDED_WORDS)]
+            return tiles.sum(self._by_dots(own, words) * scale, dim=G)
+        fetch = load if depth % BLOCK else load_in_range
+        own = [cast(fetch(x, [*rows, G], {**row, K: BLOCK * at(G) + k}), f32) for k in range(BLOCK)]
+        lowest = scale * -(2.0 ** (self.bits - 1))
+        lowest = lowest + zero[0] if zero else lowest
+        return tiles.sum(self._in_floats(own, words) * scale + _total(own) * lowest, dim=G)
+
+    def _by_dots(self, x: Sequence[Tile], words: Sequence[Tile]) -> Tile:
+        *signed, scale, excess = x
+
+        def dot(width: int, first: int) -> Tile:
+            operands = (own._node for own in (*words[first : first + width], *signed))
+            found = Tile(current().add(ops.Elementwise(dots.DOTS[width]), *operands))
+            return found << first if first else found
+
+        total = _total(itertools.starmap(dot, self.parts()))
+        return cast(total, f32) * bitcast(scale, f32) - bitcast(excess, f32)
+
+    def _in_floats(self, x: Sequence[Tile], words: Sequence[Tile]) -> Tile:
+        """A field is converted where it lies in half a word. Those alike are summed first."""
+        alike: dict[int, list[Tile]] = defaultdict(list)
+        for width, first in self.parts():
+            for byte, (plane, (word, shift)) in itertools.product(
+                range(4), enumerate(dots.planes(width))
+            ):
+                half, shift = divmod(8 * byte + shift, 16)
+                own = words[first + word] >> 16 if half else words[first + word]
+                field = cast(own & (2**width - 1) << shift, f32)
+                alike[first - shift].append(field * x[WORDS * byte + plane])
+        return _total(_total(terms) * 2.0**power for power, terms in alike.items())
+
 
 @dataclass(frozen=True)
 class QuantisedLinear:
@@ -131,53 +187,20 @@ class QuantisedLinear:
     x: DataType
     """i32 for an input that is rounded. Any other is a matrix, which is multiplied in f32."""
 
-    def _product(self, x: Memory, number: int, given: Mapping[str, Memory]) -> Tile:
-        column = {P: at(N) // PANEL, L: at(N) % PANEL}
-        scale, *zero = (
-            cast(load_in_range(given[name], [G, N], column), f32)
-            for name in list(self.weight.parameters(number))[1:]
-        )
-        places = ({**column, index_symbol(f"I{number}"): i} for i in range(self.weight.bits))
-        words = [load_in_range(given[f"words{number}"], [G, N], own) for own in places]
-        if self.x == i32:
-            return tiles.sum(self._by_dots(x, words) * scale, dim=G)
-        fetch = load if self.shape[1] % BLOCK else load_in_range
-        row = [cast(fetch(x, [M, G], {K: BLOCK * at(G) + k}), f32) for k in range(BLOCK)]
-        levels = (cast(_level(self.weight, words, k), f32) for k in range(BLOCK))
-        block = _total(map(operator.mul, row, levels)) * scale
-        return tiles.sum(block + _total(row) * zero[0] if zero else block, dim=G)
-
-    def _by_dots(self, x: Memory, words: Sequence[Tile]) -> Tile:
-        *signed, scale, excess = (load_in_range(x, [M, G], {W: i}) for i in range(ROUNDED_WORDS))
-
-        def dot(width: int, first: int) -> Tile:
-            operands = (own._node for own in (*words[first : first + width], *signed))
-            found = Tile(current().add(ops.Elementwise(dots.DOTS[width]), *operands))
-            return found << first if first else found
-
-        total = _total(itertools.starmap(dot, self.weight.parts()))
-        return cast(total, f32) * bitcast(scale, f32) - bitcast(excess, f32)
-
     def quantised_linear(self, x: Memory, out: Memory, **given: Memory) -> None:
-        products = [self._product(x, number, given) for number in range(self.count)]
+        products = [
+            self.weight.product(x, self.x, number, given, self.shape[1])
+            for number in range(self.count)
+        ]
         write(OnTiles(self.inputs, given, "N")(self.result, *products), out)
 
     def reference(self, x: Tensor, **given: Tensor) -> Tensor:
         (width, depth), numbers = self.shape, range(self.count)
-        x = _unrounded(x)[:, :depth] if self.x == i32 else x.float()
+        x = unrounded(x)[:, :depth] if self.x == i32 else x.float()
         weights = (blocks.dequantised(*self.weight.tensors(number, given)) for number in numbers)
         products = (x @ weight[:width, :depth].T for weight in weights)
         found: Tensor = OnTensors(self.inputs, given, "MN")(self.result, *products)
         return found
-
-
-def _level(weight: Format, words: Sequence[Tile], k: int) -> Tile:
-    def part(width: int, first: int) -> Tile:
-        word, shift = list(dots.planes(width))[k % WORDS]
-        field = (words[first + word] >> 8 * (k // WORDS) + shift) & 2**width - 1
-        return field << first if first else field
-
-    return _total(itertools.starmap(part, weight.parts())) - 2 ** (weight.bits - 1)
 
 
 @functools.cache

@@ -82,7 +82,7 @@ class _Blocking:
         sharing = next(filter(None, (sharing_of(self.kernel, x) for x in self.ops)), None)
         if self.matmuls:
             wanted = self._for_matmuls()
-        elif sharing and not self.loops and {sharing.lane, sharing.rows} == set(self.resizable):
+        elif sharing and {sharing.lane, sharing.rows} == set(self.resizable):
             wanted = {sharing.lane: _Block(128, 32, 32), sharing.rows: _Block(64, ROWS, 2 * ROWS)}
         else:
             wanted = self._for_rows()

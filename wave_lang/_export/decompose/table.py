@@ -48,10 +48,11 @@ def table_and_kept(
 
 def for_kernels(program: ExportedProgram) -> _Table:
     """What brings its operators to forms that kernels take. Only an export can run the results."""
-    from wave_lang._export.decompose import recurrent
+    from wave_lang._export.decompose import quantisation, recurrent
     from wave_lang._export.decompose.rules.loops import GROUPED_MATMULS
     from wave_lang._export.decompose.transposed import transposed_as_plain
 
+    by_name = {**GROUPED_MATMULS, **quantisation.OPERATORS}
     graphs = (x.graph for x in program.graph_module.modules() if isinstance(x, GraphModule))
     used = {
         x.target
@@ -60,7 +61,7 @@ def for_kernels(program: ExportedProgram) -> _Table:
         if isinstance(x.target, _pytorch.OpOverload)
     }
     return {
-        **{op: GROUPED_MATMULS[op.name()] for op in used if op.name() in GROUPED_MATMULS},
+        **{op: by_name[op.name()] for op in used if op.name() in by_name},
         **recurrent.decompositions(),
         torch.ops.aten.convolution.default: transposed_as_plain,
     }

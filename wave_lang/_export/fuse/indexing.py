@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from wave_lang._export.decompose.legalise import name_in_messages
 from wave_lang._export.fuse import quantised, regions, weights
-from wave_lang._export.fuse.linear import FEWEST_ROUNDED, layer_of
+from wave_lang._export.fuse.layers import layer_of
 from wave_lang._export.fuse.walker import Unfit, Walker
 from wave_lang._export.graph.editing import (
     Editor,
@@ -61,7 +61,7 @@ def rewrite_embedding(editor: Editor, node: Node) -> None:
     editor.tables.add(table)
     count, depth = value(table).shape
     rows, shape = checked(editor, node, indices, count), [value(indices).numel(), depth]
-    if editor.rounding in quantised.BITS and min(count, depth) >= FEWEST_ROUNDED:
+    if editor.rounding in quantised.BITS and min(count, depth) >= quantised.FEWEST:
         stored = quantised.rounded_weight(editor, table, is_sensitive=True)
         operator = block_lookup_operator(stored.form, depth, dtype_of(node))
         new = editor.kernel(operator, [rows, *stored.tensors], shape, node)

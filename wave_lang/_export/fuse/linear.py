@@ -6,78 +6,30 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
 
 from torch.fx import Node
 
-from wave_lang._export.fuse import quantised, regions, weights
+from wave_lang._export.fuse import block_linear, prequantised, regions, weights
 from wave_lang._export.fuse.epilogue import epilogues
+from wave_lang._export.fuse.layers import Layer, layer_of
 from wave_lang._export.fuse.walker import Unfit, Walker
 from wave_lang._export.graph.editing import (
     RESHAPES,
     Editor,
-    are_floats,
-    arguments,
     aten,
     dtype_of,
     is_fixed,
     same_sizes,
-    source,
     users,
     value,
 )
 from wave_lang._export.options import INT8_ROWS
-from wave_lang._ir.dtypes import f32, i32
+from wave_lang._ir.dtypes import f32
 from wave_lang._library.linear import Linear, linear_operator
-from wave_lang._library.quantised import QuantisedLinear, quantised_operator
 from wave_lang._library.terms import Term, product
 
-TARGETS = (aten.linear.default, aten.addmm.default, aten.mm.default, aten.matmul.default)
 # Each workgroup repeats the work on its input, so a norm is fused only for so many rows.
 _FEW_ROWS = 4
-FEWEST_ROUNDED = 32  # rows and columns. A smaller weight, such as a router's, stays as it is.
-
-
-@dataclass
-class Layer:
-    node: Node
-    x: Node
-    weight: Node
-    axes: str
-    """The weight's: NK or KN."""
-    bias: Node | None
-
-    @property
-    def width(self) -> Any:
-        return value(self.weight).shape[self.axes.index("N")]
-
-    def rows_of_weight(self, editor: Editor) -> Node:
-        return (
-            self.weight
-            if self.axes == "NK"
-            else editor.call(aten.permute.default, self.weight, [1, 0])
-        )
-
-
-def layer_of(node: Node) -> Layer | None:
-    if node.target not in TARGETS:
-        return None
-    given, axes = arguments(node), "KN"
-    if node.target == aten.linear.default:
-        x, weight, bias, axes = given["input"], given["weight"], given["bias"], "NK"
-    elif node.target == aten.addmm.default:
-        x, weight, bias = given["mat1"], given["mat2"], given["self"]
-        if not given["alpha"] == given["beta"] == 1:
-            return None
-    else:
-        x, weight, bias = *node.args, None
-    if not are_floats(x, weight, bias) or value(weight).ndim != 2:
-        return None
-    while (weight := source(weight)).target == aten.permute.default:
-        axes = "".join(axes[i] for i in arguments(weight)["dims"])
-        weight = weight.all_input_nodes[0]
-    return Layer(node, x, weight, axes, bias)
 
 
 def _unshaped(node: Node) -> Node:
@@ -116,6 +68,8 @@ def merge_projections(editor: Editor, node: Node) -> None:
     def can_merge(x: Layer) -> bool:
         has_row = x.bias is None or same_sizes(value(x.bias).shape, [x.width])
         constants = filter(None, (x.weight, x.bias))
+        if prequantised.affine_of(x.weight):
+            return False  # its integers would be lost from sight
         return (
             has_row and _makes_heads(x) and all(weights.is_constant(editor, y) for y in constants)
         )
@@ -192,10 +146,14 @@ def _product(editor: Editor, walker: Walker, layer: Layer, number: int) -> tuple
     """The weight, and the layer's result."""
     result, weight, axes = product(number), layer.weight, layer.axes
     editor.start(layer.node)
-    if editor.rounding == "bf16" and weights.is_constant(editor, weight):
+    scales, given = None, block_linear.integers_of(editor, layer)
+    if given and given.is_by_rows:
+        weight, scales = prequantised.by_rows(editor, given)
+    elif editor.rounding == "bf16" and weights.is_constant(editor, weight):
         weight = weights.in_bf16(editor, weight)
-    if editor.rounding == INT8_ROWS and weights.is_constant(editor, weight):
+    elif editor.rounding == INT8_ROWS and weights.is_constant(editor, weight):
         weight, scales = weights.quantised(editor, layer.rows_of_weight(editor))
+    if scales:
         result, axes = result * walker.input(scales, ("N",)).to(f32), "NK"
     if layer.bias is not None:
         result += walker.operand(layer.bias, walker.at("MN"))
@@ -208,8 +166,9 @@ def _rewrite(editor: Editor, layers: Sequence[Layer]) -> None:
         raise Unfit
     *rows, depth = value(first.x).shape
     walker = Walker({"M": rows, "N": [first.width], "K": [depth], "R": [depth]}, fold="R")
-    if all(_is_rounded(editor, layer) for layer in layers):
-        return _rewrite_quantised(editor, layers)
+    editor.start(first.node)
+    if block_linear.suits(editor, layers):
+        return block_linear.rewrite(editor, layers)
     x = _input(walker, layers)
     walker.restart(())
     found = [_product(editor, walker, layer, number) for number, layer in enumerate(layers)]
@@ -223,40 +182,5 @@ def _rewrite(editor: Editor, layers: Sequence[Layer]) -> None:
                 Linear(inputs, own, tuple(factors), result, dtype_of(epilogue.last))
             )
             new = editor.kernel(operator, nodes, [math.prod(rows), first.width], epilogue.last)
-            return epilogue.replace(editor, editor.reshape(new, value(first.node).shape))
-    raise Unfit
-
-
-def _is_rounded(editor: Editor, layer: Layer) -> bool:
-    is_large = min(value(layer.weight).shape) >= FEWEST_ROUNDED
-    return (
-        editor.rounding in quantised.BITS and is_large and weights.is_constant(editor, layer.weight)
-    )
-
-
-def _rewrite_quantised(editor: Editor, layers: Sequence[Layer]) -> None:
-    first = layers[0]
-    *rows, depth = value(first.x).shape
-    walker = Walker({"M": rows, "N": [first.width]})
-    products = {
-        layer.node: product(number) + walker.operand(layer.bias, walker.at("MN"))
-        if layer.bias
-        else product(number)
-        for number, layer in enumerate(layers)
-    }
-    is_sensitive = first.weight in editor.tables or quantised.is_last(first.node)
-    for epilogue in epilogues(walker, walker.at("MN"), products):
-        editor.start(epilogue.last, first.node)
-        with suppress(Unfit):
-            inputs, nodes, (result,) = walker.finish(editor, [epilogue.result], "MN")
-            matrices = (layer.rows_of_weight(editor) for layer in layers)
-            stored = [quantised.rounded_weight(editor, x, is_sensitive) for x in matrices]
-            kind, shape = stored[0].form, (first.width, depth)
-            x = quantised.rounded_input(editor, first.x, [own.node for own in layers], kind.bits)
-            form = QuantisedLinear(inputs, result, kind, len(layers), shape, i32)
-            args = [x, *(tensor for own in stored for tensor in own.tensors), *nodes]
-            new = editor.kernel(
-                quantised_operator(form), args, [math.prod(rows), first.width], epilogue.last
-            )
             return epilogue.replace(editor, editor.reshape(new, value(first.node).shape))
     raise Unfit

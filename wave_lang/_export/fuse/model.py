@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 from torch import Tensor
 from torch.export import ExportedProgram
@@ -16,7 +16,9 @@ from wave_lang._export.fuse import (
     attention,
     experts,
     indexing,
+    layers,
     linear,
+    prequantised,
     recurrent,
     regions,
     rows,
@@ -30,10 +32,11 @@ from wave_lang._tensors import identity_of
 
 # In order. Each leaves the graph as it was if its conditions do not hold.
 _STAGES: list[dict[object, Callable[[Editor, Node], None]]] = [
+    {aten._int_mm.default: prequantised.widen_product},
     {
         aten.embedding.default: indexing.rewrite_embedding,
         aten.convolution.default: fold_batch_norm,
-        **dict.fromkeys(linear.TARGETS, linear.merge_projections),
+        **dict.fromkeys(layers.TARGETS, linear.merge_projections),
     },
     {
         aten.scaled_dot_product_attention.default: attention.rewrite_operator,
@@ -48,19 +51,26 @@ _STAGES: list[dict[object, Callable[[Editor, Node], None]]] = [
         **dict.fromkeys(scatters.TARGETS, scatters.rewrite_scatter),
         **dict.fromkeys(sorting.TARGETS, sorting.rewrite_sort),
         aten.max_pool2d_with_indices.default: windows.rewrite_max_pool,
-        **dict.fromkeys(linear.TARGETS, linear.rewrite_linear),
+        **dict.fromkeys(layers.TARGETS, linear.rewrite_linear),
     },
     dict.fromkeys([*regions.STATISTICS, *regions.ROW_WISE], rows.rewrite_rows),
 ]
 
 
-def rewrite_model(program: ExportedProgram, rounding: str | None = None) -> None:
+def rewrite_model(
+    program: ExportedProgram,
+    rounding: str | None = None,
+    is_final: Callable[[Tensor], bool] = lambda _: False,
+) -> None:
     """In place, on a program that is `decomposed`. It can still be run by PyTorch.
 
-    The frozen weights of linear layers get the `rounding`, as the options name it.
+    The frozen weights of linear layers get the `rounding`, as the options name it. The
+    kernels may count on the values of a weight that `is_final`.
     """
     with _pytorch.replace_hook(program.graph_module, program.graph_signature.get_replace_hook()):
-        rewrite_graph(program.graph, *_weights(program), rounding)
+        frozen, state = _weights(program)
+        data = {node: x for node, x in frozen.items() if is_final(x)}
+        rewrite_graph(program.graph, frozen, state, rounding, data)
     program.graph_module.recompile()
 
 
@@ -69,12 +79,14 @@ def rewrite_graph(
     frozen: Collection[Node] = (),
     state: Collection[Node] = (),
     rounding: str | None = None,
+    data: Mapping[Node, Tensor] | None = None,
 ) -> None:
     """In place. The graph leaves the `frozen` weights as they are, and changes the `state`."""
     for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
         graph.erase_node(node)
     resolve_strides(graph, keeps_arguments=True)
     editor = Editor(graph, frozen, state, rounding)
+    editor.data.update(data or {})
     for stage in _STAGES:
         for node in list(graph.nodes):
             if node.target in stage and not _pytorch.is_erased(node):
@@ -86,22 +98,23 @@ def rewrite_graph(
     graph.eliminate_dead_code()
 
 
-def _weights(program: ExportedProgram) -> tuple[set[Node], set[Node]]:
+def _weights(program: ExportedProgram) -> tuple[dict[Node, Tensor], set[Node]]:
     """Those that it leaves as they are, and those that it changes. Tied ones become one node."""
     specs, tensors = program.graph_signature, {**program.constants, **program.state_dict}
     changed = {spec.target for spec in specs.output_specs if spec.kind != OutputKind.USER_OUTPUT}
     written = {identity_of(x) for name, x in tensors.items() if name in changed}
     frozen: dict[object, Node] = {}
-    state = set()
+    state, data = set(), {}
     placeholders = program.graph.find_nodes(op="placeholder")
     for node, spec in zip(placeholders, specs.input_specs, strict=True):
         if not isinstance(tensor := tensors.get(spec.target or ""), Tensor):
             continue
+        data[node] = tensor
         if identity_of(tensor) in written:
             state.add(node)
         elif (first := frozen.setdefault(identity_of(tensor), node)) is not node:
             node.replace_all_uses_with(first, lambda user: user.op != "output")
-    return set(frozen.values()), state
+    return {node: data[node] for node in frozen.values()}, state
 
 
 def _cancel_permutations(graph: Graph) -> None:

@@ -21,6 +21,8 @@ BITS = {"int8": 8, "int4": 4}
 """By `weight_format`."""
 _SENSITIVE_BITS = 6  # at least, for a table or a last layer, whose errors nothing averages out
 _PRODUCTS = (aten.linear, aten.addmm, aten.mm, aten.matmul, aten.bmm, aten.convolution)
+FEWEST = 32
+"""Rows and columns. A smaller weight, such as a router's, stays as it is."""
 _LONGEST_ROW = 1 << 14
 
 

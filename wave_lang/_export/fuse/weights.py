@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from wave_lang._export.graph.editing import Editor, aten, is_fixed, source, value
+from wave_lang._export.graph.editing import RESHAPES, Editor, aten, is_fixed, source, value
 from wave_lang._torch.implementations import implementation_of
 from wave_lang._torch.prepacking import Prepack, prepack_for
 
@@ -92,6 +92,17 @@ def derived(editor: Editor, function: Callable[..., Tensor], *args: object) -> N
     operator = prepack_for(GraphModule({}, graph))
     new = editor.add(operator.overload, nodes, editor.empty(found.shape, found.dtype))
     return editor.remembered(key, new)
+
+
+def data_of(editor: Editor, constant: Node | float) -> Tensor | None:
+    """Its elements, in some order and dtype, if it only moves or widens a known weight."""
+    if not isinstance(constant, Node):
+        return torch.tensor(constant)
+    while constant.target in (*RESHAPES, aten.permute.default) or (
+        constant.target == aten._to_copy.default and value(constant).dtype == torch.float32
+    ):
+        constant = constant.all_input_nodes[0]
+    return editor.data.get(constant)
 
 
 def in_bf16(editor: Editor, weight: Node) -> Node:

@@ -111,6 +111,8 @@ class Editor:
         self.graph, self.rounding = graph, rounding
         self.frozen, self.state = frozen, state
         """The weights that the graph leaves as they are, and those that it changes."""
+        self.data: dict[Node, torch.Tensor] = {}
+        """Of the frozen weights that nothing can replace later."""
         self.tables: set[Node] = set()
         """The weights whose lookups have a kernel."""
         self._mode = fake_mode_of(graph.owning_module)

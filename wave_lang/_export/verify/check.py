@@ -82,7 +82,7 @@ class Evidence:
         self.entries.append(Captured(name, graph, inputs, arguments, structure, outputs))
 
 
-def _has_data(x: object) -> bool:
+def has_data(x: object) -> bool:
     return not isinstance(x, Tensor) or not (x.is_meta or isinstance(x, _pytorch.FakeTensor))
 
 
@@ -101,7 +101,7 @@ def find_disagreement(
         raise Unverifiable(evidence.obstacle or "; ".join(evidence.gaps) or "it has no functions")
     inputs = (x for entry in evidence.entries for x in entry.inputs)
     are_tensors = all(isinstance(x, Tensor) for x in externals)
-    if not are_tensors or not all(map(_has_data, (*inputs, *externals))):
+    if not are_tensors or not all(map(has_data, (*inputs, *externals))):
         raise Unverifiable("its weights or examples have no data, as on the meta device")
     if module.digest() != evidence.digest:
         raise Unverifiable("its MLIR has been edited")
