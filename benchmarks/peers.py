@@ -36,7 +36,7 @@ def _openvino(file, feed):
     return lambda: request.infer(feed, share_inputs=True, share_outputs=True)[0]
 
 
-def _as_onnx(model, inputs, names):
+def as_onnx(model, inputs, names):
     """The older exporter is many times faster, and the newer has more operators."""
     try:
         torch.onnx.export(model, inputs, file := io.BytesIO(), input_names=names, dynamo=False)
@@ -51,10 +51,14 @@ def from_onnx(model, inputs):
     feed = {f"x{i}": numpy.asarray(x) for i, x in enumerate(inputs)}
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(None):
-            file = _as_onnx(model, inputs, list(feed))
+            file = as_onnx(model, inputs, list(feed))
     except RuntimeError as error:
         print(f"  no ONNX: {' '.join(str(error).split())[:80]}")
         return {}
+    return runtimes_of(file, feed)
+
+
+def runtimes_of(file, feed):
     found = {}
     for name, load in {"onnxruntime": _onnxruntime, "OpenVINO": _openvino}.items():
         try:

@@ -96,7 +96,10 @@ def test_external_weights_are_rounded_at_load_and_nans_stay_in_their_rows():
 
 
 def test_experts_are_rounded_too():
-    weight, ends = nn.Parameter(torch.randn(3, 64, 48).bfloat16()), torch.tensor([9, 9, 70], dtype=torch.int32)
+    weight, ends = (
+        nn.Parameter(torch.randn(3, 64, 48).bfloat16()),
+        torch.tensor([9, 9, 70], dtype=torch.int32),
+    )
     model = Function(
         lambda layers, x, ends: F.grouped_mm(x, layers[0], offs=ends), nn.ParameterList([weight])
     )

@@ -21,7 +21,10 @@ SAMPLE = Path(__file__).parents[1] / "data" / "folder-1"
 
 @pytest.fixture(scope="module")
 def pair():
-    return WaveModelForCausalLM.from_pretrained(model := causal("llama")), model
+    model = causal("llama")
+    for x in (model.lm_head, model.model.layers[0]):  # which are then stored narrow
+        x.load_state_dict({name: own.bfloat16() for name, own in x.state_dict().items()})
+    return WaveModelForCausalLM.from_pretrained(model), model
 
 
 def numbers_tokenizer():
@@ -98,7 +101,7 @@ def is_saved_for_pipelines_and_chats(ours, theirs, folder, monkeypatch, capsys):
     tokenizer = numbers_tokenizer()
     for each in (ours, tokenizer):
         each.save_pretrained(folder)
-    monkeypatch.setattr("wave_lang._hf.base.export", None)
+    monkeypatch.setattr("wave_lang._export.pipeline.export_programs", None)
     again = WaveModelForCausalLM.from_pretrained(folder)
     again.save_pretrained(folder)
     pipelines = (hf.pipeline("text-generation", x, tokenizer=tokenizer) for x in (again, theirs))
@@ -138,10 +141,10 @@ def test_other_architectures(name):
 @pytest.mark.parametrize(
     ("weight_format", "error"), [("int8", 0.04), ("int4", 0.4), ("bf16", 0.02)]
 )
-def test_weight_formats(weight_format, error):
-    ours = WaveModelForCausalLM.from_pretrained(
-        theirs := causal("llama"), weight_format=weight_format
-    )
+def test_weight_formats(weight_format, error, tmp_path):
+    causal("llama").bfloat16().save_pretrained(tmp_path)
+    theirs = hf.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    ours = WaveModelForCausalLM.from_pretrained(tmp_path, weight_format=weight_format)
     tokens = padded_batch()["input_ids"]
     result, exact = ours(tokens[:, :-1]), theirs(tokens).logits
     found = torch.cat([result.logits, ours(tokens[:, -1:], cache=result.cache).logits], 1)

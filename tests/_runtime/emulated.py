@@ -43,10 +43,10 @@ def _encoded(value):
 class OnArm:
     """A VMFB: a model's, by its plan for Arm, or a kernel's, by its bytecode."""
 
-    def __init__(self, walker, path, is_model=True):
+    def __init__(self, walker, path, is_model=True, rank=0):
         image, weights = vmfb.read(path, "it"), {}
         if is_model:
-            (plan,) = (x for x in contents_of(image, "it").plans if x.cpu == "aarch64")
+            plan = [x for x in contents_of(image, "it").plans if x.cpu == "aarch64"][rank]
             segments, weights = list(map(image.bytes_at, plan.segments)), weights_for(plan, image)
         else:
             plan, segments = translated(image, "it")

@@ -76,6 +76,19 @@ def test_stock_iree_runs_the_first_cpus_code(several, tmp_path):
     close(torch.from_numpy(np.load(tmp_path / "out.npy")), model(ids))
 
 
+def test_arm_multiplies_blocks_with_and_without_its_dot_instruction(walker, tmp_path):
+    layers = (nn.Linear(70, 40), nn.ReLU(), nn.Linear(40, 50))
+    model, x = nn.Sequential(*layers).requires_grad_(False), torch.randn(7, 70)
+    for weight_format in ("int4", "int8"):
+        exported = aot.export(model, args=(x,), weight_format=weight_format)
+        exported.compile(path := tmp_path / "model.vmfb", target_cpu=["x86-64-v2", "aarch64"])
+        plans = contents_of(vmfb.read(path, "it"), "it").plans
+        assert ["asimddp" in own.features for own in plans if own.cpu == "aarch64"] == [True, False]
+        expected = [aot.load(path)(x)]
+        for rank in (0, 1):
+            close(OnArm(walker, path, rank=rank).run([("main", x)], expected), expected)
+
+
 def test_arm_takes_its_weights_from_an_x86_file(several, walker):
     path, model, ids = several
     close(OnArm(walker, path).run([("main", ids)], [model(ids)]), [model(ids)])

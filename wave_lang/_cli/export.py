@@ -26,8 +26,6 @@ def _export_folder(options: argparse.Namespace) -> None:
     """For `from_pretrained`, `chat` and `transcribe`."""
     import transformers
 
-    from wave_lang import hf
-
     for name in (x for x in ("parameters", "target") if getattr(options, x) not in (None, "cpu")):
         raise OptionError(f"--{name} is given for a folder", "end --output in .vmfb")
     _target.choose(None, None, options.target_cpu)
@@ -35,17 +33,15 @@ def _export_folder(options: argparse.Namespace) -> None:
     folder = Path(options.output or f"{source.name}-{options.weight_format}")
     if folder.is_file() or any(folder.glob("*.safetensors")):
         raise OptionError(f"{folder} is a file, or holds another model", "give a new folder")
-    with step(f"Loading {options.model}"):
-        model = sources.load_pretrained(options.model)
-    kind: Any = hf.WaveModelForCausalLM if model.can_generate() else hf.WaveModel
-    if model.can_generate() and model.config.is_encoder_decoder:
-        is_text = model.main_input_name == "input_ids"
-        kind = hf.WaveModelForSeq2SeqLM if is_text else hf.WaveModelForSpeechSeq2Seq
     with step("Compiling"):
-        settings = {"weight_format": options.weight_format, "target_cpu": options.target_cpu}
-        kind.from_pretrained(model, **settings, verify=not options.no_verify).save_pretrained(
-            folder
+        model = sources.class_for(options.model).from_pretrained(
+            options.model,
+            weight_format=options.weight_format,
+            target_cpu=options.target_cpu,
+            verify=not options.no_verify,
+            **sources.SAFE,
         )
+    model.save_pretrained(folder)
     try:
         sources.preprocessor_of(options.model, transformers.AutoProcessor).save_pretrained(folder)
     except (LoadError, ImportError) as error:

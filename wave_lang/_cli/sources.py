@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,9 @@ from torch.export import ExportedProgram
 from wave_lang._cli.progress import step
 from wave_lang._export.capture import pt2
 from wave_lang.errors import ExportError, LoadError
+
+SAFE = {"use_safetensors": True, "trust_remote_code": False}
+"""A command neither unpickles a model nor runs its code."""
 
 
 def from_pt2(path: Path) -> ExportedProgram:
@@ -35,10 +37,26 @@ def require_transformers(why: str) -> None:
     transformers.logging.disable_progress_bar()
 
 
-def load_pretrained(name: str, auto_class: object = None) -> Any:
-    from wave_lang._hf import base
+def load_pretrained(name: str) -> Any:
+    from wave_lang._hf import checkpoints
 
-    return base.load_pretrained(name, auto_class, use_safetensors=True, trust_remote_code=False)
+    return checkpoints.load_pretrained(name, **SAFE)
+
+
+def class_for(name: str) -> Any:
+    """Ours, for the task that the model's configuration names."""
+    import transformers
+
+    from wave_lang import hf
+
+    config = preprocessor_of(name, transformers.AutoConfig, "configuration")
+    theirs = getattr(transformers, (config.architectures or [""])[0], None)
+    if theirs is None or not theirs.can_generate():
+        return hf.WaveModel
+    if not config.is_encoder_decoder:
+        return hf.WaveModelForCausalLM
+    is_text = theirs.main_input_name == "input_ids"
+    return hf.WaveModelForSeq2SeqLM if is_text else hf.WaveModelForSpeechSeq2Seq
 
 
 def from_pretrained(model: Any) -> ExportedProgram:
@@ -49,13 +67,13 @@ def from_pretrained(model: Any) -> ExportedProgram:
     return program_of(model, examples_for(model, has_token_types=False))
 
 
-def preprocessor_of(name: str, auto_class: Any) -> Any:
+def preprocessor_of(name: str, auto_class: Any, what: str = "tokenizer or processor") -> Any:
     try:
         return auto_class.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise LoadError(
-            f"{name} has no tokenizer or processor: {str(error).splitlines()[0][:300]}",
-            "save one into its folder with save_pretrained",
+            f"{name} has no {what}: {str(error).splitlines()[0][:300]}",
+            "give a model on Hugging Face, or a folder that has one",
         ) from None
 
 
@@ -64,11 +82,6 @@ def compiled_model(kind: Any, options: argparse.Namespace) -> Any:
     from wave_lang._hf.folder import description_in
 
     is_saved = description_in(Path(options.model))
-    with step(f"Loading {options.model}"):
-        source = options.model if is_saved else load_pretrained(options.model, kind.auto_class)
-    with (
-        nullcontext() if is_saved else step("Compiling, which `wave-lang export` does once for all")
-    ):
-        return kind.from_pretrained(
-            source, weight_format=options.weight_format, threads=options.threads
-        )
+    with step("Loading" if is_saved else "Compiling, which `wave-lang export` would keep"):
+        settings = {"weight_format": options.weight_format, "threads": options.threads}
+        return kind.from_pretrained(options.model, **settings, **{} if is_saved else SAFE)

@@ -86,10 +86,15 @@ class EntryPoint:
 
 
 def export_programs(
-    name: str, entries: Mapping[str, EntryPoint], options: ModuleBuilderOptions
+    name: str,
+    entries: Mapping[str, EntryPoint],
+    options: ModuleBuilderOptions,
+    borrows_weights: bool = False,
 ) -> Export:
+    """If it `borrows_weights`, they are not copied, and must not change before `compile`."""
     with explained("the model cannot be exported"), _progress.step("Exporting"):
-        export = Export(Module.new(name), options)
+        (module := Module.new(name)).weights.are_borrowed = borrows_weights
+        export = Export(module, options)
         export.add_programs(entries)
         export.import_to(ImportPhase.IMPORT, is_for_user=False)
     return export

@@ -17,42 +17,13 @@ from torch.export import ExportedProgram
 from wave_lang import _progress
 from wave_lang._export.options import ModuleBuilderOptions
 from wave_lang._files import replacing, scratch_folder
+from wave_lang._hf import checkpoints
 from wave_lang._hf.folder import INDEX, PROGRAM, Description, description_in
 from wave_lang._runtime.model import load
-from wave_lang._turbine.compiled_module import ExportTargetDef
-from wave_lang._turbine.exporter import export
-from wave_lang._turbine.fx_programs import FxPrograms
+from wave_lang._turbine.exporter import one_thread_if_forked
 from wave_lang.errors import ArgumentError, LoadError, OptionError
 
 Source = str | os.PathLike[str] | transformers.PreTrainedModel
-
-
-def load_pretrained(name: str, auto_class: Any = None, **options: Any) -> Any:
-    """In f32. By default it has the class that its configuration names, and so its task's head."""
-    try:
-        if auto_class is None:
-            hub = {key: options[key] for key in options.keys() & _HUB_OPTIONS}
-            config = transformers.AutoConfig.from_pretrained(name, **hub)
-            auto_class = getattr(
-                transformers, (config.architectures or [""])[0], transformers.AutoModel
-            )
-        model = auto_class.from_pretrained(name, dtype=torch.float32, **options)
-    except (OSError, ValueError) as error:
-        raise LoadError(
-            f"the model {name} cannot be loaded: {str(error).splitlines()[0][:300]}",
-            "give the name or the folder of a Hugging Face model of this kind",
-        ) from None
-    return model.eval()
-
-
-_HUB_OPTIONS = {
-    "cache_dir",
-    "local_files_only",
-    "revision",
-    "subfolder",
-    "token",
-    "trust_remote_code",
-}
 
 
 class CompiledModel(transformers.PreTrainedModel):
@@ -100,13 +71,13 @@ class CompiledModel(transformers.PreTrainedModel):
 
         The other `options` go to transformers' own `from_pretrained`.
         """
-        ModuleBuilderOptions(weight_format=weight_format)
+        settings = ModuleBuilderOptions(weight_format=weight_format)
         for name in options.keys() & {"dtype", "torch_dtype", "device_map"}:
             raise OptionError(
                 f"{name} is given", 'leave it out; weight_format="bf16" narrows weights'
             )
         if isinstance(name_or_folder, torch.nn.Module):
-            model = _ready(name_or_folder, options)
+            loaded = checkpoints.without_loss(_ready(name_or_folder, options))
         elif description := description_in(folder := Path(name_or_folder)):
             _require_same(
                 cls, folder, description, weight_format, options | {"target_cpu": target_cpu}
@@ -114,13 +85,24 @@ class CompiledModel(transformers.PreTrainedModel):
             return cls._opened(folder, description, threads)
         else:
             with _progress.step(f"Loading {name_or_folder}"):
-                model = load_pretrained(os.fspath(name_or_folder), cls.auto_class, **options)
-        description, programs = Description(cls.__name__, weight_format), FxPrograms()
-        for name, program in cls._capture(model, description).items():
-            programs.programs[name] = ExportTargetDef(program)
-        with scratch_folder() as folder:
-            exported = export(programs, weight_format=weight_format)
-            exported.compile(folder / PROGRAM, target_cpu=target_cpu, verify=verify)
+                options["dtype"] = "auto" if weight_format else torch.float32
+                model = checkpoints.load_pretrained(
+                    os.fspath(name_or_folder), cls.auto_class, **options
+                )
+                loaded = (
+                    checkpoints.without_widening if weight_format else checkpoints.without_loss
+                )(model)
+        from wave_lang._export.compile.target import choose
+        from wave_lang._export.pipeline import EntryPoint, export_programs
+
+        description, model = Description(cls.__name__, weight_format), loaded.model
+        target, programs = choose(None, None, target_cpu), cls._capture(model, description)
+        for program in programs.values():
+            checkpoints.use_narrow(program, loaded.narrow)
+        entries = {name: EntryPoint(program) for name, program in programs.items()}
+        with scratch_folder() as folder, one_thread_if_forked():
+            exported = export_programs("module", entries, settings, borrows_weights=True)
+            exported.compile(target, folder / PROGRAM, verify)
             del exported
             found = cls(model.config, description, folder / PROGRAM, threads)
         if found.can_generate():

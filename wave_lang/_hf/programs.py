@@ -221,7 +221,7 @@ def programs_of(model: Any, cache_dtype: str) -> Programs:
         own, found, context = _Entries(model, cache_dtype), {}, list[Example]()
         if own.source:
             source = _listed(own.source.values())
-            is_text, hidden = len(own.source) > 1, own.encode(model, source[0])
+            is_text, hidden = len(own.source) > 1, torch.randn_like(own.encode(model, source[0]))
             context = [_dynamic(hidden, *[1] * is_text), *list(own.source.values())[1:]]
             parts = own.layouts[1].parts(own.attend(model, hidden))
             context += (_dynamic(x.clone(), *[2] * is_text) for x in parts)

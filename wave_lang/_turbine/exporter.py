@@ -71,7 +71,7 @@ def export(
         _refuse(of_capture | of_function, "a CompiledModule", "state it in the class's members")
         return ExportOutput(None, _instance(mdl, module_name, options))
     if isinstance(mdl, torch.nn.Module):
-        with _one_thread_if_forked(), _progress.step("Tracing the model"):
+        with one_thread_if_forked(), _progress.step("Tracing the model"):
             mdl = capture(mdl, args, kwargs, dynamic_shapes, strict_export)
     elif isinstance(mdl, ExportedProgram | FxPrograms):
         what = f"an {type(mdl).__name__}, which has its examples and shapes already"
@@ -88,7 +88,7 @@ def export(
         programs = {function_name or "main": ExportTargetDef(mdl, arg_device=arg_device)}
     name = module_name or "module"
     entries = {key: pipeline.EntryPoint(x.target, x.arg_device) for key, x in programs.items()}
-    with _one_thread_if_forked():
+    with one_thread_if_forked():
         exported = pipeline.export_programs(name, entries, options)
     return ExportOutput(None, CompiledModule._around(exported, name, programs))
 
@@ -108,12 +108,12 @@ def _instance(
         options = replace(own.options, **{key: x for key, x in vars(options).items() if x})
         name = name or own.ir_module_name
         kind = type(kind.__name__, (kind,), {}, export_name=name, options=options)
-    with _one_thread_if_forked():
+    with one_thread_if_forked():
         return kind()
 
 
 @contextmanager
-def _one_thread_if_forked() -> Iterator[None]:
+def one_thread_if_forked() -> Iterator[None]:
     """A forked child would wait for ever for its parent's OpenMP threads."""
     count = torch.get_num_threads() if is_forked_child() else 1
     if count > 1:
@@ -194,10 +194,10 @@ class ExportOutput:
         flags = self._session.get_flags(non_default_only=True) if self._session else ()
         chosen = _target.choose(target, target_backends, target_cpu, flags)
         if isinstance(save_to, str | os.PathLike):
-            with replacing(save_to) as draft, _one_thread_if_forked():
+            with replacing(save_to) as draft, one_thread_if_forked():
                 self._export.compile(chosen, draft, verify)
             return None
-        with scratch_folder() as folder, _one_thread_if_forked():
+        with scratch_folder() as folder, one_thread_if_forked():
             self._export.compile(chosen, path := folder / "model.vmfb", verify)
             if save_to is None:
                 return memory_output(path.read_bytes())

@@ -83,5 +83,5 @@ class Program:
         self.code.variables[op.counter] = self.code.index(position)
         self.open_axes[axis] = op.limit
         yield
-        del self.open_axes[axis]
+        del self.open_axes[axis], self.steps[loop]
         self.origins[axis], self._inside[axis] = before

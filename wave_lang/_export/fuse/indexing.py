@@ -53,12 +53,13 @@ def rewrite_embedding(editor: Editor, node: Node) -> None:
     readers = [*users(table), *(x for y in users(table) for x in users(y))]
     is_tied = any(layer.weight is table for layer in filter(None, map(layer_of, readers)))
     is_rounded = editor.rounding in WEIGHT_FORMATS and value(table).shape[0] >= _FEWEST_ROWS
-    if table not in editor.frozen or not are_floats(table, node) or editor.rounding == INT8_ROWS:
+    wide, table = table, weights.as_stored(table)
+    if table not in editor.frozen or not are_floats(wide, node) or editor.rounding == INT8_ROWS:
         return
-    if not is_tied and not is_rounded:
+    if not is_tied and not is_rounded and table is wide:
         return
     editor.start(node)
-    editor.tables.add(table)
+    editor.tables.add(wide)
     count, depth = value(table).shape
     rows, shape = checked(editor, node, indices, count), [value(indices).numel(), depth]
     if editor.rounding in quantised.BITS and min(count, depth) >= quantised.FEWEST:

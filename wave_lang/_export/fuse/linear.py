@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
+import torch
 from torch.fx import Node
 
 from wave_lang._export.fuse import block_linear, prequantised, regions, weights
@@ -16,6 +17,7 @@ from wave_lang._export.fuse.walker import Unfit, Walker
 from wave_lang._export.graph.editing import (
     RESHAPES,
     Editor,
+    are_floats,
     aten,
     dtype_of,
     is_fixed,
@@ -91,7 +93,11 @@ def merge_projections(editor: Editor, node: Node) -> None:
         )
     has_bias = any(layer.bias for layer in layers)
     bias = editor.call(aten.cat.default, biases) if has_bias else None
-    whole = editor.call(aten.linear.default, layers[0].x, editor.call(aten.cat.default, rows), bias)
+    stored = list(map(weights.as_stored, rows))
+    joined = editor.call(aten.cat.default, stored if are_floats(*stored) else rows)
+    if not are_floats(joined, layers[0].x):
+        joined = editor.call(aten._to_copy.default, joined, dtype=torch.float32)
+    whole = editor.call(aten.linear.default, layers[0].x, joined, bias)
     # It is named after the module that holds them all.
     stacks = [layer.node.meta.get("nn_module_stack", {}) for layer in layers]
     whole.meta["nn_module_stack"] = {
@@ -153,6 +159,8 @@ def _product(editor: Editor, walker: Walker, layer: Layer, number: int) -> tuple
         weight = weights.in_bf16(editor, weight)
     elif editor.rounding == INT8_ROWS and weights.is_constant(editor, weight):
         weight, scales = weights.quantised(editor, layer.rows_of_weight(editor))
+    else:
+        weight = weights.as_stored(weight)
     if scales:
         result, axes = result * walker.input(scales, ("N",)).to(f32), "NK"
     if layer.bias is not None:

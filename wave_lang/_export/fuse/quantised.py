@@ -45,6 +45,7 @@ def is_last(node: Node) -> bool:
 
 
 def rounded_weight(editor: Editor, matrix: Node, is_sensitive: bool) -> Blocks:
+    matrix = weights.as_stored(matrix)
     bits = max(BITS[editor.rounding or ""], _SENSITIVE_BITS * is_sensitive)
     scales = weights.derived(editor, blocks.searched_scales, matrix, bits)
     words = weights.derived(editor, blocks.rounded_words, matrix, scales, bits)

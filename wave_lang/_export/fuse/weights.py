@@ -105,8 +105,16 @@ def data_of(editor: Editor, constant: Node | float) -> Tensor | None:
     return editor.data.get(constant)
 
 
+def as_stored(node: Node) -> Node:
+    """The narrow floats that it is widened from, if it is. A kernel can widen those as it reads."""
+    inner = source(node)
+    is_widened = inner.target == aten._to_copy.default and value(inner).dtype == torch.float32
+    narrow = inner.all_input_nodes[0] if is_widened else node
+    return narrow if value(narrow).dtype in (torch.float16, torch.bfloat16) else node
+
+
 def in_bf16(editor: Editor, weight: Node) -> Node:
-    is_wide = value(weight).itemsize > 2
+    is_wide = value(weight := as_stored(weight)).itemsize > 2
     return derived(editor, narrowed, weight) if is_wide else weight
 
 

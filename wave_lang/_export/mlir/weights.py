@@ -51,6 +51,8 @@ class Weights:
         self.globals: dict[Hashable, tuple[Tensor, Global]] = {}
         self.zeroed: set[Hashable] = set()
         """The tensors whose globals start as zeros, and so have no data."""
+        self.are_borrowed = False
+        """Whether the data of a dense tensor is its own memory, and no copy."""
         self._attributes: dict[tuple[Hashable, object], tuple[Tensor, ir.Attribute]] = {}
 
     def is_frozen(self, tensor: Tensor) -> bool:
@@ -65,7 +67,7 @@ class Weights:
         """Holds `prepare(tensor)`, which must have the same elements."""
         key = identity_of(tensor), None if is_signed or tensor.is_floating_point() else "signless"
         if key not in self._attributes:
-            data = prepare(tensor.detach())
+            data = (Tensor.contiguous if self.are_borrowed else prepare)(tensor.detach())
             kind = builtin_tensor(tuple(data.shape), data.dtype, is_signed)
             raw = data.reshape(-1).view(torch.uint8).numpy()
             # IREE puts a small constant into its kernel, and cannot widen a resource there.
