@@ -23,7 +23,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 from wave_lang import aot
-from wave_lang.errors import CompileError, ExportError
+from wave_lang.errors import ArgumentError, CompileError, ExportError
 
 BATCH = 24
 """Samples that share one model, to spare compiles."""
@@ -100,6 +100,11 @@ def compare(op, model, actual, mode):
     for number, (found, wanted) in enumerate(zip(actual, expected, strict=True)):
         if op.name in REBUILT:
             found, wanted = REBUILT[op.name](*found), REBUILT[op.name](*wanted)
+        if mode.dtype == "bf16" and op.name in ("mode", "topk"):
+            found, wanted = (
+                found[:1],
+                wanted[:1],
+            )  # equal elements are common, and any may be chosen
         if is_defined:
             wanted = [x.resolve_conj() if torch.is_tensor(x) else x for x in wanted]
             if mode.dtype == "bf16":
@@ -157,6 +162,8 @@ def attempt(op, samples, mode):
         return "crash", repr(error)
     try:
         return compare(op, model, loaded(model.tensors()), mode), ""
+    except ArgumentError as error:
+        return "refused", error.problem
     except Exception as error:
         return "wrong", repr(error)
 

@@ -10,6 +10,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
+from difflib import SequenceMatcher
 from functools import partial
 from os import getpid
 from pathlib import Path
@@ -114,18 +115,15 @@ def _transcribers(name, folder, sound):
 
 
 def whisper():
-    from difflib import SequenceMatcher
-
     for name in ("openai/whisper-tiny", "openai/whisper-base"):
         with tempfile.TemporaryDirectory() as folder:
             *sides, exact = _transcribers(name, Path(folder), _speech(Path(folder)))
         report(name, *race(sides, rounds=3, pause=0.05), 1.2)
         words = exact().split()
+        print(f"    f32 has {len(words)} words")
         for label, side in zip(("ours", "faster-whisper"), sides, strict=True):
             same = SequenceMatcher(None, words, own := side().split()).get_matching_blocks()
-            print(
-                f"    {label}: {sum(x.size for x in same)} of {len(own)} words are f32's {len(words)}"
-            )
+            print(f"    {label}: {sum(x.size for x in same)} of {len(own)} words are in f32's")
 
 
 def _in_new_process(function, *args):

@@ -121,7 +121,7 @@ def test_an_interrupt_leaves_nothing_behind(model, tmp_path_factory):
 def test_the_profile_names_the_models_layers(tmp_path, capsys):
     layers = {"norm": torch.nn.LayerNorm(64)}
     layers |= {name: torch.nn.Linear(64, 64) for name in ("first", "second")}
-    model = torch.nn.Sequential(OrderedDict(**layers, last=torch.nn.Softplus()))
+    model = torch.nn.Sequential(OrderedDict(**layers, last=torch.nn.AvgPool1d(2)))
     aot.export(model, args=(torch.ones(9, 64),)).compile(path := tmp_path / "model.vmfb")
     assert main(["bench", str(path), "--profile", "--runs", "3"]) == 0
     rows = re.findall(r"^ +[\d.]+ +([\d.]+)  (\w+) .*?(\S+)$", capsys.readouterr().out, re.M)

@@ -9,7 +9,7 @@ from torch.export import Dim
 
 from wave_lang import aot, errors
 from wave_lang._ir.dtypes import f32, i32
-from wave_lang._library import blocks, quantised
+from wave_lang._library import blocks, quantised, weight_rounding
 from wave_lang._library.formula import Input, Inputs
 from wave_lang._library.terms import Operand, Term, product
 from wave_lang.kernel.wave.compile import WaveCompileOptions, wave_compile
@@ -35,7 +35,11 @@ def test_a_product_of_blocks_is_exact_at_the_extremes(bits, any_target):
         Inputs(()), product(), quantised.Format(bits, f32), 1, (width, depth), i32
     )
     operator, out = quantised.quantised_operator(form), torch.empty(7, width)
-    args = rounding.run(x), blocks.packed_words(levels, bits).contiguous(), torch.ones(3, 3, 16)
+    args = (
+        rounding.run(x),
+        blocks.words_of(blocks.as_blocks(levels), bits).contiguous(),
+        torch.ones(3, 3, 16),
+    )
     sizes = {"M": 7, "G": 3, "W": 10, "P": 3, "L": 16, "I0": bits, **operator.subs}
     is_gpu = any_target not in ("cpu", "interpreter")
     options = WaveCompileOptions(subs=sizes, target=any_target, simulate=is_gpu)
@@ -47,8 +51,10 @@ def test_a_product_of_blocks_is_exact_at_the_extremes(bits, any_target):
 def test_the_scales_that_are_searched_for(bits, error):
     weight = torch.randn(40, 100) * torch.logspace(-12, 12, 40)[:, None]
     weight[3] = 0
-    scales = blocks.searched_scales(weight, bits)
-    found = blocks.dequantised(blocks.rounded_words(weight, scales, bits), scales)[:40, :100]
+    scales = weight_rounding.searched_scales(weight, bits)
+    found = blocks.dequantised(weight_rounding.rounded_words(weight, scales, bits), scales)[
+        :40, :100
+    ]
     sizes = weight.norm(dim=1, keepdim=True).clamp(min=1e-30)
     assert relative_error(found / sizes, weight / sizes) < error
 

@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any, ClassVar, Self
+from typing import IO, Any, ClassVar, Self, TypeAlias
 
 import torch
 import transformers
@@ -23,7 +23,7 @@ from wave_lang._runtime.model import load
 from wave_lang._turbine.exporter import one_thread_if_forked
 from wave_lang.errors import ArgumentError, LoadError, OptionError
 
-Source = str | os.PathLike[str] | transformers.PreTrainedModel
+Source: TypeAlias = str | os.PathLike[str] | transformers.PreTrainedModel
 
 
 class CompiledModel(transformers.PreTrainedModel):
@@ -57,7 +57,7 @@ class CompiledModel(transformers.PreTrainedModel):
         raise NotImplementedError
 
     @classmethod
-    def from_pretrained(  # type: ignore[override]
+    def from_pretrained(
         cls,
         name_or_folder: Source,
         *,
@@ -120,7 +120,7 @@ class CompiledModel(transformers.PreTrainedModel):
             raise LoadError(f"{folder} is incomplete: {error}", "save the model again") from None
         return found
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:  # type: ignore[override]
+    def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
         """No file takes the place of an old one until all are written."""
         folder = Path(save_directory)
         if folder.is_file():

@@ -20,6 +20,8 @@ class KeyValueCache(DynamicCache):
     """As much of a cache as `generate` and its users ask for. Only our models can fill one."""
 
     is_compileable, is_croppable, offloading = False, True, False
+    history: list[list[Tensor]] | None
+    """The tokens, mask and positions of each call, unless it has been edited since."""
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
@@ -34,7 +36,7 @@ class KeyValueCache(DynamicCache):
         return len(self.parts[0]) if self.parts else -1
 
     @property
-    def layers(self) -> list[DynamicLayer]:  # type: ignore[override]
+    def layers(self) -> list[DynamicLayer]:
         return layers_of(DynamicLayer, (x[:, :, : self.length] for x in self.parts))
 
     def __len__(self) -> int:
@@ -95,8 +97,7 @@ class KeyValueCache(DynamicCache):
 
     def reset(self) -> None:
         self.hold([], 0)
-        self.history: list[Sequence[Tensor]] | None = []
-        """The tokens, mask and positions of each call, unless it has been edited since."""
+        self.history = []
 
 
 def layers_of(make: Callable[[], DynamicLayer], parts: Iterable[Tensor]) -> list[DynamicLayer]:

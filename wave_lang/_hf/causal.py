@@ -28,11 +28,11 @@ class WaveModelForCausalLM(Decoder):
         **kwargs: Any,
     ) -> Any:
         cache, last = model_kwargs.get("cache"), self._last
-        is_new = isinstance(cache, KeyValueCache) and not cache.length
-        if is_new and last and model_kwargs.get("logits_to_keep") == 1 and input_ids.shape[1] > 1:
-            given = model_kwargs.get("attention_mask"), model_kwargs.get("position_ids")
-            cache.begin_like(last, [x[:, :-1] for x in self._inputs(0, input_ids, *given)])
-        self._last = cache if is_new else last
+        if isinstance(cache, KeyValueCache) and not cache.length:
+            if last and model_kwargs.get("logits_to_keep") == 1 and input_ids.shape[1] > 1:
+                given = model_kwargs.get("attention_mask"), model_kwargs.get("position_ids")
+                cache.begin_like(last, [x[:, :-1] for x in self._inputs(0, input_ids, *given)])
+            self._last = cache
         return super()._prefill(input_ids, config, model_kwargs, *args, **kwargs)
 
     @deprecate_kwarg("past_key_values", "6.0.0", new_name="cache")

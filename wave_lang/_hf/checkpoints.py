@@ -69,7 +69,7 @@ def without_widening(model: Any) -> Loaded:
     with no_init_weights():
         twin = type(model)._from_config(copy.deepcopy(model.config), dtype=torch.float32)
     twin.generation_config = getattr(model, "generation_config", None)
-    narrow, made = {}, dict[object, torch.nn.Parameter]()
+    narrow, made = dict[object, Tensor](), dict[object, torch.nn.Parameter]()
     for name, x in model.state_dict(keep_vars=True).items():
         path, _, attribute = name.rpartition(".")
         own = x.detach().float() if x.is_floating_point() and x.ndim != 2 else x.detach()

@@ -33,7 +33,7 @@ def examples_for(model: Any, has_token_types: bool) -> Examples:
         if (
             has_token_types
             and "token_type_ids" in accepted
-            and getattr(config, "type_vocab_size", 0)
+            and getattr(config, "type_vocab_size", False)
         ):
             found["token_type_ids"] = torch.zeros(2, 9, dtype=torch.int64), text
     elif kind == "pixel_values":
@@ -79,7 +79,7 @@ class WaveModel(CompiledModel):
         return {"main": program_of(model, examples)}
 
     @property
-    def main_input_name(self) -> str:  # type: ignore[override]
+    def main_input_name(self) -> str:
         return self._description.inputs[0]
 
     def forward(self, *args: Tensor, **named: Any) -> ModelOutput:

@@ -50,7 +50,8 @@ class _Layer(DynamicLayer):
         return super().update(keys, values, *args, **kwargs)
 
     def get_seq_length(self) -> int:
-        return self.keys.shape[2]
+        length: int = self.keys.shape[2]
+        return length
 
 
 def _traced_cache(layout: Layout, parts: Sequence[Tensor], length: int) -> Cache:

@@ -29,7 +29,8 @@ def _dot(bits: int, *words: Tensor) -> Tensor:
         for (word, shift), signed in zip(planes(bits), words[bits:], strict=True)
         for byte in range(4)
     )
-    return sum(products, next(products))
+    total: Tensor = sum(products, next(products))
+    return total
 
 
 DOTS = {bits: Function(f"dot_u{bits}", ("int",), partial(_dot, bits)) for bits in (2, 4, 8)}

@@ -211,9 +211,9 @@ class OnTensors(_Evaluator):
             return torch.full([1] * len(self.dims), op.value, dtype=dtypes.to_torch(op.dtype))
         if isinstance(op, ops.Cast):
             return operands[0].to(dtypes.to_torch(op.dtype))
-        return (op.function.reference if isinstance(op, ops.Elementwise) else torch.where)(
-            *operands
-        )
+        if isinstance(op, ops.Elementwise):
+            return op.function.reference(*operands)
+        return torch.where(operands[0], operands[1], operands[2])
 
     def input(self, number: int) -> Tensor:
         own = self.inputs.tensors[number]

@@ -8,7 +8,7 @@ import functools
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import sympy
@@ -27,7 +27,7 @@ from wave_lang._language.ops.packed import bitcast
 from wave_lang._language.symbols import IndexExpr, index_symbol, sym
 from wave_lang._language.tracer import Tile, current
 from wave_lang._library import blocks
-from wave_lang._library.blocks import PANEL, PARTS
+from wave_lang._library.blocks import PANEL
 from wave_lang._library.factory import Declaration, make_operator
 from wave_lang._library.formula import Inputs, OnTensors, OnTiles
 from wave_lang._library.indexing import at, load, load_in_range, store
@@ -115,10 +115,6 @@ class Format:
     def tensors(self, number: int, given: Mapping[str, Tensor]) -> list[Tensor]:
         return [given[name] for name in self.parameters(number)]
 
-    def parts(self) -> Iterator[tuple[int, int]]:
-        """The width of each, and its first bit, which is also its first word."""
-        return zip(PARTS[self.bits], itertools.accumulate((0, *PARTS[self.bits])), strict=False)
-
     def product(
         self,
         x: Memory,
@@ -158,13 +154,13 @@ class Format:
             found = Tile(current().add(ops.Elementwise(dots.DOTS[width]), *operands))
             return found << first if first else found
 
-        total = _total(itertools.starmap(dot, self.parts()))
+        total = _total(itertools.starmap(dot, blocks.parts(self.bits)))
         return cast(total, f32) * bitcast(scale, f32) - bitcast(excess, f32)
 
     def _in_floats(self, x: Sequence[Tile], words: Sequence[Tile]) -> Tile:
         """A field is converted where it lies in half a word. Those alike are summed first."""
         alike: dict[int, list[Tile]] = defaultdict(list)
-        for width, first in self.parts():
+        for width, first in blocks.parts(self.bits):
             for byte, (plane, (word, shift)) in itertools.product(
                 range(4), enumerate(dots.planes(width))
             ):
@@ -228,9 +224,10 @@ def block_lookup_operator(weight: Format, depth: int, dtype: DataType) -> Kernel
         def part(width: int, first: int) -> Tile:
             place = {**block, sym.I0: first + at(K) % WORDS * width // 8}
             shift = k % BLOCK // WORDS * 8 + k * width % 8
-            return ((load(given["words0"], [M, K], place) >> shift) & 2**width - 1) << first
+            field: Tile = (load(given["words0"], [M, K], place) >> shift) & 2**width - 1
+            return field << first
 
-        level = _total(itertools.starmap(part, weight.parts())) - 2 ** (weight.bits - 1)
+        level = _total(itertools.starmap(part, blocks.parts(weight.bits))) - 2 ** (weight.bits - 1)
         write(cast(level, f32) * cast(load(given["scales0"], [M, K], block), f32), out)
 
     def reference(rows: Tensor, **given: Tensor) -> Tensor:

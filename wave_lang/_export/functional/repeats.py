@@ -150,7 +150,7 @@ def _key(node: Node) -> Hashable:
             raise Entangled
         return operands.index(x), layout
 
-    arguments = map_arg((node.args, node.kwargs), lambda x: {"operand": described(x)})
+    arguments = map_arg((node.args, node.kwargs), lambda x: f"${described(x)}")
     return node.target, repr(arguments)
 
 
@@ -197,8 +197,8 @@ def _sampler(program: ExportedProgram, nodes: Sequence[Node]) -> ExportedProgram
         [InputSpec(InputKind.USER_INPUT, _argument(x), None) for x in given],
         [OutputSpec(OutputKind.USER_OUTPUT, _argument(x), None) for x in results],
     )
-    trees = map(pytree.tree_structure, ((tuple(given), {}), tuple(results)))
-    calls = [ModuleCallEntry("", ModuleCallSignature([], [], *trees, [x.name for x in given]))]
+    taken, made = map(pytree.tree_structure, ((tuple(given), {}), tuple(results)))
+    calls = [ModuleCallEntry("", ModuleCallSignature([], [], taken, made, [x.name for x in given]))]
     ranges = program.range_constraints
     return ExportedProgram({}, graph, specs, {}, ranges, calls, verifiers=program.verifiers)
 

@@ -147,7 +147,7 @@ def _by_tiles(editor: Editor, found: Found, keys: dict[str, Any], joins: Sequenc
     dims = out = batch + "QV"
     sizes = {**dict(zip(dims, shape, strict=True)), "D": found.depth, **keys}
     walker = Walker({dim: [size] for dim, size in sizes.items()})
-    roots = _roots(walker, found, walker.at(batch), *walker.at("Q"), joins)
+    roots = _roots(walker, found, walker.at(batch), walker.at("Q")[0], joins)
     inputs, nodes, roots = walker.finish(editor, roots, measured="KL" * bool(joins))
     if (use := sole_use(node)) and use.target == aten.permute.default:
         out = "".join(dims[axis] for axis in arguments(use)["dims"])

@@ -17,6 +17,7 @@ from wave_lang._export.group import fusible
 from wave_lang._export.group.lifting import Lifter
 from wave_lang._ir import dtypes, functions, ops
 from wave_lang._library.terms import Load, Operand, Term, apply, constant, parts_of, rebuilt
+from wave_lang._pytorch import pytree
 
 BATCH_NORM = aten._native_batch_norm_legit_no_training.default
 DTYPES = tuple(x for x in fusible.DTYPES if x != torch.float64)
@@ -35,7 +36,7 @@ def rule_of(node: Node) -> Term | None:
     inputs = node.all_input_nodes
     if not all(isinstance(value(x), Tensor) and value(x).dtype in DTYPES for x in inputs):
         return None
-    given = map_arg((node.args, node.kwargs), lambda x: Operand(inputs.index(x)))
+    given = pytree.tree_map_only(Node, lambda x: Operand(inputs.index(x)), (node.args, node.kwargs))
     kinds = tuple((value(x).dtype, min(value(x).ndim, 1)) for x in inputs)
     if (key := (target, repr(given), kinds)) not in _RULES:  # as text, 1 differs from 1.0
         _RULES[key] = _traced(target, given, kinds)
@@ -45,9 +46,7 @@ def rule_of(node: Node) -> Term | None:
 def _traced(target: Any, given: Any, kinds: Sequence[tuple[torch.dtype, int]]) -> Term | None:
     graph = Graph()
     inputs = [graph.placeholder(f"x{number}") for number in range(len(kinds))]
-    args, kwargs = torch.fx.node.map_aggregate(
-        given, lambda x: inputs[x.number] if isinstance(x, Operand) else x
-    )
+    args, kwargs = pytree.tree_map_only(Operand, lambda x: inputs[x.number], given)
     node = graph.call_function(target, args, kwargs)
     with _pytorch.FakeTensorMode(shape_env=_pytorch.ShapeEnv()):
         for x, (dtype, rank) in zip(inputs, kinds, strict=True):

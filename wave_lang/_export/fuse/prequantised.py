@@ -118,7 +118,7 @@ def _of_groups(number: Tensor | float, levels: Tensor, rows: int, groups: int) -
 
 
 def _words(levels: Tensor, shape: tuple[int, int], bits: int) -> Tensor:
-    return blocks.packed_words(_signed(levels, shape), bits)
+    return blocks.words_of(blocks.as_blocks(_signed(levels, shape)), bits)
 
 
 def _scales(levels: Tensor, scale: Tensor | float, shape: tuple[int, int], groups: int) -> Tensor:

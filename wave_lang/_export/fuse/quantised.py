@@ -13,7 +13,7 @@ from wave_lang._export.fuse import regions, weights
 from wave_lang._export.fuse.walker import Unfit, Walker
 from wave_lang._export.graph.editing import Editor, aten, dtype_of, users, value
 from wave_lang._ir.dots import BLOCK
-from wave_lang._library import blocks
+from wave_lang._library import weight_rounding
 from wave_lang._library.quantised import ROUNDED_WORDS, Format, rounding_operator
 from wave_lang._library.terms import Below, parts_of
 
@@ -47,8 +47,8 @@ def is_last(node: Node) -> bool:
 def rounded_weight(editor: Editor, matrix: Node, is_sensitive: bool) -> Blocks:
     matrix = weights.as_stored(matrix)
     bits = max(BITS[editor.rounding or ""], _SENSITIVE_BITS * is_sensitive)
-    scales = weights.derived(editor, blocks.searched_scales, matrix, bits)
-    words = weights.derived(editor, blocks.rounded_words, matrix, scales, bits)
+    scales = weights.derived(editor, weight_rounding.searched_scales, matrix, bits)
+    words = weights.derived(editor, weight_rounding.rounded_words, matrix, scales, bits)
     return Blocks(Format(bits, dtype_of(scales)), [words, scales])
 
 

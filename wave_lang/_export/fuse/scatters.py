@@ -43,7 +43,7 @@ def _scatter_of(node: Node) -> _Scatter | None:
     if given.get("alpha", 1) != 1 or not given.get("include_self", True):
         return None
     adds = node.target in (aten.scatter_add.default, aten.index_add.default)
-    combiner, values = "sum" if adds else given.get("reduce"), given.get("src", given.get("source"))
+    combiner, values = "sum" if adds else given.get("reduce"), given.get("src") or given["source"]
     found = _Scatter(given["dim"], given["index"], values, combiner, "source" in given)
     return found if combiner in (None, *COMBINERS) else None
 

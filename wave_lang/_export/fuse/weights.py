@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -79,7 +80,7 @@ def _result_of(function: Callable[..., Tensor], *args: object) -> Tensor:
     return function(*(empty(x) if isinstance(x, _Kind) else x for x in args))
 
 
-def derived(editor: Editor, function: Callable[..., Tensor], *args: object) -> Node:
+def derived(editor: Editor, function: Callable[..., Tensor], *args: Any) -> Node:
     """What a function of PyTorch's operators makes of constants, once."""
     key = repr((function, args))
     if (known := editor.known(key)) is not None:
@@ -88,7 +89,8 @@ def derived(editor: Editor, function: Callable[..., Tensor], *args: object) -> N
     nodes = [prepared(editor, x) for x in args if isinstance(x, Node)]
     holders = iter([graph.placeholder(f"x{number}") for number in range(len(nodes))])
     graph.output(graph.call_function(function, map_arg(args, lambda _: next(holders))))
-    found = _result_of(function, *map_arg(args, lambda x: _Kind(value(x).shape, value(x).dtype)))
+    kinds = (_Kind(value(x).shape, value(x).dtype) if isinstance(x, Node) else x for x in args)
+    found = _result_of(function, *kinds)
     operator = prepack_for(GraphModule({}, graph))
     new = editor.add(operator.overload, nodes, editor.empty(found.shape, found.dtype))
     return editor.remembered(key, new)
