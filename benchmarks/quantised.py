@@ -9,6 +9,7 @@ import subprocess
 import tempfile
 import threading
 import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from difflib import SequenceMatcher
 from functools import partial
@@ -17,7 +18,6 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import models
-import numpy as np
 import peers
 import soundfile
 import soxr
@@ -46,7 +46,7 @@ def _against_runtimes(case, is_static):
     """The peers run the file of onnxruntime's quantiser, in the form that it advises."""
     (label, (inputs, _)), *_ = case.runs.items()
     feed = {f"x{i}": x.numpy() for i, x in enumerate(inputs)}
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         wide, narrow = Path(folder, "f32.onnx"), Path(folder, "int8.onnx")
         wide.write_bytes(peers.as_onnx(case.model, inputs, list(feed)))
         if is_static:
@@ -66,7 +66,7 @@ def _against_runtimes(case, is_static):
         f"{type(case.model.model).__name__} {label}", mine, min(others, key=statistics.median), 1.1
     )
     for (name, call), times in zip({"ours": ours, **sides}.items(), (mine, *others), strict=True):
-        error = (torch.as_tensor(np.array(call())) - exact).norm() / exact.norm()
+        error = (torch.as_tensor(call()) - exact).norm() / exact.norm()
         print(f"    {name}: {statistics.median(times) * 1e3:.1f} ms, relative error {error:.4f}")
 
 

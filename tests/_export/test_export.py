@@ -313,3 +313,9 @@ def test_an_index_out_of_range_is_an_error(function, lowest):
         with pytest.raises(ArgumentError, match="out of range for size 5"):
             loaded(table, torch.tensor([0, bad]))
         same(loaded(table, good), function(table, good))
+
+
+def test_a_file_has_none_of_its_authors_paths():
+    exported = aot.export(nn.Sequential(nn.Linear(24, 8), nn.Tanh()), args=(torch.randn(3, 24),))
+    data = bytes(exported.compile(None).map_memory())
+    assert not any(str(x).encode() in data for x in (Path(__file__).parent, TOOLS.parent))

@@ -53,6 +53,7 @@ def generates_as_transformers_does(ours, theirs):
         {"do_sample": True, "top_k": 9, "repetition_penalty": 1.3},
         {"stopping_criteria": stop},
         {"use_cache": False},
+        {"suppress_tokens": [*range(90), 999], "begin_suppress_tokens": list(range(90, 190))},
     ):
         generate_alike(ours, theirs, **batch, **options)
     generate_alike(ours, theirs, inputs=long[:, :1], max_new_tokens=300, eos_token_id=None)

@@ -13,6 +13,7 @@ from transformers import EncoderDecoderCache, GenerationMixin
 from wave_lang._hf.base import CompiledModel
 from wave_lang._hf.cache import KeyValueCache
 from wave_lang._hf.folder import Description
+from wave_lang._hf.suppression import with_quick_suppression
 from wave_lang.errors import ArgumentError, OptionError
 
 _CHUNK = 512  # tokens of a prompt at a time, which bounds the memory of masks and activations
@@ -54,6 +55,9 @@ class Decoder(CompiledModel, GenerationMixin):
             )
         if model_kwargs.get("cache") is None and generation_config.use_cache is not False:
             model_kwargs["cache"] = self._new_cache()
+
+    def _get_logits_processor(self, *args: Any, **kwargs: Any) -> Any:
+        return with_quick_suppression(super()._get_logits_processor(*args, **kwargs))
 
     def _own(self, cache: object, number: int = 0) -> KeyValueCache:
         if isinstance(cache, KeyValueCache) and cache.layout == self._description.caches[number]:

@@ -5,24 +5,33 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from wave_lang._codegen.iree_compile import TimepointError, compile_file, devices_meant_by
+from wave_lang._codegen.iree_compile import (
+    Interrupted,
+    TimepointError,
+    compile_file,
+    devices_meant_by,
+)
 from wave_lang._export.compile import deployment, launch_limits
 from wave_lang._export.compile.objects import Objects
 from wave_lang._export.compile.substitution import set_kernels_aside
 from wave_lang._export.compile.target import ModuleTarget
 from wave_lang._export.mlir.module import Module
 from wave_lang._files import scratch_folder
+from wave_lang.errors import CompileError
+
+_PREPROCESS = "--iree-preprocessing-pass-pipeline"
 
 
 def run_iree(
     module: Module,
     target: ModuleTarget,
     flags: Sequence[str],
+    passes: Sequence[str],
     output: Path,
     executables: deployment.Executables,
     objects: Objects,
 ) -> None:
-    """It changes the module."""
+    """It changes the module. The passes come first, unless the flags name some of their own."""
     is_limited = target.driver in launch_limits.DRIVERS
     run = launch_limits.compile_for_driver if is_limited else compile_file
     with scratch_folder() as folder:
@@ -30,10 +39,22 @@ def run_iree(
         if target.cpu and len(meant := devices_meant_by(*target.flags).executable_targets) == 1:
             flags = [*flags, *set_kernels_aside(module, meant[0], folder, executables, objects)]
 
+        def after(*first: str) -> None:
+            is_free = first and not any(_PREPROCESS in x for x in flags)
+            more = [f"{_PREPROCESS}=builtin.module({','.join(first)})"] if is_free else []
+            run(output, source, [*flags, *more], "the model")
+
         def attempt() -> None:
+            """Locations would put the user's paths in the file, but an error needs them."""
             with source.open("wb") as file:
                 module.write(file)
-            run(output, source, flags, "the model")
+            try:
+                after(*passes, "strip-debuginfo")
+            except (Interrupted, TimepointError):
+                raise
+            except CompileError:
+                after(*passes)
+                raise
 
         try:
             attempt()

@@ -24,7 +24,6 @@ from wave_lang._runtime.vmfb import IS_RANDOM
 from wave_lang.errors import CompileError
 
 _CONTROL_FLOW = ("torch.prim.Loop", "torch.prim.If", "scf.while")
-_PREPROCESS = "--iree-preprocessing-pass-pipeline"
 
 
 def _add_static_sizes(signature: Signature, function: ir.Operation) -> None:
@@ -78,11 +77,10 @@ def write_vmfb(
         "iree.abi.stub" in function.attributes for function in module.members("util.func")
     )
     flags = [*target.flags, *["--iree-input-type=torch"] * is_torch]
-    if module.uses(_CONTROL_FLOW.__contains__) and not any(_PREPROCESS in x for x in flags):
-        # IREE's analysis of structured loops over tensors can crash it.
-        flags.append(f"{_PREPROCESS}=builtin.module(util.func(convert-scf-to-cf))")
+    # IREE's analysis of structured loops over tensors can crash it.
+    passes = ["util.func(convert-scf-to-cf)"] * bool(module.uses(_CONTROL_FLOW.__contains__))
     try:
-        run_iree(module, target, flags, output, executables, objects)
+        run_iree(module, target, flags, passes, output, executables, objects)
     except Interrupted:
         raise
     except CompileError as error:

@@ -38,6 +38,7 @@ DTYPES = (
     *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
 )
 _MOST_PIECES = 16
+_MOST_BLOCKS = 3  # along the first axis, where copying each piece whole is quicker than choosing
 
 
 def function_name(node: Node) -> str:
@@ -91,8 +92,11 @@ def _refusal_of_arguments(node: Node, name: str, result: Tensor) -> str | None:
         return "a slice begins at a dynamic position"
     if node.target == aten.slice.Tensor and _is_updated(node):
         return "it is a part that is updated in place"
-    if node.target == aten.cat.default and len(arguments(node)["tensors"]) > _MOST_PIECES:
-        return f"it joins more than {_MOST_PIECES} tensors"
+    if node.target == aten.cat.default:
+        given = arguments(node)
+        most = _MOST_PIECES if given["dim"] % result.ndim else _MOST_BLOCKS
+        if len(given["tensors"]) > most:
+            return f"it joins more than {most} tensors"
     if node.target == aten.constant_pad_nd.default and len(node.all_input_nodes) > 1:
         return "its padding is dynamic"
     if result.is_floating_point():
