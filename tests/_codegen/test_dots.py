@@ -15,9 +15,12 @@ from wave_lang._codegen import targets
 from wave_lang._codegen.cpu import dot_instructions
 from wave_lang._codegen.cpu.machine import machine_for
 from wave_lang._codegen.mlir.requirements import read_requirements
+from wave_lang._library import blocks, quantised
+from wave_lang._library.formula import Input, Inputs
+from wave_lang._library.terms import Operand, Term, product
 from wave_lang._runtime import host
 from wave_lang.errors import LoadError
-from wave_lang.kernel.wave.compile import load_kernel
+from wave_lang.kernel.wave.compile import WaveCompileOptions, load_kernel, wave_compile
 
 EVERY = frozenset(["avx512_vnni", "avx512_bf16", "avx_vnni", "sse4a"])
 TOTAL = {tkl.i8: tkl.i32, tkl.bf16: tkl.f32}
@@ -152,3 +155,49 @@ def test_files_ask_for_just_the_features_that_they_use(tmp_path, monkeypatch):
     if "avx512_vnni" in used:
         with pytest.raises(LoadError, match="lacks avx512_vnni"):
             aot.load(tmp_path / "host.vmfb")
+
+
+def multiplies_blocks_exactly(bits, target):
+    half, (width, depth) = 2 ** (bits - 1), (37, 70)
+    levels = torch.randint(-half, half, (width, depth))
+    x = torch.randint(-128, 128, (7, depth), dtype=torch.int8)
+    levels[0], levels[1], x[0], x[1] = -half, half - 1, -128, 127
+    whole = Term.of(Operand(0), (), tkl.i8)
+    rounding = quantised.rounding_operator(
+        Inputs((Input(whole.dtype, ("M", "K")),)), whole, depth, bits
+    )
+    form = quantised.QuantisedLinear(
+        Inputs(()), product(), quantised.Format(bits, tkl.f32), 1, (width, depth), tkl.i32
+    )
+    operator, out = quantised.quantised_operator(form), torch.empty(7, width)
+    args = (
+        rounding.run(x),
+        blocks.words_of(blocks.as_blocks(levels), bits).contiguous(),
+        torch.ones(3, 3, 16),
+    )
+    sizes = {"M": 7, "G": 3, "W": 10, "P": 3, "L": 16, "I0": bits, **operator.subs}
+    is_gpu = target not in ("cpu", "interpreter")
+    options = WaveCompileOptions(subs=sizes, target=target, simulate=is_gpu)
+    wave_compile(options, operator._kernel)(*args, out)
+    assert out.equal(x.float() @ levels.float().T)
+
+
+@pytest.mark.parametrize("bits", [4, 6, 8])
+def test_a_product_of_blocks_is_exact_at_the_extremes(bits, any_target):
+    multiplies_blocks_exactly(bits, any_target)
+
+
+@pytest.mark.parametrize("bits", [4, 6, 8])
+@pytest.mark.parametrize("dtype", [("x86-64-v4", tkl.i8)], indirect=True)
+def test_a_product_of_blocks_by_vnni(bits, dtype):
+    multiplies_blocks_exactly(bits, "cpu")
+
+
+@pytest.mark.parametrize("features", [frozenset(), EVERY])
+def test_blocks_compile_for_avx512(features, monkeypatch):
+    dots = dot_instructions.dots_of("x86-64-v4", features)
+    machine = replace(machine_for("x86-64-v4"), dots=dots)
+    monkeypatch.setattr(targets, "machine_for", lambda *_: machine)
+    exported = aot.export(torch.nn.Linear(64, 64), torch.ones(5, 64), weight_format="int8")
+    data = bytes(exported.compile(None, target_cpu="x86-64-v4", verify=False).map_memory())
+    assert (b"avx512_vnni" in data) == bool(features)

@@ -8,43 +8,13 @@ from torch import nn
 from torch.export import Dim
 
 from wave_lang import aot, errors
-from wave_lang._ir.dtypes import f32, i32
-from wave_lang._library import blocks, quantised, weight_rounding
-from wave_lang._library.formula import Input, Inputs
-from wave_lang._library.terms import Operand, Term, product
-from wave_lang.kernel.wave.compile import WaveCompileOptions, wave_compile
+from wave_lang._library import blocks, weight_rounding
 
 ROWS = ({0: Dim.DYNAMIC},)
 
 
 def relative_error(found, expected):
     return float((found - expected).norm() / expected.norm())
-
-
-@pytest.mark.parametrize("bits", [4, 6, 8])
-def test_a_product_of_blocks_is_exact_at_the_extremes(bits, any_target):
-    half, (width, depth) = 2 ** (bits - 1), (37, 70)
-    levels = torch.randint(-half, half, (width, depth))
-    x = torch.randint(-128, 128, (7, depth), dtype=torch.int8)
-    levels[0], levels[1], x[0], x[1] = -half, half - 1, -128, 127
-    whole = Term.of(Operand(0), (), quantised.dtypes.i8)
-    rounding = quantised.rounding_operator(
-        Inputs((Input(whole.dtype, ("M", "K")),)), whole, depth, bits
-    )
-    form = quantised.QuantisedLinear(
-        Inputs(()), product(), quantised.Format(bits, f32), 1, (width, depth), i32
-    )
-    operator, out = quantised.quantised_operator(form), torch.empty(7, width)
-    args = (
-        rounding.run(x),
-        blocks.words_of(blocks.as_blocks(levels), bits).contiguous(),
-        torch.ones(3, 3, 16),
-    )
-    sizes = {"M": 7, "G": 3, "W": 10, "P": 3, "L": 16, "I0": bits, **operator.subs}
-    is_gpu = any_target not in ("cpu", "interpreter")
-    options = WaveCompileOptions(subs=sizes, target=any_target, simulate=is_gpu)
-    wave_compile(options, operator._kernel)(*args, out)
-    assert out.equal(x.float() @ levels.float().T)
 
 
 @pytest.mark.parametrize(("bits", "error"), [(4, 0.085), (6, 0.021), (8, 0.0055)])

@@ -65,20 +65,16 @@ def fetch_ahead(
 
 
 def fetch_streams(program: Program, reads: Iterable[Node], points: Sequence[Point]) -> None:
-    """What a loop's next step will read here, or else what follows in a constant."""
+    """What a loop's next step will read here."""
     for op in (op for x in reads if isinstance(op := op_of(x), ops.Read) and not operands_of(x)):
         loops = ((op_as(ops.Iterate, x).axis, own) for x, own in program.steps.items())
         axis, (step, count) = next(
             (x for x in loops if x[0] in op.dims), ("", (index.ZERO, index.ZERO))
         )
-        for point in points:
-            if axis and op.in_range:
-                later = point.at.get(axis, index.ZERO) + index.less(
-                    step + 1, count
-                ) * program.count(axis, None)
-                _unmasked(program, op, point.moved(axis, later)).prefetch(0, 2)
-            elif program.kernel.memories[op.memory].constant:
-                _unmasked(program, op, point).prefetch(_STREAM_BYTES * 8 // op.dtype.bitwidth(), 1)
+        for point in points if axis and op.in_range else ():
+            ahead = index.less(step + 1, count) * program.count(axis, None)
+            later = point.moved(axis, point.at.get(axis, index.ZERO) + ahead)
+            _unmasked(program, op, later).prefetch(0, 2)
 
 
 def _starts_line(point: Point, first: Point, size: int) -> bool:
