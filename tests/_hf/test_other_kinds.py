@@ -63,7 +63,7 @@ def test_whisper_from_the_command_and_a_pipeline(tmp_path, capsys):
     assert found == expected
 
 
-def test_a_plain_model_has_all_its_inputs_and_its_head(tmp_path):
+def test_a_plain_model_has_all_its_inputs_and_its_head(tmp_path, monkeypatch):
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = hf.BertConfig(vocab_size=200, intermediate_size=40, initializer_range=0.3, **sizes)
     (theirs := hf.BertForSequenceClassification(config).eval()).save_pretrained(tmp_path)
@@ -76,6 +76,7 @@ def test_a_plain_model_has_all_its_inputs_and_its_head(tmp_path):
 
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "good", "bad"]
     tokenizer = hf.BertTokenizer({word: n for n, word in enumerate(words)})
+    monkeypatch.setattr("transformers.pipelines.base.logger.error", pytest.fail)
     pipelines = (hf.pipeline("text-classification", x, tokenizer=tokenizer) for x in (ours, theirs))
     (found,), (expected,) = (x([{"text": "good", "text_pair": "bad"}]) for x in pipelines)
     assert found == {"label": expected["label"], "score": pytest.approx(expected["score"], 1e-4)}

@@ -19,6 +19,7 @@ from wave_lang._export.options import ModuleBuilderOptions
 from wave_lang._files import replacing, scratch_folder
 from wave_lang._hf import checkpoints
 from wave_lang._hf.folder import INDEX, PROGRAM, Description, description_in
+from wave_lang._hf.pipelines import announce
 from wave_lang._runtime.model import load
 from wave_lang._turbine.exporter import one_thread_if_forked
 from wave_lang.errors import ArgumentError, LoadError, OptionError
@@ -42,6 +43,7 @@ class CompiledModel(transformers.PreTrainedModel):
         self._file: IO[bytes] = path.open("rb")
         """It stays as it is, even once its name has gone."""
         self.eval()
+        announce(type(self))
 
     def __del__(self) -> None:
         if file := vars(self).get("_file"):

@@ -1,0 +1,17 @@
+"""Tells transformers' pipelines of our classes, or they would log that each is not supported."""
+
+from __future__ import annotations
+
+import functools
+
+from transformers import PreTrainedConfig
+from transformers.models.auto import modeling_auto
+
+
+@functools.cache
+def announce(model_class: type) -> None:
+    """Under a configuration that no model has, so that no `AutoModel` ever chooses it."""
+    key = type(f"{model_class.__name__}Config", (PreTrainedConfig,), {})
+    for name, mapping in vars(modeling_auto).items():
+        if name.startswith("MODEL_FOR_") and name.endswith("_MAPPING"):
+            mapping.register(key, model_class)
