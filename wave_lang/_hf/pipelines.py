@@ -9,9 +9,13 @@ from transformers.models.auto import modeling_auto
 
 
 @functools.cache
+def _key_for(name: str) -> type:
+    return type(f"{name}Config", (PreTrainedConfig,), {})
+
+
 def announce(model_class: type) -> None:
     """Under a configuration that no model has, so that no `AutoModel` ever chooses it."""
-    key = type(f"{model_class.__name__}Config", (PreTrainedConfig,), {})
+    key = _key_for(model_class.__name__)
     for name, mapping in vars(modeling_auto).items():
         if name.startswith("MODEL_FOR_") and name.endswith("_MAPPING"):
             mapping.register(key, model_class)
