@@ -190,6 +190,7 @@ def _ends(editor: Editor, mask: Node) -> Node:
     """For each row of the mask, the place after the last key that it shows."""
     count, device = editor.size(value(mask).shape[-1]), value(mask).device
     places = editor.call(aten.arange.default, count, dtype=torch.int32, device=device)
+    ends = editor.call(aten.add.Tensor, places, 1)
     numbers = editor.call(aten._to_copy.default, mask, dtype=torch.int32)
-    shown = editor.call(aten.mul.Tensor, numbers, editor.call(aten.add.Tensor, places, 1))
+    shown = editor.call(aten.mul.Tensor, numbers, ends)
     return editor.call(aten.amax.default, shown, [-1], True)
