@@ -15,7 +15,7 @@ from wave_lang._codegen import targets
 from wave_lang._codegen.cpu import dot_instructions
 from wave_lang._codegen.cpu.machine import machine_for
 from wave_lang._codegen.mlir.requirements import read_requirements
-from wave_lang._library import blocks, quantised
+from wave_lang._library import blocks, hadamard, input_rounding, quantised
 from wave_lang._library.formula import Input, Inputs
 from wave_lang._library.terms import Operand, Term, product
 from wave_lang._runtime import host
@@ -157,29 +157,48 @@ def test_files_ask_for_just_the_features_that_they_use(tmp_path, monkeypatch):
             aot.load(tmp_path / "host.vmfb")
 
 
-def multiplies_blocks_exactly(bits, target):
-    half, (width, depth) = 2 ** (bits - 1), (37, 70)
-    levels = torch.randint(-half, half, (width, depth))
-    x = torch.randint(-128, 128, (7, depth), dtype=torch.int8)
-    levels[0], levels[1], x[0], x[1] = -half, half - 1, -128, 127
-    whole = Term.of(Operand(0), (), tkl.i8)
-    rounding = quantised.rounding_operator(
-        Inputs((Input(whole.dtype, ("M", "K")),)), whole, depth, bits
-    )
-    form = quantised.QuantisedLinear(
-        Inputs(()), product(), quantised.Format(bits, tkl.f32), 1, (width, depth), tkl.i32
-    )
-    operator, out = quantised.quantised_operator(form), torch.empty(7, width)
-    args = (
-        rounding.run(x),
-        blocks.words_of(blocks.as_blocks(levels), bits).contiguous(),
-        torch.ones(3, 3, 16),
-    )
-    sizes = {"M": 7, "G": 3, "W": 10, "P": 3, "L": 16, "I0": bits, **operator.subs}
+def compiled(operator, target, **sizes):
     is_gpu = target not in ("cpu", "interpreter")
-    options = WaveCompileOptions(subs=sizes, target=target, simulate=is_gpu)
-    wave_compile(options, operator._kernel)(*args, out)
-    assert out.equal(x.float() @ levels.float().T)
+    options = WaveCompileOptions(subs={**sizes, **operator.subs}, target=target, simulate=is_gpu)
+    return wave_compile(options, operator._kernel)
+
+
+def rounding_of(dtype, depth, form):
+    inputs, own = Inputs((Input(dtype, ("M", "K")),)), Term.of(Operand(0), (), dtype)
+    return input_rounding.rounding_operator(inputs, own, depth, form.bits, form.is_rotated)
+
+
+def product_of(rounded, levels, form, target):
+    linear = quantised.QuantisedLinear(Inputs(()), product(), form, 1, (37, 70), tkl.i32)
+    words = blocks.words_of(blocks.as_blocks(levels), form.bits).contiguous()
+    sizes = {"M": len(rounded), "G": 3, "W": 10, "P": 3, "L": 16, "I0": form.bits}
+    kernel = compiled(quantised.quantised_operator(linear), target, **sizes)
+    kernel(rounded, words, torch.ones(3, 3, 16), out := torch.empty(len(rounded), 37))
+    return out
+
+
+def multiplies_blocks_exactly(bits, target):
+    half, form = 2 ** (bits - 1), quantised.Format(bits, tkl.f32)
+    levels = torch.randint(-half, half, (37, 70))
+    x = torch.randint(-128, 128, (7, 70), dtype=torch.int8)
+    levels[0], levels[1], x[0], x[1] = -half, half - 1, -128, 127
+    found = product_of(rounding_of(tkl.i8, 70, form).run(x), levels, form, target)
+    assert found.equal(x.float() @ levels.float().T)
+
+
+def test_a_rotated_input_leaves_headroom_for_any_weight(any_target):
+    form, x = quantised.Format(8, tkl.f32, is_rotated=True), torch.randn(200, 96)
+    x[:32, :32], x[32], x[33], x[34] = torch.eye(32) * 1e4, 1, 0, 1e-38
+    x[35:67, :32] = -x[:32, :32]
+    rounding, rounded = rounding_of(tkl.f32, 96, form), torch.empty(200, 3, 10, dtype=torch.int32)
+    compiled(rounding, any_target, M=200, K=96)(x, rounded)
+    wide = input_rounding.unrounded(rounded)
+    restored = (wide.unflatten(1, (3, 32)) @ hadamard.rotation(x.device).T).flatten(1)
+    assert ((restored - x).norm(dim=1) <= 0.02 * x.norm(dim=1) + 1e-36).all()
+    levels = torch.randint(-128, 128, (37, 96))
+    levels[0], levels[1] = 127, -128
+    error = product_of(rounded, levels, form, any_target) - wide.double() @ levels.double().T
+    assert (error.abs().amax(1) <= 1e-3 * wide.norm(dim=1) + 1e-30).all()
 
 
 @pytest.mark.parametrize("bits", [4, 6, 8])

@@ -8,7 +8,7 @@ from torch import nn
 from torch.export import Dim
 
 from wave_lang import aot, errors
-from wave_lang._library import blocks, weight_rounding
+from wave_lang._library import blocks, hadamard, weight_rounding
 
 ROWS = ({0: Dim.DYNAMIC},)
 
@@ -22,9 +22,10 @@ def test_the_scales_that_are_searched_for(bits, error):
     weight = torch.randn(40, 100) * torch.logspace(-12, 12, 40)[:, None]
     weight[3] = 0
     scales = weight_rounding.searched_scales(weight, bits)
-    found = blocks.dequantised(weight_rounding.rounded_words(weight, scales, bits), scales)[
-        :40, :100
-    ]
+    found = blocks.dequantised(weight_rounding.rounded_words(weight, scales, bits), scales)
+    if bits == weight_rounding.ROTATED_BITS:
+        found = (found.unflatten(1, (-1, 32)) @ hadamard.rotation(found.device).T).flatten(1)
+    found = found[:40, :100]
     sizes = weight.norm(dim=1, keepdim=True).clamp(min=1e-30)
     assert relative_error(found / sizes, weight / sizes) < error
 
@@ -71,6 +72,35 @@ def test_external_weights_are_rounded_at_load_and_nans_stay_in_their_rows():
     close(inside(x)[2], model.bias)
 
 
+def test_a_huge_activation_does_not_drown_its_block():
+    model, x = nn.Linear(64, 64).requires_grad_(False), torch.randn(64, 64)
+    x[:, 5], model.weight[:, 5] = 200, 0.0
+    found = unverified(aot.export(model, args=(x,), weight_format="int8"))(x)
+    assert relative_error(found, model(x)) < 0.25
+
+
+CONVOLUTIONS = {
+    "3x3": (lambda: nn.Conv2d(64, 40, 3, padding=1), (2, 64, 9, 11)),
+    "ragged, strided": (lambda: nn.Conv2d(40, 33, (3, 2), 2, (2, 0), (2, 1)), (2, 40, 9, 11)),
+    "1x1, strided": (lambda: nn.Conv2d(32, 64, 1, 2, bias=False), (2, 32, 9, 11)),
+    "1d": (lambda: nn.Conv1d(80, 48, 3, padding=1), (2, 80, 30)),
+    "3d": (lambda: nn.Conv3d(32, 32, 3, padding=1), (2, 32, 3, 4, 5)),
+}
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_a_convolution_is_rounded(name):
+    layer, shape = CONVOLUTIONS[name]
+    model, x = nn.Sequential(layer(), nn.SiLU()).requires_grad_(False), torch.randn(shape)
+    weight_format, error = ("int4", 0.03) if name == "1d" else ("int8", 0.015)
+    free = ({0: Dim.DYNAMIC, 2: Dim.DYNAMIC},)
+    exported = aot.export(model, args=(x,), dynamic_shapes=free, weight_format=weight_format)
+    loaded = aot.load(exported.compile(None).map_memory())
+    assert "quantised_convolution" in kernels_of(exported)
+    for given in (x, torch.cat([x, x], 2)[:1]):
+        assert 1e-4 < relative_error(loaded(given), model(given)) < error
+
+
 def test_experts_are_rounded_too():
     weight, ends = (
         nn.Parameter(torch.randn(3, 64, 48).bfloat16()),
@@ -81,8 +111,9 @@ def test_experts_are_rounded_too():
     )
     x = torch.randn(70, 64).bfloat16()
     exported = aot.export(model.requires_grad_(False), args=(x, ends), weight_format="int4")
+    loaded = aot.load(exported.compile(None).map_memory())
     expected = torch.cat([x[:9] @ weight[0], x[9:] @ weight[2]])
-    assert 0.05 < relative_error(unverified(exported)(x, ends), expected) < 0.1
+    assert 0.05 < relative_error(loaded(x, ends), expected) < 0.1
 
 
 def test_a_weight_format_is_checked():
@@ -146,3 +177,13 @@ def test_a_quantised_model_keeps_its_integers_and_scales(name, tmp_path):
     assert kernels_of(exported).endswith(kernels)
     assert path.stat().st_size < share * 512 * 1000 * 4
     close(aot.load(path)(x[:5]), model(x[:5]).detach())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_convolution_of_pt2e_keeps_its_integers_and_pads_with_its_zero():
+    layers = nn.Conv2d(40, 64, 3, padding=1), nn.ReLU(), nn.Conv2d(64, 33, 1)
+    x = torch.randn(3, 40, 7, 9) + 0.5
+    model = by_pt2e(False)(nn.Sequential(*layers).eval(), x)
+    exported = aot.export(model, args=(x,), dynamic_shapes=ROWS)
+    assert kernels_of(exported).count("quantised_convolution") == 2
+    assert relative_error(unverified(exported)(x[:2]), model(x[:2]).detach()) < 1e-3

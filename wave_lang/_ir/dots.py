@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -15,6 +16,17 @@ from wave_lang._ir.functions import Function
 
 WORDS = 8
 BLOCK = 4 * WORDS
+HEADROOM = 128
+
+
+class Kind(NamedTuple):
+    bits: int
+    has_headroom: bool = False
+    """Whether the caller makes sure that four products add up in 16 bits.
+
+    A quad is the same half of two neighbouring words of bytes, from an even one on. Neither its
+    positive bytes nor its negative ones may add up to more than `HEADROOM`.
+    """
 
 
 def planes(bits: int) -> Iterator[tuple[int, int]]:
@@ -33,5 +45,8 @@ def _dot(bits: int, *words: Tensor) -> Tensor:
     return total
 
 
-DOTS = {bits: Function(f"dot_u{bits}", ("int",), partial(_dot, bits)) for bits in (2, 4, 8)}
-BITS = {function: bits for bits, function in DOTS.items()}
+DOTS = {
+    x: Function(f"dot_u{x.bits}{'_quads' * x.has_headroom}", ("int",), partial(_dot, x.bits))
+    for x in (Kind(2), Kind(4), Kind(8), Kind(8, has_headroom=True))
+}
+KINDS = {function: kind for kind, function in DOTS.items()}

@@ -237,10 +237,19 @@ class Take(Op):
     at: Places
     must_hit: bool = field(default=False, repr=False)
     """The author wants real elements, so a tiling that leaves one outside the tile is refused."""
+    distance: int = field(default=0, repr=False)
+    """If not 0, it is a `butterfly`."""
 
     @staticmethod
     def along(dim: str, at: Expr) -> Take:
         return Take(((dim, at),))
+
+    @staticmethod
+    def butterfly(dim: str, distance: int) -> Take:
+        """Swaps the coordinates that differ in one bit. The tile must hold the whole dimension."""
+        own = coordinate(dim)
+        at = own + distance - 2 * distance * (own // distance % 2)
+        return Take(((dim, at),), distance=distance)
 
     def result(self, operands: Sequence[TileType]) -> TileType:
         kept = (d for d in operands[0].dims if d not in self.reduced_dims)

@@ -19,7 +19,8 @@ from wave_lang._library import blocks
 from wave_lang._library.factory import Declaration, make_operator
 from wave_lang._library.gemms import sum_over_k
 from wave_lang._library.indexing import at, load, store
-from wave_lang._library.quantised import Format, unrounded
+from wave_lang._library.input_rounding import unrounded
+from wave_lang._library.quantised import Format
 from wave_lang._torch.operator import KernelOperator
 
 E, K, M, N, R, FIRST = sym.E, sym.K, sym.M, sym.N, sym.R, sym.FIRST_ROW
@@ -82,11 +83,11 @@ def block_experts_operator(
     count, width, depth = shape
 
     def product(x: Memory, **given: Memory) -> Tile:
-        return weight.product(x, i32, 0, given, depth, (FIRST, at(E) * width))
+        return weight.product(x, i32, 0, given, depth, [E, R], {M: FIRST + at(R)}, at(E) * width)
 
     def reference(x: Tensor, ends: Tensor, **given: Tensor) -> Tensor:
-        rows = blocks.dequantised(*weight.tensors(0, given))[: count * width, :depth]
-        found = grouped_mm(unrounded(x)[:, :depth], rows.reshape(shape).transpose(1, 2), ends)
+        rows = blocks.dequantised(*weight.tensors(0, given))[: count * width]
+        found = grouped_mm(unrounded(x), rows.unflatten(0, (count, width)).transpose(1, 2), ends)
         return found.to(to_torch(dtype))
 
     operands = {"x": ("MGW", i32), **weight.parameters(0)}

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import sympy
 from torch import Tensor
@@ -146,3 +147,10 @@ def make_operator(
 
     own = definition(name or body.__name__, body, present, constraints)
     return KernelOperator(own, subs or {}, None, reference and positional_reference, updated)
+
+
+def make_cpu_operator(*args: Any, **options: Any) -> KernelOperator:
+    """One that writes all of its results, and whose reference takes its place on a GPU."""
+    found = make_operator(*args, **options)
+    found.is_for_cpus = found.writes_all = True
+    return found

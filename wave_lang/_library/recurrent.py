@@ -14,7 +14,7 @@ from wave_lang._language.ops.memory import read, write
 from wave_lang._language.ops.reshaping import narrow
 from wave_lang._language.symbols import sym
 from wave_lang._language.tracer import Tile
-from wave_lang._library.factory import make_operator
+from wave_lang._library.factory import make_cpu_operator
 from wave_lang._library.indexing import at, load, store
 from wave_lang._torch.operator import KernelOperator
 
@@ -82,6 +82,4 @@ def recurrence_operator(
     }
     constraints = [WorkgroupConstraint(B, 32, 0), WorkgroupConstraint(D, 1, 1)]
     own = functools.partial(reference, mode)
-    operator = make_operator(recurrence, own, parameters, constraints, subs={"N": size}, name=mode)
-    operator.writes_all = operator.is_for_cpus = True
-    return operator
+    return make_cpu_operator(recurrence, own, parameters, constraints, subs={"N": size}, name=mode)

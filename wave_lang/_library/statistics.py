@@ -1,5 +1,9 @@
 """Means and variances of f32 tiles, which keep their digits when the mean dwarfs the spread."""
 
+import functools
+import operator
+from collections.abc import Iterable
+
 import torch
 
 from wave_lang._ir.dtypes import f32, f64
@@ -27,3 +31,7 @@ def moments(x: Tile, dim: IndexExpr) -> tuple[Tile, Tile]:
     centred = x - rough
     error, squares = (tiles.sum(y, dim=dim) / dim for y in (centred, centred * centred))
     return rough + error, maximum(squares - minimum(error * error, _LARGEST), 0.0)
+
+
+def added(parts: Iterable[Tile]) -> Tile:
+    return functools.reduce(operator.add, parts)

@@ -19,11 +19,13 @@ from wave_lang._language.ops import elementwise, tiles
 from wave_lang._language.ops.elementwise import cast, select
 from wave_lang._language.symbols import sym
 from wave_lang._language.tracer import Tile
-from wave_lang._library import blocks, factory
+from wave_lang._library import blocks, factory, hadamard
 from wave_lang._library.blocks import PANEL
 from wave_lang._library.indexing import at, load, store
 
 G, I, J, K, L, N, P = sym.G, sym.I, sym.J, sym.K, sym.L, sym.N, sym.P  # noqa: E741
+ROTATED_BITS = 8
+"""In this many, blocks go through `hadamard.py` first. In fewer, that costs accuracy."""
 _SMALLEST = torch.finfo(torch.float32).tiny
 _COLUMN = {P: at(N) // PANEL, L: at(N) % PANEL}
 _BLOCKS = (K + BLOCK - 1) // BLOCK
@@ -80,7 +82,8 @@ def _kernel(dtype: DataType, bits: int, packs: bool) -> WaveKernel:
     column, dims = {**_COLUMN, G: at(_BLOCKS)}, [N, _BLOCKS]
 
     def blocks_of(matrix: Memory) -> Tile:
-        return cast(load(matrix, [*dims, J], {K: BLOCK * at(_BLOCKS) + at(J)}), f32)
+        x = cast(load(matrix, [*dims, J], {K: BLOCK * at(_BLOCKS) + at(J)}), f32)
+        return hadamard.rotated(x)[0] if bits == ROTATED_BITS else x
 
     def search_scales(matrix: Memory, scales: Memory) -> None:
         store(_best_scale(_TILES, blocks_of(matrix), bits), scales, dims, column)
@@ -107,9 +110,14 @@ def _has_data(x: Tensor) -> bool:
     return type(x) is Tensor and x.is_cpu
 
 
+def _blocks_of(matrix: Tensor, bits: int) -> Tensor:
+    x = blocks.as_blocks(matrix).float()
+    return x @ hadamard.rotation(x.device) if bits == ROTATED_BITS else x
+
+
 def searched_scales(matrix: Tensor, bits: int) -> Tensor:
     if not _has_data(matrix):
-        scales: Tensor = _best_scale(_TENSORS, blocks.as_blocks(matrix).float(), bits)
+        scales: Tensor = _best_scale(_TENSORS, _blocks_of(matrix, bits), bits)
         return scales[..., 0].bfloat16()
     rows, depth = matrix.shape
     scales = torch.zeros(-(-rows // PANEL), -(-depth // BLOCK), PANEL, dtype=torch.bfloat16)
@@ -119,7 +127,7 @@ def searched_scales(matrix: Tensor, bits: int) -> Tensor:
 
 def rounded_words(matrix: Tensor, scales: Tensor, bits: int) -> Tensor:
     if not _has_data(matrix):
-        own = blocks.as_blocks(matrix).float(), scales[..., None].float()
+        own = _blocks_of(matrix, bits), scales[..., None].float()
         return blocks.words_of(_levels(_TENSORS, *own, bits).nan_to_num(0), bits)
     words = torch.zeros(*scales.shape[:2], bits, PANEL, dtype=torch.int32)
     _kernel(dtypes.FROM_TORCH[matrix.dtype], bits, True)(matrix.contiguous(), scales, words)

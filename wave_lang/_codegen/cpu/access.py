@@ -153,7 +153,8 @@ def take(program: Program, node: Node, op: ops.Take, point: Point) -> Value:
     coordinates, local = index_variables(program, point, type_of(node).dims, ())
     positions, positive = point.positions(), list[Expr]()
     for dim, at in op.at:
-        positions[dim] = at.substitute(coordinates) - program.origins[dim]
+        own = _within_vector(at.substitute(coordinates), program.machine.lanes)
+        positions[dim] = own - program.origins[dim]
         positive += positions[dim] + 1, program.count(dim, None) - positions[dim]
     place = program.kernel.places[storage_of(source)]
     address = index.without_remainders(place.address(positions))

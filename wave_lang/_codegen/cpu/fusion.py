@@ -17,6 +17,7 @@ from torch.fx import Node
 from wave_lang._codegen.cpu.contractions import sharing_of
 from wave_lang._codegen.cpu.lanes import first_of, lane_of
 from wave_lang._codegen.cpu.layout import Pattern, consecutive_dim, pattern
+from wave_lang._codegen.cpu.machine import Machine
 from wave_lang._codegen.passes.demanded_elements import DemandedElements, Limit, widest
 from wave_lang._codegen.passes.dependence import fixed_by_address
 from wave_lang._ir import functions, index, ops
@@ -29,6 +30,7 @@ from wave_lang._ir.graph import (
     operands_of,
     result_dims,
     type_of,
+    walk,
     walk_nested,
     yielded_of,
 )
@@ -100,6 +102,8 @@ Step = Stage | Loop
 @dataclass(frozen=True, kw_only=True)
 class FusedKernel(Kernel):
     anchors: set[Node]
+    shuffles: set[Node]
+    """The takes that stay within a vector, and so fuse like elementwise work."""
     demanded: DemandedElements
     steps: list[Step]
 
@@ -173,16 +177,27 @@ def stored_lane(kernel: Kernel, node: Node) -> str | None:
     return first_of(kernel.lanes, type_of(node).dims)
 
 
-def fuse(kernel: Kernel) -> FusedKernel:
+def fuse(kernel: Kernel, machine: Machine) -> FusedKernel:
     """Needs final tiles and lanes. Gives the same graph with its anchors placed in stages."""
+    demanded = DemandedElements(kernel)
+    shuffles = {x for x in walk(kernel.body) if _is_shuffle(kernel, x, demanded, machine.lanes)}
     fused = FusedKernel(
         **{f.name: getattr(kernel, f.name) for f in fields(Kernel)},
-        anchors=_find_anchors(kernel),
-        demanded=DemandedElements(kernel),
+        anchors=_find_anchors(kernel, shuffles),
+        shuffles=shuffles,
+        demanded=demanded,
         steps=[],
     )
     fused.steps.extend(_Region(fused).fill(kernel.body))
     return fused
+
+
+def _is_shuffle(kernel: Kernel, node: Node, demanded: DemandedElements, lanes: int) -> bool:
+    if not isinstance(op := op_of(node), ops.Take) or not 0 < op.distance < lanes:
+        return False
+    (dim,) = op.reduced_dims
+    is_whole = demanded.of(node, dim) in (None, kernel.dimensions[dim].extent)
+    return is_whole and lane_of(kernel, node) == dim
 
 
 def _looped(kernel: Kernel, dims: Dims) -> Dims:
@@ -213,9 +228,9 @@ def _work_of(node: Node) -> object:
     return (node.graph, op, operands[0]) if isinstance(op, ops.Sort) else node
 
 
-def _is_picked_from(node: Node, free: set[Node]) -> bool:
+def _is_picked_from(node: Node, free: set[Node], shuffles: set[Node]) -> bool:
     """Whether a user wants elements of it that are not its own."""
-    for user in node.users:
+    for user in set(node.users) - shuffles:
         op = op_of(user)
         is_payload = isinstance(op, ops.Sort) and operands_of(user)[1] is node
         if isinstance(op, ops.Yield | ops.Take) or (is_payload and node not in free):
@@ -223,10 +238,10 @@ def _is_picked_from(node: Node, free: set[Node]) -> bool:
     return False
 
 
-def _find_anchors(kernel: Kernel) -> set[Node]:
+def _find_anchors(kernel: Kernel, shuffles: set[Node]) -> set[Node]:
     loops_around = dict(walk_nested(kernel.body))
     iterated = set(axes_of(list(loops_around)))
-    anchors = {node for node in loops_around if _is_pinned(kernel, op_of(node))}
+    anchors = {node for node in loops_around if _is_pinned(kernel, op_of(node))} - shuffles
     free = set(anchors)  # no dearer to compute again than to load
     for node in loops_around:
         if _is_trivial(node, free):
@@ -247,7 +262,11 @@ def _find_anchors(kernel: Kernel) -> set[Node]:
             _is_gathered_often(kernel, node, sinks[node], sinks_into_loop)
             or (node not in free and _would_repeat(kernel, node, sinks[node], free))
             or (sinks_into_loop and (node not in free or is_moved_by_loop))
-            or _is_picked_from(node, free)
+            or _is_picked_from(node, free, shuffles)
+            or (
+                node in shuffles
+                and {lane_of(kernel, x) for x in sinks[node]} != {lane_of(kernel, node)}
+            )
             or height[node] > _LONGEST_CHAIN
         ):
             anchors.add(node)
@@ -376,9 +395,10 @@ class _Region:
         stage = self._stage_for(result_dims(node), lane, operands_of(node))
         stage.across = self.kernel.across(node, lane, stored=False) or stage.across
         stage.nodes.append(node)
-        if isinstance(op, ops.ReductionLike | ops.Take):
+        picks = isinstance(op, ops.Take) and node not in self.kernel.shuffles
+        if picks or isinstance(op, ops.ReductionLike):
             stage.across = None
-        if isinstance(op, ops.Scan | ops.Take | ops.PackWords | _SEVERAL_RESULTS) or op.is_volatile:
+        if picks or isinstance(op, ops.Scan | ops.PackWords | _SEVERAL_RESULTS) or op.is_volatile:
             stage.alone = op
         if isinstance(op, ops.Mma):
             stage.mma = node

@@ -142,6 +142,8 @@ class _CostModel:
             return _GATHER_PER_ELEMENT if lane is None else 0.0
         if isinstance(op, ops.Sort):
             return 0.0 if lane == op.dim else _GATHER_PER_ELEMENT
+        if isinstance(op, ops.Take) and op.distance and op.reduced_dims != (lane,):
+            return _GATHER_PER_ELEMENT
         if lane is None:
             return 0.0 if node in self.feeds else 1.0
         per_vector = math.ceil(self.reach[lane] / self.width) / self.reach[lane]

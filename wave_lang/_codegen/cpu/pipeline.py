@@ -43,7 +43,7 @@ def passes_to_coarsen(machine: Machine, elements: int = L1_ELEMENTS) -> list[Pas
 def passes_after_coarsening(machine: Machine) -> list[Pass]:
     return [
         ("strip_mine", strip_mine),
-        ("fuse", fuse),
+        ("fuse", partial(fuse, machine=machine)),
         ("plan_scratch", partial(plan_scratch, machine=machine)),
     ]
 

@@ -20,7 +20,7 @@ from wave_lang._codegen.cpu.prefetch import fetch_ahead, fetch_streams
 from wave_lang._codegen.cpu.program import Program
 from wave_lang._codegen.mlir import arithmetic
 from wave_lang._codegen.mlir.code import Code, Value
-from wave_lang._ir import dtypes, functions, index, ops
+from wave_lang._ir import dots, dtypes, functions, index, ops
 from wave_lang._ir.graph import op_as, op_of, operands_of, type_of
 from wave_lang._ir.index import ZERO, Expr
 
@@ -89,16 +89,14 @@ class VerticalReduction(_ReductionNest):
     """The reduced dimension is not the lane, so each lane reduces a column of its own."""
 
     def emit(self) -> None:
-        self._streams: list[Node] = []
         sharings = [sharing_of(self.program.kernel, node) for node in self.reductions]
-        if (sharing := sharings[0]) and sharing.rows in self.stage.dims:
-            streams = [x for own in sharings if own for x in own.reads]
-            return self.outer_loops(
-                [self.dim, sharing.rows], partial(self._by_rows, sharing.rows, streams)
-            )
+        rows = first.rows if (first := sharings[0]) and first.rows in self.stage.dims else None
+        self._streams = [x for own in sharings if own and rows for x in own.reads]
+        if rows:
+            return self.outer_loops([self.dim, rows], partial(self._by_rows, rows))
         self.outer_loops([self.dim], lambda point: self.sweep(point, [_CHAINS], self._columns))
 
-    def _by_rows(self, dim: str, streams: list[Node], point: Point) -> None:
+    def _by_rows(self, dim: str, point: Point) -> None:
         """Several at a time, and what is left one by one, with more columns."""
         count = self.count(dim)
         most = count.value if count.value and count.value < 2 * ROWS else ROWS
@@ -114,7 +112,6 @@ class VerticalReduction(_ReductionNest):
                 ]
                 self._columns(block, None)
 
-            self._streams = streams
             self.sweep(point, [2] * (room >= 2 * height), columns)
 
         self.code.loop(count // most, partial(rows, ZERO, most))
@@ -128,7 +125,8 @@ class VerticalReduction(_ReductionNest):
             run = self._run(points, i * _RUN, index.wrap(length))
             return list(map(self._with_run, nodes, totals, run))
 
-        if self._takes_runs(1):
+        # Rounding its factors has cost a dot far more than a long sum can.
+        if self._takes_runs(dots.BLOCK if self.values().dots_in(self.stage) else 1):
             first = [self._widened(node, self._identity(node)) for node in nodes]
             totals = self.code.loop(index.ceildiv(count, _RUN), add_run, first)
         else:

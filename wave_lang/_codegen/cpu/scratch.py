@@ -110,7 +110,7 @@ def plan_scratch(kernel: FusedKernel, machine: Machine) -> PlannedKernel:
 
 def scratch_bytes_of(kernel: Kernel, machine: Machine) -> int:
     """What one thread would need, were the kernel's tiles final."""
-    return plan_scratch(fuse(kernel), machine).scratch_bytes
+    return plan_scratch(fuse(kernel, machine), machine).scratch_bytes
 
 
 class _LiveIntervals:

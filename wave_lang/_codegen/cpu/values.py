@@ -142,8 +142,8 @@ class Values:
 
     def accumulators_of(self, node: Node) -> int:
         """0, unless it is a dot that the machine has instructions for."""
-        bits = isinstance(op := op_of(node), ops.Elementwise) and dots.BITS.get(op.function)
-        return accumulators_for(self.program.machine, bits) if bits else 0
+        kind = isinstance(op := op_of(node), ops.Elementwise) and dots.KINDS.get(op.function)
+        return accumulators_for(self.program.machine, kind) if kind else 0
 
     def dots_in(self, stage: Stage) -> list[Node]:
         needed = dict.fromkeys(x for root in stage.nodes for x in self._needed_for(root))
@@ -155,7 +155,7 @@ class Values:
 
         work = [(node, point) for point in points for node in nodes]
         jobs = [
-            (dots.BITS[op_as(ops.Elementwise, x).function], partial(operand, x, at))
+            (dots.KINDS[op_as(ops.Elementwise, x).function], partial(operand, x, at))
             for x, at in work
         ]
         for own, found in zip(work, block_dots(self.code, self.program.machine, jobs), strict=True):
@@ -329,4 +329,8 @@ class Values:
 
     @_rule.register
     def _take(self, op: ops.Take, node: Node, point: Point) -> Value:
-        return access.take(self.program, node, op, point)
+        if node not in self.program.kernel.shuffles:
+            return access.take(self.program, node, op, point)
+        assert op.reduced_dims == (point.lane,)
+        x = self.code.splat(self._operands(node, point)[0], self.program.machine.lanes)
+        return self.code.shuffle(x, x, [lane ^ op.distance for lane in range(x.lanes)])

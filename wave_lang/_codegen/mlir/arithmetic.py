@@ -214,7 +214,7 @@ _INTEGER: dict[f.Function, Rule] = {
     f.NEG: lambda code, x: code.op("arith.subi", 0, x),
     f.NOT: lambda code, x: code.op("arith.xori", x, -1),
     f.ABS: lambda code, x: code.op("arith.maxsi", x, code.op("arith.subi", 0, x)),
-    **{function: partial(integer_math.block_dot, bits) for bits, function in dots.DOTS.items()},
+    **{function: partial(integer_math.block_dot, x.bits) for x, function in dots.DOTS.items()},
 }
 _UNSIGNED: dict[f.Function, Rule] = _INTEGER | {
     f.DIV: division.unsigned("arith.divui"),

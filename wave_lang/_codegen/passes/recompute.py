@@ -43,7 +43,7 @@ class _Recomputer(Rewriter):
 
     def visit(self, node: Node, operands: list[Node]) -> Node:
         op = op_of(node)
-        if isinstance(op, ops.Take):
+        if isinstance(op, ops.Take) and not op.distance:
             axes = set(axes_of(self.loops[node]))
 
             def has_moved(x: Node) -> bool:

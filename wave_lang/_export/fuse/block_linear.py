@@ -47,7 +47,9 @@ def suits(editor: Editor, layers: Sequence[Layer]) -> bool:
     return bool(first)
 
 
-def _product(editor: Editor, walker: Walker, layer: Layer, number: int, x: Affine | None) -> Term:
+def scaled_product(
+    editor: Editor, walker: Walker, matrix: Node, number: int, x: Affine | None
+) -> Term:
     """An input's own zero and scale are applied to the product of its integers."""
 
     def term(own: Node | float) -> Term:
@@ -55,10 +57,8 @@ def _product(editor: Editor, walker: Walker, layer: Layer, number: int, x: Affin
 
     result = product(number)
     if x and x.zero:
-        sums = weights.derived(editor, prequantised.row_sums, layer.rows_of_weight(editor))
-        result -= term(x.zero) * term(sums)
-    result = result * term(x.scale) if x else result
-    return result + term(layer.bias) if layer.bias else result
+        result -= term(x.zero) * term(weights.derived(editor, prequantised.row_sums, matrix))
+    return result * term(x.scale) if x else result
 
 
 def rewrite(editor: Editor, layers: Sequence[Layer]) -> None:
@@ -72,11 +72,14 @@ def rewrite(editor: Editor, layers: Sequence[Layer]) -> None:
     is_sensitive = first.weight in editor.tables or quantised.is_last(first.node)
     for number, layer in enumerate(layers):
         editor.start(layer.node)
-        products[layer.node] = _product(editor, walker, layer, number, whole)
+        matrix = layer.rows_of_weight(editor)
+        found = scaled_product(editor, walker, matrix, number, whole)
+        bias = layer.bias and walker.operand(layer.bias, walker.at("MN"))
+        products[layer.node] = found + bias if bias else found
         stored.append(
             prequantised.in_blocks(editor, given[number])
             if given
-            else quantised.rounded_weight(editor, layer.rows_of_weight(editor), is_sensitive)
+            else quantised.rounded_weight(editor, matrix, is_sensitive)
         )
     kind, count = stored[0].form, math.prod(rows)
     for epilogue in epilogues(walker, walker.at("MN"), products):
@@ -84,11 +87,11 @@ def rewrite(editor: Editor, layers: Sequence[Layer]) -> None:
         with suppress(Unfit):
             inputs, nodes, (result,) = walker.finish(editor, [epilogue.result], "MN")
             if whole:
-                x = quantised.rounded_input(editor, whole.levels, [whole.levels], kind.bits)
+                x = quantised.rounded_input(editor, whole.levels, [whole.levels], kind)
             elif given:
                 x = editor.reshape(first.x, [count, depth])
             else:
-                x = quantised.rounded_input(editor, first.x, list(products), kind.bits)
+                x = quantised.rounded_input(editor, first.x, list(products), kind)
             form = QuantisedLinear(
                 inputs, result, kind, len(layers), (first.width, depth), dtype_of(x)
             )

@@ -23,7 +23,7 @@ def rewrite_experts(editor: Editor, node: Node) -> None:
         stored = quantised.rounded_weight(
             editor, editor.reshape(rows, [count * width, depth]), False
         )
-        args = [quantised.rounded_input(editor, x, [node], stored.form.bits), *stored.tensors]
+        args = [quantised.rounded_input(editor, x, [node], stored.form), *stored.tensors]
         operator = block_experts_operator(stored.form, shape, dtype_of(x), primitives.grouped_mm)
     else:
         rows = weights.in_bf16(editor, rows) if rounding == "bf16" else rows

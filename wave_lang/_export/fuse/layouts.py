@@ -22,7 +22,7 @@ def channels_first(editor: Editor, node: Node) -> Node:
     return editor.call(aten.permute.default, node, [0, rank - 1, *range(1, rank - 1)])
 
 
-def padded(editor: Editor, image: Node, border: Sequence[tuple[int, int]]) -> Node:
+def padded(editor: Editor, image: Node, border: Sequence[tuple[int, int]], filler: int = 0) -> Node:
     """Along its last axes."""
     sides = [side for pair in reversed(border) for side in pair]
     shape = list(value(image).shape)
@@ -30,7 +30,7 @@ def padded(editor: Editor, image: Node, border: Sequence[tuple[int, int]]) -> No
         n + sum(pair) for n, pair in zip(shape[-len(border) :], border, strict=True)
     )
     return (
-        editor.call(aten.constant_pad_nd.default, image, sides, shape=shape)
+        editor.call(aten.constant_pad_nd.default, image, sides, filler, shape=shape)
         if any(sides)
         else image
     )

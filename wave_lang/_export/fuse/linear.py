@@ -22,6 +22,7 @@ from wave_lang._export.graph.editing import (
     dtype_of,
     is_fixed,
     same_sizes,
+    unshaped,
     users,
     value,
 )
@@ -34,15 +35,9 @@ from wave_lang._library.terms import Term, product
 _FEW_ROWS = 4
 
 
-def _unshaped(node: Node) -> Node:
-    while node.target in RESHAPES:
-        node = node.all_input_nodes[0]
-    return node
-
-
 def _siblings(layer: Layer) -> Iterator[Layer]:
     """The layers with the same input, this one included."""
-    pending = [_unshaped(layer.x)]
+    pending = [unshaped(layer.x)]
     while pending:
         for user in users(node := pending.pop()):
             pending += [user] if user.target in RESHAPES else []

@@ -11,10 +11,11 @@ from torch.fx import Node
 
 from wave_lang._export.fuse import regions, weights
 from wave_lang._export.fuse.walker import Unfit, Walker
-from wave_lang._export.graph.editing import Editor, aten, dtype_of, users, value
+from wave_lang._export.graph.editing import Editor, aten, dtype_of, unshaped, users, value
 from wave_lang._ir.dots import BLOCK
 from wave_lang._library import weight_rounding
-from wave_lang._library.quantised import ROUNDED_WORDS, Format, rounding_operator
+from wave_lang._library.input_rounding import ROUNDED_WORDS, rounding_operator
+from wave_lang._library.quantised import Format
 from wave_lang._library.terms import Below, parts_of
 
 BITS = {"int8": 8, "int4": 4}
@@ -49,15 +50,18 @@ def rounded_weight(editor: Editor, matrix: Node, is_sensitive: bool) -> Blocks:
     bits = max(BITS[editor.rounding or ""], _SENSITIVE_BITS * is_sensitive)
     scales = weights.derived(editor, weight_rounding.searched_scales, matrix, bits)
     words = weights.derived(editor, weight_rounding.rounded_words, matrix, scales, bits)
-    return Blocks(Format(bits, dtype_of(scales)), [words, scales])
+    return Blocks(
+        Format(bits, dtype_of(scales), is_rotated=bits == weight_rounding.ROTATED_BITS),
+        [words, scales],
+    )
 
 
-def rounded_input(editor: Editor, x: Node, takers: list[Node], bits: int) -> Node:
+def rounded_input(editor: Editor, x: Node, takers: list[Node], form: Format) -> Node:
     """With the norm and the elementwise work that only the `takers` need."""
     *rows, depth = value(x).shape
     walker = Walker({"M": rows, "K": [depth], "R": [depth]}, fold="R" * (depth <= _LONGEST_ROW))
     shape = [math.prod(rows), -(-depth // BLOCK), ROUNDED_WORDS]
-    for inside in (regions.needed_only_by([], True, takers), (), None):
+    for inside in (regions.needed_only_by([], True, takers) - {*takers}, (), None):
         walker.restart(inside or ())
         with suppress(Unfit):
             own = (
@@ -65,6 +69,9 @@ def rounded_input(editor: Editor, x: Node, takers: list[Node], bits: int) -> Nod
             )
             if not any(isinstance(part.op, Below) for part in parts_of(own)):
                 inputs, nodes, (own,) = walker.finish(editor, [own])
-                operator = rounding_operator(inputs, own, depth, bits)
-                return editor.add(operator.overload, nodes, editor.empty(shape, torch.int32))
+                operator = rounding_operator(inputs, own, depth, form.bits, form.is_rotated)
+                key = repr((operator.name, list(map(unshaped, nodes))))
+                return editor.known(key) or editor.remembered(
+                    key, editor.add(operator.overload, nodes, editor.empty(shape, torch.int32))
+                )
     raise Unfit

@@ -92,6 +92,12 @@ def needed_only_by(roots: Iterable[Node], folds: bool, taken: Iterable[Node] = (
     return inside
 
 
+def _dequantises(node: Node) -> bool:
+    if node.target != aten._to_copy.default or not value(node).is_floating_point():
+        return False
+    return value(node.all_input_nodes[0]).dtype in (torch.int8, torch.uint8)
+
+
 def endings(seeds: Sequence[Node], folds: bool) -> list[Node]:
     """The nodes after the seeds that all their uses pass through, furthest first.
 
@@ -104,6 +110,8 @@ def endings(seeds: Sequence[Node], folds: bool) -> list[Node]:
         moves = node.target in (*RESHAPES, aten.permute.default)
         if node.target == aten.cat.default or not (moves or _can_join(node, folds)):
             break
+        if _dequantises(node):
+            break  # the next layer may take the integers
         inside.add(node)
         if not pending and not moves and getattr(value(node), "dtype", torch.bool) != torch.bool:
             found.append(node)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from wave_lang._export.fuse import layouts, regions, weights, winograd
+from wave_lang._export.fuse import block_convolution, layouts, regions, weights, winograd
 from wave_lang._export.fuse.epilogue import can_be_scattered, epilogues, with_bias
 from wave_lang._export.fuse.layouts import channels_first, channels_last
 from wave_lang._export.fuse.linear import rewrite_linear
@@ -84,7 +84,12 @@ def rewrite_convolution(editor: Editor, node: Node) -> None:
         taps = editor.call(aten.reshape.default, weight, [filters, -1])
         columns = weights.prepared(editor, editor.call(aten.permute.default, taps, [1, 0]))
         return _channelwise(editor, node, window, image, columns, bias)
-    if groups == 1 and set(window.size + window.stride) == {1} and not window.is_padded:
+    is_pointwise = set(window.size + window.stride) == {1} and not window.is_padded
+    integers = block_convolution.integers_of(editor, image, weight) if groups == 1 else None
+    rounds = groups == 1 and not is_pointwise and block_convolution.is_to_be_rounded(editor, weight)
+    if integers or rounds:
+        return block_convolution.rewrite(editor, node, window, image, weight, bias, integers)
+    if groups == 1 and is_pointwise:
         matrix = editor.reshape(channels_last(editor, weight), [filters, channels])
         product = editor.call(aten.linear.default, channels_last(editor, image), matrix, bias)
         editor.finish(channels_first(editor, product))

@@ -90,6 +90,12 @@ def source(node: Node) -> Node:
     return node
 
 
+def unshaped(node: Node) -> Node:
+    while node.target in RESHAPES:
+        node = node.all_input_nodes[0]
+    return node
+
+
 def sole_use(node: Node) -> Node | None:
     """The only node that uses the value, or copies of it."""
     while len(users(node)) == 1:

@@ -21,7 +21,14 @@ from wave_lang._export.options import INT8_ROWS
 from wave_lang._pytorch import pytree
 
 T = TypeVar("T")
-_MATMULS = (aten.linear, aten.addmm, aten.mm, aten.matmul)
+_PRODUCTS = {
+    aten.linear: [(1, [1]), (0, [-1])],
+    aten.addmm: [(2, [0]), (1, [-1])],
+    **{x: [(1, [0]), (0, [-1])] for x in (aten.mm, aten.matmul)},
+    aten._grouped_mm: [(1, [-2]), (0, [-1])],
+}
+"""The positions of a weight and of an input, each with the axes that are summed over."""
+_CONVOLUTIONS = (aten.convolution, aten.conv1d, aten.conv2d, aten.conv3d)
 _LEVELS = {INT8_ROWS: (127,), "int8": (127, 127), "int4": (10, 127), "bf16": (512,)}
 """How many steps of rounding make up the largest element of a weight's row, and of an input's."""
 _UNINITIALISED = [aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted]
@@ -164,17 +171,19 @@ class Reference:
         """A weight is off by what rounding it would do, and so is an input that is rounded."""
         args, packet = list(args), getattr(target, "overloadpacket", None)
         rounding = self._noise.rounding if self._noise and not self.is_exact else None
-        is_table = packet is aten.embedding and rounding != INT8_ROWS
-        if not rounding or not (is_table or packet in _MATMULS):
+        if not rounding:
             return args
-        first = int(packet is aten.addmm)
-        places = [(0, 1)] if is_table else [(first + 1, int(packet is aten.linear)), (first, -1)]
-        for (position, axis), count in zip(places, _LEVELS[rounding], strict=False):
-            x = args[position]
-            is_weight = position == places[0][0]
-            if not x.is_floating_point() or not x.numel() or (is_weight and x.ndim != 2):
+        places = _PRODUCTS.get(packet, [])
+        if packet is aten.embedding and rounding != INT8_ROWS:
+            places = [(0, [1])]
+        elif packet in _CONVOLUTIONS:
+            places = [(1, list(range(1, args[1].ndim))), (0, [1 - args[1].ndim])]
+        elif packet in (aten.linear, aten.matmul) and args[1].ndim != 2:
+            return args
+        for (position, axes), count in zip(places, _LEVELS[rounding], strict=False):
+            if not (x := args[position]).is_floating_point() or not x.numel():
                 break
-            steps = x.abs().amax(axis, keepdim=True) / count
+            steps = x.abs().amax(axes, keepdim=True) / count
             args[position] = (x + self._errors(x) * steps / 3).to(x.dtype)
         return args
 
