@@ -15,10 +15,10 @@ from wave_lang import aot
 from wave_lang._cli import sources
 
 
-def resident_bytes(process):
-    """Of a process and all that it has started."""
+def resident_bytes(process, with_files=True):
+    """Of a process and all that it has started. The system can take back a mapped file's pages."""
     try:
-        pages = int(Path(f"/proc/{process}/statm").read_text().split()[1])
+        pages, mapped = map(int, Path(f"/proc/{process}/statm").read_text().split()[1:3])
         tasks = Path(f"/proc/{process}/task").iterdir()
         children = [x for task in tasks for x in (task / "children").read_text().split()]
         # Until it runs its own program, a new child only borrows this one's memory.
@@ -27,7 +27,8 @@ def resident_bytes(process):
         )
     except OSError:
         return 0
-    return pages * os.sysconf("SC_PAGE_SIZE") * is_own + sum(map(resident_bytes, children))
+    own = (pages if with_files else pages - mapped) * os.sysconf("SC_PAGE_SIZE") * is_own
+    return own + sum(resident_bytes(x, with_files) for x in children)
 
 
 def tokens(length):

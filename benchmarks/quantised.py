@@ -152,20 +152,21 @@ def _peak_of_export(folder):
 
     def watch():
         while not done.wait(0.02):
-            samples.append(resident_bytes(getpid()))
+            samples.append([resident_bytes(getpid(), x) for x in (True, False)])
 
     threading.Thread(target=watch, daemon=True).start()
     WaveModelForCausalLM.from_pretrained(folder, weight_format="int4", verify=False)
     done.set()
-    return max(samples)
+    return list(map(max, zip(*samples, strict=True)))
 
 
 def memory():
     with tempfile.TemporaryDirectory() as folder:
         original("1B").bfloat16().save_pretrained(folder)
         size = sum(x.stat().st_size for x in Path(folder).iterdir())
-        peak = _in_new_process(_peak_of_export, folder)
-    print(f"1B in int4: a peak of {peak / 1e9:.2f} GB, {peak / size:.2f} times its checkpoint")
+        peaks = _in_new_process(_peak_of_export, folder)
+    for peak, how in zip(peaks, ("with", "without"), strict=True):
+        print(f"1B in int4, {how} mapped files: {peak / 1e9:.2f} GB, {peak / size:.2f} checkpoints")
 
 
 if __name__ == "__main__":

@@ -6,13 +6,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import K1, TORCH, B, K, M, N, build, gemm, gemm_tiling, run, same
+from helpers import K1, TORCH, B, K, M, N, build, gemm, gemm_tiling, run, same, unverified
 
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
 from wave_lang import aot
 from wave_lang._codegen import targets
 from wave_lang._codegen.cpu import dot_instructions
+from wave_lang._codegen.cpu import target as cpu_target
 from wave_lang._codegen.cpu.machine import machine_for
 from wave_lang._codegen.mlir.requirements import read_requirements
 from wave_lang._library import blocks, hadamard, input_rounding, quantised
@@ -52,6 +53,7 @@ def dtype(request, monkeypatch):
         machine = replace(machine, cpu=host.best_cpu())
         monkeypatch.setattr(dot_instructions, "accumulate", stand_in)
     monkeypatch.setattr(targets, "machine_for", lambda name: machine)
+    monkeypatch.setattr(cpu_target, "machine_for", lambda _, n: replace(machine, scratch_bytes=n))
     return dtype
 
 
@@ -120,6 +122,31 @@ def test_computed_factors_whose_padding_is_not_zero(dtype):
     kernel = build(chain, "cpu", sizes)
     assert kernel.asm.count("packwords") == 4
     check(kernel, a, b, expected, dtype)
+
+
+def test_a_constant_weight_is_stored_in_panels_and_takes_the_instruction(
+    dtype, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("WAVE_CACHE_DIR", str(tmp_path))
+    op, weight, taken = tkw.torch_op(gemm(dtype, TOTAL[dtype])), numbers(dtype, 150, 1101), []
+    accumulate = dot_instructions.accumulate
+    monkeypatch.setattr(
+        dot_instructions, "accumulate", lambda *x: taken.append(1) or accumulate(*x)
+    )
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("weight", weight)
+
+        def forward(self, x):
+            return op(x, self.weight)
+
+    x, rows = numbers(dtype, 37, 1101), ({0: torch.export.Dim.DYNAMIC},)
+    loaded = unverified(aot.export(Model(), args=(x,), dynamic_shapes=rows))
+    assert taken
+    for own in (x, x[:1]):
+        same(loaded(own), (own.double() @ weight.double().T).to(TORCH[TOTAL[dtype]]))
 
 
 def test_an_infinity_stays_in_its_own_row():

@@ -315,7 +315,10 @@ def test_an_index_out_of_range_is_an_error(function, lowest):
         same(loaded(table, good), function(table, good))
 
 
-def test_a_file_has_none_of_its_authors_paths():
+@pytest.mark.parametrize("passes", [None, "builtin.module(util.func(cse))"])
+def test_a_file_has_none_of_its_authors_paths(passes):
     exported = aot.export(nn.Sequential(nn.Linear(24, 8), nn.Tanh()), args=(torch.randn(3, 24),))
+    if passes:
+        exported.session.set_flags(f"--iree-preprocessing-pass-pipeline={passes}")
     data = bytes(exported.compile(None).map_memory())
     assert not any(str(x).encode() in data for x in (Path(__file__).parent, TOOLS.parent))

@@ -48,9 +48,10 @@ def class_for(name: str) -> Any:
     import transformers
 
     from wave_lang import hf
+    from wave_lang._hf.checkpoints import class_named_by
 
     config = preprocessor_of(name, transformers.AutoConfig, "configuration")
-    theirs = getattr(transformers, (config.architectures or [""])[0], None)
+    theirs = class_named_by(config)
     if theirs is None or not theirs.can_generate():
         return hf.WaveModel
     if not config.is_encoder_decoder:

@@ -34,14 +34,18 @@ class Loaded(NamedTuple):
     """By the identity of a parameter, what the export takes in its place."""
 
 
+def class_named_by(config: Any) -> Any:
+    """None if transformers has no such class."""
+    return getattr(transformers, (config.architectures or [""])[0], None)
+
+
 def load_pretrained(name: str, auto_class: Any = None, **options: Any) -> Any:
     """By default in f32, with the class that its configuration names, and so its task's head."""
     try:
         if auto_class is None:
             hub = {key: options[key] for key in options.keys() & _HUB_OPTIONS}
             config = transformers.AutoConfig.from_pretrained(name, **hub)
-            named = (config.architectures or [""])[0]
-            auto_class = getattr(transformers, named, transformers.AutoModel)
+            auto_class = class_named_by(config) or transformers.AutoModel
         model = auto_class.from_pretrained(name, **{"dtype": torch.float32, **options})
     except (OSError, ValueError) as error:
         raise LoadError(

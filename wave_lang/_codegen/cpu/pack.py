@@ -70,9 +70,6 @@ class _Packer(Rewriter):
         has_dot = any(kinds == (dot.operand, dot.accumulator) for dot in self.machine.dots)
         if len(in_lanes) != 1 or not has_dot:
             return False
-        read = read_behind(in_lanes[0])
-        if read and self.buffers[op_as(ops.Read, read).memory].constant:
-            return False  # it costs nothing to pack as it is
         rows = [d for d in op.dims if d in kernel.lanes and d not in type_of(in_lanes[0]).dims]
         return (
             bool(rows)
@@ -84,6 +81,9 @@ class _Packer(Rewriter):
         lane, tile, read = lane_of(self.kernel, mma), type_of(operand), read_behind(operand)
         words = partial(ops.PackWords, dim=op.dim, limit=op.limit, dtype=tile.dtype)
         if lane in tile.dims:
+            # A constant lies as it does for a CPU without the instruction, so one copy serves both.
+            if read and self._is_plain(read) and len(read.users) == len(operand.users) == 1:
+                self._store_in_panels(read, lane)
             return words(lane, panels=True)
         along = consecutive_dim(self.kernel, read) if read else lane_of(self.kernel, operand)
         is_batch = all(along in type_of(x).dims for x in operands_of(mma)[:2])
@@ -189,7 +189,9 @@ def window_of(kernel: Kernel, mma: Node) -> Window | None:
 
 
 def prepacked_reads(kernel: Kernel, mma: Node) -> list[ops.Read]:
-    """The reads by which the mma takes a prepacked weight."""
+    """The reads by which the mma takes a prepacked weight, without a copy."""
+    if isinstance(op_of(operands_of(mma)[0]), ops.PackWords):
+        return []
     reads = (op_as(ops.Read, read) for read in map(read_behind, operands_of(mma)[:2]) if read)
     return [op for op in reads if isinstance(kernel.memories[op.memory].layout, Panels)]
 

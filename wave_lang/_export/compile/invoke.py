@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from wave_lang._files import scratch_folder
 from wave_lang.errors import CompileError
 
 _PREPROCESS = "--iree-preprocessing-pass-pipeline"
+_OWN_PASSES = re.compile(rf"-?{_PREPROCESS[1:]}=\s*(?:builtin\.module\((.*)\)|(.*))", re.DOTALL)
 
 
 def run_iree(
@@ -31,7 +33,7 @@ def run_iree(
     executables: deployment.Executables,
     objects: Objects,
 ) -> None:
-    """It changes the module. The passes come first, unless the flags name some of their own."""
+    """It changes the module. The passes come first, and then any that the flags name."""
     is_limited = target.driver in launch_limits.DRIVERS
     run = launch_limits.compile_for_driver if is_limited else compile_file
     with scratch_folder() as folder:
@@ -39,9 +41,12 @@ def run_iree(
         if target.cpu and len(meant := devices_meant_by(*target.flags).executable_targets) == 1:
             flags = [*flags, *set_kernels_aside(module, meant[0], folder, executables, objects)]
 
+        theirs = [found[1] or found[2] for x in flags if (found := _OWN_PASSES.fullmatch(x))]
+        flags = [x for x in flags if not _OWN_PASSES.fullmatch(x)]
+
         def after(*first: str) -> None:
-            is_free = first and not any(_PREPROCESS in x for x in flags)
-            more = [f"{_PREPROCESS}=builtin.module({','.join(first)})"] if is_free else []
+            listed = ",".join([*first, *filter(None, theirs)])
+            more = [f"{_PREPROCESS}=builtin.module({listed})"] if listed else []
             run(output, source, [*flags, *more], "the model")
 
         def attempt() -> None:
