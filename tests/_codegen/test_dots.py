@@ -124,6 +124,7 @@ def test_computed_factors_whose_padding_is_not_zero(dtype):
     check(kernel, a, b, expected, dtype)
 
 
+@pytest.mark.parametrize("dtype", [("x86-64-v4", x) for x in TOTAL], indirect=True, ids=str)
 def test_a_constant_weight_is_stored_in_panels_and_takes_the_instruction(
     dtype, monkeypatch, tmp_path
 ):
