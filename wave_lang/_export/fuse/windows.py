@@ -87,14 +87,15 @@ def rewrite_convolution(editor: Editor, node: Node) -> None:
     is_pointwise = set(window.size + window.stride) == {1} and not window.is_padded
     integers = block_convolution.integers_of(editor, image, weight) if groups == 1 else None
     rounds = groups == 1 and not is_pointwise and block_convolution.is_to_be_rounded(editor, weight)
-    if integers or rounds:
+    patches = winograd.patches_for(editor, node, weight, window, rounds) if groups == 1 else None
+    if integers or (rounds and not patches):
         return block_convolution.rewrite(editor, node, window, image, weight, bias, integers)
     if groups == 1 and is_pointwise:
         matrix = editor.reshape(channels_last(editor, weight), [filters, channels])
         product = editor.call(aten.linear.default, channels_last(editor, image), matrix, bias)
         editor.finish(channels_first(editor, product))
         return rewrite_linear(editor, product)
-    if groups == 1 and (patches := winograd.patches_for(editor, node, weight, window)):
+    if patches:
         return _by_winograd(editor, node, patches, channels_last(editor, image), weight, bias)
     _directly(editor, node, window, image, weight, bias)
 

@@ -19,11 +19,14 @@ _FEWEST_PATCHES = 16  # fewer wait for the filters to come from memory
 _MANY_PATCHES = 32
 _CACHED_ELEMENTS = 4 << 20
 _LEAST_GAIN = 1.25
+_GAIN_OVER_INTEGERS = 2.6  # which are twice as fast as f32, and far smaller than these filters
 _DYNAMIC_SIDE = 64
 
 
-def patches_for(editor: Editor, node: Node, weight: Node, window: Window) -> Patches | None:
-    """None if the direct convolution is better."""
+def patches_for(
+    editor: Editor, node: Node, weight: Node, window: Window, rounds: bool
+) -> Patches | None:
+    """None if the direct convolution is better: in f32 or, if it `rounds`, in integers."""
     batch, _, *sides = value(node).shape
     filters, channels, *_ = value(weight).shape
     is_plain = window.size == (3, 3) and set(window.stride + window.dilation) == {1}
@@ -42,8 +45,9 @@ def patches_for(editor: Editor, node: Node, weight: Node, window: Window) -> Pat
         return points * max(count(pixels), _FEWEST_PATCHES) * channels * filters + transforms  # type: ignore[no-any-return]
 
     pixels = min(winograd.PIXELS, key=cost)
+    gain = _GAIN_OVER_INTEGERS if rounds else _LEAST_GAIN
     direct = batch * math.prod(sides) * 9 * channels * filters
-    if cost(pixels) * _LEAST_GAIN > direct or not weights.is_constant(editor, weight):
+    if cost(pixels) * gain > direct or not weights.is_constant(editor, weight):
         return None
     return Patches(window, pixels, int(count(pixels) % _MANY_PATCHES == 0))
 
