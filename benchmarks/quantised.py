@@ -4,6 +4,7 @@ Usage: python benchmarks/quantised.py [SUITE ...]. `whisper` needs espeak-ng, wh
 """
 
 import multiprocessing
+import re
 import statistics
 import subprocess
 import tempfile
@@ -114,15 +115,20 @@ def _transcribers(name, folder, sound):
     return partial(by_generate, ours), theirs, partial(by_generate, exact)
 
 
+def _words(text):
+    """Without case and punctuation, as word error rates are counted."""
+    return re.findall(r"[\w']+", text.lower())
+
+
 def whisper():
     for name in ("openai/whisper-tiny", "openai/whisper-base"):
         with tempfile.TemporaryDirectory() as folder:
             *sides, exact = _transcribers(name, Path(folder), _speech(Path(folder)))
         report(name, *race(sides, rounds=3, pause=0.05), 1.2)
-        words = exact().split()
+        words = _words(exact())
         print(f"    f32 has {len(words)} words")
         for label, side in zip(("ours", "faster-whisper"), sides, strict=True):
-            same = SequenceMatcher(None, words, own := side().split()).get_matching_blocks()
+            same = SequenceMatcher(None, words, own := _words(side())).get_matching_blocks()
             print(f"    {label}: {sum(x.size for x in same)} of {len(own)} words are in f32's")
 
 

@@ -67,8 +67,9 @@ def rewrite(
     if given:
         own = given.filters.own._replace(levels=_by_taps(editor, given.filters.own.levels))
         stored = prequantised.in_blocks(editor, given.filters._replace(own=own, shape=shape))
-        levels = channels_last(editor, given.image.levels)
-        source, border = layouts.padded(editor, levels, border, int(given.image.zero)), []
+        levels, zero = channels_last(editor, given.image.levels), given.image.zero
+        assert not isinstance(zero, Node)
+        source, border = layouts.padded(editor, levels, border, int(zero)), []
     else:
         stored = quantised.rounded_weight(editor, matrix, quantised.is_last(node))
         source = channels_last(editor, image)

@@ -21,7 +21,7 @@ from wave_lang._export.options import INT8_ROWS
 from wave_lang._pytorch import pytree
 
 T = TypeVar("T")
-_PRODUCTS = {
+_PRODUCTS: dict[object, list[tuple[int, list[int]]]] = {
     aten.linear: [(1, [1]), (0, [-1])],
     aten.addmm: [(2, [0]), (1, [-1])],
     **{x: [(1, [0]), (0, [-1])] for x in (aten.mm, aten.matmul)},
