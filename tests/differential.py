@@ -45,6 +45,11 @@ def simulated(problem, rng):
     compare(target, problem, rng, simulate=True, **gpu_options(rng))
 
 
+def as_ptx(problem, rng):
+    target = rng.choice([x for x in targets.SIMULATED if x.startswith("sm_")])
+    compare(target, problem, rng, simulate="ptx", **gpu_options(rng))
+
+
 def on_vulkan(problem, rng):
     compare("vulkan", problem, rng, **gpu_options(rng))
 

@@ -28,11 +28,13 @@ class Library:
     target: str = "cpu"
     is_ours: bool = True
     """If not, cases keep to the inputs for which Wave's template is right."""
+    simulate: object = False
 
     def module(self, name):
         return importlib.import_module(f"{self.package}.{name}")
 
     def compile(self, options, kernel, schedule=None):
+        options.simulate = self.simulate
         aim(options, self.target)
         return wave_compile(options, kernel, schedule)
 

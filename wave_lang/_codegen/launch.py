@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 
@@ -14,6 +14,8 @@ from wave_lang._ir.index import Expr
 from wave_lang._ir.kernel import Kernel
 from wave_lang._ir.types import Assertion, Buffer, Parameter, Scalar, Strided
 
+Simulation = bool | Literal["ptx"]
+"""Whether a GPU is simulated: from its MLIR or, with "ptx", from what a card would get."""
 Arguments = Mapping[str, Any]
 """By name, in order: a tensor for each `Buffer`, and a number for each `Scalar`."""
 

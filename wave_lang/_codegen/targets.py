@@ -9,6 +9,7 @@ from wave_lang._codegen.cpu.target import CpuTarget, cpu_name
 from wave_lang._codegen.gpu.hardware import GPUS, gpu_named
 from wave_lang._codegen.gpu.target import GpuTarget
 from wave_lang._codegen.interpreter.target import InterpreterTarget
+from wave_lang._codegen.launch import Simulation
 from wave_lang._codegen.target import CompiledTarget, Target
 from wave_lang._runtime import drivers
 from wave_lang.support.exceptions import UnsupportedTorchDeviceError
@@ -20,7 +21,7 @@ IREE_BACKENDS = {"cpu": "llvm-cpu"} | {name: gpu.backend for name, gpu in GPUS.i
 """For each target that a whole module can be compiled for."""
 
 
-def target_named(name: str, target_cpu: str | None = None, simulate: bool = False) -> Target:
+def target_named(name: str, target_cpu: str | None = None, simulate: Simulation = False) -> Target:
     """For a kernel's own calls."""
     if name in GPUS:
         return GpuTarget(gpu_named(name), simulate)

@@ -15,7 +15,7 @@ from typing import NamedTuple, cast
 import torch
 
 from wave_lang._codegen import targets
-from wave_lang._codegen.launch import Binary, Call, Runner, Signature, evaluate
+from wave_lang._codegen.launch import Binary, Call, Runner, Signature, Simulation, evaluate
 from wave_lang._codegen.limits import check_parameters
 from wave_lang._codegen.passes.bounds import FAULTS, raise_first_fault
 from wave_lang._codegen.passes.checks import lower_checks
@@ -42,7 +42,7 @@ class Place(NamedTuple):
     """Where a call runs."""
 
     target: str
-    is_simulated: bool = False
+    is_simulated: Simulation = False
 
 
 class KernelCallable(Launcher):
@@ -120,7 +120,7 @@ class KernelCallable(Launcher):
     def _settings_for(self, place: Place) -> Settings:
         if place not in self._settings:
             scheduling = self._scheduling() if self._target(place).pipelines_loops else None
-            self._settings[place] = settings_of(self._options, scheduling, place.is_simulated)
+            self._settings[place] = settings_of(self._options, scheduling, bool(place.is_simulated))
         return self._settings[place]
 
     def _runner(self, place: Place) -> Runner:

@@ -13,6 +13,7 @@ from typing import Any
 import sympy
 
 from wave_lang._codegen import targets
+from wave_lang._codegen.launch import Simulation
 from wave_lang._codegen.scheduling import COSTS, Scheduling
 from wave_lang._codegen.target import CompiledTarget, Settings
 from wave_lang._language.annotations import AddressSpace
@@ -51,7 +52,7 @@ class WaveCompileOptions:
     dynamic_symbols: Sequence[sympy.Symbol | str] = field(default_factory=list)
     target: str | None = None
     target_cpu: str | None = None
-    simulate: bool = False
+    simulate: Simulation = False
     func_name: str | None = None
 
     compile_to_mlir: bool = False
@@ -136,6 +137,7 @@ def check_options(options: WaveCompileOptions) -> None:
             f"simulate is set, but the target is {target.name}",
             f"choose a target among {', '.join(targets.SIMULATED)}",
         )
+    allowed["simulate"] = (False, True, *["ptx"] * target.name.startswith("sm_"))
     if isinstance(target, CompiledTarget):
         allowed["device"] += (target.driver,)
     else:

@@ -14,7 +14,15 @@ from torch import Tensor
 
 from wave_lang import _pytorch
 from wave_lang._codegen.gpu.hardware import Gpu
-from wave_lang._codegen.launch import Arguments, Binary, Call, Runner, Signature, evaluate
+from wave_lang._codegen.launch import (
+    Arguments,
+    Binary,
+    Call,
+    Runner,
+    Signature,
+    Simulation,
+    evaluate,
+)
 from wave_lang._codegen.passes.checks import raise_first_failure
 from wave_lang._ir import index
 from wave_lang._ir.types import CHECKS, Assertion
@@ -183,7 +191,7 @@ class Variant:
             yield drivers.TensorMap(own["tensor"], own["element_bytes"], sizes, strides, box)
 
     def run(
-        self, values: Mapping[str, int], arguments: Arguments, is_simulated: bool
+        self, values: Mapping[str, int], arguments: Arguments, is_simulated: Simulation
     ) -> Launch | None:
         binary, gpu = self.binary, self._gpu
         workgroups = evaluate(self._workgroups, values)
@@ -203,12 +211,18 @@ class Variant:
         launch, maps = None, list(self._tensor_maps(values))
         pointers = [x.data_ptr() for x in tensors.values()]
         if is_simulated:
-            from wave_lang._codegen.gpu.simulator.grid import simulate
+            from wave_lang._codegen.gpu.simulator.grid import simulate, simulate_ptx
 
-            columns = min(workgroups, gpu.most_workgroups)
-            grid = columns, -(-workgroups // columns)
-            encoded = [x.arguments(pointers) for x in maps]
-            simulate(binary.mlir, tensors, written, constants, grid, binary.waits, encoded)
+            given, rest = (
+                (tensors, written, constants),
+                (binary.waits, [x.arguments(pointers) for x in maps]),
+            )
+            if is_simulated == "ptx":
+                shape = workgroups, binary.threads, binary.shared_bytes
+                simulate_ptx(binary.image.decode(), *given, shape, *rest)
+            else:
+                columns = min(workgroups, gpu.most_workgroups)
+                simulate(binary.mlir, *given, (columns, -(-workgroups // columns)), *rest)
         elif gpu.vendor == "vulkan":
             self._on_vulkan(workgroups, constants, tensors, written)
         else:
@@ -265,7 +279,7 @@ class Variant:
 class GpuRunner(Runner):
     """A card sets the flags of checks in pinned memory, where a later call sees them at once."""
 
-    def __init__(self, signature: Signature, gpu: Gpu, is_simulated: bool) -> None:
+    def __init__(self, signature: Signature, gpu: Gpu, is_simulated: Simulation) -> None:
         self._gpu, self._is_simulated = gpu, is_simulated
         self._pinned: dict[tuple[Assertion, ...], Tensor] = {}
         super().__init__(signature)

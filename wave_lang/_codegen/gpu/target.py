@@ -22,7 +22,7 @@ from wave_lang._codegen.gpu.launch import GpuBinary, GpuRunner, MapRecipe, stage
 from wave_lang._codegen.gpu.manual import check_tags, schedule_file
 from wave_lang._codegen.gpu.search import search
 from wave_lang._codegen.gpu.tma import TmaMap, maps_of
-from wave_lang._codegen.launch import Binary, Call, Runner, Signature, mismatches
+from wave_lang._codegen.launch import Binary, Call, Runner, Signature, Simulation, mismatches
 from wave_lang._codegen.mlir.dispatch import module_text, with_host_function
 from wave_lang._codegen.mlir.executable import Executable
 from wave_lang._codegen.pipeline import Misfit
@@ -72,7 +72,7 @@ def _own(binary: Binary) -> GpuBinary:
 @dataclass(frozen=True)
 class GpuTarget(CompiledTarget):
     gpu: Gpu
-    is_simulated: bool = False
+    is_simulated: Simulation = False
 
     binary_type = GpuBinary
     pipelines_loops = True
@@ -188,7 +188,7 @@ class GpuTarget(CompiledTarget):
         )
         if settings.compile_to_mlir and not maps:
             return replace(binary, mlir=with_host_function(executable, settings.func_name))
-        is_text_enough = settings.compile_to_mlir or self.is_simulated
+        is_text_enough = settings.compile_to_mlir or self.is_simulated not in (False, "ptx")
         return binary if is_text_enough else assembly.assembled(binary)
 
     def intermediates(self, binary: Binary, what: str) -> dict[str, bytes]:

@@ -86,25 +86,31 @@ class Hopper:
     ) -> list[Array]:
         kinds = [x for x in op.attributes["constraints"].split(",") if not x.startswith("~")]
         results = [f"${i}" for i, kind in enumerate(kinds) if kind.startswith("=")]
-        self.registers = dict.fromkeys(results, np.full((1, 1), np.nan, "f4"))
+        registers = dict.fromkeys(results, np.full((1, 1), np.nan, "f4"))
         for i, x in enumerate(operands, start=len(results)):
-            self.registers[f"${kinds[i] if kinds[i].isdigit() else i}"] = x
-        self.op, self.phases, self.is_fenced = op, phases, False
+            registers[f"${kinds[i] if kinds[i].isdigit() else i}"] = x
+        self.execute(op, op.attributes["asm_string"], registers, active, phases)
+        return [registers[name] for name in results]
+
+    def execute(
+        self, op: Operation, text: str, registers: dict[str, Array], active: Array, phases: Array
+    ) -> None:
+        """One block. It replaces the registers that it writes."""
+        self.op, self.registers, self.phases, self.is_fenced = op, registers, phases, False
         self.groups = [False]
         """Whether each group that is not waited for has a wgmma. The last is not committed."""
-        for predicate, name, words in _statements(op.attributes["asm_string"]):
+        for predicate, name, words in _statements(text):
             self.active = active & self._value(predicate) if predicate else active
             getattr(self, f"_{name}")(*words)
         if any(self.groups):
             raise fault(op, "the accumulator of this wgmma is used before its wait", OURS)
-        return [self.registers[name] for name in results]
 
     def finish(self) -> None:
         for access, _ in (x for own in self.mbarriers.values() for x in own.copies):
             raise fault(access.op, "the kernel ends before the wait for this TMA copy", OURS)
 
     def _value(self, word: str) -> Array:
-        x = self.registers[word] if word.startswith("$") else np.array(int(word))
+        x = self.registers[word] if word in self.registers else np.array(int(word))
         return np.broadcast_to(x, self.shape)
 
     def _access(self, workgroups: Array, threads: Array | int, at: Array, size: int) -> Access:

@@ -14,6 +14,7 @@ import numpy as np
 
 from wave_lang._codegen.gpu.simulator import waves
 from wave_lang._codegen.gpu.simulator.arithmetic import Array, dtype_of, rule_for, where
+from wave_lang._codegen.gpu.simulator.copies import Copies
 from wave_lang._codegen.gpu.simulator.formats import TensorMap
 from wave_lang._codegen.gpu.simulator.hopper import SHARED_BASE, Hopper
 from wave_lang._codegen.gpu.simulator.memory import OURS, PHASES, THREADS, Access, Memory, fault
@@ -54,17 +55,6 @@ class _View:
     """In bytes."""
 
 
-@dataclass
-class _Copy:
-    """One that is under way. It is in the `group`th of each thread's groups."""
-
-    memory: Memory
-    access: Access
-    values: Array
-    threads: tuple[Array, ...]
-    group: Array
-
-
 class Machine:
     def __init__(self, launch: Launch, workgroups: range, pause: Callable[[], None]) -> None:
         self.launch, self.pause, self.lanes = launch, pause, launch.program.lanes
@@ -73,8 +63,7 @@ class Machine:
         self.values: dict[int, Any] = {}
         self.active = np.ones(self.shape, bool)
         self.phases = dict.fromkeys((False, True), self.ids[:, 0] * PHASES)
-        self.groups = np.zeros(self.shape, int)
-        self.copies: list[_Copy] = []
+        self.copies = Copies(self.shape)
         self.hopper: Hopper | None = None
 
     def run(
@@ -296,10 +285,7 @@ class Machine:
     def _begin_copy(self, op: Operation, view: _View, at: Array, values: Array) -> None:
         width = values.shape[2]
         access = self._access(op, view, at, width, width * view.dtype.itemsize, self.active)
-        view.memory.claim(access)
-        view.memory.awaited[access.cells] = True
-        cells, threads = self._cells(view, values, self.active), np.nonzero(self.active)
-        self.copies.append(_Copy(view.memory, access, cells, threads, self.groups[threads] + 1))
+        self.copies.begin(view.memory, access, self._cells(view, values, self.active), self.active)
 
     def _nvgpu_device_async_copy(
         self, op: Operation, target: _View, to: Array, source: _View, at: Array, *count: Array
@@ -311,7 +297,7 @@ class Machine:
         )
 
     def _nvvm_cp_async_commit_group(self, op: Operation) -> None:
-        self.groups += self.active
+        self.copies.commit(self.active)
 
     def _amdgpu_gather_to_lds(
         self, op: Operation, source: _View, at: Array, target: _View, to: Array
@@ -323,34 +309,11 @@ class Machine:
             raise fault(op, "the lanes of a wave give gather_to_lds different targets", OURS)
         values = self._load(op, source, at, width, 4, self.active)
         self._begin_copy(op, target, to + np.arange(self.shape[1]) % self.lanes * width, values)
-        self.groups += (
-            self.active.reshape(-1, self.lanes).any(1).repeat(self.lanes).reshape(self.shape)
-        )
-
-    def _wait(self, pending: int) -> None:
-        left = []
-        for copy in self.copies:
-            done = self.active[copy.threads] & (copy.group <= self.groups[copy.threads] - pending)
-            workgroups, threads = (x[done] for x in copy.threads)
-            stamps = self.phases[True][workgroups] * THREADS + threads
-            access = Access(copy.access.op, copy.access.cells[done], stamps[:, None])
-            copy.memory.awaited[access.cells] = False
-            copy.memory.store(access, copy.values[done])
-            if not done.all():
-                rest = tuple(x[~done] for x in copy.threads)
-                left.append(
-                    _Copy(
-                        copy.memory,
-                        copy.access.of(~done),
-                        copy.values[~done],
-                        rest,
-                        copy.group[~done],
-                    )
-                )
-        self.copies = left
+        waves = self.active.reshape(-1, self.lanes).any(1)
+        self.copies.commit(waves.repeat(self.lanes).reshape(self.shape))
 
     def _nvvm_cp_async_wait_group(self, op: Operation) -> None:
-        self._wait(op.attributes["n"])
+        self.copies.wait(op.attributes["n"], self.active, self.phases[True])
 
     def _amdgpu_memory_counter_wait(self, op: Operation) -> None:
-        self._wait(op.attributes["load"])
+        self.copies.wait(op.attributes["load"], self.active, self.phases[True])
