@@ -20,8 +20,8 @@ def wmma(a: MK16, b: NK16, c: MN):
 
 # CHECK-LABEL: func.func @wave_mma_sync
 # CHECK: nvgpu.ldmatrix {{.*}} numTiles = 4 transpose = false
-# CHECK-COUNT-16: nvgpu.mma.sync
-# CHECK-NOT: nvgpu.mma.sync
+# CHECK-COUNT-16: llvm.nvvm.mma
+# CHECK-NOT: llvm.nvvm.mma
 @show("mlir", GPU_TILES, target="sm_80")
 def mma_sync(a: MK16, b: NK16, c: MN):
     tkw.write(product(a, b), c)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from unittest import mock
 
 import torch
-from helpers import between_unmapped_pages, build, same
+from helpers import GPUS, NVIDIA, between_unmapped_pages, build, same
 
 from wave_lang._codegen import targets
 from wave_lang._codegen.cpu.machine import Machine
@@ -41,12 +41,12 @@ def on_cpu(problem, rng):
 
 
 def simulated(problem, rng):
-    target = rng.choice(["gfx942", "gfx950", "gfx1201", "sm_80", "vulkan"])
+    target = rng.choice([*GPUS, "vulkan"])
     compare(target, problem, rng, simulate=True, **gpu_options(rng))
 
 
 def as_ptx(problem, rng):
-    target = rng.choice([x for x in targets.SIMULATED if x.startswith("sm_")])
+    target = rng.choice(NVIDIA)
     compare(target, problem, rng, simulate="ptx", **gpu_options(rng))
 
 

@@ -36,6 +36,10 @@ TORCH = {
     tkl.i64: torch.int64,
     tkl.u8: torch.uint8,
 }
+AMD = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]
+NVIDIA = ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_90a", "sm_100", "sm_120"]
+GPUS = [*AMD, *NVIDIA]
+"""One of each kind."""
 strays = pytest.mark.filterwarnings("ignore:.*outside its shape")
 """Marks a test that reaches outside a tensor on purpose."""
 

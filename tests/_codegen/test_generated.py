@@ -10,7 +10,7 @@ import random
 
 import pytest
 import torch
-from differential import Problem, on_cpu, simulated
+from differential import Problem, as_ptx, on_cpu, simulated
 from helpers import B, K, M, N, strays
 from sampling import seeds
 
@@ -176,7 +176,8 @@ def test_generated_kernel(seed):
 
 
 @strays
-@pytest.mark.parametrize("seed", seeds(int(os.environ.get("GENERATED_KERNELS", 15))))
-def test_generated_kernel_on_a_simulated_gpu(seed):
+@pytest.mark.parametrize("check", [simulated, as_ptx])
+@pytest.mark.parametrize("seed", seeds(int(os.environ.get("GENERATED_KERNELS", 9))))
+def test_generated_kernel_on_a_simulated_gpu(seed, check):
     rng = random.Random(seed)
-    simulated(problem(seed, rng), rng)
+    check(problem(seed, rng), rng)

@@ -10,7 +10,7 @@ import random
 import pytest
 import torch
 from differential import Problem, compare, gpu_options
-from helpers import K1, TORCH, B, K, M, N
+from helpers import GPUS, K1, TORCH, B, K, M, N
 from sampling import seeds
 
 import wave_lang.kernel.lang as tkl
@@ -23,7 +23,7 @@ WISHES = [None, None, tkw.MMAType.F32_16x16x16_F16, tkw.MMAType.F32_32x32x8_F16,
 
 def generate(rng):
     """A GEMM, or two products in the form of attention, with a fold between or after them."""
-    dtype = rng.choice([tkl.f16, tkl.f16, tkl.bf16, tkl.i8, tkl.f32])
+    dtype = rng.choice([tkl.f16, tkl.f16, tkl.bf16, tkl.i8, tkl.f32, tkl.f8e4m3fn])
     total = tkl.i32 if dtype == tkl.i8 else tkl.f32
     is_chain, wishes, fold = rng.random() < 0.5, rng.choices(WISHES, k=2), rng.randrange(4)
     dims = [(M, K1), (K, K1), (N, K)] if is_chain else [(M, K), (M,), (N, K)]
@@ -77,7 +77,7 @@ def problem(seed, rng):
     }
     dynamic = [dim for dim in (B, M, K) if rng.random() < 0.4]
     inputs = [
-        torch.randint(-3, 4, [sizes[dim] for dim in own]).to(TORCH[dtype])
+        torch.randint(-3, 4, [sizes[dim] for dim in own]).to(TORCH.get(dtype, torch.float8_e4m3fn))
         for own, dtype in zip(dims, dtypes, strict=True)
     ]
     return Problem(kernel, sizes, dynamic, inputs)
@@ -85,11 +85,13 @@ def problem(seed, rng):
 
 @pytest.mark.parametrize("seed", seeds(int(os.environ.get("GENERATED_KERNELS", 20))))
 @pytest.mark.sampled(2)
-def test_generated_products(seed):
+def test_generated_products(seed, monkeypatch):
     rng = random.Random(seed)
-    made, target = problem(seed, rng), rng.choice(["gfx942", "gfx950", "gfx1201", "sm_80", "sm_90"])
+    made, target = problem(seed, rng), rng.choice(GPUS)
+    level = "ptx" if target.startswith("sm_") and rng.random() < 0.6 else True
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", rng.choice(["ieee", "tf32"]))
     try:
-        compiled = compare(target, made, rng, **gpu_options(rng))
+        compiled = compare(target, made, rng, simulate=level, **gpu_options(rng))
     except ConstraintError as error:
         assert "bytes of shared memory" in str(error)
         compiled = compare("sm_90", made, rng)

@@ -12,7 +12,7 @@ import random
 import pytest
 import sympy
 import torch
-from differential import Problem, failure_of, on_cpu, on_vulkan, simulated
+from differential import Problem, as_ptx, failure_of, on_cpu, on_vulkan, simulated
 from helpers import K1, TORCH, B, K, M, N, build, same, strays
 from sampling import seeds
 
@@ -247,7 +247,7 @@ def problem(seed, rng, finite=False, divides_by_zero=True):
 
 
 @strays
-@pytest.mark.parametrize("check", [on_cpu, simulated, on_vulkan])
+@pytest.mark.parametrize("check", [on_cpu, simulated, as_ptx, on_vulkan])
 @pytest.mark.parametrize("seed", seeds(int(os.environ.get("GENERATED_KERNELS", 3))))
 def test_generated_kernel_of_many_types(seed, check):
     rng = random.Random(seed)

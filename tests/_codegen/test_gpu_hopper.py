@@ -93,7 +93,7 @@ def test_factors_that_shared_memory_cannot_hold_keep_mma_sync():
     ):
         tkw.write(tkw.mma(tkw.read(a), tkw.read(b), tkl.Register[M, N, tkl.f32](0.0)), c)
 
-    for depth, word in ((64, "wgmma"), (1536, "nvgpu.mma.sync")):
+    for depth, word in ((64, "wgmma"), (1536, "llvm.nvvm.mma")):
         assert word in build(kernel, "sm_90a", {M: 64, N: 16, K: depth}, compile_to_mlir=True).asm
 
 

@@ -30,7 +30,9 @@ def target_named(name: str, target_cpu: str | None = None, simulate: Simulation 
 
 def module_target(name: str, target_cpu: str | None = None) -> CompiledTarget:
     """For code that IREE's runtime runs."""
-    return GpuTarget(gpu_named(name)) if name in GPUS else CpuTarget.for_modules(target_cpu)
+    if name in GPUS:
+        return GpuTarget(gpu_named(name), allows_tf32=drivers.allows_tf32())
+    return CpuTarget.for_modules(target_cpu)
 
 
 def gpu_for_arch(arch: str) -> CompiledTarget:

@@ -17,9 +17,11 @@ from wave_lang.errors import LaunchError
 
 _MOST_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _NO_MEMORY = 2  # the status, of both drivers
-_AMD = ("gfx942", "gfx950", "gfx1201")
-_NVIDIA = {"sm_120": (12, 0), "sm_90": (9, 0), "sm_89": (8, 9), "sm_86": (8, 6), "sm_80": (8, 0)}
-_LITTLE_SHARED = ("sm_86", "sm_89", "sm_120")  # 99 KiB for a workgroup
+_AMD = (
+    *("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1101", "gfx1102", "gfx1103"),
+    *("gfx1150", "gfx1151", "gfx1200", "gfx1201"),
+)
+_NVIDIA = 120, 100, 90, 89, 86, 80, 75
 _UNSIGNED = {1: 0, 2: 1, 4: 2, 8: 4}  # CUtensorMapDataType, by size
 _SWIZZLES = {32: 1, 64: 2, 128: 3}  # CUtensorMapSwizzle
 _L2_128_BYTES = 2  # CUtensorMapL2promotion
@@ -32,11 +34,22 @@ def targets_for(index: int) -> tuple[str, ...]:
     found = torch.cuda.get_device_properties(index)
     if torch.version.hip:
         return tuple(name for name in _AMD if name == found.gcnArchName.partition(":")[0])
-    capability = found.major, found.minor
-    targets = [name for name, least in _NVIDIA.items() if capability >= least]
-    has_little_shared = capability in ((8, 6), (8, 8), (8, 9)) or found.major >= 12
-    targets.sort(key=lambda name: (name in _LITTLE_SHARED) != has_little_shared)
-    return (*targets, "sm_90a") if capability == (9, 0) else tuple(targets)
+    capability = 10 * found.major + found.minor
+    targets = (f"sm_{least}" for least in _NVIDIA if capability >= least)
+    return (*targets, *["sm_90a"] * (capability == 90))
+
+
+def shared_bytes_for(target: str) -> int | None:
+    """The least that a workgroup may have on NVIDIA's cards in use, whose own target this is."""
+    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    own = (i for i in range(count) if target.startswith("sm_") and targets_for(i)[:1] == (target,))
+    cards = map(torch.cuda.get_device_properties, own)
+    return min((x.shared_memory_per_block_optin for x in cards), default=None)
+
+
+def allows_tf32() -> bool:
+    """As `torch.set_float32_matmul_precision` and PyTorch's other settings for it say."""
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 def visible_target() -> str | None:

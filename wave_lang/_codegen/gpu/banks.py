@@ -60,7 +60,7 @@ def pattern_of(kernel: GpuKernel, node: Node) -> Pattern:
 def _matrices(kernel: GpuKernel, tile: SharedTile, layout: Layout) -> Pattern | None:
     """`ldmatrix` deals out rows of 16 bytes to four lanes each or, transposed, to eight."""
     size, inner = byte_size(tile.dtype), tile.dims[-1]
-    if kernel.gpu.vendor != "nvidia" or size > 2 or tile.sizes[-1] * size % 16:
+    if kernel.gpu.vendor != "nvidia" or size > 4 or tile.sizes[-1] * size % 16:
         return None
     word, row, lanes = 4 // size, 16 // size, layout.bits[:5]
     held = [

@@ -20,6 +20,15 @@ _ELEMENTS = {
     "f8e5m2fnuz": "f8E5M2FNUZ",
     "f4e2m1fn": "f4E2M1FN",
 }
+_MMA_TYPES = {
+    "f16": "f32.f32",
+    "bf16": "bf16",
+    "f32": "tf32",
+    "i8": "s8",
+    "f8e4m3fn": "f32.e4m3.e4m3.f32",
+    "f8e5m2": "f32.e5m2.e5m2.f32",
+}
+"""How the name of LLVM's intrinsic ends, by the operands' dtype."""
 
 
 def bits_of(element: str) -> int:
@@ -79,9 +88,11 @@ class GpuCode(Code):
             self.statement(f"{head} -> ()")
             return []
         kind = f"!llvm.struct<({', '.join(['f32'] * results)})>"
-        whole = self.fixed(f"{head} -> {kind}", kind)
-        texts = (f"llvm.extractvalue {whole}[{i}] : {kind}" for i in range(results))
-        return [self.pure(text, "f32", 0, whole) for text in texts]
+        return self._members(self.fixed(f"{head} -> {kind}", kind), "f32", results)
+
+    def _members(self, whole: Value, element: str, count: int) -> list[Value]:
+        texts = (f"llvm.extractvalue {whole}[{i}] : {whole.element}" for i in range(count))
+        return [self.pure(text, element, 0, whole) for text in texts]
 
     # Vectors, which only memory and matrix instructions take
 
@@ -148,11 +159,17 @@ class GpuCode(Code):
             self.store(memory, at, x)
 
     def load_matrices(self, memory: MemRef, at: Value, count: int, transposed: bool) -> Value:
+        """The words of each matrix in turn."""
         each = 32 // bits_of(memory.element)
         kind = f"vector<{count}x{each}x{memory.element}>"
         how = f"numTiles = {count} transpose = {str(transposed).lower()}"
         text = f"nvgpu.ldmatrix {memory.name}[{at}] {how} : {memory.type} -> {kind}"
-        return self._flat(self.fixed(text, memory.element, count * each), kind)
+        rows, word = (
+            self.fixed(text, memory.element, count * each),
+            vector_type(memory.element, each),
+        )
+        texts = (f"vector.extract {rows}[{i}] : {word} from {kind}" for i in range(count))
+        return self.join([self.pure(x, memory.element, each, rows) for x in texts])
 
     def copy_async(
         self, source: MemRef, at: Value, target: MemRef, to: Value, width: int, mask: Value | None
@@ -268,7 +285,7 @@ class GpuCode(Code):
 
     def to_bf16(self, x: Value) -> Value | None:
         """Its bits, if one instruction rounds an f32."""
-        if self.gpu.vendor == "nvidia":
+        if self.gpu.rounds_to_bf16:
             assembly = f'"cvt.rn.bf16.f32 $0, $1;", "=h,f" {x} : (f32) -> i16'
             return self.pure(f"llvm.inline_asm {assembly}", "i16", 0, x)
         return None
@@ -278,24 +295,31 @@ class GpuCode(Code):
         is_vulkan = self.gpu.vendor == "vulkan"
         return self.op("math.fma", a, b, c) if is_vulkan else self.intrinsic("fma", a, b, c)
 
-    def _flat(self, x: Value, kind: str) -> Value:
-        return self.pure(f"vector.shape_cast {x} : {kind} to {x.type}", x.element, x.lanes, x)
+    def _words(self, x: Value, instruction: Instruction) -> list[Value]:
+        """An operand's registers, as LLVM's `mma` takes them."""
+        if instruction.is_tf32:
+            rounding = 'llvm.inline_asm "cvt.rna.tf32.f32 $0, $1;", "=r,f" {} : (f32) -> i32'
+            return [self.pure(rounding.format(y), "i32", 0, y) for y in self.unpack(x)]
+        if x.element == "f16":
+            return [self.shuffle(x, x, [i, i + 1]) for i in range(0, x.lanes, 2)]
+        return self.unpack(self.reinterpret(x, "i32"))
+
+    def _mma_sync(self, instruction: Instruction, a: Value, b: Value, c: Value) -> Value:
+        given = [*self._words(a, instruction), *self._words(b, instruction), *self.unpack(c)]
+        shape = "".join(f"{letter}{instruction.size(letter)}" for letter in "mnk")
+        name = f"llvm.nvvm.mma.{shape}.row.col.{_MMA_TYPES[instruction.dtype.name]}"
+        kind = f"!llvm.struct<({', '.join([c.element] * c.lanes)})>"
+        types = f"({', '.join(x.type for x in given)}) -> {kind}"
+        whole = self.fixed(f'llvm.call_intrinsic "{name}"({listed(given)}) : {types}', kind)
+        return self.pack(self._members(whole, c.element, c.lanes))
 
     def multiply(
         self, instruction: Instruction, a: Value, b: Value, c: Value, *scales: Value
     ) -> Value:
+        if instruction.kind == "mma.sync":
+            return self._mma_sync(instruction, a, b, c)
         element = _ELEMENTS.get(instruction.dtype.name, instruction.dtype.name)
         a, b = (self.reinterpret(x, element) for x in (a, b))
-        if instruction.kind == "mma.sync":
-            rows = {a: 32 // bits_of(element), b: 32 // bits_of(element), c: 2}
-            kinds = [f"vector<{x.lanes // rows[x]}x{rows[x]}x{x.element}>" for x in (a, b, c)]
-            shaped = [
-                self.pure(f"vector.shape_cast {x} : {x.type} to {kind}", x.element, x.lanes, x)
-                for x, kind in zip((a, b, c), kinds, strict=True)
-            ]
-            shape = f"mmaShape = [{instruction.shape.replace('x', ', ')}]"
-            text = f"nvgpu.mma.sync({listed(shaped)}) {shape} : ({', '.join(kinds)}) -> {kinds[2]}"
-            return self._flat(self.fixed(text, c.element, c.lanes), kinds[2])
         if scales:
             x, y = (self.convert("bitcast", scale, "f8E8M0FNU") for scale in scales)
             types = ", ".join(value.type for value in (x, a, y, b, c))

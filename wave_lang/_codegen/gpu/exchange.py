@@ -167,11 +167,7 @@ def multiplied(thread: Thread, node: Node, op: Multiply) -> Registers:
     def vector(x: Node, point: Point, own: Sequence[Bit]) -> Value:
         return code.pack([thread.registers[x][p] for p in group(point, own)])
 
-    first = [vector(acc, point, bits) for point in points]
-    is_scalar = instruction.kind == "fma"
-    # NVIDIA's integer sums saturate, which no tile's own products can make them do.
-    is_apart = instruction.kind == "mma.sync" and not dtypes.is_float(op.dtype)
-    totals = [code.constant(0, x.element, x.lanes) for x in first] if is_apart else list(first)
+    totals, is_scalar = [vector(acc, point, bits) for point in points], instruction.kind == "fma"
     sizes = kernel.sizes([depth])
     for step in layout_of(a).onto([depth]).points(sizes, (x for x in along[0] if x[0] == depth)):
         for i, point in enumerate(points):
@@ -191,8 +187,6 @@ def multiplied(thread: Thread, node: Node, op: Multiply) -> Registers:
                 groups = {**here, depth.removesuffix("bytes") + "scales": step[depth] // 16}
                 given = (thread.registers[scale][groups] for scale in scales)
                 totals[i] = code.multiply(instruction, x, y, totals[i], *given)
-    if is_apart:
-        totals = list(map(partial(code.op, "arith.addi"), first, totals))
     found = Registers(op.dims)
     for point, total in zip(points, totals, strict=True):
         found.fill(group(point, bits), code.unpack(total))

@@ -8,11 +8,13 @@ from typing import Literal
 
 from wave_lang._ir import dtypes
 from wave_lang._ir.dtypes import DataType, bf16, f16, f32, i8, i32
-from wave_lang._runtime import vulkan
+from wave_lang._runtime import drivers, vulkan
 
 Vendor = Literal["amd", "nvidia", "vulkan"]
 Digit = tuple[str, int]
 """One bit of an instruction's m, n or k: the letter, and the bit's number."""
+IS_EXACT = "matmul.is_exact"
+"""A variable of a launch: 0 if PyTorch allows TF32. A variant that uses that takes it as even."""
 WARPGROUP_ROWS = 64
 """Of a `wgmma`. Each of its four waves has 16 in turn."""
 
@@ -26,14 +28,14 @@ class Fragment:
 
 
 def _fragment(text: str) -> Fragment:
-    """From `m0-3 k2-3 | k0-1`: the lane's bits, then the register's."""
+    """From `m0-3 k2-3 | k0-1`: the lane's bits, then the register's. A last `.` repeats lanes."""
 
     def digits(words: str) -> tuple[Digit, ...]:
         ranges = ((word[0], word[1:].split("-")) for word in words.split())
         return tuple((x, n) for x, ends in ranges for n in range(int(ends[0]), int(ends[-1]) + 1))
 
     lanes, registers = text.split("|")
-    return Fragment(digits(lanes), digits(registers))
+    return Fragment((*digits(lanes.strip(" .")), *[None] * lanes.count(".")), digits(registers))
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,11 @@ class Instruction:
     a: Fragment
     b: Fragment
     c: Fragment
+
+    @property
+    def is_tf32(self) -> bool:
+        """Whether it keeps only 11 bits of each factor."""
+        return self.kind == "mma.sync" and self.dtype == f32
 
     def size(self, letter: str) -> int:
         digits = {d for f in (self.a, self.b) for d in (*f.lanes, *f.registers) if d}
@@ -66,7 +73,8 @@ class Instruction:
     def __str__(self) -> str:
         if self.kind == "wgmma":
             return f"wgmma.{self.dtype}"
-        return self.kind if self.kind == "fma" else f"{self.kind}.{self.shape}.{self.dtype}"
+        dtype = "tf32" if self.is_tf32 else self.dtype
+        return self.kind if self.kind == "fma" else f"{self.kind}.{self.shape}.{dtype}"
 
 
 def _amd(kind: Literal["mfma", "wmma"], dtype: DataType, side: int, k: int) -> Instruction:
@@ -89,11 +97,19 @@ def _mfma(depths: dict[DataType, int]) -> tuple[Instruction, ...]:
     return tuple(_amd("mfma", t, n, k * 16 // n) for n in (16, 32) for t, k in depths.items())
 
 
-def _mma_sync(dtype: DataType) -> Instruction:
-    n = 1 if dtype.bitwidth() == 16 else 2
-    a = _fragment(f"k{n}-{n + 1} m0-2 | k0-{n - 1} m3 k{n + 2}")
-    b = _fragment(f"k{n}-{n + 1} n0-2 | k0-{n - 1} k{n + 2}")
-    return Instruction("mma.sync", dtype, a, b, _fragment("n1-2 m0-2 | n0 m3"))
+def _rdna3(dtype: DataType) -> Instruction:
+    """Both halves of a wave hold the whole of each operand."""
+    a, b = (_fragment(f"{letter}0-3 . | k0-3") for letter in "mn")
+    return Instruction("wmma", dtype, a, b, _fragment("n0-3 m0 | m1-3"))
+
+
+def _mma_sync(dtype: DataType, words: int = 2, rows: int = 16) -> Instruction:
+    """Four lanes share a row, of which each has so many `words`."""
+    n = (32 // dtype.bitwidth()).bit_length() - 1
+    word, lower, later = f"k0-{n - 1}" * bool(n), "m3" * (rows > 8), f"k{n + 2}" * (words > 1)
+    a = _fragment(f"k{n}-{n + 1} m0-2 | {word} {lower} {later}")
+    b = _fragment(f"k{n}-{n + 1} n0-2 | {word} {later}")
+    return Instruction("mma.sync", dtype, a, b, _fragment(f"n1-2 m0-2 | n0 {lower}"))
 
 
 def _wgmma(dtype: DataType) -> Instruction:
@@ -123,6 +139,8 @@ class Gpu:
     """Whether TMA may fill shared tiles. A launch must then supply tensor maps."""
     features: str = ""
     """As IREE spells them, where no flag of IREE's has this GPU's limits."""
+    rounds_to_bf16: bool = False
+    """Whether it has one instruction for that."""
 
     @property
     def lane_bits(self) -> int:
@@ -207,24 +225,36 @@ def byte_size(dtype: DataType) -> int:
 
 
 _FNUZ, _OCP = (dtypes.f8e4m3fnuz, dtypes.f8e5m2fnuz), (dtypes.f8e4m3fn, dtypes.f8e5m2)
+_CDNA2 = (*_mfma({f16: 16, bf16: 16, i8: 16}), _amd("mfma", f32, 16, 4))
 _CDNA = (*_mfma({f16: 16, bf16: 16, i8: 32}), _amd("mfma", f32, 16, 4))
 # Its k counts bytes, each of which holds two values.
 SCALED_FP4 = replace(_amd("mfma", dtypes.f4e2m1fn, 16, 64), kind="scaled_mfma")
 _CDNA4 = (*_mfma({f16: 32, bf16: 32, i8: 64}), *_CDNA, *_mfma(dict.fromkeys(_OCP, 32)), SCALED_FP4)
+_RDNA3 = tuple(map(_rdna3, (f16, bf16, i8)))
 _RDNA4 = tuple(_amd("wmma", dtype, 16, 16) for dtype in (f16, bf16, i8, *_OCP))
-_AMPERE = tuple(map(_mma_sync, (f16, bf16, i8)))
-_SM_90 = Gpu("sm_90", "nvidia", 32, 227 << 10, _AMPERE, (4, 8, 16), features="+ptx80")
+_TURING = _mma_sync(f16, words=1), _mma_sync(i8, words=1, rows=8)
+_AMPERE = tuple(map(_mma_sync, (f16, bf16, i8, f32)))
+_ADA = (*_AMPERE, *map(_mma_sync, _OCP))
 _WGMMA = tuple(map(_wgmma, (f16, bf16)))
+_SM_80 = Gpu("sm_80", "nvidia", 32, 163 << 10, _AMPERE, (4, 8, 16), rounds_to_bf16=True)
+_SM_90 = replace(_SM_80, name="sm_90", shared_bytes=227 << 10, instructions=_ADA, features="+ptx84")
 
 _GPUS = (
+    Gpu("gfx90a", "amd", 64, 64 << 10, _CDNA2, keeps_nan=False),
     Gpu("gfx942", "amd", 64, 64 << 10, (*_CDNA, *_mfma(dict.fromkeys(_FNUZ, 32))), keeps_nan=False),
     Gpu("gfx950", "amd", 64, 160 << 10, _CDNA4, (4, 16), banks=64),
-    Gpu("gfx1201", "amd", 32, 64 << 10, _RDNA4),
-    Gpu("sm_80", "nvidia", 32, 163 << 10, _AMPERE, (4, 8, 16)),
+    *(
+        Gpu(f"gfx{number}", "amd", 32, 64 << 10, _RDNA3, keeps_nan=False)
+        for number in (1100, 1101, 1102, 1103, 1150, 1151)
+    ),
+    *(Gpu(f"gfx{number}", "amd", 32, 64 << 10, _RDNA4) for number in (1200, 1201)),
+    Gpu("sm_75", "nvidia", 32, 64 << 10, _TURING, keeps_nan=False, features="+ptx76"),
+    _SM_80,
+    replace(_SM_80, name="sm_86", shared_bytes=99 << 10, features="+ptx76"),
+    replace(_SM_90, name="sm_89", shared_bytes=99 << 10),
     _SM_90,
     replace(_SM_90, name="sm_90a", warpgroup_instructions=_WGMMA, has_tma=True),
-    replace(_SM_90, name="sm_86", shared_bytes=99 << 10, features="+ptx76"),
-    replace(_SM_90, name="sm_89", shared_bytes=99 << 10, features="+ptx78"),
+    replace(_SM_90, name="sm_100", features="+ptx86"),
     replace(_SM_90, name="sm_120", shared_bytes=99 << 10, features="+ptx87"),
     Gpu("vulkan", "vulkan", 32, 32 << 10, words=16, features="spirv:v1.6,cap:Shader"),
 )
@@ -232,7 +262,12 @@ GPUS = {gpu.name: gpu for gpu in _GPUS}
 
 
 def gpu_named(name: str) -> Gpu:
-    """Vulkan code loads only on a device of its subgroup size, so it is made for the one here."""
+    """With the limits of this machine's card, if the target is that card's own.
+
+    Vulkan code loads only on a device of its subgroup size, so it is made for the one here.
+    """
+    if room := drivers.shared_bytes_for(name):
+        return replace(GPUS[name], shared_bytes=room)
     if name == "vulkan" and (device := vulkan.first_device()):
         threads = 1 << min(device.threads, 1024).bit_length() - 1
         return replace(

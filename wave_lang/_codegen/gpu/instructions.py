@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from wave_lang._codegen.gpu import scaled
 from wave_lang._codegen.gpu.addressing import contiguous_dim
-from wave_lang._codegen.gpu.hardware import SCALED_FP4, Instruction
+from wave_lang._codegen.gpu.hardware import IS_EXACT, SCALED_FP4, Instruction
 from wave_lang._codegen.gpu.kernel import GpuKernel, local_dimension
 from wave_lang._codegen.gpu.ops import Multiply
 from wave_lang._codegen.passes.recompute import chain_along, moved_to
@@ -154,7 +154,9 @@ class _Selector(Rewriter):
             found = [
                 x
                 for x in self.gpu.instructions
-                if (x.dtype, x.accumulator) == (candidate, total) and x is not SCALED_FP4
+                if (x.dtype, x.accumulator) == (candidate, total)
+                and x is not SCALED_FP4
+                and (not x.is_tf32 or IS_EXACT in self.kernel.multiples)
             ]
             if found and "GenericDot" not in hint:
                 return min(

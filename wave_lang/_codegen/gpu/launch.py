@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from wave_lang import _pytorch
-from wave_lang._codegen.gpu.hardware import Gpu
+from wave_lang._codegen.gpu.hardware import IS_EXACT, Gpu
 from wave_lang._codegen.launch import (
     Arguments,
     Binary,
@@ -77,7 +77,7 @@ class GpuBinary(Binary):
 
 def variables_of(sizes: Mapping[str, int], arguments: Arguments) -> dict[str, int]:
     """The value of every variable that a launch or the choice of a variant may use."""
-    values = dict(sizes)
+    values = {**sizes, IS_EXACT: int(not drivers.allows_tf32())}
     for name, x in arguments.items():
         if isinstance(x, Tensor):
             values[f"{name}.address"] = x.data_ptr() // x.element_size()
@@ -130,7 +130,7 @@ class Shortcuts(dict[object, Launch]):
                 parts.append(repr(x))
             else:
                 return None
-        return torch.is_grad_enabled(), *parts
+        return torch.is_grad_enabled(), drivers.allows_tf32(), *parts
 
     def remember(self, args: Sequence[object], arguments: Arguments, launch: Launch | None) -> None:
         """`arguments` are what the launch used."""

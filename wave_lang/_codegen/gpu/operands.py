@@ -30,7 +30,7 @@ def operand_layouts(kernel: GpuKernel, node: Node, anchored: Collection[Node]) -
     available = weights(1, lowest_bit(kernel.dimensions[depth].tile))
     first = len(weights(1, instruction.size("k"))) - len(positions)
     if instruction.kind == "mma.sync":
-        first -= 1  # its last bit of k is a register's
+        first = len(weights(1, 32 // instruction.dtype.bitwidth()))  # the lanes have whole words
     elif instruction.kind != "scaled_mfma":
         widest = len(weights(1, kernel.gpu.widest(instruction.dtype)))
         first = max(first, min(widest, len(available) - len(positions)))

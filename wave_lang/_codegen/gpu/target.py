@@ -16,7 +16,7 @@ from wave_lang._codegen.gpu import assembly, diagrams
 from wave_lang._codegen.gpu.banks import conflicts
 from wave_lang._codegen.gpu.emit import emit
 from wave_lang._codegen.gpu.fit import for_gpu
-from wave_lang._codegen.gpu.hardware import Gpu, byte_size
+from wave_lang._codegen.gpu.hardware import IS_EXACT, Gpu, byte_size
 from wave_lang._codegen.gpu.kernel import GpuKernel
 from wave_lang._codegen.gpu.launch import GpuBinary, GpuRunner, MapRecipe, staged, variables_of
 from wave_lang._codegen.gpu.manual import check_tags, schedule_file
@@ -28,7 +28,8 @@ from wave_lang._codegen.mlir.executable import Executable
 from wave_lang._codegen.pipeline import Misfit
 from wave_lang._codegen.report import Report
 from wave_lang._codegen.target import CompiledTarget, Settings, Specialisation
-from wave_lang._ir import index
+from wave_lang._ir import dtypes, index, ops
+from wave_lang._ir.graph import op_of, operands_of, type_of, walk
 from wave_lang._ir.kernel import Kernel
 from wave_lang._ir.types import Dense, Layout, Strided
 from wave_lang._runtime import drivers
@@ -42,8 +43,15 @@ def _aligned(kernel: Kernel) -> dict[str, int]:
     return {f"{b.name}.address": _VECTOR_BYTES // byte_size(b.dtype) for b in buffers}
 
 
-def _wanted_multiples(kernel: Kernel) -> dict[str, int]:
-    wanted = _aligned(kernel)
+def _tf32(kernel: Kernel, gpu: Gpu) -> dict[str, int]:
+    """The multiple that lets the kernel use it, if it has a use for it."""
+    matmuls = (x for x in walk(kernel.body) if isinstance(op_of(x), ops.Mma))
+    has_f32 = any(type_of(operands_of(x)[0]).dtype == dtypes.f32 for x in matmuls)
+    return {IS_EXACT: 2} if has_f32 and any(x.is_tf32 for x in gpu.instructions) else {}
+
+
+def _wanted_multiples(kernel: Kernel, gpu: Gpu) -> dict[str, int]:
+    wanted = _aligned(kernel) | _tf32(kernel, gpu)
     for buffer in kernel.buffers.values():
         exprs = list(buffer.shape[-1:])
         if isinstance(buffer.layout, Strided):
@@ -73,6 +81,8 @@ def _own(binary: Binary) -> GpuBinary:
 class GpuTarget(CompiledTarget):
     gpu: Gpu
     is_simulated: Simulation = False
+    allows_tf32: bool = False
+    """In a module. A kernel's own calls have a variant for each of PyTorch's settings."""
 
     binary_type = GpuBinary
     pipelines_loops = True
@@ -112,7 +122,11 @@ class GpuTarget(CompiledTarget):
         self, kernel: Kernel, settings: Settings, call: Call | None
     ) -> list[Specialisation]:
         """The likeliest has whole tensors, with rows of round sizes unless only MLIR is made."""
-        multiples = _aligned(kernel) if settings.compile_to_mlir else _wanted_multiples(kernel)
+        multiples = _wanted_multiples(kernel, self.gpu)
+        if settings.compile_to_mlir:
+            multiples = _aligned(kernel) | _tf32(kernel, self.gpu)
+        if not drivers.allows_tf32():
+            multiples.pop(IS_EXACT, None)
         if call:
             # The flags of the checks, which are no argument yet, are aligned.
             values = variables_of(call.sizes, staged(call.arguments, self.gpu))
@@ -129,7 +143,8 @@ class GpuTarget(CompiledTarget):
         return [x if x.image else assembly.assembled(x) for x in (*others, _own(general))]
 
     def lower(self, kernel: Kernel, settings: Settings) -> Executable:
-        return self._lower(kernel, settings, _aligned(kernel), with_tensor_maps=False)
+        multiples = _aligned(kernel) | (_tf32(kernel, self.gpu) if self.allows_tf32 else {})
+        return self._lower(kernel, settings, multiples, with_tensor_maps=False)
 
     def _lower(
         self,
@@ -180,7 +195,9 @@ class GpuTarget(CompiledTarget):
             tensors=[name in kernel.written for name in kernel.buffers],
             waits=kernel.waits,
             maps=[_map_recipe(lowered, own) for own in maps],
-            lacked={x: n for x, n in _wanted_multiples(kernel).items() if x not in multiples},
+            lacked={
+                x: n for x, n in _wanted_multiples(kernel, self.gpu).items() if x not in multiples
+            },
             mlir=executable.text,
             schedule=schedule_file(lowered),
             pictures=diagrams.draw(lowered),

@@ -6,11 +6,11 @@ have size 1 where the value does not vary. A type that NumPy lacks is held as it
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from wave_lang._codegen.gpu.simulator.program import Operation
@@ -49,10 +49,6 @@ def _exp2(x: Array) -> Array:
     return np.where(x < -126, x.dtype.type(0), np.exp2(x))
 
 
-def _to_bf16(x: Array) -> Array:
-    return np.asarray(torch.tensor(x).bfloat16().view(torch.int16))
-
-
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
     **dict.fromkeys(["arith.addi", "arith.addf"], np.add),
     **dict.fromkeys(["arith.subi", "arith.subf"], np.subtract),
@@ -84,9 +80,7 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "math.tanh": np.tanh,
     "llvm.intr.roundeven": np.rint,
     "rocdl.exp2": _exp2,
-    "vector.shape_cast": lambda x: x,
 }
-_ASSEMBLY = {"ex2.approx.ftz.f32": _exp2, "cvt.rn.bf16.f32": _to_bf16}
 # In the order of MLIR's enumerations.
 _INTEGER_TESTS: list[Callable[..., Array]]
 _INTEGER_TESTS = [np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal]
@@ -144,15 +138,13 @@ def rule_for(op: Operation) -> Callable[..., object] | None:
         return lambda x: np.stack([x & 15, x >> 4 & 15], -1).reshape(*x.shape[:2], -1)
     if kind == "bitcast":
         return lambda x: np.ascontiguousarray(x).view(dtype)
-    if name == "llvm.inline_asm":
-        return _ASSEMBLY.get(stated["asm_string"].split()[0])
     if name == "llvm.extractvalue":
         return lambda x: x[stated["position"][0]]
     if name == "vector.broadcast":
         return lambda x: np.broadcast_to(x[..., None], (*x.shape, *shape))
     if name == "vector.extract":
-        (position,) = stated["static_position"]
-        return lambda x: x[..., position]
+        (at,), size = stated["static_position"], math.prod(shape)
+        return lambda x: x[..., slice(at * size, (at + 1) * size) if shape else at]
     if name == "vector.from_elements":
         return lambda *elements: _joined([x[..., None] for x in elements])
     if name == "vector.shuffle":

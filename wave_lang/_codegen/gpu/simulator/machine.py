@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from wave_lang._codegen.gpu.simulator import waves
+from wave_lang._codegen.gpu.simulator import instructions, waves
 from wave_lang._codegen.gpu.simulator.arithmetic import Array, dtype_of, rule_for, where
 from wave_lang._codegen.gpu.simulator.copies import Copies
 from wave_lang._codegen.gpu.simulator.formats import TensorMap
@@ -168,7 +168,11 @@ class Machine:
     def _amdgpu_mfma(self, op: Operation, *operands: Array) -> Sequence[object]:
         return [waves.multiply(op, self._by_wave(op, operands)).reshape(*self.shape, -1)]
 
-    _amdgpu_wmma = _amdgpu_scaled_mfma = _nvgpu_mma_sync = _amdgpu_mfma
+    _amdgpu_wmma = _amdgpu_scaled_mfma = _amdgpu_mfma
+
+    def _llvm_call_intrinsic(self, op: Operation, *operands: Array) -> Sequence[object]:
+        found = instructions.of_words(op, self._by_wave(op, operands))
+        return [[x.reshape(self.shape) for x in found]]
 
     def _gpu_shuffle(self, op: Operation, x: Array, offset: Array, width: Array) -> list[Array]:
         return [waves.shuffle(op, *self._by_wave(op, [x, offset])).reshape(self.shape)]
@@ -271,6 +275,8 @@ class Machine:
         return [np.array([[SHARED_BASE]])]
 
     def _llvm_inline_asm(self, op: Operation, *operands: Array) -> Sequence[object]:
+        if len(operands) == len(op.results) == 1 and "has_side_effects" not in op.attributes:
+            return [instructions.of_one_value(op, *operands)]
         if self.hopper is None:
             raise CompileError(f"the simulator has no rule for {op.attributes['asm_string'][:80]}")
         results = self.hopper.run(op, operands, self.active, self.phases[True])

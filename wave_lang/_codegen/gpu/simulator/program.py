@@ -149,13 +149,12 @@ def fragment(
             for sizes in (found.outer, found.thread, found.tstrides, found.element)
         )
     blocks = list(np.ndindex(*outer))
-    if intrinsic.startswith("NV_"):
-        blocks.sort(key=lambda block: block[::-1])  # PTX numbers A's blocks down the columns
     lane = np.arange(lanes)[:, None]
     rows, columns = (
         np.concatenate(
             [
-                (block[axis] * threads[axis] + lane // strides[axis] % threads[axis]) * inner[axis]
+                (block[axis] * threads[axis] + lane // (strides[axis] or 1) % threads[axis])
+                * inner[axis]
                 + np.array([place[axis] for place in np.ndindex(*inner)])
                 for block in blocks
             ],

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from wave_lang._codegen.gpu.simulator.arithmetic import Array
+from wave_lang._codegen.gpu.simulator.memory import OURS, fault
 from wave_lang._codegen.gpu.simulator.program import Operation, fragment
 
 _FP4 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
@@ -32,13 +33,11 @@ def numbers(x: Array, element: str) -> Array:
 def _intrinsic(op: Operation) -> str:
     """IREE's name for an instruction with this layout."""
     stated, element = op.attributes, op.operand_types[0].element.upper()
-    if op.name == "nvgpu.mma.sync":
-        is_byte = element == "I8"
-        return f"NV_MMA_SYNC_F32_16x8x{'32_F8E5M2' if is_byte else '16_' + element}"
     shape = "x".join(str(stated[letter]) for letter in "mnk")
     if op.name == "amdgpu.scaled_mfma":
         return f"MFMA_F32_{shape}_F8E5M2"
     family = "MFMA" if op.name == "amdgpu.mfma" else "WMMAR4"
+    family = "WMMAR3" if op.operand_types[0].shape == (16,) and family == "WMMAR4" else family
     return f"{family}_{op.types[0].element.upper()}_{shape}_{element}"
 
 
@@ -52,13 +51,13 @@ def multiply(op: Operation, operands: Sequence[Array]) -> Array:
     for position, x in enumerate((a, b)):
         rows, columns = fragment(intrinsic, position, lanes)
         matrices.append(np.empty((len(x), rows.max() + 1, columns.max() + 1)))
-        matrices[-1][:, rows, columns] = x.reshape(len(x), lanes, -1)
+        matrices[-1][:, rows, columns] = x = x.reshape(len(x), lanes, -1)
+        if not np.array_equal(matrices[-1][:, rows, columns], x, equal_nan=True):
+            raise fault(op, "the halves of a wave give this wmma different operands", OURS)
     rows, columns = fragment(intrinsic, 2, lanes)
     total = (matrices[0] @ matrices[1])[:, rows, columns] + c
     if operands[2].dtype.kind == "i":
-        total = (total.clip(-(2**31), 2**31 - 1) if op.name == "nvgpu.mma.sync" else total).astype(
-            "i8"
-        )
+        total = total.astype("i8")
     return total.astype(operands[2].dtype)  # type: ignore[no-any-return]
 
 
