@@ -12,10 +12,12 @@ import struct
 import sys
 import warnings
 from collections import Counter
-from functools import partial
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from functools import cache, partial
 from pathlib import Path
 from unittest import mock
 
+import amd_lanes
 import torch
 
 from wave_lang._codegen.gpu import assembly, launch
@@ -40,8 +42,15 @@ class NotEmulated(Exception):
     pass
 
 
-def emulate(binary, text, tensors, written, constants, shape, waits, maps):
+@cache
+def emulator():
     from test.mockgpu.amd import emu
+
+    amd_lanes.add_to(emu)
+    return emu
+
+
+def emulate(binary, text, tensors, written, constants, shape, waits, maps):
     from tinygrad.runtime.support.elf import elf_loader
 
     if waits:
@@ -53,6 +62,8 @@ def emulate(binary, text, tensors, written, constants, shape, waits, maps):
     code = ctypes.create_string_buffer(bytes(image), len(image) + 256)
     at = next(x.header.sh_addr for x in sections if x.name == ".rodata")
     shared, private, size, entry, rsrc2, wanted = struct.unpack_from("III4xq28xIH", image, at)
+    if private:
+        raise NotEmulated("spills, for which the emulator's waves share one buffer")
     pointers = [x.data_ptr() for x in tensors.values()]
     given = struct.pack(f"{len(pointers)}Q{len(constants)}I", *pointers, *constants)
     arguments = ctypes.create_string_buffer(given, max(size, len(given)) + 64)
@@ -64,7 +75,7 @@ def emulate(binary, text, tensors, written, constants, shape, waits, maps):
     sizes = shape[0], 1, 1, binary.threads, 1, 1
     start, arch = ctypes.addressof(code) + at + entry, ARCHITECTURES[binary.target]
     try:
-        emu.run_asm(start, len(image), *sizes, address, rsrc2, private, arch, registers)
+        emulator().run_asm(start, len(image), *sizes, address, rsrc2, private, arch, registers)
     except Exception as error:
         raise NotEmulated(re.sub(r"\(.*", "", str(error), flags=re.DOTALL)[-90:]) from None
 
@@ -74,8 +85,16 @@ def generated(module, seed, target):
     differential.compare(target, module.problem(seed, rng), rng, **differential.gpu_options(rng))
 
 
-def outcome(check):
-    run = launch.Variant.run
+def checks_for(target, seeds):
+    checks = {name: partial(case, Library(OURS, target)) for name, case in CASES.items()}
+    for module in (test_generated, test_generated_products):
+        for seed in range(seeds):
+            checks[f"{module.__name__} {seed}"] = partial(generated, module, seed, target)
+    return checks
+
+
+def outcome(target, seeds, name):
+    run, check = launch.Variant.run, checks_for(target, seeds)[name]
 
     def emulated(variant, *arguments):
         with mock.patch.object(grid, "simulate", partial(emulate, variant.binary)):
@@ -103,19 +122,18 @@ def main():
     args = parser.parse_args()
     sys.path.insert(0, args.checkout)
     warnings.filterwarnings("ignore", ".*outside its shape")
-    counts = Counter()
+    counts, worker = Counter(), ProcessPoolExecutor(1)
     for target in args.targets:
-        checks = {name: partial(case, Library(OURS, target)) for name, case in CASES.items()}
-        for module in (test_generated, test_generated_products):
-            for seed in range(args.seeds):
-                checks[f"{module.__name__} {seed}"] = partial(generated, module, seed, target)
-        for name in (x for x in checks if re.search(args.only, x)):
-            verdict, reason = outcome(checks[name])
+        for name in (x for x in checks_for(target, args.seeds) if re.search(args.only, x)):
+            try:
+                verdict, reason = worker.submit(outcome, target, args.seeds, name).result()
+            except BrokenExecutor:
+                verdict, reason, worker = "CRASHED", "", ProcessPoolExecutor(1)
             counts[target, verdict] += 1
             print(target, name, verdict, reason, sep=" | ", flush=True)
     for (target, verdict), count in counts.items():
         print(f"{target}: {count} {verdict}")
-    return any(verdict == "WRONG" for _, verdict in counts)
+    return any(verdict.isupper() for _, verdict in counts)
 
 
 if __name__ == "__main__":

@@ -59,7 +59,9 @@ def apply(code: GpuCode, function: f.Function, dtype: DataType, operands: Sequen
     x, is_vulkan = operands[0], code.gpu.vendor == "vulkan"
     if function in _DIVISIONS and x.element == "f32":
         return _DIVISIONS[function](code, *operands)
-    if function == f.ROUNDEVEN and is_vulkan:
+    if function == f.ROUNDEVEN and not is_vulkan:
+        return code.op("math.roundeven", x)  # IREE refuses LLVM's own for NVIDIA
+    if function == f.ROUNDEVEN:
         # From this size on, every value is whole.
         size, large = code.op("math.absf", x), 2.0 ** (23 if x.element == "f32" else 52)
         away = arithmetic.apply(code, f.ROUND, dtype, [size])

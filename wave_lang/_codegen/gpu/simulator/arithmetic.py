@@ -78,7 +78,7 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "math.floor": np.floor,
     "math.sqrt": np.sqrt,
     "math.tanh": np.tanh,
-    "llvm.intr.roundeven": np.rint,
+    "math.roundeven": np.rint,
     "rocdl.exp2": _exp2,
 }
 # In the order of MLIR's enumerations.

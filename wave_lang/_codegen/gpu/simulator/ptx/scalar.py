@@ -257,6 +257,19 @@ def _by_halves(function: Function) -> Function:
     return on_both
 
 
+def _mixed(x: Instruction) -> Rule:
+    """A sum in f32, whose last operand is the only one that is not narrow."""
+    if x.types[0] != "f32" or x.words[0] not in ("add", "sub", "fma"):
+        raise unknown(x.text)
+    kinds, function = [x.types[1]] * (1 + (x.words[0] == "fma")) + ["f32"], _on_floats(x, "f32")
+
+    def on_bits(*bits: Array) -> Array:
+        values = map(decoded, bits, kinds)
+        return function(*(value.astype("f4").view("u4") for value in values))
+
+    return Rule("f32", kinds, on_bits)
+
+
 def rule_for(x: Instruction) -> Rule:
     if not x.types or {"v2", "v4", "v8"} & {*x.words}:
         raise unknown(x.text)
@@ -276,6 +289,8 @@ def rule_for(x: Instruction) -> Rule:
         if to.endswith("x2") and half == kind:
             return Rule(to, [kind] * 2, lambda a, b: numbers.joined([convert(b), convert(a)]))
         return Rule(to, [kind], convert if half == kind else _by_halves(convert))
+    if len(x.types) > 1:
+        return _mixed(x)
     if half in FLOATS and name in _OF_FLOATS:
         function = _on_floats(x, half)
         return Rule(kind, [kind] * 3, function if half == kind else _by_halves(function))
