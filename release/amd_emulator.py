@@ -17,7 +17,7 @@ from functools import cache, partial
 from pathlib import Path
 from unittest import mock
 
-import amd_lanes
+import amd_instructions
 import torch
 
 from wave_lang._codegen.gpu import assembly, launch
@@ -46,7 +46,7 @@ class NotEmulated(Exception):
 def emulator():
     from test.mockgpu.amd import emu
 
-    amd_lanes.add_to(emu)
+    amd_instructions.add_to(emu)
     return emu
 
 

@@ -99,6 +99,13 @@ def any_target(request, monkeypatch):
 
 
 @pytest.fixture
+def precision():
+    """Sets that of PyTorch's products in f32 until the test ends."""
+    yield torch.set_float32_matmul_precision
+    torch.set_float32_matmul_precision("highest")
+
+
+@pytest.fixture
 def threads():
     """Sets the number of PyTorch's threads until the test ends."""
     before = torch.get_num_threads()

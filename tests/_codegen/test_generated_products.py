@@ -85,11 +85,11 @@ def problem(seed, rng):
 
 @pytest.mark.parametrize("seed", seeds(int(os.environ.get("GENERATED_KERNELS", 20))))
 @pytest.mark.sampled(2)
-def test_generated_products(seed, monkeypatch):
+def test_generated_products(seed, precision):
     rng = random.Random(seed)
     made, target = problem(seed, rng), rng.choice(GPUS)
     level = "ptx" if target.startswith("sm_") and rng.random() < 0.6 else True
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", rng.choice(["ieee", "tf32"]))
+    precision(rng.choice(["highest", "high"]))
     try:
         compiled = compare(target, made, rng, simulate=level, **gpu_options(rng))
     except ConstraintError as error:
