@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
@@ -82,6 +82,8 @@ class Kernel:
     checks_divisors: bool = True
     """False for a gradient's kernel, which only repeats divisions that have been checked."""
     location: Location | None = field(default=None, compare=False)
+    with_most_tile: Callable[[int], Kernel] | None = field(default=None, compare=False, repr=False)
+    """Builds it again, with a lower limit on the tiles that the library leaves to the target."""
 
     @cached_property
     def buffers(self) -> dict[str, Buffer]:

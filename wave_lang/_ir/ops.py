@@ -599,6 +599,8 @@ class Mma(ReductionLike):
     dims: Dims
     instruction: str | None = None
     """A hint: the matrix instruction that the author named."""
+    precision: DataType | None = None
+    """A narrower float, to which a target may round both factors."""
 
     def result(self, operands: Sequence[TileType]) -> TileType:
         lhs, rhs, acc = operands

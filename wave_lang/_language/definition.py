@@ -22,7 +22,7 @@ from wave_lang._language.annotations import Annotation, MemoryType, SymbolBind
 from wave_lang._language.constraints import Constraint
 from wave_lang._language.literals import check_literals
 from wave_lang._language.signature import Binding, definition_site, read_signature
-from wave_lang._language.symbols import IndexExpr, Resolver, index_symbol, literal_size
+from wave_lang._language.symbols import MOST_TILE, IndexExpr, Resolver, index_symbol, literal_size
 from wave_lang._language.tiling import Tiling
 from wave_lang._language.tracer import ACTIVE, MemoryArgument, Tile, Trace
 from wave_lang.errors import MissingSymbolError, OptionError, SignatureError
@@ -146,6 +146,7 @@ class Definition:
             mma_type=tiling.mma_type,
             supplied=tuple(tiling.supplied),
             location=self.location,
+            with_most_tile=lambda n: self.build({**subs, MOST_TILE.name: n}, dynamic, largest),
         )
         known = {*dynamic, *(str(workgroup_id(axis)) for axis in range(len(grid)))}
         known |= set(trace.lets) - _variables_in(kernel)

@@ -7,7 +7,7 @@ depth of values. L has the later keys, if they lie apart from a cache.
 import functools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import sympy
@@ -94,7 +94,7 @@ class Attention:
             assert ends is not None
             self._skip_masked_keys(ends, self.ends)
         start = flash.Softmax.begin([*map(index_symbol, self.batch), sym.Q], sym.V, flash.LOG2E)
-        last = self.attended(start, given, "QD")
+        last = self.attended(replace(start, precision=self.dtype), given, "QD")
         write(last.result() if self.is_safe else last.acc * (1.0 / last.row_sum), out)
 
     def scores_and_values(

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import sympy
 import torch
@@ -21,6 +21,7 @@ from wave_lang._language.symbols import IndexExpr, get_workgroup_symbol, sym
 from wave_lang._language.tracer import Tile
 from wave_lang._library import flash
 from wave_lang._library.factory import fitted, make_operator
+from wave_lang._library.gemms import mma_of
 from wave_lang._library.training import wide
 from wave_lang._torch.operator import KernelOperator
 from wave_lang._torch.torch_op import make_shardable
@@ -31,6 +32,7 @@ _TILE = fitted(64)
 
 @dataclass(frozen=True)
 class _Attention:
+    dtype: DataType
     scale: float
     is_causal: bool
 
@@ -51,6 +53,7 @@ class _Attention:
     ) -> None:
         """`highest` is `row_max` and `share` is `1 / row_sum`: apart, as scores may be huge."""
         queries, softmax = wide(query) * self.scale, flash.Softmax.begin([B, H, Q], V, flash.LOG2E)
+        softmax = replace(softmax, precision=self.dtype)
         last = softmax.over(
             K,
             lambda: self._scores(softmax.qk(K, wide(key), queries), mask),
@@ -75,12 +78,14 @@ class _Attention:
             @iterate(Q, init_args=[zeros(K, D), zeros(K, V)])
             def sums(grad_keys: Tile, grad_values: Tile) -> tuple[Tile, Tile]:
                 queries, gradient = wide(x["query"]), wide(x["grad_out"])
-                scores = self._scores(tiles.mma(queries, keys, zeros(Q, K)), mask)
+                scores = self._scores(mma_of(self.dtype, queries, keys, zeros(Q, K)), mask)
                 weights = exp2((scores - read(x["highest"])) * flash.LOG2E) * read(x["share"])
-                grad_scores = weights * (tiles.mma(gradient, values, zeros(Q, K)) - read(x["mean"]))
-                write(tiles.mma(grad_scores, keys, read(x["grad_query"])), x["grad_query"])
-                grad_keys = tiles.mma(grad_scores, queries, grad_keys)
-                return grad_keys, tiles.mma(weights, gradient, grad_values)
+                grad_scores = weights * (
+                    mma_of(self.dtype, gradient, values, zeros(Q, K)) - read(x["mean"])
+                )
+                write(mma_of(self.dtype, grad_scores, keys, read(x["grad_query"])), x["grad_query"])
+                grad_keys = mma_of(self.dtype, grad_scores, queries, grad_keys)
+                return grad_keys, mma_of(self.dtype, weights, gradient, grad_values)
 
             write(sums[0] * self.scale, x["grad_key"])
             write(sums[1], x["grad_value"])
@@ -96,7 +101,7 @@ def attention_layer(
     dtype: DataType, scale: float, is_causal: bool, has_mask: bool
 ) -> KernelOperator:
     """The mask is `[B, H, Q, K]`, is added, and gets no gradient. The first result counts."""
-    form, row, result = _Attention(scale, is_causal), ("BHQ", f32), ("BHQV", dtype)
+    form, row, result = _Attention(dtype, scale, is_causal), ("BHQ", f32), ("BHQV", dtype)
     inputs = {"query": ("BHQD", dtype), "key": ("BHKD", dtype), "value": ("BHKV", dtype)}
     given = {**inputs, "mask": ("BHQK", dtype) if has_mask else None}
     rows = dict.fromkeys(["highest", "share"], row)

@@ -15,6 +15,7 @@ from wave_lang._language.ops.elementwise import cast, exp2, log2, select, tanh
 from wave_lang._language.ops.loops import iterate
 from wave_lang._language.symbols import IndexExpr, sym
 from wave_lang._language.tracer import Tile
+from wave_lang._library.gemms import mma_of
 from wave_lang.errors import OptionError
 
 LOG2E = math.log2(math.e)
@@ -34,6 +35,8 @@ class Softmax:
     """A score of `s` weighs `2 ** (s * bits_per_unit)`."""
     is_thin: bool = False
     """Whether it has too few rows for a matmul to pay, so that it sums products along `D`."""
+    precision: DataType | None = None
+    """That of the model, if the tiles are wider."""
 
     @staticmethod
     def begin(
@@ -50,7 +53,7 @@ class Softmax:
         if self.is_thin:
             return tiles.sum(keys * queries, dim=sym.D)
         zeros = tiles.register([*self.rows[:-1], axis, self.rows[-1]], f32, 0.0)
-        return tiles.mma(keys, queries, zeros, tag="mma_qk")
+        return mma_of(self.precision, keys, queries, zeros, tag="mma_qk")
 
     def over(
         self,
@@ -76,7 +79,11 @@ class Softmax:
             if self.is_thin:
                 return row_max, row_sum, tiles.sum(value_tile * weights, acc * rescale, dim=axis)
             weights = cast(weights, dtype_of(value_tile))
-            return row_max, row_sum, tiles.mma(value_tile, weights, acc * rescale, tag="mma_pv")
+            return (
+                row_max,
+                row_sum,
+                mma_of(self.precision, value_tile, weights, acc * rescale, tag="mma_pv"),
+            )
 
         return replace(self, row_max=state[0], row_sum=state[1], acc=state[2])
 

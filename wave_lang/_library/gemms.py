@@ -1,11 +1,13 @@
 """`c = a @ b.T`, in the forms that the templates offer."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import sympy
 
-from wave_lang._ir.dtypes import DataType, f4e2m1fn, f8e8m0fnu, f16, f32, i8, i32
+from wave_lang._ir import ops
+from wave_lang._ir.dtypes import DataType, bf16, f4e2m1fn, f8e8m0fnu, f16, f32, i8, i32
+from wave_lang._ir.graph import op_as, type_of
 from wave_lang._jit.kernel import WaveKernel
 from wave_lang._language.annotations import Memory
 from wave_lang._language.constraints import (
@@ -56,6 +58,14 @@ def accumulate(axis: IndexExpr, dims: Dims, step: Step, tag: str | None = None) 
 
 def sum_over_k(step: Step, dims: Dims = (M, N)) -> Tile:
     return accumulate(K, dims, step, "k_loop")
+
+
+def mma_of(dtype: DataType | None, a: Tile, b: Tile, acc: Tile, tag: str | None = None) -> Tile:
+    """In a model of this dtype, to which a GPU rounds factors that were computed in f32."""
+    found = mma(a, b, acc, tag=tag)
+    if dtype in (f16, bf16) and type_of(a._node).dtype == f32:
+        found._node.target = replace(op_as(ops.Mma, found._node), precision=dtype)
+    return found
 
 
 def grouped(flat: IndexExpr, group: IndexLike) -> tuple[IndexExpr, IndexExpr]:

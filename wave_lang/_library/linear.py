@@ -14,7 +14,7 @@ from wave_lang._language.ops.tiles import mma
 from wave_lang._language.tracer import Tile
 from wave_lang._library.factory import make_operator
 from wave_lang._library.formula import Inputs, OnTensors, OnTiles
-from wave_lang._library.gemms import sum_over_k
+from wave_lang._library.gemms import mma_of, sum_over_k
 from wave_lang._library.terms import Operand, Statistic, Term, parts_of
 from wave_lang._torch.operator import KernelOperator
 
@@ -29,6 +29,8 @@ class Linear:
     result: Term
     """The epilogue."""
     dtype: DataType
+    precision: DataType | None = None
+    """That of the model's own product."""
 
     def _are_plain_operands(self, weight: Term) -> bool:
         """Whether both are whole matrices of one dtype, which need not be widened."""
@@ -48,7 +50,7 @@ class Linear:
                 values.known |= prologue.known
                 dtype = weight.dtype if self._are_plain_operands(weight) else f32
                 x, y = (values(own.to(dtype)) for own in (self.x, weight))
-                return mma(values.spread(x, "MK"), y, acc)
+                return mma_of(self.precision, values.spread(x, "MK"), y, acc)
 
             return sum_over_k(step)
 

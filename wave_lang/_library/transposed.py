@@ -14,13 +14,13 @@ from wave_lang._language.annotations import Memory
 from wave_lang._language.constraints import WorkgroupConstraint
 from wave_lang._language.ops.elementwise import cast
 from wave_lang._language.ops.memory import read
-from wave_lang._language.ops.tiles import mma, register
+from wave_lang._language.ops.tiles import register
 from wave_lang._language.symbols import IndexExpr, index_symbol, sym
 from wave_lang._language.tracer import Tile
 from wave_lang._library.convolution import delinearize
 from wave_lang._library.factory import fitted, make_operator
 from wave_lang._library.formula import Inputs, OnTensors, OnTiles
-from wave_lang._library.gemms import accumulate
+from wave_lang._library.gemms import accumulate, mma_of
 from wave_lang._library.indexing import at, load_in_range, store
 from wave_lang._library.terms import Term
 from wave_lang._library.windows import Window
@@ -120,7 +120,7 @@ def transposed_operator(
 
         def step(acc: Tile) -> Tile:
             patches = load_in_range(image, [G, cells, depth], im2col)
-            return mma(cast(patches, f32), cast(read(weight), f32), acc)
+            return mma_of(dtype, cast(patches, f32), cast(read(weight), f32), acc)
 
         return accumulate(depth, dims, step)
 

@@ -16,13 +16,13 @@ from wave_lang._language.annotations import Memory
 from wave_lang._language.constraints import WorkgroupConstraint
 from wave_lang._language.ops.elementwise import cast, maximum, select
 from wave_lang._language.ops.memory import read, write
-from wave_lang._language.ops.tiles import mma, self_index
+from wave_lang._language.ops.tiles import self_index
 from wave_lang._language.symbols import IndexExpr, IndexLike, index_symbol, sym
 from wave_lang._language.tracer import Tile
 from wave_lang._library.convolution import delinearize
 from wave_lang._library.factory import fitted, make_operator
 from wave_lang._library.formula import Inputs, OnTensors, OnTiles
-from wave_lang._library.gemms import sum_over_k
+from wave_lang._library.gemms import mma_of, sum_over_k
 from wave_lang._library.indexing import at, load, load_in_range
 from wave_lang._library.terms import Term
 from wave_lang._torch.operator import KernelOperator
@@ -114,7 +114,7 @@ def convolution_operator(
 
         def step(acc: Tile) -> Tile:
             patches = (load if window.is_padded else load_in_range)(image, [G, pixels, K], im2col)
-            return mma(cast(patches, f32), cast(read(weight), f32), acc)
+            return mma_of(dtype, cast(patches, f32), cast(read(weight), f32), acc)
 
         acc = sum_over_k(step, [G, pixels, N])
         write(OnTiles(inputs, given, "N", {"M": pixels})(epilogue, acc), out)

@@ -13,6 +13,7 @@ from wave_lang._codegen.gpu.hardware import IS_EXACT, SCALED_FP4, Instruction
 from wave_lang._codegen.gpu.kernel import GpuKernel, local_dimension
 from wave_lang._codegen.gpu.ops import Multiply
 from wave_lang._codegen.passes.recompute import chain_along, moved_to
+from wave_lang._codegen.passes.simplify import simplify
 from wave_lang._ir import dtypes, functions, index, ops
 from wave_lang._ir.dtypes import DataType
 from wave_lang._ir.graph import Rewriter, op_of, operands_of, type_of, walk, without_dead_code
@@ -20,6 +21,29 @@ from wave_lang._ir.kernel import Dimension
 from wave_lang._ir.types import TileType
 
 _PART = 32
+
+
+def narrow_factors(kernel: GpuKernel) -> GpuKernel:
+    """Rounds the factors of an `Mma` that allows it, if that gets it a matrix instruction."""
+
+    class Narrower(Rewriter):
+        def visit(self, node: Node, operands: list[Node]) -> Node:
+            op = op_of(node)
+            if isinstance(op, ops.Mma) and (dtype := op.precision):
+                found = [
+                    operands_of(x)[0] if isinstance(op_of(x), ops.Cast) else x for x in operands[:2]
+                ]
+                are_exact = [type_of(x).dtype == dtype for x in found]
+                if all(are_exact) or any(x.dtype == dtype for x in kernel.gpu.instructions):
+                    operands[:2] = (
+                        x if is_exact else self.add(ops.Cast(dtype), wide)
+                        for x, is_exact, wide in zip(found, are_exact, operands, strict=False)
+                    )
+            return self.copy(node, op, operands)
+
+    if not any(getattr(op_of(x), "precision", None) for x in walk(kernel.body)):
+        return kernel
+    return simplify(replace(kernel, body=Narrower().run(kernel.body)))
 
 
 def select_instructions(kernel: GpuKernel) -> GpuKernel:

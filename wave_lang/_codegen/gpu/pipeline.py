@@ -12,8 +12,9 @@ from wave_lang._codegen.gpu.distribution import distribute
 from wave_lang._codegen.gpu.fences import place_fences
 from wave_lang._codegen.gpu.fit import fit_tiles, join_waves
 from wave_lang._codegen.gpu.hardware import Gpu
-from wave_lang._codegen.gpu.instructions import select_instructions
+from wave_lang._codegen.gpu.instructions import narrow_factors, select_instructions
 from wave_lang._codegen.gpu.localise import localise
+from wave_lang._codegen.gpu.long_rows import cut_long_rows
 from wave_lang._codegen.gpu.promote import promote
 from wave_lang._codegen.gpu.schedule import schedule
 from wave_lang._codegen.gpu.sorting import expand_sorts
@@ -37,6 +38,8 @@ def gpu_passes(gpu: Gpu, settings: Settings, scheduling: Scheduling, halvings: i
         ("fit_tiles", partial(fit_tiles, halvings=halvings)),
         ("expand_scans", expand_scans),
         ("expand_sorts", expand_sorts),
+        ("cut_long_rows", cut_long_rows),
+        ("narrow_factors", narrow_factors),
         ("hoist_invariants", hoist_invariants),
         ("compensate_sums", compensate_sums),
         ("localise", localise),

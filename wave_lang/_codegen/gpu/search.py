@@ -4,21 +4,35 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from wave_lang._codegen.gpu.fit import for_gpu
 from wave_lang._codegen.gpu.hardware import Gpu
 from wave_lang._codegen.gpu.kernel import GpuKernel
 from wave_lang._codegen.gpu.pipeline import gpu_passes
+from wave_lang._codegen.passes.checks import lower_checks
 from wave_lang._codegen.pipeline import Misfit, try_passes
 from wave_lang._codegen.scheduling import Scheduling
 from wave_lang._codegen.target import Settings
 
-_MOST_HALVINGS = 3
+_MOST_HALVINGS, _LEAST_TILE = 3, 4
 
 
 def search(kernel: GpuKernel, settings: Settings) -> GpuKernel | Misfit:
-    """Gives up, in turn, what the author did not ask for: `wgmma` and TMA, pipelining, and size.
+    """If nothing fits, the misfit is that of the author's own tiles."""
+    first = found = _with_these_tiles(kernel, settings)
+    most, tried = kernel.gpu.most_tile, kernel.dimensions
+    while (
+        isinstance(found, Misfit) and kernel.with_most_tile and (most := most // 2) >= _LEAST_TILE
+    ):
+        smaller = lower_checks(kernel.with_most_tile(most))
+        if smaller.dimensions != tried:
+            tried, smaller = smaller.dimensions, replace(smaller, parameters=kernel.parameters)
+            own = for_gpu(smaller, gpu=kernel.gpu, multiples=kernel.multiples)
+            found = _with_these_tiles(own, settings)
+    return first if isinstance(found, Misfit) else found
 
-    If nothing fits, the misfit is that of the author's own tiles.
-    """
+
+def _with_these_tiles(kernel: GpuKernel, settings: Settings) -> GpuKernel | Misfit:
+    """Gives up, in turn, what the author did not ask for: `wgmma` and TMA, pipelining, and size."""
 
     def attempt(gpu: Gpu, scheduling: Scheduling, halvings: int) -> GpuKernel | Misfit:
         passes = gpu_passes(gpu, settings, scheduling, halvings)

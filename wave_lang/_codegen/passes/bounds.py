@@ -47,7 +47,7 @@ def check_bounds(kernel: Kernel) -> Kernel:
 
     faults = Buffer(FAULTS, (FAULTS,), (index.wrap(len(numbers)),), dtypes.i32)
     body = Checker().run(kernel.body)
-    return replace(kernel, parameters=(*kernel.parameters, faults), body=body)
+    return replace(kernel, parameters=(*kernel.parameters, faults), body=body, with_most_tile=None)
 
 
 def raise_first_fault(kernel: Kernel, faults: Sequence[int]) -> None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from torch import fx
 from torch.fx import Node
@@ -27,6 +28,7 @@ from wave_lang._ir.index import Call, Expr
 
 _POINTWISE = ops.Elementwise | ops.Select | ops.Cast | ops.Bitcast | ops.Index | ops.Broadcast
 _DEEPEST = 100
+_Access = TypeVar("_Access", bound=ops.Access)
 
 
 def recompute_taken(graph: fx.Graph) -> fx.Graph:
@@ -98,17 +100,17 @@ def moved_to(op: ops.Op, dim: str, at: Expr) -> ops.Op:
     if isinstance(op, ops.Read) and op.is_permutation:
         op = replace(op, may_stray=True)  # as its padding now may, through no mistake
     op = op.substitute({str(ops.coordinate(dim)): at})
-    if not isinstance(op, ops.Read | ops.Broadcast):
+    if not isinstance(op, ops.Read | ops.Write | ops.Broadcast):
         return op
     dims = (*(d for d in op.dims if d != dim), *ops.coordinates_in(at))
     op = replace(op, dims=tuple(dict.fromkeys(dims)))
-    if isinstance(op, ops.Read):
+    if isinstance(op, ops.Access):
         for limit in [limit for d, limit in op.bounds if d == dim]:
             op = _below(replace(op, bounds=tuple(b for b in op.bounds if b[0] != dim)), at, limit)
     return op
 
 
-def _below(read: ops.Read, at: Expr, limit: Expr) -> ops.Read:
+def _below(read: _Access, at: Expr, limit: Expr) -> _Access:
     """As a bound if it can be one, since loops stop at those."""
     top, group = at, index.ONE
     if isinstance(at.atom, Call) and at.atom.function == "floordiv":

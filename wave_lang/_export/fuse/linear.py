@@ -182,7 +182,14 @@ def _rewrite(editor: Editor, layers: Sequence[Layer]) -> None:
             roots = [x, *(weight for weight, _ in found), epilogue.result]
             inputs, nodes, (own, *factors, result) = walker.finish(editor, roots)
             operator = linear_operator(
-                Linear(inputs, own, tuple(factors), result, dtype_of(epilogue.last))
+                Linear(
+                    inputs,
+                    own,
+                    tuple(factors),
+                    result,
+                    dtype_of(epilogue.last),
+                    dtype_of(first.node),
+                )
             )
             new = editor.kernel(operator, nodes, [math.prod(rows), first.width], epilogue.last)
             return epilogue.replace(editor, editor.reshape(new, value(first.node).shape))

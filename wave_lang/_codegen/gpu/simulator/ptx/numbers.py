@@ -111,15 +111,24 @@ def joined(parts: list[Array]) -> Array:
     return whole.view(f"u{whole.itemsize * len(parts)}")[..., 0]
 
 
+def _lost(a: Array, b: Array) -> Array:
+    """What the rounding of a sum leaves out, by Knuth's method."""
+    share = (total := a + b) - a
+    return np.asarray((a - (total - share)) + (b - share))
+
+
+def truncated_sum(a: Array, b: Array) -> Array:
+    is_beyond = np.sign(_lost(a, b)) * (total := a + b) < 0
+    return np.where(is_beyond, np.nextafter(total, 0), total)
+
+
 def fused(a: Array, b: Array, c: Array) -> Array:
-    """`a * b + c` of f64, without the product's own rounding, by Dekker's and Knuth's sums."""
+    """`a * b + c` of f64, without the product's own rounding, by Dekker's method."""
 
     def halves(x: Array) -> tuple[Array, Array]:
         high = (scaled := x * (2.0**27 + 1)) - (scaled - x)
         return high, x - high
 
     (a1, a2), (b1, b2), product = halves(a), halves(b), a * b
-    lost = a1 * b1 - product + a1 * b2 + a2 * b1 + a2 * b2
-    share = (total := product + c) - product
-    lost = lost + ((product - (total - share)) + (c - share))
+    lost, total = a1 * b1 - product + a1 * b2 + a2 * b1 + a2 * b2 + _lost(product, c), product + c
     return np.where(np.isfinite(lost) & (lost != 0), total + lost, total)

@@ -92,7 +92,9 @@ def _on_floats(x: Instruction, kind: str) -> Function:
     _only(x, *ROUNDINGS, "ftz", "sat", "approx", "full", "NaN", "relu")
     function = _OF_FLOATS[x.words[0] + ".NaN" * ("NaN" in x.words)]
     if kind == "f64" and _mode(x) != "rn":
-        raise unknown(x.text)
+        if (x.words[0], _mode(x)) != ("add", "rz"):
+            raise unknown(x.text)
+        function = numbers.truncated_sum
     if kind in ("f32", "f64") and x.words[0] in ("neg", "abs", "copysign") and len(x.words) == 2:
         return lambda *bits: function(*(decoded(y, kind) for y in bits)).view(storage_of(kind))
     if kind != "f64" and function is numbers.fused:

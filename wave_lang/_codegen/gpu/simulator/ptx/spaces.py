@@ -77,7 +77,9 @@ class Spaces:
                 addresses[chosen] - first,
                 np.divmod(threads[chosen], self.threads),
             )
-            for stray in start[(start < 0) | (start > length - size)][:1]:
+            # LLVM widens an aligned load that ends a tensor, as it stays in the same page.
+            needed = 1 if x.words[0] == "ld" and window >= len(WINDOWS) else size
+            for stray in start[(start < 0) | (start > length - needed)][:1]:
                 place = f"byte {stray} of {length} in {memory.name}"
                 raise fault(x.op, f"an address out of range: {place}, for {x.op.name}", OURS)
             if (addresses[chosen] % (alignment or size)).any():
@@ -86,7 +88,8 @@ class Spaces:
             if memory.is_shared or memory is self._local:
                 start += (workgroups if memory.is_shared else threads[chosen]) * length
             stamps = self.phases[workgroups] * THREADS + own
-            yield memory, Access(x.op, start[:, None] + np.arange(size), stamps[:, None]), chosen
+            cells = (start[:, None] + np.arange(size)).clip(max=len(memory.cells) - 1)
+            yield memory, Access(x.op, cells, stamps[:, None]), chosen
 
     def load(
         self, x: Instruction, addresses: Array, threads: Array, size: int, is_atomic: bool = False
