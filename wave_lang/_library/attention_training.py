@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 import sympy
@@ -21,7 +21,7 @@ from wave_lang._language.symbols import IndexExpr, get_workgroup_symbol, sym
 from wave_lang._language.tracer import Tile
 from wave_lang._library import flash
 from wave_lang._library.factory import fitted, make_operator
-from wave_lang._library.gemms import mma_of
+from wave_lang._library.gemms import accumulate, mma_of
 from wave_lang._library.training import wide
 from wave_lang._torch.operator import KernelOperator
 from wave_lang._torch.torch_op import make_shardable
@@ -63,32 +63,60 @@ class _Attention:
         write(last.row_max, highest)
         write(last.inverse_sum(), share)
 
-    def attention_backward(self, mask: Memory | None = None, **x: Memory) -> None:
-        """A workgroup has a whole head, so that it alone adds to the gradient of its queries."""
+    def _weights_and_gradient(
+        self, x: Mapping[str, Memory], queries: Tile, keys: Tile, gradient: Tile, values: Tile
+    ) -> tuple[Tile, Tile]:
+        """The second is that of the scores. One of the first two tiles has the scale."""
+        scores = self._scores(self._product(queries, keys, _zeros(Q, K)), x.get("mask"))
+        weights = exp2((scores - read(x["highest"])) * flash.LOG2E) * read(x["share"])
+        return weights, weights * (self._product(gradient, values, _zeros(Q, K)) - read(x["mean"]))
 
-        def zeros(*dims: IndexExpr) -> Tile:
-            return tiles.register([B, H, *dims], f32, 0.0)
+    def _product(self, a: Tile, b: Tile, acc: Tile) -> Tile:
+        return mma_of(self.dtype, a, b, acc)
+
+    def attention_to_keys(self, **x: Memory) -> None:
+        """Of one tile of them. It adds to `grad_query` too, if it is given that."""
+        keys, values = wide(x["key"]) * self.scale, wide(x["value"])
+        if self.is_causal:
+            set_symbol(FIRST, tiles.min(tiles.self_index(K, i32), dim=K))
+
+        @iterate(Q, init_args=[_zeros(K, D), _zeros(K, V)])
+        def sums(grad_keys: Tile, grad_values: Tile) -> tuple[Tile, Tile]:
+            queries, gradient = wide(x["query"]), wide(x["grad_out"])
+            weights, grad_scores = self._weights_and_gradient(x, queries, keys, gradient, values)
+            if total := x.get("grad_query"):
+                write(self._product(grad_scores, keys, read(total)), total)
+            grad_keys = self._product(grad_scores, queries, grad_keys)
+            return grad_keys, self._product(weights, gradient, grad_values)
+
+        write(sums[0] * self.scale, x["grad_key"])
+        write(sums[1], x["grad_value"])
+
+    def attention_to_queries(self, **x: Memory) -> None:
+        queries, gradient = wide(x["query"]) * self.scale, wide(x["grad_out"])
+
+        def step(acc: Tile) -> Tile:
+            keys, values = wide(x["key"]), wide(x["value"])
+            _, grad_scores = self._weights_and_gradient(x, queries, keys, gradient, values)
+            return self._product(grad_scores, keys, acc)
+
+        write(accumulate(K, [B, H, Q, D], step) * self.scale, x["grad_query"])
+
+    def attention_backward(self, **x: Memory) -> None:
+        """A workgroup has a whole head, so that it alone adds to the gradient of its queries."""
 
         @iterate(K, init_args=[])
         def each_tile_of_keys() -> None:
-            keys, values = wide(x["key"]) * self.scale, wide(x["value"])
-            if self.is_causal:
-                set_symbol(FIRST, tiles.min(tiles.self_index(K, i32), dim=K))
+            self.attention_to_keys(**x)
 
-            @iterate(Q, init_args=[zeros(K, D), zeros(K, V)])
-            def sums(grad_keys: Tile, grad_values: Tile) -> tuple[Tile, Tile]:
-                queries, gradient = wide(x["query"]), wide(x["grad_out"])
-                scores = self._scores(mma_of(self.dtype, queries, keys, zeros(Q, K)), mask)
-                weights = exp2((scores - read(x["highest"])) * flash.LOG2E) * read(x["share"])
-                grad_scores = weights * (
-                    mma_of(self.dtype, gradient, values, zeros(Q, K)) - read(x["mean"])
-                )
-                write(mma_of(self.dtype, grad_scores, keys, read(x["grad_query"])), x["grad_query"])
-                grad_keys = mma_of(self.dtype, grad_scores, queries, grad_keys)
-                return grad_keys, mma_of(self.dtype, weights, gradient, grad_values)
 
-            write(sums[0] * self.scale, x["grad_key"])
-            write(sums[1], x["grad_value"])
+def _zeros(*dims: IndexExpr) -> Tile:
+    return tiles.register([B, H, *dims], f32, 0.0)
+
+
+def _has_few_threads(x: Tensor) -> bool:
+    """Then heads alone keep them busy, and one kernel spares two of seven products."""
+    return x.is_cpu
 
 
 def attention_mean(out: Memory, grad_out: Memory, mean: Memory) -> None:
@@ -106,40 +134,44 @@ def attention_layer(
     given = {**inputs, "mask": ("BHQK", dtype) if has_mask else None}
     rows = dict.fromkeys(["highest", "share"], row)
     steps = sympy.Min(get_workgroup_symbol(0) + 1, sympy.ceiling(K / _TILE)) if is_causal else None
-    forward = make_operator(
-        form.attention,
-        None,
-        {**given, "out": result, **rows},
-        [
-            WorkgroupConstraint(Q, _TILE, 0),
-            WorkgroupConstraint(H, 1, 1),
-            WorkgroupConstraint(B, 1, 2),
-            TilingConstraint(K, _TILE, iters=steps),
-        ],
-    )
+    heads = [WorkgroupConstraint(H, 1, 1), WorkgroupConstraint(B, 1, 2)]
+    by_queries = [WorkgroupConstraint(Q, _TILE, 0), *heads, TilingConstraint(K, _TILE, iters=steps)]
+    forward = make_operator(form.attention, None, {**given, "out": result, **rows}, by_queries)
     mean = make_operator(attention_mean, None, {"out": result, "grad_out": result, "mean": row})
-    found = {"grad_query": ("BHQD", f32), "grad_key": inputs["key"], "grad_value": inputs["value"]}
-    later = {"start": FIRST, "iters": sympy.ceiling((Q - FIRST) / _TILE)} if is_causal else {}
-    main = make_operator(
+    needed = {**given, **rows, "mean": row, "grad_out": result}
+    of_keys = {"grad_key": inputs["key"], "grad_value": inputs["value"]}
+
+    def queries(step: IndexExpr) -> TilingConstraint:
+        later = {"start": FIRST, "iters": sympy.ceiling((Q - FIRST) / step)} if is_causal else {}
+        return TilingConstraint(Q, step, **later)
+
+    whole = make_operator(
         form.attention_backward,
         None,
-        {**given, **rows, "mean": row, "grad_out": result, **found},
+        {**needed, "grad_query": ("BHQD", f32), **of_keys},
         [
             WorkgroupConstraint(H, 1, 0),
             WorkgroupConstraint(B, 1, 1),
             TilingConstraint(K, _TILE),
-            TilingConstraint(Q, _TILE, **later),
+            queries(_TILE),
         ],
+    )
+    by_keys = [WorkgroupConstraint(K, _TILE, 0), *heads, queries(fitted(32))]  # it has two sums
+    to_keys = make_operator(form.attention_to_keys, None, needed | of_keys, by_keys)
+    to_queries = make_operator(
+        form.attention_to_queries, None, {**needed, "grad_query": inputs["query"]}, by_queries
     )
 
     def backward(known: dict[str, object], wanted: Collection[str]) -> dict[str, Tensor]:
-        query = known["query"]
+        query, known = known["query"], {**known, **mean.call(known)}
         assert isinstance(query, Tensor)
+        if not _has_few_threads(query):
+            return to_keys.call(known) | to_queries.call(known)
         zeros = torch.zeros_like(query, dtype=torch.float32, memory_format=torch.contiguous_format)
-        return main.call({**known, **mean.call(known), "grad_query": zeros})
+        return whole.call({**known, "grad_query": zeros})
 
     forward.backward, forward.saved = backward, {*given, *rows, "out"}
-    make_shardable(forward, mean, main)
+    make_shardable(forward, mean, whole, to_keys, to_queries)
     return forward
 
 

@@ -141,15 +141,12 @@ class Gpu:
     """As IREE spells them, where no flag of IREE's has this GPU's limits."""
     rounds_to_bf16: bool = False
     """Whether it has one instruction for that."""
+    most_tile: int = 128
+    """The longest that the library makes a tile of queries or of keys."""
 
     @property
     def lane_bits(self) -> int:
         return self.lanes.bit_length() - 1
-
-    @property
-    def most_tile(self) -> int:
-        """The longest that the library makes a tile of queries or of keys."""
-        return 128 if self.instructions else 32
 
     @property
     def backend(self) -> str:
@@ -244,7 +241,7 @@ _GPUS = (
     Gpu("gfx942", "amd", 64, 64 << 10, (*_CDNA, *_mfma(dict.fromkeys(_FNUZ, 32))), keeps_nan=False),
     Gpu("gfx950", "amd", 64, 160 << 10, _CDNA4, (4, 16), banks=64),
     *(
-        Gpu(f"gfx{number}", "amd", 32, 64 << 10, _RDNA3, keeps_nan=False)
+        Gpu(f"gfx{number}", "amd", 32, 64 << 10, _RDNA3, keeps_nan=False, most_tile=32)
         for number in (1100, 1101, 1102, 1103, 1150, 1151)
     ),
     *(Gpu(f"gfx{number}", "amd", 32, 64 << 10, _RDNA4) for number in (1200, 1201)),
@@ -256,7 +253,7 @@ _GPUS = (
     replace(_SM_90, name="sm_90a", warpgroup_instructions=_WGMMA, has_tma=True),
     replace(_SM_90, name="sm_100", features="+ptx86"),
     replace(_SM_90, name="sm_120", shared_bytes=99 << 10, features="+ptx87"),
-    Gpu("vulkan", "vulkan", 32, 32 << 10, words=16, features="spirv:v1.6,cap:Shader"),
+    Gpu("vulkan", "vulkan", 32, 32 << 10, words=16, most_tile=32, features="spirv:v1.6,cap:Shader"),
 )
 GPUS = {gpu.name: gpu for gpu in _GPUS}
 
