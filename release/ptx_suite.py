@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from wave_lang._codegen.gpu.simulator.grid import simulate_ptx
+from wave_lang._codegen.gpu.simulator.grid import Shape, simulate_ptx
 from wave_lang.errors import CompileError, SimulationError
 
 _TYPE = r"[iuf](?:8|16|32|64)"
@@ -56,7 +56,9 @@ def outcome(source, values, threads):
     tensors = {f"tensor {i}": torch.tensor(x) for i, x in enumerate(arrays)}
     found = [*tensors.values()][-1].numpy()[: expected.nbytes].view(expected.dtype)
     try:
-        simulate_ptx(source, tensors, list(tensors), [], (1, threads, _SHARED_BYTES))
+        simulate_ptx(
+            source, tensors, list(tensors), [], Shape((1, 1, 1), (threads, 1, 1), _SHARED_BYTES)
+        )
     except SimulationError as error:
         return "breaks a rule", error.problem
     except CompileError as error:

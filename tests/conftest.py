@@ -8,6 +8,7 @@ import random
 import signal
 from dataclasses import replace
 
+import mock_gpu
 import pytest
 import torch
 from sampling import SEED
@@ -111,3 +112,11 @@ def threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """A mock of an sm_89."""
+    yield (card := mock_gpu.plug_in(monkeypatch))
+    for error in card.errors:
+        raise error

@@ -45,18 +45,21 @@ def test_a_tensor_that_is_not_aligned_gets_no_access_that_needs_it(target, dtype
 @pytest.mark.parametrize(
     ("capability", "target", "limit"),
     [
+        ((7, 5), "sm_75", 65_536),
         ((8, 0), "sm_80", 166_912),
         ((8, 6), "sm_86", 101_376),
-        ((8, 7), "sm_80", 166_912),
+        ((8, 7), "sm_86", 166_912),
         ((8, 9), "sm_89", 101_376),
-        ((10, 0), "sm_90", 232_448),
-        ((12, 0), "sm_120", 101_376),
-        ((12, 1), "sm_120", 101_376),
+        ((10, 3), "sm_100", 232_448),
+        ((13, 0), "sm_120", 131_072),
     ],
 )
-def test_a_card_gets_the_target_that_has_its_shared_memory(capability, target, limit, monkeypatch):
+def test_a_card_gets_the_nearest_target_with_its_own_limit(capability, target, limit, monkeypatch):
     found = SimpleNamespace(major=capability[0], minor=capability[1])
+    found.shared_memory_per_block_optin = limit
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: found)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(drivers, "targets_for", drivers.targets_for.__wrapped__)
     gpu = target_for_device(torch.device("cuda")).gpu

@@ -132,11 +132,20 @@ def test_format_4_still_opens():
     assert out.tolist() == [2**63, 2**63 + 1, 2**63 + 2**32 - 1]
 
 
+def test_format_5_still_opens(card, precision):
+    """The file is never made again. It holds `gemm()`, with M, N and K dynamic, also in TF32."""
+    kernel, x = load_kernel(DATA / "format-5.sm_80.kernel"), torch.ones(8, 8)
+    for setting in ("highest", "high"):
+        precision(setting)
+        run(kernel, x, x, shape=(8, 8))
+        assert (b"tf32" in card.image) == (setting == "high")
+
+
 @pytest.mark.parametrize("target", ["cpu", "sm_90", "sm_90a"])
 def test_a_file_has_the_newest_format(target, tmp_path):
     build(scale, target, {M: 4, N: 4}).save(tmp_path / target)
     fields = json.loads(zipfile.ZipFile(tmp_path / target).read("kernel.json"))
-    assert (fields["format"], "maps" in fields["variants"][0]) == (4, target != "cpu")
+    assert (fields["format"], "maps" in fields["variants"][0]) == (5, target != "cpu")
 
 
 def test_a_gpu_kernel_refuses_cpu_tensors():
@@ -192,7 +201,7 @@ class Card:
         def entry(*values):
             self.calls.append(name)
             function(*values)
-            return self.status
+            return self.status * ("Launch" in name)
 
         address = ctypes.cast(kept := ctypes.CFUNCTYPE(ctypes.c_int, *signature)(entry), pointer)
         untyped = ctypes.CFUNCTYPE(ctypes.c_int)(address.value)
@@ -282,9 +291,10 @@ def test_a_launch_on_hopper_passes_tensor_maps(card, is_saved, tmp_path):
 @pytest.mark.parametrize(
     ("capability", "targets"),
     [
-        ((8, 0), "sm_80"),
-        ((9, 0), "sm_90 sm_80 sm_89 sm_86 sm_90a"),
-        ((10, 0), "sm_90 sm_80 sm_89 sm_86"),
+        ((7, 0), ""),
+        ((8, 0), "sm_80 sm_75"),
+        ((9, 0), "sm_90 sm_89 sm_86 sm_80 sm_75 sm_90a"),
+        ((10, 0), "sm_100 sm_90 sm_89 sm_86 sm_80 sm_75"),
     ],
 )
 def test_hoppers_code_runs_only_there_and_is_never_the_default(capability, targets, monkeypatch):

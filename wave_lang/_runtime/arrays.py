@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 import numpy as np
 from numpy.typing import NDArray
 
-from wave_lang._runtime.element_types import name_of
+from wave_lang._runtime.element_types import BY_IREE_CODE, name_of
 from wave_lang.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -32,11 +32,13 @@ def is_array(value: object) -> bool:
     return hasattr(value, "__dlpack__")
 
 
-def as_array(value: object, what: str) -> Array:
-    """A tensor on the CPU as it is, and any other array as NumPy's view of it."""
+def as_array(value: object, what: str, gpu: object = None) -> Array:
+    """A tensor on the CPU or the `gpu` as it is, and any other array as NumPy's view of it."""
     if is_tensor(value):
-        if not value.is_cpu or value.layout != sys.modules["torch"].strided or value.is_nested:
-            raise ArgumentError(f"{what} is not a dense tensor on the CPU", "move it with .cpu()")
+        is_there = value.is_cpu or value.device == gpu
+        if not is_there or value.layout != sys.modules["torch"].strided or value.is_nested:
+            place, move = (f"{gpu} or the CPU", f'.to("{gpu}")') if gpu else ("the CPU", ".cpu()")
+            raise ArgumentError(f"{what} is not a dense tensor on {place}", f"move it with {move}")
         return value
     if isinstance(value, np.ndarray | np.generic):
         if hasattr(value, "mask") and np.ma.is_masked(value):
@@ -111,3 +113,11 @@ def overwrite(array: Array, data: NDArray[np.uint8]) -> None:
     else:
         with sys.modules["torch"].no_grad():
             array.copy_(new)
+
+
+def show_trace(key: bytes, tensors: Sequence[tuple[int, tuple[int, ...], bytes]]) -> None:
+    print(f"=== {key.decode()} ===", file=sys.stderr)
+    for code, shape, data in tensors:
+        name = BY_IREE_CODE[code]
+        values = np.frombuffer(data, numpy_dtype(name)).reshape(shape)
+        print(f"{name}{list(shape)}\n{values}", file=sys.stderr)

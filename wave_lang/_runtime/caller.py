@@ -81,11 +81,13 @@ class Caller:
     def _misuse(self, problem: str) -> ArgumentError:
         return ArgumentError(problem, f"call it with ({', '.join(self._names)})")
 
-    def checked(self, values: Sequence[object]) -> list[Any]:
+    def checked(self, values: Sequence[object], gpu: object = None) -> list[Any]:
         """Each is then a tensor, NumPy's array, or a number of Python's own."""
         sizes: _Sizes = {}
         found: list[Any] = [
-            (self._scalar if "scalar" in leaf else self._array)(leaf, value, sizes)
+            self._scalar(leaf, value, sizes)
+            if "scalar" in leaf
+            else self._array(leaf, value, sizes, gpu)
             for leaf, value in zip(self.inputs, values, strict=True)
         ]
         for position in self.updated:
@@ -121,9 +123,9 @@ class Caller:
             int(value) if kind in _INTEGER_BITS else bool(value) if kind == "i1" else float(value)
         )
 
-    def _array(self, leaf: Leaf, value: Any, sizes: _Sizes) -> object:
+    def _array(self, leaf: Leaf, value: Any, sizes: _Sizes, gpu: object) -> object:
         what, dtype = f"argument '{leaf['name']}'", leaf["dtype"]
-        array = arrays.as_array(value, what)
+        array = arrays.as_array(value, what, gpu)
         shown = f"torch.{dtype}" if arrays.is_tensor(array) else dtype
         arrays.require_dtype(array, [dtype], what, f"was exported as {shown}")
         what += f" has shape {tuple(array.shape)}"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,17 +9,15 @@ import numpy as np
 
 from wave_lang._runtime import _native, arrays, failures, host
 from wave_lang._runtime.caller import Caller, gives_tensors, in_library_of
-from wave_lang._runtime.element_types import BY_IREE_CODE, BY_MLIR_TYPE, ELEMENT_TYPES
+from wave_lang._runtime.element_types import BY_MLIR_TYPE, ELEMENT_TYPES
 from wave_lang._runtime.plan import STORED_SCOPE, Contents, Plan
-from wave_lang._runtime.signature import Leaf
+from wave_lang._runtime.signature import FIRST_FORMAT_IN_PLACE, Leaf
 from wave_lang._runtime.threads import Threads
 from wave_lang.errors import LaunchError
 
 if TYPE_CHECKING:
     from wave_lang._runtime.parameters.snapshot import Snapshot
 
-# Earlier files were written for a runtime that copied arguments, and may overwrite them.
-_FIRST_FORMAT_IN_PLACE = 5
 _MOST = 2**63 - 1
 
 
@@ -48,14 +45,6 @@ def _native_leaf(leaf: Leaf, symbols: Sequence[str] | None = None) -> _Leaf:
     return _Leaf(kind.dlpack_code, kind.bits, kind.iree_code, dtype, "is_updated" in leaf, sizes)
 
 
-def _show_trace(key: bytes, tensors: Sequence[tuple[int, tuple[int, ...], bytes]]) -> None:
-    print(f"=== {key.decode()} ===", file=sys.stderr)
-    for code, shape, data in tensors:
-        name = BY_IREE_CODE[code]
-        values = np.frombuffer(data, arrays.numpy_dtype(name)).reshape(shape)
-        print(f"{name}{list(shape)}\n{values}", file=sys.stderr)
-
-
 class CpuProgram:
     def __init__(
         self,
@@ -73,7 +62,7 @@ class CpuProgram:
         scopes = {STORED_SCOPE: stored, **(external.scopes if external else {})}
         parameters = {(scope, key): x for scope, own in scopes.items() for key, x in own.items()}
         try:
-            self.native = _native.Program(plan, tuple(segments), parameters, _show_trace)
+            self.native = _native.Program(plan, tuple(segments), parameters, arrays.show_trace)
             self.native.start(*threads)
         except _native.Fault as error:
             raise failures.not_started(what, error) from None
@@ -114,7 +103,7 @@ class CpuEntry:
                 )
                 for low, high in ranges.values()
             ],
-            caller.signature.format < _FIRST_FORMAT_IN_PLACE,
+            caller.signature.format < FIRST_FORMAT_IN_PLACE,
             *threads,
         ).call
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,7 +43,7 @@ def shared_bytes_for(target: str) -> int | None:
     """The least that a workgroup may have on NVIDIA's cards in use, whose own target this is."""
     count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
     own = (i for i in range(count) if target.startswith("sm_") and targets_for(i)[:1] == (target,))
-    cards = map(torch.cuda.get_device_properties, own)
+    cards: Iterator[Any] = map(torch.cuda.get_device_properties, own)
     return min((x.shared_memory_per_block_optin for x in cards), default=None)
 
 
@@ -89,63 +89,82 @@ class TensorMap:
         return _UNSIGNED[self.element_bytes], rank, pointers[self.tensor], *layout, *modes
 
 
-class Function:
-    """A kernel on one device. It takes pointers to tensors, 32-bit constants, and tensor maps."""
+class Device:
+    """One that PyTorch calls `cuda`, as its driver sees it."""
 
-    def __init__(
-        self, target: str, image: bytes, symbol: str, device: int, threads: int, shared_bytes: int
-    ) -> None:
-        self._is_amd, self._symbol, self._device = target in _AMD, symbol, device
-        self._library, self._threads = _library(self._is_amd), threads
-        # AMD's code states its own shared memory.
-        self._shared_bytes = 0 if self._is_amd else shared_bytes
-        self._context, self._handle, module = (ctypes.c_void_p() for _ in range(3))
-        self._encoded = functools.lru_cache(_MOST_KEPT_MAPS)(self._encode)
-        if not self._is_amd:
+    def __init__(self, target: str, index: int) -> None:
+        self.target, self.is_amd, self.index = target, target.startswith("gfx"), index
+        self.library, self._context = _library(self.is_amd), ctypes.c_void_p()
+        if not self.is_amd:
             ordinal = ctypes.c_int()
-            self._call("Init", 0)
-            self._call("DeviceGet", ctypes.byref(ordinal), device)
-            self._call("DevicePrimaryCtxRetain", ctypes.byref(self._context), ordinal)
-        with self._on_device():
-            self._call("ModuleLoadData", ctypes.byref(module), image + b"\0")
-            self._call("ModuleGetFunction", ctypes.byref(self._handle), module, symbol.encode())
-            if self._shared_bytes > 48 << 10:
-                self._allow_shared(target)
+            self.call("Init", 0)
+            self.call("DeviceGet", ctypes.byref(ordinal), index)
+            self.call("DevicePrimaryCtxRetain", ctypes.byref(self._context), ordinal)
 
-    def _allow_shared(self, target: str) -> None:
-        if self._library.cuFuncSetAttribute(self._handle, _MOST_DYNAMIC_SHARED, self._shared_bytes):
+    def call(self, name: str, *arguments: object, what: str = "") -> None:
+        name = ("hip" if self.is_amd else "cu") + name
+        if status := getattr(self.library, name)(*arguments):
             raise LaunchError(
-                f"{self._symbol} was compiled for {target}, and needs {self._shared_bytes:,} bytes "
-                "of shared memory, which this card does not allow",
-                "leave the target out, or name the card's own",
-            )
-
-    def _call(self, name: str, *arguments: object) -> None:
-        name = ("hip" if self._is_amd else "cu") + name
-        if status := getattr(self._library, name)(*arguments):
-            raise LaunchError(
-                f"{name} failed for {self._symbol} with status {status}"
+                f"{name} failed for {what or f'code for {self.target}'} with status {status}"
                 + ": the GPU ran out of memory" * (status == _NO_MEMORY),
                 "free some of its memory"
                 if status == _NO_MEMORY
-                else "check that the driver is recent",
+                else "check that the target suits this card, and that its driver is recent",
             )
 
     @contextmanager
-    def _on_device(self) -> Iterator[None]:
-        before = ctypes.c_int()
-        if self._is_amd:
-            self._call("GetDevice", ctypes.byref(before))
-            self._call("SetDevice", self._device)
+    def current(self) -> Iterator[ctypes.c_void_p]:
+        """Makes it this thread's, and gives PyTorch's stream on it."""
+        before, stream = ctypes.c_int(), torch.cuda.current_stream(self.index).cuda_stream
+        if self.is_amd:
+            self.call("GetDevice", ctypes.byref(before))
+            self.call("SetDevice", self.index)
         else:
-            self._call("CtxPushCurrent_v2", self._context)
+            self.call("CtxPushCurrent_v2", self._context)
         try:
-            yield
+            yield ctypes.c_void_p(stream)
         finally:
-            if self._is_amd:
-                self._call("SetDevice", before)
+            if self.is_amd:
+                self.call("SetDevice", before)
             else:
-                self._call("CtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
+                self.call("CtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
+
+    def load(self, image: bytes) -> ctypes.c_void_p:
+        """Gives the module of PTX or of a code object."""
+        with self.current():
+            self.call("ModuleLoadData", ctypes.byref(module := ctypes.c_void_p()), image + b"\0")
+        return module
+
+
+class Function:
+    """A kernel. It takes pointers to tensors, 32-bit constants, and tensor maps."""
+
+    def __init__(
+        self,
+        device: Device,
+        module: ctypes.c_void_p,
+        symbol: str,
+        block: Sequence[int],
+        shared_bytes: int,
+    ) -> None:
+        self._device, self._symbol, self._block = device, symbol, block
+        # AMD's code states its own shared memory.
+        self._shared_bytes, self._handle = 0 if device.is_amd else shared_bytes, ctypes.c_void_p()
+        self._encoded = functools.lru_cache(_MOST_KEPT_MAPS)(self._encode)
+        with device.current():
+            found = ctypes.byref(self._handle)
+            device.call("ModuleGetFunction", found, module, symbol.encode(), what=symbol)
+            if self._shared_bytes > 48 << 10:
+                self._allow_shared()
+
+    def _allow_shared(self) -> None:
+        library, size = self._device.library, self._shared_bytes
+        if library.cuFuncSetAttribute(self._handle, _MOST_DYNAMIC_SHARED, size):
+            raise LaunchError(
+                f"{self._symbol} was compiled for {self._device.target}, and needs {size:,} bytes "
+                "of shared memory, which this card does not allow",
+                "leave the target out, or name the card's own",
+            )
 
     def _encode(
         self, kind: int, rank: int, pointer: int, *rest: Any
@@ -156,25 +175,35 @@ class Function:
         types = ctypes.c_uint64, ctypes.c_uint64, ctypes.c_uint32, ctypes.c_uint32
         arrays = ((own * len(x))(*x) for own, x in zip(types, rest, strict=False))
         address = ctypes.c_void_p(pointer)
-        self._call("TensorMapEncodeTiled", encoded, kind, rank, address, *arrays, *rest[4:])
+        self._device.call("TensorMapEncodeTiled", encoded, kind, rank, address, *arrays, *rest[4:])
         return encoded
+
+    def launcher(
+        self, grid: Sequence[int], tensors: int, constants: Sequence[int], maps: Sequence[int] = ()
+    ) -> Callable[[list[Any], ctypes.c_void_p], None]:
+        """It takes pointers and a stream, in one thread at a time, whose device must be this."""
+        count = tensors + len(constants)
+        values = (ctypes.c_uint64 * count)(*[0] * tensors, *constants)
+        first = ctypes.addressof(values)
+        places = (ctypes.c_void_p * (count + len(maps)))(*range(first, first + 8 * count, 8), *maps)
+        name = "ModuleLaunchKernel" if self._device.is_amd else "LaunchKernel"
+        shape = self._handle, *grid, *self._block, self._shared_bytes
+
+        def launch(pointers: list[Any], stream: ctypes.c_void_p) -> None:
+            values[:tensors] = pointers
+            self._device.call(name, *shape, stream, places, None, what=self._symbol)
+
+        return launch
 
     def launch(
         self,
-        workgroups: int,
+        grid: Sequence[int],
         pointers: Sequence[int],
         constants: Sequence[int],
         maps: Sequence[TensorMap] = (),
     ) -> None:
-        """Returns at once. Each value has 8 bytes, of which a constant uses the first 4."""
-        count = len(pointers) + len(constants)
-        values = (ctypes.c_uint64 * count)(*pointers, *constants)
-        first = ctypes.addressof(values)
-        stream = ctypes.c_void_p(torch.cuda.current_stream(self._device).cuda_stream)
-        shape = workgroups, 1, 1, self._threads, 1, 1, self._shared_bytes
-        with self._on_device():
+        """On PyTorch's current stream. It does not wait."""
+        with self._device.current() as stream:
             encoded = [self._encoded(*x.arguments(pointers)) for x in maps]
-            addresses = *range(first, first + 8 * count, 8), *map(ctypes.addressof, encoded)
-            places = (ctypes.c_void_p * len(addresses))(*addresses)
-            name = "ModuleLaunchKernel" if self._is_amd else "LaunchKernel"
-            self._call(name, self._handle, *shape, stream, places, None)
+            addresses = list(map(ctypes.addressof, encoded))
+            self.launcher(grid, len(pointers), constants, addresses)([*pointers], stream)

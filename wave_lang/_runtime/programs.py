@@ -6,10 +6,9 @@ import weakref
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
 
-from wave_lang._runtime import failures, host, vmfb
+from wave_lang._runtime import arrays, failures, host, vmfb
 from wave_lang._runtime.backend import Program
 from wave_lang._runtime.contents import contents_of, translated
-from wave_lang._runtime.cpu_program import CpuProgram
 from wave_lang._runtime.plan import Contents, Plan
 from wave_lang._runtime.signature import Signature
 from wave_lang._runtime.threads import Threads
@@ -20,13 +19,15 @@ if TYPE_CHECKING:
     from wave_lang._runtime.parameters.snapshot import Snapshot
 
 _OPEN: weakref.WeakValueDictionary[Hashable, Program] = weakref.WeakValueDictionary()
-"""By the file, whether it is mapped, and the contents of any external weights."""
+"""By the file, whether it is mapped, the contents of any external weights, and its GPU."""
 
 
 def open_program(
     source: vmfb.Source, what: str, parameters: object, threads: Threads, is_mapped: bool
 ) -> Program:
-    if parameters is None and (known := _OPEN.get((vmfb.identity_of(source), is_mapped, None))):
+    if parameters is None and (
+        known := _OPEN.get((vmfb.identity_of(source), is_mapped, None, None))
+    ):
         return known
     image = vmfb.read(source, what, is_mapped)
     contents = contents_of(image, what)
@@ -34,7 +35,7 @@ def open_program(
     external = external_weights(contents, parameters, what)
     if image.identity is None:
         return program_of(image, contents, plan, external, threads, what)
-    key = image.identity, is_mapped, external and external.fingerprint()
+    key = image.identity, is_mapped, external and external.fingerprint(), _gpu_for(contents)
     if known := _OPEN.get(key):
         return known
     if is_mapped and plan and any(x.stored != x.wanted for x in plan.weights.values()):
@@ -45,6 +46,14 @@ def open_program(
             plan.cpu,
         )
     return _OPEN.setdefault(key, program_of(image, contents, plan, external, threads, what))
+
+
+def _gpu_for(contents: Contents) -> int | None:
+    """PyTorch's current one, if that is of the kind that the code is for."""
+    driver, torch = next(iter(contents.signatures.values())).driver, arrays.imported_torch()
+    if torch is None or driver != ("hip" if torch.version.hip else "cuda"):
+        return None
+    return torch.cuda.current_device() if torch.cuda.is_available() else None
 
 
 def lacking(target: Plan | Signature) -> list[str]:
@@ -87,6 +96,19 @@ def program_of(
     what: str,
 ) -> Program:
     """It takes the image over."""
+    from wave_lang._runtime.bytecode.translate import Untranslatable
+
+    obstacle = None
+    if (gpu := _gpu_for(contents)) is not None:
+        from wave_lang._runtime.gpu.card import Card
+        from wave_lang._runtime.gpu.program import GpuProgram
+
+        try:
+            return GpuProgram(contents, *translated(image, what), external, Card(gpu), what)
+        except Untranslatable as error:
+            obstacle = error
+    from wave_lang._runtime.cpu_program import CpuProgram  # which the GPUs' bundle lacks
+
     if plan is not None:
         segments, stored = list(map(image.bytes_at, plan.segments)), {}
         if len(contents.plans) > 1:
@@ -99,9 +121,6 @@ def program_of(
                 raise
         return CpuProgram(contents, plan, segments, stored, external, threads, what)
 
-    from wave_lang._runtime.bytecode.translate import Untranslatable
-
-    obstacle = None
     if next(iter(contents.signatures.values())).cpu:
         try:
             return CpuProgram(contents, *translated(image, what), {}, external, threads, what)

@@ -20,7 +20,7 @@ from wave_lang._runtime.kernel_arguments import Interface
 from wave_lang._runtime.threads import threads_for
 from wave_lang.errors import ArgumentError, CheckError, LoadError
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 """2 adds `maps`, 3 `checks`, `signed` and u8, and 4 the wider unsigned types."""
 INDEX = "kernel.json"
 CPU_RECIPE = "dense", "zeros", "derived", "words", "workgroups", "cycles", "together"

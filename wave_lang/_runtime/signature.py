@@ -16,6 +16,8 @@ from wave_lang.errors import LoadError
 
 LAYERS = "wave_lang.layers"
 """An optional reflection attribute: by each kernel's symbol, the layer of each of its uses."""
+FIRST_FORMAT_IN_PLACE = 5
+"""Earlier files were written for a runtime that copied arguments, and may overwrite them."""
 ATTRIBUTE = "wave_lang.signature"
 FORMAT_VERSION = 5
 

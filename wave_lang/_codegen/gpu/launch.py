@@ -161,7 +161,7 @@ class Shortcuts(dict[object, Launch]):
                 > 1
             ):
                 return False
-        launch.function.launch(launch.workgroups, starts, launch.constants, launch.maps)
+        launch.function.launch((launch.workgroups, 1, 1), starts, launch.constants, launch.maps)
         torch.autograd.graph.increment_version([tensors[own] for own in launch.written])
         return True
 
@@ -211,14 +211,14 @@ class Variant:
         launch, maps = None, list(self._tensor_maps(values))
         pointers = [x.data_ptr() for x in tensors.values()]
         if is_simulated:
-            from wave_lang._codegen.gpu.simulator.grid import simulate, simulate_ptx
+            from wave_lang._codegen.gpu.simulator.grid import Shape, simulate, simulate_ptx
 
             given, rest = (
                 (tensors, written, constants),
                 (binary.waits, [x.arguments(pointers) for x in maps]),
             )
             if is_simulated == "ptx":
-                shape = workgroups, binary.threads, binary.shared_bytes
+                shape = Shape((workgroups, 1, 1), (binary.threads, 1, 1), binary.shared_bytes)
                 simulate_ptx(binary.image.decode(), *given, shape, *rest)
             else:
                 columns = min(workgroups, gpu.most_workgroups)
@@ -228,15 +228,11 @@ class Variant:
         else:
             device = _device_index(next(iter(tensors.values())))
             if device not in self._functions:
+                card, block = drivers.Device(gpu.name, device), (binary.threads, 1, 1)
                 self._functions[device] = drivers.Function(
-                    gpu.name,
-                    binary.image,
-                    binary.symbol,
-                    device,
-                    binary.threads,
-                    binary.shared_bytes,
+                    card, card.load(binary.image), binary.symbol, block, binary.shared_bytes
                 )
-            self._functions[device].launch(workgroups, pointers, constants, maps)
+            self._functions[device].launch((workgroups, 1, 1), pointers, constants, maps)
             spans = [span_of(x) * x.element_size() for x in tensors.values()]
             places = [i for i, is_written in enumerate(binary.tensors) if is_written]
             launch = Launch(self._functions[device], workgroups, constants, maps, spans, places)

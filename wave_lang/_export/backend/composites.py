@@ -9,12 +9,21 @@ from torch.fx import Graph, Node
 from torch.fx.node import Argument
 
 from wave_lang._export.fuse.regions import is_first_result
-from wave_lang._export.graph.editing import arguments, aten, tensor_of
+from wave_lang._export.graph.editing import arguments, aten, same_sizes, tensor_of
 
 _USUAL = torch.export.default_decompositions()
 DECOMPOSITIONS = {
     op: _USUAL[op] for op in (aten.t.default, aten.transpose.int, aten._unsafe_view.default)
 }
+_ATTENTIONS = [
+    getattr(aten, f"_scaled_dot_product_{kind}").default
+    for kind in (
+        "flash_attention_for_cpu",
+        "flash_attention",
+        "efficient_attention",
+        "cudnn_attention",
+    )
+]
 
 
 def _composite(
@@ -22,11 +31,17 @@ def _composite(
 ) -> tuple[Callable[..., object], tuple[Argument, ...], dict[str, Argument]] | None:
     if node.target == aten.native_layer_norm.default:
         return aten.layer_norm.default, node.args, dict(node.kwargs)
-    if node.target == aten._scaled_dot_product_flash_attention_for_cpu.default:
+    if node.target in _ATTENTIONS:
         given = arguments(node)
-        names = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+        query, key, values = (given[x] for x in ("query", "key", "value"))
+        # CUDA's flash attention aligns a causal mask with the last key.
+        is_aligned = same_sizes(tensor_of(query).shape[-2:-1], tensor_of(key).shape[-2:-1])
+        if node.target == _ATTENTIONS[1] and given["is_causal"] and not is_aligned:
+            return None
+        mask = given.get("attn_mask") or given.get("attn_bias")
+        args = query, key, values, mask, given["dropout_p"], given["is_causal"]
         more = {"scale": given["scale"], "enable_gqa": True}
-        return aten.scaled_dot_product_attention.default, tuple(given[x] for x in names), more
+        return aten.scaled_dot_product_attention.default, args, more
     return None
 
 

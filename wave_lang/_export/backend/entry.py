@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from wave_lang import _pytorch
 from wave_lang._export.backend.composites import DECOMPOSITIONS, restore_composites
+from wave_lang._export.backend.devices import CPU, as_on_cpu, device_of, has_target, tensors_in
 from wave_lang._export.backend.groups import use_groups
 from wave_lang._export.backend.training import use_library_layers
 from wave_lang._export.decompose.strides import outermost_first
@@ -21,7 +23,6 @@ from wave_lang._export.fuse.model import rewrite_graph
 from wave_lang._export.graph.editing import RESHAPES, aten, is_fixed, same_sizes, value
 from wave_lang._export.graph.positions import base_of, is_view
 from wave_lang._export.group.rewrite import GroupOperator
-from wave_lang._pytorch import pytree
 from wave_lang._torch.implementations import implementation_of
 from wave_lang._torch.operator import KernelOperator
 from wave_lang.errors import CompileError, KernelError, OptionError
@@ -43,15 +44,15 @@ def backend(module: GraphModule, examples: Sequence[object], **settings: object)
 
 
 def _compile(module: GraphModule, examples: Sequence[object]) -> object:
-    values = pytree.tree_leaves([value(node) for node in module.graph.nodes])
-    tensors = [x for x in values if isinstance(x, Tensor)]
-    if all(x.device.type == "cpu" and x.layout == torch.strided for x in tensors):
-        traced = [value(x) for x in results_of(module.graph)]
-        restore_composites(module.graph)
-        rewrite_graph(module.graph)
-        use_groups(module)
-        _join_reshapes(module.graph)
-        _restore_results(module.graph, traced)
+    graph, device = module.graph, device_of(module.graph)
+    if has_target(device) and all(x.layout == torch.strided for x in tensors_in(*graph.nodes)):
+        with nullcontext() if device == CPU else as_on_cpu(graph, device):
+            traced = [value(x) for x in results_of(graph)]
+            restore_composites(graph)
+            rewrite_graph(graph, is_for_gpu=device != CPU)
+            use_groups(module, is_for_gpu=device != CPU)
+            _join_reshapes(graph)
+            _restore_results(graph, traced)
     left: Counter[str] = Counter()
     for node in module.graph.nodes:
         if operator := implementation_of(node.target, KernelOperator):

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, map_arg
 
+from wave_lang._export.backend.devices import has_target
 from wave_lang._export.graph.editing import is_fixed
 from wave_lang._library import layers
 
@@ -80,9 +81,7 @@ def use_library_layers(module: GraphModule) -> None:
             continue
         given.apply_defaults()
         first, result = given.args[0], node.meta.get("example_value")
-        is_plain = (
-            isinstance(result, Tensor) and result.requires_grad and result.device.type == "cpu"
-        )
+        is_plain = isinstance(result, Tensor) and result.requires_grad and has_target(result.device)
         if (
             is_plain
             and result.dtype == first.dtype

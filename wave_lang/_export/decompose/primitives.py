@@ -86,8 +86,14 @@ def _dense(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-_LIBRARY.impl("strided", lambda x, *layout: _dense(x).as_strided(*layout), "CPU")
-_LIBRARY.impl("strided_scatter", lambda x, *layout: _dense(x).as_strided_scatter(*layout), "CPU")
+_LIBRARY.impl(
+    "strided", lambda x, *layout: _dense(x).as_strided(*layout), "CompositeExplicitAutograd"
+)
+_LIBRARY.impl(
+    "strided_scatter",
+    lambda x, *layout: _dense(x).as_strided_scatter(*layout),
+    "CompositeExplicitAutograd",
+)
 
 
 @_primitive(
@@ -107,7 +113,7 @@ def _in_pytorch(mode: str, x: Tensor, state: Sequence[Tensor], *rest: Any) -> li
     return [y.contiguous() for y in getattr(torch, mode)(x, first, parameters, *settings)]
 
 
-_LIBRARY.impl("recurrent_layers", _in_pytorch, "CPU")
+_LIBRARY.impl("recurrent_layers", _in_pytorch, "CompositeExplicitAutograd")
 
 
 @_primitive(
@@ -158,11 +164,13 @@ def _scanned(x: Tensor, combiner: str) -> Tensor:
 
 # Those that a group can have, for `torch.compile`.
 _LIBRARY.impl("iota", torch.arange, "CompositeExplicitAutograd")
-_LIBRARY.impl("reduce", _reduced, "CPU")
-_LIBRARY.impl("sum_in_double", lambda x, dims: _reduced(x.double(), dims, "add"), "CPU")
-_LIBRARY.impl("scan", _scanned, "CPU")
-_LIBRARY.impl("take", lambda x, indices: x[tuple(indices)], "CPU")
-_LIBRARY.impl("bitcast", lambda x, dtype: x.clone().view(dtype), "CPU")
+_LIBRARY.impl("reduce", _reduced, "CompositeExplicitAutograd")
+_LIBRARY.impl(
+    "sum_in_double", lambda x, dims: _reduced(x.double(), dims, "add"), "CompositeExplicitAutograd"
+)
+_LIBRARY.impl("scan", _scanned, "CompositeExplicitAutograd")
+_LIBRARY.impl("take", lambda x, indices: x[tuple(indices)], "CompositeExplicitAutograd")
+_LIBRARY.impl("bitcast", lambda x, dtype: x.clone().view(dtype), "CompositeExplicitAutograd")
 
 
 @_primitive("(Tensor x) -> Tensor")

@@ -55,6 +55,7 @@ _STAGES: list[dict[object, Callable[[Editor, Node], None]]] = [
     },
     dict.fromkeys([*regions.STATISTICS, *regions.ROW_WISE], rows.rewrite_rows),
 ]
+_FOR_CPUS = {*scatters.TARGETS, *sorting.TARGETS}
 
 
 def rewrite_model(
@@ -80,6 +81,7 @@ def rewrite_graph(
     state: Collection[Node] = (),
     rounding: str | None = None,
     data: Mapping[Node, Tensor] | None = None,
+    is_for_gpu: bool = False,
 ) -> None:
     """In place. The graph leaves the `frozen` weights as they are, and changes the `state`."""
     for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
@@ -89,7 +91,8 @@ def rewrite_graph(
     editor.data.update(data or {})
     for stage in _STAGES:
         for node in list(graph.nodes):
-            if node.target in stage and not _pytorch.is_erased(node):
+            is_wanted = node.target in stage and not (is_for_gpu and node.target in _FOR_CPUS)
+            if is_wanted and not _pytorch.is_erased(node):
                 stage[node.target](editor, node)
     _cancel_permutations(graph)
     # A kernel's result is dense, whatever strides the operator that it replaces would have given.

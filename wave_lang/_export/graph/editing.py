@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from wave_lang import _pytorch
+from wave_lang._export.decompose import primitives
 from wave_lang._export.decompose.legalise import fake_mode_of
 from wave_lang._export.decompose.sizes import size_node
 from wave_lang._ir import dtypes
@@ -103,6 +104,17 @@ def sole_use(node: Node) -> Node | None:
         if not _is_copy(node):
             return node
     return None
+
+
+def move_to(graph: Graph, device: torch.device) -> None:
+    """Makes it the device of every operator that names one, or that has no tensor to follow."""
+    for node in graph.nodes:
+        if node.target == primitives.iota and device.type != "cpu":
+            node.target, node.kwargs = torch.arange, {"device": device}
+        elif isinstance(node.target, _pytorch.OpOverload) and "device" in arguments(node):
+            follows = any(isinstance(value(x), torch.Tensor) for x in node.all_input_nodes)
+            if "device" in node.kwargs or not follows:
+                node.update_kwarg("device", device)
 
 
 class Editor:

@@ -5,6 +5,7 @@ Needs graphs of primitives. Gives them with kernels' operators, and `NO_KERNEL` 
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from wave_lang._export.decompose import legalise
 from wave_lang._export.decompose.sizes import Sizes, Unsupported
-from wave_lang._export.graph.editing import aten, value
+from wave_lang._export.graph.editing import aten, move_to, value
 from wave_lang._export.graph.positions import shape_of, sizes_in
 from wave_lang._export.group import fusible, kernel
 from wave_lang._export.group.building import Builder, Order
@@ -239,6 +240,7 @@ class _Rewriter:
 
 
 def _in_pytorch(graph: Graph, *args: object) -> object:
+    move_to(graph := copy.deepcopy(graph), next(x.device for x in args if isinstance(x, Tensor)))
     return GraphModule({}, graph)(*args)
 
 

@@ -13,7 +13,7 @@ _STATE, _DESCRIPTORS, _VERSION, _CODE = 11, 12, 13, 14
 _DESCRIPTOR = struct.Struct("<ii8xhh")
 
 
-class _Table:
+class Table:
     """A field that has its default value is left out."""
 
     def __init__(self, data: memoryview, start: int) -> None:
@@ -36,6 +36,10 @@ class _Table:
         at = self._place(field)
         return at and self._read(form, at)
 
+    def numbers(self, field: int, count: int) -> tuple[int, ...]:
+        """Of a struct of words."""
+        return struct.unpack_from(f"<{count}I", self._data, self._place(field))
+
     def vector(self, field: int, item_bytes: int = 1) -> memoryview:
         at = self._follow(self._place(field))
         return self._data[at + 4 :][: at and self._read("I", at) * item_bytes]
@@ -43,14 +47,14 @@ class _Table:
     def text(self, field: int) -> str:
         return str(self.vector(field), "utf-8")
 
-    def table(self, field: int) -> _Table | None:
+    def table(self, field: int) -> Table | None:
         at = self._follow(self._place(field))
-        return _Table(self._data, at) if at else None
+        return Table(self._data, at) if at else None
 
-    def tables(self, field: int) -> list[_Table]:
+    def tables(self, field: int) -> list[Table]:
         at = self._follow(self._place(field))
         places = range(at + 4, at + 4 + len(self.vector(field, 4)), 4)
-        return [_Table(self._data, self._follow(place)) for place in places]
+        return [Table(self._data, self._follow(place)) for place in places]
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,7 @@ class Function:
     attributes: dict[str, str]
 
 
-def _types(signature: _Table | None) -> tuple[str, str]:
+def _types(signature: Table | None) -> tuple[str, str]:
     convention = signature.text(0) if signature else ""
     arguments, _, results = convention[1:].replace("v", "").partition("_")
     return arguments, results
@@ -77,7 +81,7 @@ class Module:
         size, root, mark = struct.unpack_from("<II4s", image.data, start)
         if mark != b"IREE":
             raise ValueError("it holds no module of IREE's")
-        module = _Table(image.data[start + 4 :][:size], root)
+        module = Table(image.data[start + 4 :][:size], root)
         self.version = divmod(module.number(_VERSION), 1 << 16)
         self.imports = [(x.text(0), _types(x.table(1))[0]) for x in module.tables(_IMPORTS)]
         """The name of each, and the types of its arguments."""

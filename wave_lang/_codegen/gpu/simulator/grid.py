@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from wave_lang._codegen.gpu.simulator.machine import Launch, Machine
 from wave_lang._codegen.gpu.simulator.memory import OURS, Memory
 from wave_lang._codegen.gpu.simulator.program import Operation, Program, parse
 from wave_lang._codegen.gpu.simulator.ptx import control, spaces
+from wave_lang._codegen.gpu.simulator.ptx.threads import Shape as Shape
 from wave_lang._codegen.gpu.simulator.ptx.threads import Threads
 from wave_lang._codegen.interpreter.grid import take_turns
 from wave_lang._runtime.overlap import span_of
@@ -67,12 +69,13 @@ def simulate_ptx(
     tensors: Mapping[str, Tensor],
     written: Collection[str],
     constants: Sequence[int],
-    shape: tuple[int, int, int],
+    shape: Shape,
     waits: bool = False,
     maps: Sequence[Sequence[Any]] = (),
+    symbol: str = "",
 ) -> None:
-    """The `shape` has the workgroups, their threads and their bytes of dynamic shared memory."""
-    program, (count, threads, shared_bytes) = control.prepared(text), shape
+    """Of the entry with this `symbol`, or of the first."""
+    program, threads = control.prepared(text, symbol), math.prod(shape.block)
     if threads > program.entry.most_threads:
         raise SimulationError(f"the PTX allows fewer threads than the launch's {threads}", OURS)
     code = program.entry.instructions
@@ -83,17 +86,19 @@ def simulate_ptx(
     parameters = [*itertools.starmap(spaces.address_of, enumerate(memories)), *constants]
 
     def run(workgroups: range, pause: Callable[[], None]) -> None:
-        own = spaces.Spaces(program.entry, memories, parameters, workgroups, threads, shared_bytes)
+        own = spaces.Spaces(
+            program.entry, memories, parameters, workgroups, threads, shape.shared_bytes
+        )
         hopper = None
         if any(x.words[0] == "hopper" for x in code):
             hopper = Hopper(
                 own.shared, (len(workgroups), threads), memories, [TensorMap(*x) for x in maps]
             )
-        control.run(program, Threads(program.entry, own, workgroups, hopper), pause)
+        control.run(program, Threads(program.entry, own, shape, workgroups, hopper), pause)
         if hopper:
             hopper.finish()
 
-    _in_batches(run, count, threads, memories, waits)
+    _in_batches(run, math.prod(shape.grid), threads, memories, waits)
 
 
 def _in_batches(

@@ -45,9 +45,9 @@ def _company(x: Instruction, threads: int) -> int:
     return _WARPGROUP if "wgmma" in x.text else LANES if x.words[0] in _OF_WARPS else 1
 
 
-@functools.lru_cache(maxsize=16)
-def prepared(text: str) -> Program:
-    entry = parse(text)
+@functools.lru_cache(maxsize=64)
+def prepared(text: str, symbol: str) -> Program:
+    entry = parse(text, symbol)
     code = entry.instructions
     starts = {
         0,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import struct
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -30,7 +31,7 @@ FLOATS = {
     "e5m2": _Float(3, -14, 57344.0),
 }
 _EIGHT_BITS = {"e4m3": "f8E4M3FN", "e5m2": "f8E5M2"}
-ROUNDINGS = {
+ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "rn": np.rint,
     "rna": lambda x: np.copysign(np.floor(abs(x) + 0.5), x),
     "rz": np.trunc,
@@ -131,4 +132,4 @@ def fused(a: Array, b: Array, c: Array) -> Array:
 
     (a1, a2), (b1, b2), product = halves(a), halves(b), a * b
     lost, total = a1 * b1 - product + a1 * b2 + a2 * b1 + a2 * b2 + _lost(product, c), product + c
-    return np.where(np.isfinite(lost) & (lost != 0), total + lost, total)
+    return np.asarray(np.where(np.isfinite(lost) & (lost != 0), total + lost, total))

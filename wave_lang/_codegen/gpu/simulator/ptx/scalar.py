@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from wave_lang._codegen.gpu.simulator.ptx import numbers
 from wave_lang._codegen.gpu.simulator.ptx.numbers import FLOATS, ROUNDINGS, decoded, storage_of
 from wave_lang._codegen.gpu.simulator.ptx.syntax import Instruction, bytes_of, unknown
 
-Function = Callable[..., Array]
+Function = Callable[..., Any]
 
 
 class Rule(NamedTuple):
@@ -150,7 +150,7 @@ def _permuted(a: Array, b: Array, picks: Array) -> Array:
 def _funnelled(x: Instruction) -> Function:
     def shifted(a: Array, b: Array, count: Array) -> Array:
         count = count.clip(max=32) if "clamp" in x.words else count & 31
-        return (numbers.joined([a, b]) >> (32 - count if "l" in x.words else count)).astype("u4")
+        return np.astype(numbers.joined([a, b]) >> (32 - count if "l" in x.words else count), "u4")
 
     return shifted
 

@@ -1,7 +1,8 @@
-"""Reads the text of a module with one entry."""
+"""Reads an entry from the text of a module."""
 
 from __future__ import annotations
 
+import math
 import re
 from collections import ChainMap
 from collections.abc import Iterator
@@ -99,19 +100,22 @@ class Entry:
             self.variables[name] = Variable(space, kind, count, alignment, values)
 
 
-def parse(text: str) -> Entry:
+def parse(text: str, symbol: str = "") -> Entry:
+    """The entry of that name, or the first."""
     text = re.sub(r"//.*|/\*(?s:.*?)\*/", "", text)
     text = re.sub(r"(?m)^\s*\.(version|target|address_size|loc|file)\b.*", "", text)
-    found = re.search(r"(?:\.visible\s+)?\.entry\s+[\w$]+\s*\((.*?)\)(.*?)\{", text, re.DOTALL)
+    heads = list(re.finditer(r"(?s)(?:\.visible\s+)?\.entry\s+([\w$]+)\s*\((.*?)\)(.*?)\{", text))
+    found = next((x for x in heads if symbol in ("", x[1])), None)
     if found is None or re.search(r"\.func\b", text):
-        raise unknown("a module without an entry, or with functions")
+        raise unknown(f"a module without the entry {symbol}, or with functions")
     entry = Entry()
-    for declaration in (*text[: found.start()].split(";"), *found[1].split(",")):
+    for declaration in (*text[: heads[0].start()].split(";"), *found[2].split(",")):
         if declaration.strip():
             entry.declare(declaration)
-    if most := re.search(r"\.(?:max|req)ntid\s+(\d+)", found[2]):
-        entry.most_threads = int(most[1])
-    _Body(entry).read(_scope(iter(_statements(text[found.end() :]))), ChainMap())
+    if most := re.search(r"\.(?:max|req)ntid\s+([\d, ]+)", found[3]):
+        entry.most_threads = math.prod(map(int, most[1].split(",")))
+    end = next((x.start() for x in heads if x.start() > found.start()), len(text))
+    _Body(entry).read(_scope(iter(_statements(text[found.end() : end]))), ChainMap())
     return entry
 
 
@@ -139,9 +143,9 @@ class _Body:
     def read(self, scope: Scope, outer: ChainMap[str, str]) -> None:
         own = [x for x in scope if isinstance(x, str)]
         suffix, names = f"${self.scopes}_", outer.new_child()
-        for statement in own if self.scopes else ():
-            if statement.endswith(":") or statement.startswith(".reg"):
-                names |= {name: name + suffix for name in _NAME.findall(statement)}
+        for line in own if self.scopes else ():
+            if line.endswith(":") or line.startswith(".reg"):
+                names |= {name: name + suffix for name in _NAME.findall(line)}
         self.scopes += 1
         for statement in scope:
             if not isinstance(statement, str):

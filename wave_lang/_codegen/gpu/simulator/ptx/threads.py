@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,20 +32,30 @@ def _listed(operand: str) -> list[str]:
     return operand.strip("{}").split(",")
 
 
+class Shape(NamedTuple):
+    """A launch's."""
+
+    grid: Sequence[int]
+    block: Sequence[int]
+    shared_bytes: int
+
+
 class Threads:
     def __init__(
-        self, entry: Entry, spaces: Spaces, workgroups: range, hopper: Hopper | None
+        self, entry: Entry, spaces: Spaces, launch: Shape, workgroups: range, hopper: Hopper | None
     ) -> None:
         self.entry, self.spaces, self.hopper = entry, spaces, hopper
         self.shape = len(workgroups), spaces.threads
         self.count, self.copies = len(workgroups) * spaces.threads, Copies(self.shape)
         workgroup, thread = np.indices(self.shape, "u4").reshape(2, -1)
-        self.registers: dict[str, Array] = {
-            "%tid.x": thread,
-            "%laneid": thread % LANES,
-            "%ctaid.x": workgroup + workgroups.start,
-            "%ntid.x": np.array([spaces.threads], "u4"),
-        }
+        self.registers: dict[str, Array] = {"%laneid": thread % LANES}
+        for name, number, sizes in (
+            ("tid", thread, launch.block),
+            ("ctaid", workgroup + workgroups.start, launch.grid),
+        ):
+            for axis, size in zip("xyz", sizes, strict=True):
+                number, self.registers[f"%{name}.{axis}"] = np.divmod(number, size)
+                self.registers[f"%n{name}.{axis}"] = np.array([size], "u4")
         self.mask: Array | None = None
         """The threads that run the instruction, if not all do."""
 
@@ -108,7 +119,7 @@ class Threads:
         kind = self.entry.type_of(base) or "u64"
         space = self.entry.variables[base].space if base in self.entry.variables else space
         at = self.read(base, kind) + _literal(offset or "0", f"b{8 * bytes_of(kind)}")
-        return self._own(at).astype("i8") + WINDOWS.get(space or "", 0)
+        return np.astype(self._own(at), "i8") + WINDOWS.get(space or "", 0)
 
     def _compute(self, x: Instruction, result: str = "", *operands: str) -> None:
         rule = _rule_for(x)
