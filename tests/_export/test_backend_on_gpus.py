@@ -91,7 +91,12 @@ def test_what_only_the_cpu_has_kernels_for_is_left_and_new_tensors_are_on_the_ca
     def function(x, weight):
         y = F.max_pool2d(F.conv2d(x, weight).relu(), 2).flatten(1)
         steps = torch.arange(y.shape[1], device=x.device)
-        return [y.sort(1)[0], y.sum(), torch.where(y > 0, y, -1.0) * steps, steps.narrow(0, 0, 5) ** 2.0]
+        return [
+            y.sort(1)[0],
+            y.sum(),
+            torch.where(y > 0, y, -1.0) * steps,
+            steps.narrow(0, 0, 5) ** 2.0,
+        ]
 
     args = torch.randn(4, 3, 18, 18), torch.randn(8, 3, 3, 3)
     found, kernels, left = on_gpu(function, *args)

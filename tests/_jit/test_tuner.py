@@ -4,14 +4,19 @@ import json
 import logging
 import math
 import shutil
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import DATA, Function, K, M, N, close, compiled, product, same
+from helpers import DATA, Function, K, M, N, build, close, compiled, gemm, product, run, same
 
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
-from wave_lang._jit import tuner, tuning
+from wave_lang._codegen.cpu.target import CpuTarget
+from wave_lang._codegen.gpu.launch import Variant
+from wave_lang._jit import trials, tuner
+from wave_lang._runtime import drivers
 from wave_lang.errors import KernelWarning, OptionError
 from wave_lang.kernel.wave.compile import WaveCompileOptions, wave_compile
 from wave_lang.kernel.wave.perf.utils import BaseBenchmark
@@ -116,6 +121,46 @@ def test_blocks_of_a_product_are_tried_and_shown(capsys):
     close(c, a @ b.T)
 
 
+def test_a_gpus_tiles_are_tuned_by_its_own_clock_for_that_card_alone(monkeypatch):
+    """The card is simulated, and the more shared memory a kernel uses, the faster it is."""
+    cuda, launched, make = torch.device("cuda", 0), [], trials.GpuBench.kernel_for
+
+    def simulated(bench, choice):
+        (kernel := make(bench, choice))._options.simulate = True
+        return kernel
+
+    def launch(variant, *args, run=Variant.run):
+        launched.append(variant.binary.shared_bytes)
+        return run(variant, *args)
+
+    event = SimpleNamespace(
+        record=list, synchronize=list, elapsed_time=lambda _: 1e3 / launched[-1]
+    )
+    monkeypatch.setattr(Variant, "run", launch)
+    monkeypatch.setattr(trials, "_LAUNCHES", 1)
+    monkeypatch.setattr(trials.GpuBench, "kernel_for", simulated)
+    monkeypatch.setattr(
+        trials.targets, "target_for_device", lambda _: SimpleNamespace(name="sm_80")
+    )
+    monkeypatch.setattr(tuner, "device_of", lambda _: cuda)
+    monkeypatch.setattr(tuner, "_FACTORS", (1, 2))
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: event)
+    monkeypatch.setattr(drivers, "card_for", lambda target: "a card")
+
+    a, b, c = torch.randn(70, 50).half(), torch.randn(16, 50).half(), torch.zeros(70, 16)
+    result = tkw.tune(gemm(tkl.f16), a, b, c, seconds=math.inf, progress=None)
+    assert result.choice["blocks"] == {"M": 128, "K": 64} and not c.any()
+    assert len(result.trials) == 3 and not any(x.problem for x in result.trials)
+    for card, is_tuned in (("a card", True), ("another", False)):
+        monkeypatch.setattr(drivers, "card_for", lambda target, card=card: card)
+        kernel = build(gemm(tkl.f16), "sm_80", dynamic=[M, N, K])
+        close(run(kernel, a, b, shape=c.shape), a.float() @ b.float().T)
+        assert (launched[-1] == max(launched)) == is_tuned
+        run(kernel, a[:8], b, shape=(8, 16))
+        assert launched[-1] == min(launched)
+
+
 GOOD = (DATA / "format-1.tuning.json").read_text()
 
 
@@ -145,7 +190,7 @@ def test_a_bad_file_is_reported_ignored_and_kept(text, file, clock):
 def test_a_file_of_format_1_is_used_and_added_to(file, monkeypatch):
     shutil.copy(DATA / "format-1.tuning.json", file)
     assert step_of(tkw.torch_op(counting(), {STEP: 4}), 100) == 4
-    monkeypatch.setattr(tuning, "machine_name", lambda _: "a CPU")
+    monkeypatch.setattr(CpuTarget, "machine_name", lambda _: "a CPU")
     assert step_of(tkw.torch_op(counting(), {STEP: 4}), 100) == 16
     tkw.tune(counting(), torch.rand(9), torch.ones(9), subs={STEP: 4}, seconds=0.1)
     assert json.loads(file.read_text())["entries"][:-1] == json.loads(GOOD)["entries"]

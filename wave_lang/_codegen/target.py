@@ -55,7 +55,6 @@ class Target(ABC):
 
     pipelines_loops: ClassVar[bool] = False
     """Whether it reads `Settings.scheduling` and the hints that follow it."""
-    is_tunable: ClassVar[bool] = False
 
     @property
     @abstractmethod
@@ -108,8 +107,12 @@ class CompiledTarget(Target):
         """With instructions that only some machines of its `arch` have, the most first."""
         return []
 
-    def tuned(self, blocks: Mapping[str, int], lane: str | None) -> CompiledTarget:
-        return self
+    @abstractmethod
+    def tuned(self, blocks: Mapping[str, int], lane: str | None) -> CompiledTarget: ...
+
+    @abstractmethod
+    def machine_name(self) -> str | None:
+        """What a time on this machine holds for. None, if nothing here runs its code."""
 
     def layout_of(self, tensor: Tensor) -> Layout:
         """As the code will see it."""

@@ -30,7 +30,13 @@ from wave_lang._jit.benchmark import benchmark
 from wave_lang._jit.binary import compile_binary
 from wave_lang._jit.cache import Compiling
 from wave_lang._jit.calls import bind, checked_call, took_shortcut
-from wave_lang._jit.options import DefaultTarget, WaveCompileOptions, settings_of, target_of
+from wave_lang._jit.options import (
+    DefaultTarget,
+    WaveCompileOptions,
+    settings_of,
+    subs_for,
+    target_of,
+)
 from wave_lang._jit.watch import NEVER_CURRENT, Watched
 from wave_lang._language.definition import Definition, Outline
 from wave_lang._language.ops import debug
@@ -205,7 +211,7 @@ class KernelCallable(Launcher):
                     continue
                 kernel, subs = variant, {**self._subs, **static, **choice.subs}
                 if choice.subs:
-                    rebuilt = definition.build(subs, variant.dynamic)
+                    rebuilt = definition.build({**subs_for(target.name), **subs}, variant.dynamic)
                     kernel = replace(rebuilt, parameters=variant.parameters)
                 tuned, own = choice.applied_to(target), replace(assumed, conditions=conditions)
                 found.append(compile_binary(kernel, tuned, options, settings, own, counted))

@@ -9,19 +9,18 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
-from wave_lang._codegen.cpu.lanes import resizable_dims
-from wave_lang._codegen.cpu.pipeline import passes_before_coarsening
-from wave_lang._codegen.cpu.scratch import scratch_bytes_of
-from wave_lang._codegen.launch import evaluate
-from wave_lang._codegen.pipeline import run_passes
+import torch
+
 from wave_lang._ir.printer import print_kernel
 from wave_lang._jit import tuning
+from wave_lang._jit.arguments import device_of
 from wave_lang._jit.kernel import AnyKernel, forget_variants, generic_of
 from wave_lang._jit.options import named_subs, symbol_name
-from wave_lang._jit.trials import BURST, Bench
+from wave_lang._jit.trials import BURST, Bench, GpuBench
 from wave_lang._jit.tuning import Choice
 from wave_lang.errors import OptionError, WaveError
 
@@ -60,20 +59,16 @@ class _Search:
 
     def __init__(self, bench: Bench, space: Mapping[str, Sequence[int]]) -> None:
         self.bench, self.default = bench, bench.kernel_for(Choice())
-        plain, lowered = self.default._graph(bench.sizes), bench.lowered(self.default, Choice())
+        resizable, lowered = bench.resizable(self.default), bench.lowered(self.default, Choice())
         self.knobs: dict[tuple[str, str], list[Any]] = {}
         first = []
         for symbol, values in space.items():
             own = self.knobs["subs", symbol] = sorted({*values, int(bench.subs[symbol])})
             first.append(own.index(bench.subs[symbol]))
-        resizable = resizable_dims(
-            run_passes(plain, passes_before_coarsening(bench.target.machine))
-        )
-        for dim in resizable:
-            tile, own_dim = lowered.dimensions[dim].tile, plain.dimensions.get(dim)
-            extent = evaluate(own_dim.extent, bench.sizes) if own_dim else 1
-            now = min(tile, max(extent, 1))
-            sizes = sorted({max(min(int(now * factor), extent), 1) for factor in _FACTORS})
+        for dim, extent in resizable.items():
+            most = bench.longest_block(max(extent, 1))
+            now = min(lowered.dimensions[dim].tile, most)
+            sizes = sorted({max(min(int(now * factor), most), 1) for factor in _FACTORS})
             self.knobs["blocks", dim] = [None if size == now else size for size in sizes]
             first.append(sizes.index(now))
         self.knobs["lane", ""] = [None, *(dim for dim in lowered.lanes[1:] if dim in resizable)][:3]
@@ -110,9 +105,8 @@ class _Search:
             if (text := print_kernel(lowered)) in self.seen:
                 return None
             self.seen.add(text)
-            machine = bench.target.machine
-            if (needed := scratch_bytes_of(lowered, machine)) > machine.scratch_bytes:
-                return Trial(vars(choice), math.inf, f"its tiles need {needed:,} bytes")
+            if obstacle := bench.obstacle(lowered):
+                return Trial(vars(choice), math.inf, obstacle)
             if (error := bench.error(kernel)) > self.tolerance or math.isinf(error):
                 return Trial(
                     vars(choice), math.inf, f"it differs from the interpreter by {error:.1e}"
@@ -193,7 +187,22 @@ def tune(
     definition = generic.with_arguments(arguments).definition()
     defaults = {**definition.sizes, **named}
     values = _checked_space(space, defaults)
-    bench = Bench(definition, defaults, [arguments[name] for name in definition.annotations])
+    given = [arguments[name] for name in definition.annotations]
+    device = device_of(dict(zip(definition.annotations, given, strict=True)))
+    with nullcontext() if device.type == "cpu" else torch.cuda.device(device):
+        bench = (Bench if device.type == "cpu" else GpuBench)(definition, defaults, given)
+        return _tune(bench, named, values, seconds, end, progress)
+
+
+def _tune(
+    bench: Bench,
+    named: Mapping[str, Any],
+    values: Mapping[str, Sequence[int]],
+    seconds: float,
+    end: float,
+    progress: Callable[[Trial], None] | None,
+) -> TuningResult:
+    definition = bench.definition
     identity, symbols = definition.identity(named)
     for symbol in sorted(symbols & values.keys()):
         raise OptionError(f"space has {symbol}, which is a tensor's size", "list only tile sizes")
@@ -215,7 +224,7 @@ def tune(
         if isinstance(n, numbers.Integral)
     }
     tuning.save(
-        tuning.Entry(definition.name, identity, tuning.machine_name(bench.target), classes, choice)
+        tuning.Entry(definition.name, identity, str(bench.target.machine_name()), classes, choice)
     )
     forget_variants(definition)
     return replace(result, trials=tuple(trials))

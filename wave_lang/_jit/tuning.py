@@ -12,15 +12,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from wave_lang._codegen.target import CompiledTarget
 from wave_lang._files import replacing
 from wave_lang._ir import index
 from wave_lang._ir.index import Expr
 from wave_lang._jit import cache
 from wave_lang._language.definition import Definition
-from wave_lang._runtime import host
 from wave_lang.errors import KernelWarning
 
 KIND, FORMAT = "wave-lang tuning", 1
@@ -63,10 +60,6 @@ class Entry:
 
 def size_class(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
-
-
-def machine_name(target: CompiledTarget) -> str:
-    return f"{host.model_name()}, {target.arch}, {torch.get_num_threads()} threads"
 
 
 def path() -> Path:
@@ -153,15 +146,13 @@ def choices_for(
     static: Mapping[str, int],
 ) -> Iterator[tuple[Choice, tuple[Expr, ...]]]:
     """Those that the `static` sizes allow, largest first, with their conditions on the others."""
-    if not target.is_tunable:
-        return
     file = path()
     named = [
         x for x in (*_unsaved.get(file, ()), *(_read(file) or ())) if x.name == definition.name
     ]
     if not named:
         return
-    (kernel, symbols), own = definition.identity(subs), machine_name(target)
+    (kernel, symbols), own = definition.identity(subs), target.machine_name()
     known = {s: n for s, n in {**subs, **static}.items() if isinstance(n, numbers.Integral)}
     for entry in sorted(named, key=lambda x: -sum(n.bit_length() for n in x.sizes.values())):
         if (entry.kernel, entry.machine) == (kernel, own) and symbols.issuperset(entry.sizes):

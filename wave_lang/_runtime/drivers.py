@@ -47,6 +47,13 @@ def shared_bytes_for(target: str) -> int | None:
     return min((x.shared_memory_per_block_optin for x in cards), default=None)
 
 
+def card_for(target: str) -> str | None:
+    """The model of PyTorch's current card, if it runs that code."""
+    if torch.cuda.is_available() and target in targets_for(torch.cuda.current_device()):
+        return torch.cuda.get_device_name()
+    return None
+
+
 def allows_tf32() -> bool:
     """As `torch.set_float32_matmul_precision` and PyTorch's other settings for it say."""
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")

@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from wave_lang._codegen.cpu.contractions import ROWS, sharing_of
 from wave_lang._codegen.cpu.gemv import FEW_ROWS
-from wave_lang._codegen.cpu.lanes import lane_of, resizable_dims
+from wave_lang._codegen.cpu.lanes import lane_of
 from wave_lang._codegen.cpu.layout import consecutive_dim
 from wave_lang._codegen.cpu.machine import Machine
 from wave_lang._codegen.cpu.pack import WORKERS, prepacked_reads, window_of
@@ -22,6 +22,7 @@ from wave_lang._codegen.cpu.stencils import JAMMED, stencil_dim
 from wave_lang._codegen.passes.liveness import round_up
 from wave_lang._codegen.passes.simplify import inline_single_steps
 from wave_lang._codegen.passes.summation import compensate_sums
+from wave_lang._codegen.passes.tiling_legality import resizable_dims
 from wave_lang._ir import index, ops
 from wave_lang._ir.graph import domain_of, map_ops, op_of, operands_of, type_of, walk
 from wave_lang._ir.index import Expr

@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from wave_lang._codegen.cpu.layout import Pattern, consecutive_dim, pattern
 from wave_lang._codegen.cpu.machine import Machine
-from wave_lang._codegen.passes import tiling_legality
+from wave_lang._codegen.passes.tiling_legality import resizable_dims
 from wave_lang._ir import ops
 from wave_lang._ir.graph import (
     axes_of,
@@ -47,14 +47,6 @@ def lane_of(kernel: Kernel, node: Node) -> str | None:
     if isinstance(op, ops.Sort):
         return op.dim
     return first_of(kernel.lanes, result_dims(node))
-
-
-def resizable_dims(kernel: Kernel) -> list[str]:
-    """The free dimensions, less the batch dimensions of a kernel that multiplies matrices."""
-    multiplies = any(isinstance(op_of(node), ops.Mma) for node, _ in walk_nested(kernel.body))
-    grid = tiling_legality.free_grid_dims(kernel)
-    grid = [d for d in grid if not multiplies or kernel.dimensions[d].tile > 1]
-    return grid + tiling_legality.free_loop_dims(kernel)
 
 
 def single_steps(kernel: Kernel) -> dict[Node, str]:

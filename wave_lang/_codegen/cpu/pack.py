@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from wave_lang._codegen.cpu.lanes import lane_of, resizable_dims
+from wave_lang._codegen.cpu.lanes import lane_of
 from wave_lang._codegen.cpu.layout import (
     Pattern,
     consecutive_dim,
@@ -22,6 +22,7 @@ from wave_lang._codegen.cpu.layout import (
     strided_address,
 )
 from wave_lang._codegen.cpu.machine import Machine
+from wave_lang._codegen.passes.tiling_legality import resizable_dims
 from wave_lang._ir import dtypes, index, ops
 from wave_lang._ir.graph import Rewriter, op_as, op_of, operands_of, type_of, walk
 from wave_lang._ir.kernel import Kernel

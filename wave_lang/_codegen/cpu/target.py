@@ -8,6 +8,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+import torch
+
 from wave_lang._codegen import iree_compile
 from wave_lang._codegen.cpu.emit import emit
 from wave_lang._codegen.cpu.features import feature_guard
@@ -43,7 +45,7 @@ class CpuTarget(CompiledTarget):
     name = "cpu"
     driver = "local-task"
     binary_type = CpuBinary
-    is_tunable = takes_groups = True
+    takes_groups = True
 
     @classmethod
     def for_modules(cls, target_cpu: str | None) -> CpuTarget:
@@ -71,6 +73,9 @@ class CpuTarget(CompiledTarget):
 
     def tuned(self, blocks: Mapping[str, int], lane: str | None) -> CpuTarget:
         return CpuTarget(replace(self.machine, blocks=tuple(sorted(blocks.items())), lane=lane))
+
+    def machine_name(self) -> str:
+        return f"{host.model_name()}, {self.arch}, {torch.get_num_threads()} threads"
 
     def runner(self, signature: Signature, launcher: Launcher | None) -> Runner:
         return CpuRunner(signature, launcher)

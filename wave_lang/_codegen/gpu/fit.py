@@ -9,7 +9,7 @@ from wave_lang._codegen.gpu.kernel import GpuKernel
 from wave_lang._codegen.gpu.layout import power_of_two_above
 from wave_lang._codegen.limits import GPU_UNCUT, check_for_gpu
 from wave_lang._codegen.passes.sizes import check_uncut
-from wave_lang._codegen.passes.tiling_legality import free_grid_dims, with_tiles
+from wave_lang._codegen.passes.tiling_legality import free_grid_dims, resizable_dims, with_tiles
 from wave_lang._codegen.passes.waves import merge_waves
 from wave_lang._codegen.pipeline import Misfit
 from wave_lang._ir.graph import result_dims, walk
@@ -46,7 +46,8 @@ def join_waves(kernel: GpuKernel) -> GpuKernel | Misfit:
 def fit_tiles(kernel: GpuKernel, halvings: int) -> GpuKernel:
     """Needs merged waves. Gives supplied tiles that fit their extents and a thread's registers.
 
-    The longest tile whose size changes no result is then halved, `halvings` times.
+    The tuner's take their place. The longest tile whose size changes no result is then halved,
+    `halvings` times.
     """
     resizable = free_grid_dims(kernel)
     free = [dim for dim in resizable if dim in kernel.supplied]
@@ -60,10 +61,12 @@ def fit_tiles(kernel: GpuKernel, halvings: int) -> GpuKernel:
             if widest is None or tiles[widest] == 1:
                 break
             tiles[widest] //= 2
+    tuned = {dim: n for dim, n in kernel.gpu.tiles if dim in resizable_dims(kernel)}
+    tiles |= tuned
     for _ in range(halvings if resizable else 0):
         widest = max(resizable, key=tiles.__getitem__)
         tiles[widest] = -(-tiles[widest] // 2)
-    return with_tiles(kernel, {name: tiles[name] for name in resizable})
+    return with_tiles(kernel, {name: tiles[name] for name in (*resizable, *tuned)})
 
 
 def for_gpu(kernel: Kernel, **decided: object) -> GpuKernel:

@@ -143,6 +143,8 @@ class Gpu:
     """Whether it has one instruction for that."""
     most_tile: int = 128
     """The longest that the library makes a tile of queries or of keys."""
+    tiles: tuple[tuple[str, int], ...] = ()
+    """The tuner's, for some of a kernel's dimensions."""
 
     @property
     def lane_bits(self) -> int:

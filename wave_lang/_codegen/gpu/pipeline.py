@@ -29,13 +29,19 @@ from wave_lang._codegen.scheduling import Scheduling
 from wave_lang._codegen.target import Settings
 
 
-def gpu_passes(gpu: Gpu, settings: Settings, scheduling: Scheduling, halvings: int) -> list[Pass]:
-    is_hopper = gpu.name == "sm_90a"
-    asynchronous = gpu.vendor == "nvidia" or settings.use_global_to_shared
+def tiling_passes(halvings: int = 0) -> list[Pass]:
     return [
         ("simplify", simplify),
         ("merge_waves", join_waves),
         ("fit_tiles", partial(fit_tiles, halvings=halvings)),
+    ]
+
+
+def gpu_passes(gpu: Gpu, settings: Settings, scheduling: Scheduling, halvings: int) -> list[Pass]:
+    is_hopper = gpu.name == "sm_90a"
+    asynchronous = gpu.vendor == "nvidia" or settings.use_global_to_shared
+    return [
+        *tiling_passes(halvings),
         ("expand_scans", expand_scans),
         ("expand_sorts", expand_sorts),
         ("cut_long_rows", cut_long_rows),

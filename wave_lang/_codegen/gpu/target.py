@@ -103,6 +103,13 @@ class GpuTarget(CompiledTarget):
     def device_targets(self) -> str | None:
         return self.gpu.device_targets
 
+    def tuned(self, blocks: Mapping[str, int], lane: str | None) -> GpuTarget:
+        return replace(self, gpu=replace(self.gpu, tiles=tuple(sorted(blocks.items()))))
+
+    def machine_name(self) -> str | None:
+        card = drivers.card_for(self.name)
+        return card and f"{card}, {self.name}"
+
     def runner(self, signature: Signature, launcher: object) -> Runner:
         return GpuRunner(signature, self.gpu, self.is_simulated)
 
@@ -180,6 +187,7 @@ class GpuTarget(CompiledTarget):
         dense = (b.name for b in kernel.buffers.values() if b.layout == Dense())
         zeros = [
             *mismatches(kernel),
+            *assumed.conditions,
             *(index.var(name) % factor for name, factor in multiples.items()),
             *(index.var(f"{name}.dense") - 1 for name in dense),
             *dict.fromkeys(expr for own in maps for expr in own.faults() if expr.terms),

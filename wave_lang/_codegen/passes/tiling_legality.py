@@ -14,6 +14,7 @@ from wave_lang._ir.graph import (
     body_of,
     carried_of,
     domain_of,
+    map_ops,
     op_of,
     operands_of,
     type_of,
@@ -75,15 +76,29 @@ def free_grid_dims(kernel: Kernel) -> list[str]:
 
 
 def with_tiles(kernel: AnyKernel, tiles: Mapping[str, int]) -> AnyKernel:
-    """For some of `free_grid_dims`."""
+    """For some of `resizable_dims`."""
     grid, dimensions = list(kernel.grid), dict(kernel.dimensions)
     for name, tile in tiles.items():
-        dim = dimensions[name]
-        assert dim.axis is not None
-        start = workgroup_id(dim.axis) * tile
-        dimensions[name] = replace(dim, tile=tile, span=index.wrap(tile), start=start)
-        grid[dim.axis] = index.ceildiv(dim.extent, tile)
-    return replace(kernel, dimensions=dimensions, grid=tuple(grid))
+        dimensions[name] = dim = replace(dimensions[name], tile=tile, span=index.wrap(tile))
+        if dim.axis is not None:
+            dimensions[name] = replace(dim, start=workgroup_id(dim.axis) * tile)
+            grid[dim.axis] = index.ceildiv(dim.extent, tile)
+
+    def count_steps(op: ops.Op) -> ops.Op:
+        if not isinstance(op, ops.Iterate) or op.axis not in tiles:
+            return op
+        return replace(op, count=index.ceildiv(dimensions[op.axis].extent, tiles[op.axis]))
+
+    has_loops = any(dimensions[name].axis is None for name in tiles)
+    body = map_ops(kernel.body, count_steps) if has_loops else kernel.body
+    return replace(kernel, dimensions=dimensions, grid=tuple(grid), body=body)
+
+
+def resizable_dims(kernel: Kernel) -> list[str]:
+    """The free dimensions, less the batch dimensions of a kernel that multiplies matrices."""
+    multiplies = any(isinstance(op_of(node), ops.Mma) for node in walk(kernel.body))
+    grid = [d for d in free_grid_dims(kernel) if not multiplies or kernel.dimensions[d].tile > 1]
+    return grid + free_loop_dims(kernel)
 
 
 def free_loop_dims(kernel: Kernel) -> list[str]:

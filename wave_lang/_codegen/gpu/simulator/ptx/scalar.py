@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from wave_lang._codegen.gpu.simulator.ptx import numbers
 from wave_lang._codegen.gpu.simulator.ptx.numbers import FLOATS, ROUNDINGS, decoded, storage_of
 from wave_lang._codegen.gpu.simulator.ptx.syntax import Instruction, bytes_of, unknown
 
-Function = Callable[..., Any]
+Function = Callable[..., Array]
 
 
 class Rule(NamedTuple):
@@ -233,6 +233,10 @@ def _comparison(x: Instruction, kind: str) -> Function:
     return compare
 
 
+def _chosen(a: Array, b: Array, is_first: Array) -> Array:
+    return np.where(is_first, a, b)
+
+
 def _conversion(x: Instruction, to: str, source: str) -> Function:
     _only(x, *ROUNDINGS, *(f"{y}i" for y in ROUNDINGS), "ftz", "sat", "relu", "satfinite")
     whole = next((ROUNDINGS[y[:-1]] for y in x.words if y[-1] == "i"), None)
@@ -280,7 +284,7 @@ def rule_for(x: Instruction) -> Rule:
     if name == "mov":
         return Rule(kind, [kind], lambda a: a)
     if name == "selp":
-        return Rule(kind, [kind, kind, "pred"], lambda a, b, chosen: np.where(chosen, a, b))
+        return Rule(kind, [kind, kind, "pred"], _chosen)
     if name == "setp":
         compare = _comparison(x, half)
         both = compare if half == kind else _by_halves(lambda *y: compare(*y).view("u1"))

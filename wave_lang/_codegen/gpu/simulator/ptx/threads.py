@@ -119,7 +119,7 @@ class Threads:
         kind = self.entry.type_of(base) or "u64"
         space = self.entry.variables[base].space if base in self.entry.variables else space
         at = self.read(base, kind) + _literal(offset or "0", f"b{8 * bytes_of(kind)}")
-        return np.astype(self._own(at), "i8") + WINDOWS.get(space or "", 0)
+        return np.asarray(self._own(at).astype("i8") + WINDOWS.get(space or "", 0))
 
     def _compute(self, x: Instruction, result: str = "", *operands: str) -> None:
         rule = _rule_for(x)
@@ -246,7 +246,7 @@ def _atomic_rule(x: Instruction) -> scalar.Function:
     if "exch" in x.words:
         return lambda old, new: new
     if "cas" in x.words:
-        return lambda old, expected, new: np.where(old == expected, new, old)
+        return lambda old, expected, new: np.asarray(np.where(old == expected, new, old))
     for name in {"add", "min", "max", "and", "or", "xor"} & {*x.words}:
         flushes = ["ftz"] * (x.types[0] == "f32" and x.space != "shared")
         return scalar.rule_for(Instruction(x.text, "", (name, *flushes, *x.types), ())).function
