@@ -115,7 +115,7 @@ def test_one_element_wins_each_compare_and_swap(dtype, target):
     same(old[old != 0], table.long()[slots[old != 0]])
 
 
-@pytest.mark.parametrize("target", ["interpreter", "cpu"])
+@pytest.mark.parametrize("target", ["interpreter", "cpu", "sm_80"])
 def test_a_lock(target):
     held, volatile = tkl.sym.HELD, tkw.MemoryAccessFlags.VOLATILE
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import sometimes
-from helpers import aim, build, close, compiled, same
+from helpers import aim, build, close, compiled, run, same, strays
 from template_cases import (
     CASES,
     DENSE,
@@ -53,15 +53,39 @@ def test_template(name, target):
         (gemm.get_splitk_gemm_kernel, {"num_splits": 4}),
         (gemm.get_persistent_gemm_kernel, {"num_ctas": 4}),
         (gemm.get_persistent_reordering_kernel, {"num_ctas": 50, "group_size_m": 2}),
-        (gemm.get_hybrid_streamk_gemm_kernel, {"num_ctas": 3}),
     ],
 )
 def test_other_ways_to_share_a_gemm_out(factory, options, target):
     kernel, subs = factory((70, 130, 90), mfma_variant=MMA, block_shape=(16, 32, 32), **options)
     (a, b), c = halves((70, 90), (130, 90)), torch.zeros(70, 130)
-    workspace = [torch.zeros(9, 16, 32), torch.zeros(9, 1)] * ("stream" in factory.__name__)
-    build(kernel, target, subs)(a, b, *workspace, c)
+    build(kernel, target, subs)(a, b, c)
     close(c, a.float() @ b.float().T)
+
+
+@strays
+@pytest.mark.parametrize(
+    ("depth", "workgroups", "split", "parts"),
+    [(150, 3, None, 4), (90, 40, None, 12), (150, 4, 1, 4), (0, 3, None, 0), (90, 3, 0, 0)],
+)
+def test_stream_k_splits_tiles_among_workgroups(depth, workgroups, split, parts, target):
+    shape, options = (20, 50, depth), {"block_shape": (16, 32, 32), "num_ctas": workgroups}
+    if split is None:
+        kernel, subs = gemm.get_streamk_gemm_kernel(shape, MMA, **options)
+    else:
+        kernel, subs = gemm.get_hybrid_streamk_gemm_kernel(
+            shape, MMA, **options, streamk_tiles=split
+        )
+    slots, built = max(workgroups * (4 if split is None else split), 1), build(kernel, target, subs)
+    partial, locks = torch.full((slots, 16, 32), torch.nan), torch.zeros(slots, 1)
+    for _ in range(2):
+        a, b = halves((20, depth), (50, depth))
+        close(run(built, a, b, partial, locks, shape=(20, 50)), a.float() @ b.float().T)
+    assert partial[:, 0, 0].isfinite().sum() == parts and not locks.any()
+    if parts:
+        with pytest.raises(errors.CheckError, match="partial_buffer is too small"):
+            run(built, a, b, partial[:2], locks, shape=(20, 50))
+        with pytest.raises(errors.CheckError, match="lock_buffer must hold zeros"):
+            run(built, a, b, partial, locks.fill_(-3), shape=(20, 50))
 
 
 @pytest.mark.parametrize(

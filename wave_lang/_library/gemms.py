@@ -9,7 +9,7 @@ from wave_lang._ir import ops
 from wave_lang._ir.dtypes import DataType, bf16, f4e2m1fn, f8e8m0fnu, f16, f32, i8, i32
 from wave_lang._ir.graph import op_as, type_of
 from wave_lang._jit.kernel import WaveKernel
-from wave_lang._language.annotations import Memory
+from wave_lang._language.annotations import Memory, MemoryType
 from wave_lang._language.constraints import (
     Constraint,
     GridConstraint,
@@ -32,7 +32,6 @@ from wave_lang._library.factory import (
     Dims,
     Parameters,
     Subs,
-    any_length,
     block,
     fitted,
     hardware,
@@ -42,10 +41,11 @@ from wave_lang._library.factory import (
     shared_out,
     tensor,
 )
-from wave_lang._library.indexing import at, load, store
+from wave_lang._library.indexing import Place, at, load, store
 from wave_lang.errors import OptionError
 
 M, N, K = sym.M, sym.N, sym.K
+TILES = sympy.ceiling(M / block(M)) * sympy.ceiling(N / block(N))
 SCALE_GROUP_SIZE = 32
 Step = Callable[[Tile], Tile]
 
@@ -81,6 +81,29 @@ def grouped_workgroups(group: IndexLike) -> list[Constraint]:
     return [ReorderingConstraint(place, axis) for axis, place in enumerate(grouped(flat, group))]
 
 
+def tile_product(
+    a: Memory, b: Memory, tile: IndexExpr, group: int, begin: IndexLike = 0
+) -> tuple[Tile, Place]:
+    """From `begin` along K, with its place in `c`. M and N then count from that place."""
+    row, column = grouped(tile, group)
+    set_symbol(sym.TOP, scalar(row * block(M), i32))
+    set_symbol(sym.LEFT, scalar(column * block(N), i32))
+    set_symbol(M, scalar(M - sym.TOP, i32))
+    set_symbol(N, scalar(N - sym.LEFT, i32))
+    place = {M: sym.TOP + at(M), N: sym.LEFT + at(N), K: begin + at(K)}
+    return sum_over_k(lambda x: mma(load(a, [M, K], place), load(b, [N, K], place), x)), place
+
+
+def take_tiles(
+    a: Memory, b: Memory, c: Memory, first: IndexExpr, stride: int, group: int = 1
+) -> None:
+    @iterate(sym.TILE, [], start=first, condition=sym.TILE < TILES)
+    def tiles() -> None:
+        acc, place = tile_product(a, b, sym.TILE, group)
+        store(acc, c, [M, N], place)
+        set_symbol(sym.TILE, scalar(sym.TILE + stride, i32))
+
+
 @dataclass(frozen=True)
 class Gemm:
     shape: Sequence[int]
@@ -111,9 +134,7 @@ class Gemm:
         sizes, tiles = (dict(zip((M, N, K), x, strict=True)) for x in (self.shape, self.tiles))
         return settings(sizes, tiles, dynamic) | ({sym.S: self.splits} if self.splits else {})
 
-    def _kernel(
-        self, body: Callable[..., None], inputs: Parameters, *more: Constraint
-    ) -> WaveKernel:
+    def made(self, body: Callable[..., None], inputs: Parameters, *more: Constraint) -> WaveKernel:
         step = fitted(block(K)) if self.is_fitted else block(K)
         steps: list[Constraint] = [TilingConstraint(K, step)]
         if self.splits:
@@ -146,32 +167,19 @@ class Gemm:
             self._epilogue(sum_over_k(step), c)
 
         a, b = (plain([K, d] if transposed else [d, K], self.dtype, staged=True) for d in (M, N))
-        return self._kernel(gemm, {"a": a, "b": b})
+        return self.made(gemm, {"a": a, "b": b})
 
-    def persistent(self, workgroups: int, group: int = 1, workspace: bool = False) -> WaveKernel:
+    def operands(self) -> dict[str, MemoryType]:
+        return {"a": tensor([M, K], self.dtype, True), "b": tensor([N, K], self.dtype, True)}
+
+    def persistent(self, workgroups: int, group: int = 1) -> WaveKernel:
         """Each of a fixed number of workgroups takes whole tiles in turn."""
         check_counts(group_size_m=group)
-        tile, top, left = sym.TILE, sym.TOP, sym.LEFT
-        count = sympy.ceiling(M / block(M)) * sympy.ceiling(N / block(N))
 
-        def persistent_gemm(a: Memory, b: Memory, c: Memory, **unused: Memory) -> None:
-            @iterate(tile, [], start=get_workgroup_symbol(0), condition=tile < count)
-            def tiles() -> None:
-                row, column = grouped(tile, group)
-                set_symbol(top, scalar(row * block(M), i32))
-                set_symbol(left, scalar(column * block(N), i32))
-                set_symbol(M, scalar(M - top, i32))
-                set_symbol(N, scalar(N - left, i32))
-                place = {M: top + at(M), N: left + at(N)}
-                acc = sum_over_k(lambda x: mma(load(a, [M, K], place), load(b, [N, K], place), x))
-                store(acc, c, [M, N], place)
-                set_symbol(tile, scalar(tile + workgroups, i32))
+        def persistent_gemm(a: Memory, b: Memory, c: Memory) -> None:
+            take_tiles(a, b, c, get_workgroup_symbol(0), workgroups, group)
 
-        inputs = {"a": tensor([M, K], self.dtype, True), "b": tensor([N, K], self.dtype, True)}
-        if workspace:
-            inputs["partial_buffer"] = any_length([sym.NUM_CTAS_SK_TILES, M, N], f32, [None] * 3)
-            inputs["lock_buffer"] = any_length([sym.NUM_CTAS_SK_TILES, N], f32, [None] * 2)
-        return self._kernel(persistent_gemm, inputs, GridConstraint(workgroups))
+        return self.made(persistent_gemm, self.operands(), GridConstraint(workgroups))
 
     def scaled(self, shuffled: Sequence[str] = (), one_scale_a_row: bool = False) -> WaveKernel:
         """Of MXFP4. The `shuffled` parameters come in the orders that `mxfp_utils` makes."""
@@ -204,7 +212,7 @@ class Gemm:
         inputs = {name: tensor(dims[name], i8, staged=True) for name in dims}
         if one_scale_a_row:
             inputs["a_scale"] = plain([M], i8)
-        return self._kernel(scaled_gemm, inputs)
+        return self.made(scaled_gemm, inputs)
 
 
 def _linearize(*coordinates: tuple[IndexExpr, IndexLike]) -> IndexExpr:

@@ -164,6 +164,9 @@ class _Placer:
         return after
 
     def _conflict(self, old: _Touch, new: _Touch) -> bool:
+        are_tensors = self.kernel.buffers.keys() >= {old.memory, new.memory}
+        if are_tensors and any(op_of(x.node).is_volatile for x in (old, new)):
+            return True  # one thread makes it, for the whole workgroup
         if not old.is_write and not new.is_write:
             return False
         if old.memory != new.memory:

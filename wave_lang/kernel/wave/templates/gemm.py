@@ -12,6 +12,7 @@ from wave_lang._language.symbols import sym
 from wave_lang._library.arguments import check_counts
 from wave_lang._library.factory import Subs
 from wave_lang._library.gemms import Gemm
+from wave_lang._library.stream_k import stream_k_gemm
 from wave_lang._library.templates import Template
 from wave_lang.kernel.wave.templates._common import gemm_template
 
@@ -137,11 +138,22 @@ def get_streamk_gemm_kernel(
     block_shape: Sequence[int] | None = None,
     num_ctas: int | None = None,
 ) -> tuple[WaveKernel, Subs]:
-    """`kernel(a, b, partial_buffer, lock_buffer, c)`. No tile is split, so both are left alone."""
+    """`kernel(a, b, partial_buffer, lock_buffer, c)`, with equal shares of the steps along K."""
+    return _stream_k(shape, mfma_variant, threads_per_wave, block_shape, num_ctas, None)
+
+
+def _stream_k(
+    shape: Sequence[int],
+    mma_type: MMAHint,
+    threads: int,
+    tiles: Sequence[int] | None,
+    num_ctas: int | None,
+    most_split: int | None,
+) -> tuple[WaveKernel, Subs]:
     check_counts(num_ctas=num_ctas)
-    form = _gemm(shape, mfma_variant, threads_per_wave, block_shape or _LARGE_TILES, None)
-    subs = form.subs() | {sym.NUM_CTAS_SK_TILES: 1}
-    return form.persistent(num_ctas or _WORKGROUPS, workspace=True), subs
+    form = _gemm(shape, mma_type, threads, tiles or _LARGE_TILES, None)
+    kernel = stream_k_gemm(form, num_ctas or _WORKGROUPS, most_split)
+    return kernel, form.subs() | {sym.NUM_CTAS_SK_TILES: 1, sym.LOCK: 1}
 
 
 def get_hybrid_streamk_gemm_kernel(
@@ -152,6 +164,7 @@ def get_hybrid_streamk_gemm_kernel(
     num_ctas: int | None = None,
     streamk_tiles: int | None = None,
 ) -> tuple[WaveKernel, Subs]:
-    """The same. `streamk_tiles` is a hint."""
+    """The same for `streamk_tiles` of the tiles, or 2. The others are taken whole."""
     check_counts(0, streamk_tiles=streamk_tiles)
-    return get_streamk_gemm_kernel(shape, mfma_variant, threads_per_wave, block_shape, num_ctas)
+    most = 2 if streamk_tiles is None else streamk_tiles
+    return _stream_k(shape, mfma_variant, threads_per_wave, block_shape, num_ctas, most)
