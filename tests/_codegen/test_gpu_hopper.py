@@ -57,6 +57,30 @@ def test_each_form(number, name):
     assert lacking(words, library.compiled._first[0].pictures) == []
 
 
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("simulate", [True, "ptx"])
+@pytest.mark.parametrize("name", CASES | LIBRARY_CASES)
+def test_each_form_with_a_producer(name, simulate):
+    library = Scheduled(PREFETCH)
+    library.simulate = simulate
+    (CASES | LIBRARY_CASES)[name][0](library)
+    has_tma = "TMA" in (pictures := library.compiled._first[0].pictures)
+    assert ("by a producer" in pictures) == has_tma
+
+
+def test_a_gemm_is_persistent_with_its_products_in_flight():
+    kernel = build(
+        gemm(tkl.f16, constraints=gemm_tiling(128, 256, 64)),
+        "sm_90a",
+        SIZES,
+        [K],
+        schedule=PREFETCH,
+    )
+    assert lacking(["left in flight", "grid persistent"], str(kernel.report())) == []
+    assert kernel.report().threads == 384 and not kernel.report().spills
+    assert re.findall(r"maxnreg\S* (\d+)", kernel.isa)[0] == "168"
+
+
 @pytest.mark.parametrize("copies", [1, 4])
 def test_any_number_of_steps(copies):
     kernel = build(
@@ -123,6 +147,9 @@ def run_edited(pattern, replacement, count=0, depth=200, **options):
     return run(kernel, a, b, shape=(64, 64)) - a.float() @ b.float().T
 
 
+RING = {"schedule": PREFETCH, "depth": 520}
+
+
 def line_with(word):
     return rf".*{word}.*\n"
 
@@ -137,8 +164,8 @@ def line_with(word):
         (r"(done, \[\$0\]), \$1", r"\1, 1", {}, "the wrong phase of an mbarrier: 1"),
         (r"(init\S+ \[\$1\]), 1", r"\1, 2", {}, "a phase of an mbarrier that never ends"),
         (line_with("mbarrier.init"), "", {}, "an mbarrier that is not initialised"),
-        ("wait_group.sync.aligned 0", "wait_group.sync.aligned 1", {}, "used before its wait"),
-        ("wgmma.commit_group.sync.aligned;", "", {}, "used before its wait"),
+        ("wait_group.sync.aligned 0", "wait_group.sync.aligned 1", {}, "a wgmma in flight reads"),
+        ("wgmma.commit_group.sync.aligned;", "", {}, "a wgmma in flight reads"),
         ("wgmma.fence.sync.aligned;", "", {}, "no wgmma.fence before it"),
         (line_with("fence.proxy"), "", {}, "no fence.proxy.async"),
         (line_with("fence.proxy"), "", {"depth": 202}, "no fence.proxy.async"),
@@ -147,9 +174,12 @@ def line_with(word):
         (
             r".*try_wait.*\n(?![\s\S]*try_wait)",
             "",
-            {"schedule": PREFETCH},
+            {"schedule": SchedulingType.FOUR_STAGE},
             "the kernel ends before the wait for this TMA copy",
         ),
+        (line_with("mbarrier.arrive.shared"), "", RING, "a phase of an mbarrier that never ends"),
+        ("aligned 1;", "aligned 2;", RING, "a wgmma in flight reads"),
+        (r"aligned 0 /\*", "aligned 1 /*", RING, "used before its wait"),
         (
             r"(scf\.for[\s\S]*?\n) *gpu\.barrier.*\n",
             r"\1",
@@ -165,7 +195,7 @@ def test_the_simulator_names_the_line_of(pattern, replacement, options, problem)
     assert "tkw.mma(tkw.read(a), tkw.read(b), acc)" in caught.value.location.source
 
 
-@pytest.mark.parametrize("kind", [NONE, PREFETCH])
+@pytest.mark.parametrize("kind", [NONE, SchedulingType.PREFETCH_ATTENTION])
 def test_deleting_any_barrier_is_a_race(kind):
     case, library = LIBRARY_CASES["attention f16, dynamic"][0], Scheduled(kind)
     case(library)

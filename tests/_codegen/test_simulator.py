@@ -70,7 +70,7 @@ def test_a_divergent_barrier():
         )
         return BARRIER.sub(lambda found: f"{test}scf.if %first {{\n{found[0]}}}\n", text, count=1)
 
-    fault_of("gfx942", edit, "a divergent barrier: only 64 of 256 threads")
+    fault_of("sm_80", edit, "a divergent barrier: only 64 of 128 threads")
 
 
 @pytest.mark.parametrize(
@@ -215,7 +215,7 @@ def test_a_tiling_over_a_limit(tiles, waves, problem):
     ("options", "problem"),
     [
         ({"target": "cpu", "simulate": True}, "simulate is set, but the target is cpu"),
-        ({"target": "gfx90a"}, "target is 'gfx90a'"),
+        ({"target": "gfx906"}, "target is 'gfx906'"),
         ({"device": "hip"}, "device is 'hip', which the sm_80 target cannot honour"),
         ({"schedule": "PREFETCH"}, "schedule is 'PREFETCH'"),
         ({"multi_buffer_count": 0}, "multi_buffer_count is 0"),

@@ -53,6 +53,7 @@ class LoopSchedule:
     stages: list[list[list[Selection]]] = field(default_factory=list)
     """Each stage has groups, and the first groups of all stages run before the second."""
     order: list[Selection | Hint] = field(default_factory=list)
+    is_staggered: bool = False
 
     def selections(self) -> Iterator[Selection]:
         yield self.loop

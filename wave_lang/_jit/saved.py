@@ -57,7 +57,7 @@ def _variant(fields: Fields, image: bytes, target: CompiledTarget) -> Binary:
         Assertion(x["problem"], x["cure"], x["at"] and Location(*x["at"]))
         for x in fields.get("checks", ())
     )
-    fields = {"maps": [], **fields}
+    fields = {"maps": [], "is_persistent": False, **fields}
     recipe = {name: fields[name] for name in target.binary_type.saved_fields}
     return target.binary_type(**recipe, image=image, assertions=assertions)
 

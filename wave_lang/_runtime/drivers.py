@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -172,6 +173,18 @@ class Function:
                 "of shared memory, which this card does not allow",
                 "leave the target out, or name the card's own",
             )
+
+    @functools.cached_property
+    def at_once(self) -> int:
+        """How many of its workgroups an NVIDIA card can hold."""
+        each, size = ctypes.c_int(), ctypes.c_size_t(self._shared_bytes)
+        with self._device.current():
+            asked = ctypes.byref(each), self._handle, math.prod(self._block), size
+            self._device.call(
+                "OccupancyMaxActiveBlocksPerMultiprocessor", *asked, what=self._symbol
+            )
+        card = torch.cuda.get_device_properties(self._device.index)
+        return max(each.value, 1) * int(card.multi_processor_count)
 
     def _encode(
         self, kind: int, rank: int, pointer: int, *rest: Any

@@ -50,7 +50,7 @@ def _places(kernel: GpuKernel, minimise: bool, within_loops: bool) -> dict[str, 
 
     blocks: dict[str, dict[str, Request]] = defaultdict(dict)
     for name, accesses in uses.items():
-        live = [times[node] for node, _ in accesses]
+        live = [times[node] for node, _ in accesses] + [0, len(times) - 1] * (name in kernel.rings)
         for _, around in accesses:
             for depth, loop in enumerate(around, start=1):
                 is_private = name in kernel.shared and all(loop in other for _, other in accesses)
@@ -69,5 +69,7 @@ def _places(kernel: GpuKernel, minimise: bool, within_loops: bool) -> dict[str, 
             places[name] = Place(block, offsets[name], r.size, r.first, r.last)
     if count := sum(kernel.shared[name].copies for name in maps_of(kernel)):
         end = -(-max(place.end for place in places.values()) // 8) * 8
-        places[MBARRIERS] = Place("i8", end, 8 * count, 0, len(times) - 1)
+        places[MBARRIERS] = Place(
+            "i8", end, 8 * count * (1 + bool(kernel.rings)), 0, len(times) - 1
+        )
     return places

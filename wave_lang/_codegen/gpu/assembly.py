@@ -11,7 +11,7 @@ from pathlib import Path
 
 from wave_lang._codegen import iree_compile
 from wave_lang._codegen.gpu.hardware import GPUS, gpu_named
-from wave_lang._codegen.gpu.hopper import with_map_parameters
+from wave_lang._codegen.gpu.hopper import completed
 from wave_lang._codegen.gpu.launch import GpuBinary
 from wave_lang._codegen.mlir.executable import without_host
 from wave_lang._codegen.report import Report
@@ -34,7 +34,7 @@ def intermediates_of(binary: GpuBinary) -> dict[str, bytes]:
     else:
         files = iree_compile.unaligned_intermediates_of(text, gpu.iree_flags, binary.symbol)
     for name in (name for name in files if binary.maps and name.endswith(".ptx")):
-        files[name] = with_map_parameters(files[name].decode(), len(binary.maps)).encode()
+        files[name] = completed(files[name].decode(), len(binary.maps)).encode()
     return files
 
 

@@ -21,6 +21,7 @@ from wave_lang._codegen.gpu.ops import (
     Drain,
     OnTile,
     TmaWait,
+    Turn,
     Wait,
     WarpgroupMultiply,
 )
@@ -66,7 +67,10 @@ def place_barriers(kernel: GpuKernel) -> GpuKernel:
 class _Placer:
     def __init__(self, kernel: GpuKernel) -> None:
         self.kernel = kernel
-        self.touches = {node: self._touches(node) for node in walk(kernel.body)}
+        self.touches = {
+            node: [x for x in self._touches(node) if x.memory not in kernel.rings]
+            for node in walk(kernel.body)
+        }
         self.laps = 1 + max((tile.copies for tile in kernel.shared.values()), default=1)
         self.visits, self.conflict = 0, functools.cache(self._conflict)
         self.ranges = {}
@@ -118,6 +122,8 @@ class _Placer:
             op, touches = op_of(node), self.touches[node]
             self.visits += 1
             pending = self._after(pending, barriers[node]) if node in barriers else pending
+            if isinstance(op, Barrier | Turn):
+                pending = self._after(pending, with_tensors=False)
             if touches and not isinstance(op, Wait | Drain):
                 met = [old for old in pending if any(self.conflict(old, new) for new in touches)]
                 if met:

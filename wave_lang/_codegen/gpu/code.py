@@ -42,6 +42,8 @@ class GpuCode(Code):
         self._pure: set[str] = set()
         self.thread = self.pure(f"gpu.thread_id x upper_bound {threads}", "index", 0)
         self._sources: dict[Value, tuple[Value, int]] = {}
+        self.consumers = 0
+        """The threads that a barrier is for, once a producer has left them."""
 
     def pure(self, text: str, element: str, lanes: int, *operands: Value, floor: int = 0) -> Value:
         value = super().pure(text, element, lanes, *operands, floor=floor)
@@ -198,13 +200,27 @@ class GpuCode(Code):
     # Threads
 
     def barrier(self, tensors: bool) -> None:
-        if not tensors:
+        if self.consumers:
+            self.assembly([f"bar.sync 1, {self.consumers}"])
+        elif not tensors:
             self.statement(f"gpu.barrier memfence [{_WORKGROUP}]")
         elif self.gpu.vendor == "vulkan":
             memory = "AcquireRelease|UniformMemory|WorkgroupMemory"
             self.statement(f"spirv.ControlBarrier <Workgroup>, <Workgroup>, <{memory}>")
         else:
             self.statement("gpu.barrier")
+
+    def turn(self) -> None:
+        """A barrier that LLVM moves nothing across."""
+        self.hint(None)
+        self.barrier(tensors=False)
+        self.hint(None)
+
+    def half_barrier(self, is_upper: bool, threads: int) -> None:
+        """The branch is scalar, as a wave whose lanes are all off would still signal a barrier."""
+        own = self.convert("index_cast", self.thread, "i32")
+        first = self.fixed(f"rocdl.readfirstlane {own} : i32", "i32")
+        self.branch(self.compare("sge" if is_upper else "slt", first, threads // 2), self.turn)
 
     def hint(self, priority: int | None) -> None:
         if self.gpu.vendor == "amd" and priority is None:

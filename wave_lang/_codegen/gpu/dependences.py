@@ -60,7 +60,8 @@ class Body:
                 needs, last_effect = needs + last_effect, [node]
             self.needs[node] = needs
             is_carried = any(isinstance(op_of(x), ops.Carried) for x in values)
-            if has_effect or is_carried or not self.pinned.isdisjoint(needs):
+            is_ring = isinstance(op, OnTile) and op.tile in kernel.rings
+            if has_effect or is_carried or is_ring or not self.pinned.isdisjoint(needs):
                 self.pinned.add(node)
 
     def values_used(self, node: Node) -> list[Node]:

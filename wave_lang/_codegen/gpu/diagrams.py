@@ -26,9 +26,13 @@ def _instructions(kernel: GpuKernel) -> Iterator[str]:
             if isinstance(op, WarpgroupMultiply):
                 a, b = op.tiles
                 how = f"wgmma.64x{op.width}x16.{op.instruction.dtype} of {a or 'registers'} and {b}"
+                how += ", left in flight" * (not op.is_awaited)
             rows[f"mma {show(op.axes)}", how] = None
         elif isinstance(op, Stage | Copy):
-            rows[op.tile, {TmaCopy: "TMA", Copy: "cp.async", Stage: "stores"}[type(op)]] = None
+            by = " by a producer" * (op.tile in kernel.rings)
+            rows[op.tile, {TmaCopy: "TMA", Copy: "cp.async", Stage: "stores"}[type(op)] + by] = None
+    if kernel.is_persistent:
+        rows["grid", "persistent"] = None
     if rows and GPUS[kernel.gpu.name].warpgroup_instructions:
         width = max(len(what) for what, _ in rows)
         yield from ("Instructions", *(f"  {what:<{width}}  {how}" for what, how in rows), "")

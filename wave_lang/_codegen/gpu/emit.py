@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 from torch import fx
@@ -15,6 +16,7 @@ from wave_lang._codegen.gpu.hardware import byte_size
 from wave_lang._codegen.gpu.hopper import Hopper
 from wave_lang._codegen.gpu.kernel import MBARRIERS, GpuKernel
 from wave_lang._codegen.gpu.layout import Point, group, layout_of
+from wave_lang._codegen.gpu.producer import producers_work
 from wave_lang._codegen.gpu.thread import Registers, Thread
 from wave_lang._codegen.mlir import arithmetic, executable
 from wave_lang._codegen.mlir.code import Value
@@ -39,7 +41,7 @@ def emit(
     kernel: GpuKernel, name: str, with_locations: bool, attributes: Mapping[str, str] | None = None
 ) -> Executable:
     """`attributes` are LLVM's, for the function."""
-    gpu, code = kernel.gpu, GpuCode(kernel.gpu, kernel.threads, with_locations)
+    gpu, code = kernel.gpu, GpuCode(kernel.gpu, kernel.launched_threads, with_locations)
     words = _words(kernel)
     if len(words) > gpu.words:
         raise UnsupportedError(
@@ -70,11 +72,17 @@ def emit(
     if is_folded:
         row = code.variable(code.pure("gpu.block_id y", "index", 0))
         flat = code.index(row * gpu.most_workgroups + code.variable(flat))
-    executable.split_workgroup_id(code, kernel, flat)
-    is_real = code.compare("slt", flat, code.index(workgroups)) if is_folded else None
-    access.when(thread, is_real, partial(_Emitter(thread, hopper, scalars).region, kernel.body))
+    if kernel.rings:
+        hopper.part(
+            partial(_Emitter(thread, hopper, scalars, producers_work(kernel)).tiles, flat),
+            partial(_Emitter(thread, hopper, scalars).tiles, flat),
+        )
+    else:
+        executable.split_workgroup_id(code, kernel, flat)
+        is_real = code.compare("slt", flat, code.index(workgroups)) if is_folded else None
+        access.when(thread, is_real, partial(_Emitter(thread, hopper, scalars).region, kernel.body))
 
-    shape = f" workgroup_size = [{kernel.threads}, 1, 1] subgroup_size = {gpu.lanes}"
+    shape = f" workgroup_size = [{kernel.launched_threads}, 1, 1] subgroup_size = {gpu.lanes}"
     stated = executable.translation(shape)
     if attributes:
         pairs = ", ".join(f'"{key}" = "{value}"' for key, value in attributes.items())
@@ -119,14 +127,50 @@ def _allocate(thread: Thread) -> Expr:
 
 
 class _Emitter:
-    def __init__(self, thread: Thread, hopper: Hopper, scalars: Mapping[str, Value]) -> None:
+    def __init__(
+        self,
+        thread: Thread,
+        hopper: Hopper,
+        scalars: Mapping[str, Value],
+        only: set[Node] | None = None,
+    ) -> None:
+        """A producer has `only` some of the nodes, and carries no tile."""
+        self.only = only
         self.thread, self.code, self.hopper, self.scalars = thread, thread.code, hopper, scalars
         self.results: dict[Node, list[Registers]] = {}
         self.fetches: list[Node] = []
         """Those whose loads may not all be written yet."""
 
+    def tiles(self, first: Value) -> None:
+        """All that this workgroup takes, in a kernel with a producer."""
+        code, kernel, phases = self.code, self.thread.kernel, self.hopper.phases
+        stride, count = index.ZERO, index.ONE
+        if kernel.is_persistent:
+            stride = code.variable(code.pure("gpu.grid_dim x", "index", 0))
+            left = executable.workgroups_of(kernel) - code.variable(first)
+            count = index.ceildiv(left, index.maximum(stride, 1))
+
+        def tile(number: Expr, carried: Sequence[Value]) -> list[Value]:
+            phases.update(zip(phases, carried, strict=True))
+            flat = code.index(code.variable(first) + number * stride)
+            executable.split_workgroup_id(code, kernel, flat)
+            self.region(kernel.body)
+            if (
+                kernel.is_persistent
+                and not self.only
+                and kernel.places.keys() - kernel.rings - {MBARRIERS}
+            ):
+                code.barrier(tensors=False)
+            return list(phases.values())
+
+        code.loop(count, tile, [code.constant(0, "i32")] * len(phases))
+
+    def _is_own(self, node: Node) -> bool:
+        is_copy = isinstance(op_of(node), gpu_ops.TmaCopy) and self.thread.kernel.rings
+        return node in self.only if self.only else not is_copy
+
     def region(self, graph: fx.Graph) -> None:
-        for node in graph.nodes:
+        for node in filter(self._is_own, graph.nodes):
             op = op_of(node)
             if op.writes or op.regions or op.is_volatile or isinstance(op, ops.Yield):
                 self._finish_fetches()
@@ -162,18 +206,19 @@ class _Emitter:
 
     def _fetch(self, node: Node, op: gpu_ops.Fetch) -> Registers:
         self.fetches.append(node)
-        return shared.fetched(self.thread, node, op)
+        slot = self.hopper.slots.get(op.tile, op.slot)
+        return shared.fetched(self.thread, node, replace(op, slot=slot))
 
     def _conditional(self, node: Node, op: ops.Conditional) -> None:
-        parities = self.hopper.parities
-        before = {name: bits for name, bits in parities.items() if name in op.writes}
+        phases = self.hopper.phases
+        before = {name: bits for name, bits in phases.items() if name in op.writes}
 
         def then() -> list[Value]:
             self.region(op.body)
-            return [parities[name] for name in before]
+            return [phases[name] for name in before]
 
         after = self.code.branch(self.code.holds(op.condition), then, lambda: [*before.values()])
-        parities.update(zip(before, after, strict=True))
+        phases.update(zip(before, after, strict=True))
 
     def _vectors(self, slot: Node) -> list[list[Point]]:
         """A carried value stays in the vectors that it is loaded or multiplied in."""
@@ -182,23 +227,23 @@ class _Emitter:
         return [group(point, bits) for point in self.thread.points(slot, bits)]
 
     def _loop(self, loop: Node, op: ops.Loop) -> None:
-        thread, code, slots = self.thread, self.code, carried_of(loop)
-        vectors, parities = list(map(self._vectors, slots)), self.hopper.parities
-        tiles = [name for name in parities if name in op.writes]
+        thread, code, slots = self.thread, self.code, [] if self.only else carried_of(loop)
+        vectors, phases = list(map(self._vectors, slots)), self.hopper.phases
+        tiles = [name for name in phases if name in op.writes]
 
         def packed(values: Iterable[Node]) -> list[Value]:
             return [
                 code.pack([thread.registers[value][point] for point in points])
-                for value, own in zip(values, vectors, strict=True)
+                for value, own in zip(values, vectors, strict=False)
                 for points in own
-            ] + [parities[name] for name in tiles]
+            ] + [phases[name] for name in tiles]
 
         def unpacked(values: Iterable[Value]) -> list[Registers]:
             rest, found = iter(values), [Registers(type_of(slot).dims) for slot in slots]
             for registers, own in zip(found, vectors, strict=True):
                 for points in own:
                     registers.fill(points, code.unpack(next(rest)))
-            parities.update(zip(tiles, rest, strict=True))
+            phases.update(zip(tiles, rest, strict=True))
             return found
 
         def step(carried: Sequence[Value]) -> list[Value]:
@@ -212,10 +257,18 @@ class _Emitter:
             return step(carried)
 
         first = packed(operands_of(loop))
-        if isinstance(op, ops.Iterate):
-            self.results[loop] = unpacked(code.loop(op.count, counted, first))
+        if not isinstance(op, ops.Iterate):
+            last: Sequence[Value] = code.repeat(first, step)
+        elif self.only or all(getattr(op_of(x), "is_awaited", True) for x in op.body.nodes):
+            last = code.loop(op.count, counted, first)
         else:
-            self.results[loop] = unpacked(code.repeat(first, step))
+            # `ptxas` would serialise a `wgmma` whose sums meet the first ones before their wait.
+            def settled() -> list[Value]:
+                found = code.loop(op.count, counted, first)
+                return self.hopper.settled(found, [len(own) for own in vectors], yielded_of(loop))
+
+            last = code.branch(code.holds(index.less(0, op.count)), settled, lambda: first)
+        self.results[loop] = unpacked(last)
 
 
 _RULES: dict[type[ops.Op], Callable[..., Registers | None]] = {
@@ -238,10 +291,15 @@ _RULES: dict[type[ops.Op], Callable[..., Registers | None]] = {
     gpu_ops.Wait: lambda e, node, op: e.code.wait_for_copies(op.pending),
     gpu_ops.Drain: lambda e, node, op: e.code.wait_for_copies(0),
     gpu_ops.Barrier: lambda e, node, op: e.code.barrier(op.tensors),
+    gpu_ops.Turn: lambda e, node, op: e.code.turn(),
+    gpu_ops.HalfBarrier: lambda e, node, op: e.code.half_barrier(
+        op.is_late, e.thread.kernel.threads
+    ),
     Hint: lambda e, node, op: e.code.hint(op.priority),
     # Hopper
     gpu_ops.TmaCopy: lambda e, node, op: e.hopper.copy(node, op),
     gpu_ops.TmaWait: lambda e, node, op: e.hopper.wait(op),
+    gpu_ops.Release: lambda e, node, op: e.hopper.release(op),
     gpu_ops.Fence: lambda e, node, op: e.hopper.fence(),
     gpu_ops.WarpgroupMultiply: lambda e, node, op: e.hopper.multiplied(node, op),
 }

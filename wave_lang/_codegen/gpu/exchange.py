@@ -169,7 +169,10 @@ def multiplied(thread: Thread, node: Node, op: Multiply) -> Registers:
 
     totals, is_scalar = [vector(acc, point, bits) for point in points], instruction.kind == "fma"
     sizes = kernel.sizes([depth])
-    for step in layout_of(a).onto([depth]).points(sizes, (x for x in along[0] if x[0] == depth)):
+    steps = list(layout_of(a).onto([depth]).points(sizes, (x for x in along[0] if x[0] == depth)))
+    if op.half is not None:
+        steps = steps[len(steps) // 2 :] if op.half else steps[: len(steps) // 2]
+    for step in steps:
         for i, point in enumerate(points):
             here = {**point, **step}
             x, y = vector(a, here, along[0]), vector(b, here, along[1])

@@ -11,7 +11,15 @@ from dataclasses import replace
 from torch.fx import Node
 
 from wave_lang._codegen.gpu.kernel import GpuKernel
-from wave_lang._codegen.gpu.ops import Barrier, Copy, Fence, TmaCopy, TmaWait, WarpgroupMultiply
+from wave_lang._codegen.gpu.ops import (
+    Barrier,
+    Copy,
+    Fence,
+    Release,
+    TmaCopy,
+    TmaWait,
+    WarpgroupMultiply,
+)
 from wave_lang._ir import ops
 from wave_lang._ir.graph import Rewriter, op_of, walk
 
@@ -30,7 +38,7 @@ def place_fences(kernel: GpuKernel) -> GpuKernel:
 
         def visit(self, node: Node, operands: list[Node]) -> Node:
             op = op_of(node)
-            if isinstance(op, Barrier | ops.Nested | ops.Yield):
+            if isinstance(op, Barrier | Release | ops.Nested | ops.Yield):
                 if self.is_due:
                     self.notes, self.is_due = {}, False
                     self.add(Fence())

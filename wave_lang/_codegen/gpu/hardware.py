@@ -17,6 +17,7 @@ IS_EXACT = "matmul.is_exact"
 """A variable of a launch: 0 if PyTorch allows TF32. A variant that uses that takes it as even."""
 WARPGROUP_ROWS = 64
 """Of a `wgmma`. Each of its four waves has 16 in turn."""
+WARPGROUP_THREADS = 128
 
 
 @dataclass(frozen=True)
@@ -137,6 +138,8 @@ class Gpu:
     """Those that a warpgroup runs, on operands in shared memory."""
     has_tma: bool = False
     """Whether TMA may fill shared tiles. A launch must then supply tensor maps."""
+    has_producer: bool = False
+    """Whether one more warpgroup may start those copies."""
     features: str = ""
     """As IREE spells them, where no flag of IREE's has this GPU's limits."""
     rounds_to_bf16: bool = False
@@ -252,7 +255,7 @@ _GPUS = (
     replace(_SM_80, name="sm_86", shared_bytes=99 << 10, features="+ptx76"),
     replace(_SM_90, name="sm_89", shared_bytes=99 << 10),
     _SM_90,
-    replace(_SM_90, name="sm_90a", warpgroup_instructions=_WGMMA, has_tma=True),
+    replace(_SM_90, name="sm_90a", warpgroup_instructions=_WGMMA, has_tma=True, has_producer=True),
     replace(_SM_90, name="sm_100", features="+ptx86"),
     replace(_SM_90, name="sm_120", shared_bytes=99 << 10, features="+ptx87"),
     Gpu("vulkan", "vulkan", 32, 32 << 10, words=16, most_tile=32, features="spirv:v1.6,cap:Shader"),

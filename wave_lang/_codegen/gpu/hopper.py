@@ -1,38 +1,43 @@
 """The code of `wgmma`, TMA and mbarriers, which is inline PTX.
 
 A matmul is one block of assembly from its fence to its wait, so that LLVM cannot touch its
-registers meanwhile. Thread 0 starts each copy under a predicate, so no wave diverges.
+registers meanwhile, unless it is left in flight. Without a producer, thread 0 starts each copy
+under a predicate, so no wave diverges.
 """
 
 from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from torch.fx import Node
 
 from wave_lang._codegen.gpu import guards
-from wave_lang._codegen.gpu.hardware import WARPGROUP_ROWS, byte_size
+from wave_lang._codegen.gpu.hardware import WARPGROUP_ROWS, WARPGROUP_THREADS, byte_size
 from wave_lang._codegen.gpu.kernel import MBARRIERS
 from wave_lang._codegen.gpu.layout import Layout, Point, group, layout_of
-from wave_lang._codegen.gpu.ops import TmaCopy, TmaWait, WarpgroupMultiply
+from wave_lang._codegen.gpu.ops import Release, TmaCopy, TmaWait, WarpgroupMultiply
 from wave_lang._codegen.gpu.thread import Registers, Thread
 from wave_lang._codegen.gpu.tma import MOST_EXTENT, maps_of
 from wave_lang._codegen.mlir.code import Value
 from wave_lang._ir import index
-from wave_lang._ir.graph import operands_of
+from wave_lang._ir.graph import op_of, operands_of
 from wave_lang._ir.index import Expr
 
 _SWIZZLES = {128: 1, 64: 2, 32: 3}
 """As a descriptor numbers them, by the bytes in a panel's row."""
+_EVEN_REGISTERS, _PRODUCERS_REGISTERS, _CONSUMERS_REGISTERS = 168, 40, 232
+"""Of each thread of three warpgroups: at first, and once the producer's has given some up."""
 
 
-def with_map_parameters(ptx: str, count: int) -> str:
-    """IREE passes only pointers and words, so the tensor maps are declared after those."""
-    more = "".join(f",\n\t.param .align 64 .b8 tensor_map_{i}[128]" for i in range(count))
-    return re.sub(r"(\.entry \w+\([^)]*?)(\s*\))", rf"\1{more}\2", ptx, count=1)
+def completed(ptx: str, maps: int) -> str:
+    """With what IREE cannot declare: tensor maps, and the registers that `setmaxnreg` shares."""
+    more = "".join(f",\n\t.param .align 64 .b8 tensor_map_{i}[128]" for i in range(maps))
+    limit = f"\n.maxnreg {_EVEN_REGISTERS}" * ("setmaxnreg" in ptx)
+    return re.sub(r"(\.entry \w+\([^)]*?)(\s*\))", rf"\1{more}\2{limit}", ptx, count=1)
 
 
 class Hopper:
@@ -40,41 +45,97 @@ class Hopper:
         """`base` is the address in shared memory from which the kernel's places count."""
         self.thread, self.code, self.kernel, self.base = thread, thread.code, thread.kernel, base
         self.maps = maps_of(self.kernel)
-        self.parities = {name: self.code.constant(0, "i32") for name in self.maps}
-        """For each tile, a bit for each copy of it: the parity of the phase that ends next."""
+        self.phases = {name: self.code.constant(0, "i32") for name in self.maps}
+        """For each tile, a bit for each copy of it: the parity of the phase that ends next.
+
+        For a ring, its uses so far, which count twice round its copies.
+        """
+        self.slots: dict[str, Expr] = {}
+        """For each ring, the copy that its wait was for."""
 
     def _word(self, x: Expr | int) -> Value:
         return self.code.convert("index_cast", self.code.index(x), "i32")
 
     @cached_property
     def _is_first(self) -> Value:
-        return self.code.compare("eq", self.code.thread, 0)
+        """Whether it is the thread that starts copies."""
+        return self.code.compare(
+            "eq", self.code.thread, self.kernel.threads * bool(self.kernel.rings)
+        )
 
     def _address(self, name: str, slot: Expr) -> Expr:
         tile = self.kernel.shared[name]
         start = self.base + self.kernel.places[name].offset
         return start + slot % tile.copies * (tile.bytes // tile.copies)
 
-    def _mbarrier(self, name: str, slot: Expr) -> Value:
+    def _mbarrier(self, name: str, slot: Expr, is_empty: bool = False) -> Value:
+        """That which says that the copy is full, or else that it is empty."""
         tiles = self.kernel.shared
         before = sum(tiles[x].copies for x in itertools.takewhile(name.__ne__, self.maps))
-        start = self.base + self.kernel.places[MBARRIERS].offset
+        place = self.kernel.places[MBARRIERS]
+        start = self.base + place.offset + place.size // 2 * is_empty
         return self._word(start + (slot % tiles[name].copies + before) * 8)
 
     def fence(self) -> None:
         self.code.assembly(["fence.proxy.async.shared::cta"])
 
     def begin(self) -> None:
-        """A phase ends when thread 0 has arrived, and the bytes that it announced have too."""
-        for name in self.maps:
+        """A copy is full once the announced bytes have come, and empty once each wave says so."""
+        counts = [1, *[self.kernel.threads // self.kernel.gpu.lanes] * bool(self.kernel.rings)]
+        for name, (is_empty, count) in itertools.product(self.maps, enumerate(counts)):
             for slot in range(self.kernel.shared[name].copies):
-                inputs = self._is_first, self._mbarrier(name, index.wrap(slot))
-                self.code.assembly(["@$0 mbarrier.init.shared::cta.b64 [$1], 1"], inputs)
+                inputs = self._is_first, self._mbarrier(name, index.wrap(slot), bool(is_empty))
+                self.code.assembly([f"@$0 mbarrier.init.shared::cta.b64 [$1], {count}"], inputs)
         self.fence()
         self.code.barrier(tensors=False)
 
+    def part(self, produce: Callable[[], None], consume: Callable[[], None]) -> None:
+        code, threads = self.code, self.kernel.threads
+
+        def keep(way: str, registers: int) -> None:
+            if threads > WARPGROUP_THREADS:
+                code.assembly([f"setmaxnreg.{way}.sync.aligned.u32 {registers}"])
+
+        def producer() -> None:
+            keep("dec", _PRODUCERS_REGISTERS)
+            code.branch(self._is_first, produce)
+
+        def consumers() -> None:
+            keep("inc", _CONSUMERS_REGISTERS)
+            code.consumers = threads
+            consume()
+
+        code.branch(code.compare("sge", code.thread, threads), producer, consumers)
+
+    def _uses(self, name: str) -> Expr:
+        return self.code.variable(self.code.to_index(self.phases[name]))
+
+    def _take_next(self, name: str, is_empty: bool) -> Expr:
+        """Waits for a ring's next copy. A new mbarrier acts as if a phase of parity 1 had ended."""
+        code, uses, copies = self.code, self._uses(name), self.kernel.shared[name].copies
+        parity = self._word((uses // copies + is_empty) % 2)
+        self._await(self._mbarrier(name, uses, is_empty), parity)
+        following = code.op("arith.addi", self.phases[name], 1)
+        self.phases[name] = code.select(
+            code.compare("eq", following, 2 * copies), code.constant(0, "i32"), following
+        )
+        return uses
+
+    def release(self, op: Release) -> None:
+        code, copies = self.code, self.kernel.shared[op.tile].copies
+        slot = self._uses(op.tile) + 2 * copies - 1 - op.age
+        is_chosen = code.compare(
+            "eq", code.op("arith.andi", code.thread, self.kernel.gpu.lanes - 1), 0
+        )
+        if op.when != index.ONE:
+            is_chosen = code.op("arith.andi", is_chosen, code.holds(op.when))
+        lines = ["bar.warp.sync -1", "@$0 mbarrier.arrive.shared::cta.b64 _, [$1]"]
+        code.assembly(lines, [is_chosen, self._mbarrier(op.tile, slot, is_empty=True)])
+
     def copy(self, node: Node, op: TmaCopy) -> None:
         thread, code, tile = self.thread, self.code, self.kernel.shared[op.tile]
+        if self.kernel.rings:
+            op = replace(op, slot=self._take_next(op.tile, is_empty=True))
         own, mbarrier = self.maps[op.tile], self._mbarrier(op.tile, op.slot)
         expect = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], {tile.bytes // tile.copies}"
         code.assembly([f"@$0 {expect}"], [self._is_first, mbarrier])
@@ -99,14 +160,33 @@ class Hopper:
     def _coordinate(self, at: Expr) -> Value:
         return self._word(index.minimum(index.maximum(at, -MOST_EXTENT), MOST_EXTENT))
 
+    def _await(self, mbarrier: Value, parity: Value) -> None:
+        test = "again: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1"
+        self.code.assembly([".reg .pred done", test, "@!done bra again"], [mbarrier, parity])
+
     def wait(self, op: TmaWait) -> None:
-        code, bits = self.code, self.parities[op.tile]
+        code, bits = self.code, self.phases[op.tile]
+        if self.kernel.rings:
+            self.slots[op.tile] = self._take_next(op.tile, is_empty=False)
+            return
         slot = self._word(op.slot % self.kernel.shared[op.tile].copies)
         parity = code.op("arith.andi", code.op("arith.shrui", bits, slot), 1)
-        test = "again: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1"
-        inputs = self._mbarrier(op.tile, op.slot), parity
-        code.assembly([".reg .pred done", test, "@!done bra again"], inputs)
-        self.parities[op.tile] = code.op("arith.xori", bits, code.op("arith.shli", 1, slot))
+        self._await(self._mbarrier(op.tile, op.slot), parity)
+        self.phases[op.tile] = code.op("arith.xori", bits, code.op("arith.shli", 1, slot))
+
+    def settled(
+        self, carried: Sequence[Value], counts: Sequence[int], yielded: Sequence[Node]
+    ) -> list[Value]:
+        """A loop's results once its `wgmma` has ended. Each of its tiles has so many vectors."""
+        code, found = self.code, list(carried)
+        own = next(i for i, x in enumerate(yielded) if isinstance(op_of(x), WarpgroupMultiply))
+        place = slice(sum(counts[:own]), sum(counts[: own + 1]))
+        totals = [x for vector in found[place] for x in code.unpack(vector)]
+        names = ", ".join(f"${i}" for i in range(len(totals)))  # for the simulator
+        line = f"wgmma.wait_group.sync.aligned 0 /* {names} */"
+        done = iter(code.assembly([line], (), len(totals), totals))
+        found[place] = (code.pack([next(done) for _ in range(x.lanes or 1)]) for x in found[place])
+        return found
 
     def _descriptor(self, name: str, slot: Expr, warpgroups: Layout, point: Point, k: str) -> Value:
         """Of the matrix that begins at this point, plus the warpgroup's part of each coordinate."""
@@ -124,18 +204,26 @@ class Hopper:
 
     def multiplied(self, node: Node, op: WarpgroupMultiply) -> Registers:
         (m, n, _), layout, found = op.axes, layout_of(node), Registers(op.dims)
-        for corner in self.thread.points(node):
-            if corner[m] % WARPGROUP_ROWS == 0 and corner[n] % op.width == 0:
-                starts = ({**corner, n: corner[n] + i} for i in range(0, op.width, 8))
-                points = [x for start in starts for x in group(start, [(n, 1), (m, 8)])]
-                warpgroups = Layout((*[None] * 7, *layout.bits[7:]))
-                found.fill(points, self._block(node, op, warpgroups, points))
+        corners = [
+            x for x in self.thread.points(node) if x[m] % WARPGROUP_ROWS == 0 == x[n] % op.width
+        ]
+        for corner in corners:
+            starts = ({**corner, n: corner[n] + i} for i in range(0, op.width, 8))
+            points = [x for start in starts for x in group(start, [(n, 1), (m, 8)])]
+            warpgroups = Layout((*[None] * 7, *layout.bits[7:]))
+            pending = 0 if op.is_awaited else len(corners)
+            found.fill(points, self._block(node, op, warpgroups, points, pending))
         return found
 
     def _block(
-        self, node: Node, op: WarpgroupMultiply, warpgroups: Layout, points: Sequence[Point]
+        self,
+        node: Node,
+        op: WarpgroupMultiply,
+        warpgroups: Layout,
+        points: Sequence[Point],
+        pending: int,
     ) -> list[Value]:
-        """The instructions along k for one block of the result."""
+        """The instructions along k for one block of the result. So many blocks may be `pending`."""
         code, registers, (m, _, k) = self.code, self.thread.registers, op.axes
         *held, acc = operands_of(node)
         first, inputs = [registers[acc][point] for point in points], list[Value]()
@@ -147,7 +235,9 @@ class Hopper:
 
         def matrix(name: str, slot: Expr, point: Point) -> str:
             if name:
-                return operand(self._descriptor(name, slot, warpgroups, point, k))
+                return operand(
+                    self._descriptor(name, self.slots.get(name, slot), warpgroups, point, k)
+                )
             own = code.pack([registers[held[0]][x] for x in group(point, [(k, 1), (m, 8), (k, 8)])])
             return f"{{{', '.join(map(operand, code.unpack(code.reinterpret(own, 'i32'))))}}}"
 
@@ -159,5 +249,5 @@ class Hopper:
             matrices = map(matrix, op.tiles, op.slots, [{**points[0], k: depth}] * 2)
             adds = str(int(depth > 0 or not is_zero))
             lines.append(", ".join([name, *matrices, adds, "1", "1", *transposed]))
-        lines += "wgmma.commit_group.sync.aligned", "wgmma.wait_group.sync.aligned 0"
+        lines += "wgmma.commit_group.sync.aligned", f"wgmma.wait_group.sync.aligned {pending}"
         return code.assembly(lines, inputs, len(first), () if is_zero else first)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 
 from torch.fx import Node
 
-from wave_lang._codegen.gpu.hardware import Gpu, byte_size
+from wave_lang._codegen.gpu.hardware import WARPGROUP_THREADS, Gpu, byte_size
 from wave_lang._codegen.gpu.layout import Layout, lowest_bit
 from wave_lang._ir import index
 from wave_lang._ir.dtypes import DataType
@@ -22,7 +22,7 @@ from wave_lang.errors import ConstraintError
 
 Row = TypeVar("Row", int, Any)
 MBARRIERS = "$mbarriers"
-"""The place of those that TMA signals, one for each copy of each tile that it fills."""
+"""Their place. Each copy of a tile that TMA fills has one, and that of a ring has two."""
 PANEL_ALIGNMENT = 1024
 """The hardware's swizzles are functions of the address, and repeat after this many bytes."""
 
@@ -150,10 +150,19 @@ class GpuKernel(Kernel):
     places: Mapping[str, Place] = field(default_factory=dict)
     """Of the shared tiles and the allocations."""
     schedules: tuple[tuple[str, tuple[Slot, ...]], ...] = ()
+    rings: frozenset[str] = frozenset()
+    """The tiles that a producer fills."""
+    is_persistent: bool = False
+    """Whether it may be launched on fewer workgroups, which then take the tiles in turn."""
 
     @property
     def threads(self) -> int:
         return self.gpu.lanes << len(self.waves)
+
+    @property
+    def launched_threads(self) -> int:
+        """With the producer's warpgroup, which comes last."""
+        return self.threads + WARPGROUP_THREADS * bool(self.rings)
 
     @property
     def alignment(self) -> int:

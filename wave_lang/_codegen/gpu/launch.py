@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from wave_lang._runtime.vm import Context
 
 _PLAIN = (Tensor, torch.nn.Parameter)
-_MOST_SHORTCUTS = 256
+_MOST_SHORTCUTS, _SIMULATED_AT_ONCE = 256, 4
 
 
 class MapRecipe(TypedDict):
@@ -53,7 +53,7 @@ class GpuBinary(Binary):
 
     saved_fields = (
         *("target", "symbol", "threads", "shared_bytes", "words"),
-        *("workgroups", "zeros", "tensors", "waits", "maps"),
+        *("workgroups", "zeros", "tensors", "waits", "maps", "is_persistent"),
     )
 
     target: str
@@ -68,6 +68,8 @@ class GpuBinary(Binary):
     """Whether each is written."""
     waits: bool
     maps: list[MapRecipe]
+    is_persistent: bool
+    """Whether any number of workgroups will do."""
     lacked: dict[str, int] = field(default_factory=dict)
     """Multiples that it does not assume. Arguments that have one get a better variant."""
     pictures: str = field(default="", repr=False)
@@ -211,6 +213,7 @@ class Variant:
         launch, maps = None, list(self._tensor_maps(values))
         pointers = [x.data_ptr() for x in tensors.values()]
         if is_simulated:
+            workgroups = min(workgroups, _SIMULATED_AT_ONCE) if binary.is_persistent else workgroups
             from wave_lang._codegen.gpu.simulator.grid import Shape, simulate, simulate_ptx
 
             given, rest = (
@@ -232,6 +235,8 @@ class Variant:
                 self._functions[device] = drivers.Function(
                     card, card.load(binary.image), binary.symbol, block, binary.shared_bytes
                 )
+            if binary.is_persistent:
+                workgroups = min(workgroups, self._functions[device].at_once)
             self._functions[device].launch((workgroups, 1, 1), pointers, constants, maps)
             spans = [span_of(x) * x.element_size() for x in tensors.values()]
             places = [i for i, is_written in enumerate(binary.tensors) if is_written]

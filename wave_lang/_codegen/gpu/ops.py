@@ -97,6 +97,17 @@ class TmaWait(Wait):
 
 
 @dataclass(frozen=True)
+class Release(OnTile):
+    """Lets the producer fill a ring's copy again: that of the last wait, or one `age` before."""
+
+    age: int = 0
+    when: Expr = index.ONE
+
+    def expressions(self) -> Iterator[Expr]:
+        yield self.when
+
+
+@dataclass(frozen=True)
 class Drain(ops.Op):
     """Waits for every `Copy` of this thread, which are to these tiles."""
 
@@ -112,6 +123,28 @@ class Barrier(ops.Op):
     """It orders accesses to shared memory and, with `tensors`, to tensors too."""
 
     tensors: bool = False
+
+    @property
+    def is_volatile(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class Turn(ops.Op):
+    """One of the two barriers around a matmul in a staggered loop, which together are one."""
+
+    is_end: bool = False
+
+    @property
+    def is_volatile(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class HalfBarrier(ops.Op):
+    """Only the waves that run late have it, before a staggered loop, or the others, after it."""
+
+    is_late: bool
 
     @property
     def is_volatile(self) -> bool:
@@ -172,6 +205,8 @@ class Multiply(ops.Op):
     dtype: DataType
     fragments: tuple[tuple[Bit, ...], ...] = field(default=(), repr=False)
     """Once there are layouts, the bits of the registers in one instruction's a, b and result."""
+    half: int | None = None
+    """Which half of the depth it adds, if not all."""
 
     def result(self, operands: Sequence[TileType]) -> TileType:
         return TileType(self.dims, self.dtype)
@@ -193,6 +228,8 @@ class WarpgroupMultiply(Multiply):
     tiles: tuple[str, ...]
     width: int
     slots: tuple[Expr, ...] = (index.ZERO, index.ZERO)
+    is_awaited: bool = True
+    """Otherwise it waits only for that of the step before, and its loop for the last."""
     name = "groupmultiply"
 
     def expressions(self) -> Iterator[Expr]:

@@ -15,6 +15,8 @@ from wave_lang._codegen.gpu.hardware import Gpu
 from wave_lang._codegen.gpu.instructions import narrow_factors, select_instructions
 from wave_lang._codegen.gpu.localise import localise
 from wave_lang._codegen.gpu.long_rows import cut_long_rows
+from wave_lang._codegen.gpu.ping_pong import pair_barriers, place_turns
+from wave_lang._codegen.gpu.producer import choose_producer, make_rings
 from wave_lang._codegen.gpu.promote import promote
 from wave_lang._codegen.gpu.schedule import schedule
 from wave_lang._codegen.gpu.sorting import expand_sorts
@@ -39,6 +41,7 @@ def tiling_passes(halvings: int = 0) -> list[Pass]:
 
 def gpu_passes(gpu: Gpu, settings: Settings, scheduling: Scheduling, halvings: int) -> list[Pass]:
     is_hopper = gpu.name == "sm_90a"
+    is_staggered = any(x.is_staggered for x in scheduling.manual)
     asynchronous = gpu.vendor == "nvidia" or settings.use_global_to_shared
     return [
         *tiling_passes(halvings),
@@ -54,10 +57,14 @@ def gpu_passes(gpu: Gpu, settings: Settings, scheduling: Scheduling, halvings: i
         ("distribute", distribute),
         ("promote", partial(promote, asynchronous=asynchronous)),
         ("assign_layouts", assign_layouts),
+        *[("choose_producer", partial(choose_producer, scheduling=scheduling))] * is_hopper,
         ("schedule", partial(schedule, scheduling=scheduling)),
+        *[("make_rings", partial(make_rings, scheduling=scheduling))] * is_hopper,
         ("count_waits", count_waits),
         ("avoid_conflicts", avoid_conflicts),
         ("place_shared", partial(place_shared, minimise=settings.minimize_shared_allocs)),
+        *[("place_turns", partial(place_turns, scheduling=scheduling))] * is_staggered,
         ("place_barriers", place_barriers),
+        *[("pair_barriers", pair_barriers)] * is_staggered,
         *[("place_fences", place_fences)] * is_hopper,
     ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 
 from wave_lang._codegen.gpu.fit import for_gpu
@@ -32,7 +33,7 @@ def search(kernel: GpuKernel, settings: Settings) -> GpuKernel | Misfit:
 
 
 def _with_these_tiles(kernel: GpuKernel, settings: Settings) -> GpuKernel | Misfit:
-    """Gives up, in turn, what the author did not ask for: `wgmma` and TMA, pipelining, and size."""
+    """Gives up, in turn, what nobody asked for: a producer, `wgmma` and TMA, pipelining, size."""
 
     def attempt(gpu: Gpu, scheduling: Scheduling, halvings: int) -> GpuKernel | Misfit:
         passes = gpu_passes(gpu, settings, scheduling, halvings)
@@ -41,9 +42,10 @@ def _with_these_tiles(kernel: GpuKernel, settings: Settings) -> GpuKernel | Misf
 
     given = settings.scheduling
     schedulings = [given] if given else [Scheduling("PREFETCH"), Scheduling()]
-    plain = replace(kernel.gpu, warpgroup_instructions=(), has_tma=False)
-    for scheduling in schedulings if kernel.gpu != plain else ():
-        if not isinstance(result := attempt(kernel.gpu, scheduling, 0), Misfit):
+    plain = replace(kernel.gpu, warpgroup_instructions=(), has_tma=False, has_producer=False)
+    hoppers = dict.fromkeys([kernel.gpu, replace(kernel.gpu, has_producer=False)])
+    for scheduling, gpu in itertools.product(schedulings, hoppers if kernel.gpu != plain else ()):
+        if not isinstance(result := attempt(gpu, scheduling, 0), Misfit):
             return result
     misfits = []
     for halvings in range(_MOST_HALVINGS + 1):

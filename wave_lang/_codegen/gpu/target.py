@@ -195,7 +195,8 @@ class GpuTarget(CompiledTarget):
         binary = GpuBinary(
             target=self.name,
             symbol=executable.symbol,
-            threads=lowered.threads,
+            threads=lowered.launched_threads,
+            is_persistent=lowered.is_persistent,
             shared_bytes=sum(lowered.blocks.values()),
             words=list(executable.words),
             workgroups=index.to_data(executable.workgroups),

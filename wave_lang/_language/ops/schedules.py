@@ -169,6 +169,11 @@ def reorder_graph(loop: object, clusters: object) -> None:
     _loop("reorder_graph", loop).order = list(_items("reorder_graph", clusters))
 
 
+def stagger(loop: object) -> None:
+    """On CDNA, half of the waves multiply while the others move data."""
+    _loop("stagger", loop).is_staggered = True
+
+
 def SchedulingBarrier(operations: object = ()) -> Hint:
     _inside("SchedulingBarrier")
     return Hint()
@@ -198,5 +203,4 @@ insert_after = _hint("insert_after")
 insert_at_end = _hint("insert_at_end")
 insert_at_start = _hint("insert_at_start")
 insert_before = _hint("insert_before")
-stagger = _hint("stagger")
 unroll = _hint("unroll")

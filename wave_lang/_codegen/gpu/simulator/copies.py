@@ -41,12 +41,13 @@ class Copies:
         self._groups += active
 
     def wait(self, pending: int, active: Array, phases: Array) -> None:
-        left = []
+        """`phases` has one for each workgroup, or for each thread."""
+        left, phases = [], np.broadcast_to(phases.reshape(len(active), -1), active.shape)
         for copy in self._pending:
             done = active[copy.threads] & (copy.group <= self._groups[copy.threads] - pending)
             if done.any():
                 landed = copy.of(done)
-                stamps = phases[landed.threads[0]] * THREADS + landed.threads[1]
+                stamps = phases[landed.threads] * THREADS + landed.threads[1]
                 copy.memory.awaited[landed.access.cells] = False
                 access = Access(copy.access.op, landed.access.cells, stamps[:, None])
                 copy.memory.store(access, landed.values)

@@ -1,7 +1,8 @@
 """Runs blocks of inline PTX: `wgmma`, TMA, mbarriers and their fences.
 
-A copy lands only when a wait needs it to. A compiler may move registers between two blocks, so
-a `wgmma` must have its fence and its wait in its own.
+A copy lands only when a wait needs it to, and a producer runs as early as it can. So a wait or a
+release that is out of place shows as an access to memory that is being filled. Sums that a block
+leaves in flight are NaNs until they are waited for, whose bits say where the values are kept.
 """
 
 from __future__ import annotations
@@ -18,15 +19,20 @@ from wave_lang._codegen.gpu.simulator.arithmetic import Array
 from wave_lang._codegen.gpu.simulator.formats import TensorMap
 from wave_lang._codegen.gpu.simulator.memory import OURS, THREADS, WGMMA, Access, Memory, fault
 from wave_lang._codegen.gpu.simulator.program import Operation
+from wave_lang._codegen.gpu.simulator.ptx.warps import LANES
 from wave_lang.errors import CompileError
 
 SHARED_BASE = 1040
 """The address of shared memory, which is promised to be a multiple of 16 and no more."""
+_TOKEN = 0x7FD00000
 _FORMS = {
     "map": r"cvta\.param\.u64 (\S+), tensor_map_(\d+)",
     "proxy_fence": r"fence\.proxy\.async\.shared::cta",
     "init": r"mbarrier\.init\.shared::cta\.b64 \[(\S+)\], (\S+)",
     "arrive": r"mbarrier\.arrive\.expect_tx\.shared::cta\.b64 _, \[(\S+)\], (\S+)",
+    "release": r"mbarrier\.arrive\.shared::cta\.b64 _, \[(\S+)\]",
+    "nothing": r"bar\.warp\.sync -1",
+    "registers": r"setmaxnreg\.(?:inc|dec)\.sync\.aligned\.u32 \d+",
     "wait": r"again: mbarrier\.try_wait\.parity\.shared::cta\.b64 done, \[(\S+)\], (\S+) loop",
     "copy": r"cp\.async\.bulk\.tensor\.(\d)d\.shared::cluster\.global\.mbarrier::complete_tx::bytes"
     r" \[(\S+)\], \[(\S+), \{(.*)\}\], \[(\S+)\]",
@@ -34,7 +40,7 @@ _FORMS = {
     "multiply": r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k16\.f32\.(b?f16)\.\2"
     r" \{(.*?)\}, (\{.*\}|\S+), (\S+), ([01]), 1, 1((?:, [01])+)",
     "commit": r"wgmma\.commit_group\.sync\.aligned",
-    "wait_group": r"wgmma\.wait_group\.sync\.aligned (\d+)",
+    "wait_group": r"wgmma\.wait_group\.sync\.aligned (\d+)(?: /\* (.*) \*/)?",
 }
 
 
@@ -54,6 +60,16 @@ def _statements(text: str) -> list[tuple[str | None, str, tuple[str, ...]]]:
             if line:
                 raise CompileError(f"the simulator has no rule for {line[:80]}")
     return found
+
+
+def registers_of(op: Operation, operands: Sequence[Array]) -> tuple[dict[str, Array], list[str]]:
+    """Those of a block in MLIR, and the names of its results."""
+    kinds = [x for x in op.attributes["constraints"].split(",") if not x.startswith("~")]
+    results = [f"${i}" for i, kind in enumerate(kinds) if kind.startswith("=")]
+    registers = dict.fromkeys(results, np.full((1, 1), np.nan, "f4"))
+    for i, x in enumerate(operands, start=len(results)):
+        registers[f"${kinds[i] if kinds[i].isdigit() else i}"] = x
+    return registers, results
 
 
 @dataclass
@@ -79,33 +95,46 @@ class Hopper:
     ) -> None:
         self.shared, self.shape, self.tensors, self.maps = shared, shape, tensors, maps
         self.mbarriers: dict[tuple[int, int], _Mbarrier] = {}
+        self.consumers = shape[1]
+        """The threads but for a producer's warpgroup."""
+        self.group, self.in_flight = 1, dict[int, Operation]()
+        """The number of the next group of wgmmas, and those that are not waited for."""
+        self.readers = np.zeros(len(shared.cells), "i4")
+        """For each cell, the last group to read it."""
+        self.tokens, self.kept = dict[tuple[Operation, str], int](), dict[int, Array]()
         shared.watch_fences()
 
-    def run(
-        self, op: Operation, operands: Sequence[Array], active: Array, phases: Array
-    ) -> list[Array]:
-        kinds = [x for x in op.attributes["constraints"].split(",") if not x.startswith("~")]
-        results = [f"${i}" for i, kind in enumerate(kinds) if kind.startswith("=")]
-        registers = dict.fromkeys(results, np.full((1, 1), np.nan, "f4"))
-        for i, x in enumerate(operands, start=len(results)):
-            registers[f"${kinds[i] if kinds[i].isdigit() else i}"] = x
-        self.execute(op, op.attributes["asm_string"], registers, active, phases)
-        return [registers[name] for name in results]
+    @property
+    def has_producer(self) -> bool:
+        return self.consumers < self.shape[1]
+
+    def ready(self, text: str, registers: dict[str, Array], active: Array) -> Array:
+        """The threads that the block would not keep waiting."""
+        found = np.ones(self.shape, bool)
+        for _, name, words in _statements(text):
+            self.registers, self.active = registers, active
+            for workgroup, thread, address, parity in self._each(*words) if name == "wait" else ():
+                own = self.mbarriers.get((workgroup, address))
+                found[workgroup, thread] = not (own and own.pending and parity == own.phase % 2)
+        return found
 
     def execute(
         self, op: Operation, text: str, registers: dict[str, Array], active: Array, phases: Array
     ) -> None:
         """One block. It replaces the registers that it writes."""
         self.op, self.registers, self.phases, self.is_fenced = op, registers, phases, False
-        self.groups = [False]
-        """Whether each group that is not waited for has a wgmma. The last is not committed."""
         for predicate, name, words in _statements(text):
             self.active = active & self._value(predicate) if predicate else active
             getattr(self, f"_{name}")(*words)
-        if any(self.groups):
-            raise fault(op, "the accumulator of this wgmma is used before its wait", OURS)
+        totals = (words[2] for _, name, words in _statements(text) if name == "multiply")
+        for name in next(totals).split(", ") if "mma_async" in text and self.in_flight else ():
+            token = self.tokens.setdefault((op, name), _TOKEN + len(self.tokens))
+            self.kept[token] = np.where(active, registers[name], self.kept.get(token, 0))
+            registers[name] = np.full((1, 1), token, "u4").view("f4")
 
     def finish(self) -> None:
+        for op in self.in_flight.values():
+            raise fault(op, "the accumulator of this wgmma is used before its wait", OURS)
         for access, _ in (x for own in self.mbarriers.values() for x in own.copies):
             raise fault(access.op, "the kernel ends before the wait for this TMA copy", OURS)
 
@@ -124,7 +153,9 @@ class Hopper:
         return Access(self.op, cells.reshape(len(workgroups), -1), stamps[:, None])
 
     def _proxy_fence(self) -> None:
-        self.shared.fence(self.active)
+        self.shared.fence(
+            self.active if self.active[:, -1].any() else self.active[:, : self.consumers]
+        )
 
     # mbarriers. Their bytes are touched like any others, so races on them show.
 
@@ -149,11 +180,22 @@ class Hopper:
             access = self._own_bytes(workgroup, np.array([thread]), address)
             self.shared.store(access, np.zeros_like(access.cells))
             self.mbarriers[workgroup, address] = _Mbarrier(count, count, np.zeros(self.shape[1]))
+            if count * LANES == self.shape[1] - 128:
+                self.consumers = count * LANES
+
+    def _nothing(self) -> None: ...
+
+    def _registers(self) -> None:
+        self._warpgroups()
+
+    def _release(self, address: str) -> None:
+        self._arrive(address, "0")
 
     def _arrive(self, *words: str) -> None:
         for workgroup, thread, address, count in self._each(*words):
             mbarrier = self._mbarrier(workgroup, address)
-            self.shared.claim(self._own_bytes(workgroup, np.array([thread]), address))
+            if not self.has_producer:
+                self.shared.claim(self._own_bytes(workgroup, np.array([thread]), address))
             if not mbarrier.pending:
                 problem = "this begins an mbarrier's next phase before the wait for the last"
                 raise fault(self.op, problem, OURS)
@@ -181,7 +223,7 @@ class Hopper:
             problem = f"an mbarrier expects {mbarrier.expected:,} bytes, but TMA brings {copied:,}"
             raise fault(self.op, problem, OURS)
         # Any thread that has not waited needs a barrier, as if one that has had written the bytes.
-        phase = self.phases[workgroup] - (len(threads) == self.shape[1])
+        phase = self.phases[workgroup] - (len(threads) == self.consumers)
         for access, values in mbarrier.copies:
             stamp = np.array([[max(phase, 0) * THREADS + threads[0]]])
             self.shared.land(Access(access.op, access.cells, stamp), values)
@@ -221,7 +263,9 @@ class Hopper:
                 raise fault(self.op, problem, OURS)
             pieces = formats.swizzled(start + np.arange(0, own.bytes, 16), own.span)
             access = self._access(np.array([workgroup]), thread, pieces, 16)
-            self.shared.reserve(access)
+            self.shared.reserve(access, self.has_producer)
+            if np.isin(self.readers[access.cells], list(self.in_flight)).any():
+                raise fault(self.op, "this writes shared memory that a wgmma in flight reads", OURS)
             self.shared.check_fenced(self._own_bytes(workgroup, np.array([thread]), address), False)
             mbarrier.copies.append((access, self._box(own, at).view(self.shared.cells.dtype)))
 
@@ -249,6 +293,7 @@ class Hopper:
         access = self._access(np.nonzero(warpgroups)[0], WGMMA, at, 2)
         values = self.shared.load(access, is_plain=False)
         self.shared.check_fenced(access, False)
+        self.readers[access.cells] = self.group
         return values.view("i2").reshape(at.shape)
 
     def _fence(self) -> None:
@@ -271,14 +316,23 @@ class Hopper:
             waves.numbers(x.view("f2") if element == "f16" else x, element) for x in (left, right)
         )
         sums = (left @ right.swapaxes(1, 2))[:, *formats.group_fragment(int(width))]
+        self._land(totals)
         found = np.zeros((*warpgroups.shape, *sums.shape[1:]), "f4")
         found[warpgroups] = sums + self._held(totals, warpgroups) if adds == "1" else sums
         columns = np.moveaxis(found.reshape(*self.shape, -1), 2, 0)
         self.registers.update(zip(totals.split(", "), columns, strict=True))
-        self.groups[-1] = True
+        self.in_flight[self.group] = self.op
+
+    def _land(self, totals: str) -> None:
+        for name in totals.split(", ") if self.kept else ():
+            bits = (x := self._value(name).astype("f4")).view("u4")
+            for token in self.kept.keys() & np.unique(bits[np.isnan(x)]).tolist():
+                self.registers[name] = x = np.where(bits == token, self.kept[token], x)
 
     def _commit(self) -> None:
-        self.groups.append(False)
+        self.group += 1
 
-    def _wait_group(self, pending: str) -> None:
-        self.groups = self.groups[-int(pending) - 1 :]
+    def _wait_group(self, pending: str, totals: str | None) -> None:
+        self.in_flight = {n: x for n, x in self.in_flight.items() if n >= self.group - int(pending)}
+        if totals and not int(pending):
+            self._land(totals)

@@ -5,7 +5,9 @@ Lockstep would hide a race, so it is the history of each cell that finds those, 
 
 from __future__ import annotations
 
+import copy
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,8 +18,9 @@ from wave_lang._codegen.gpu.simulator import instructions, waves
 from wave_lang._codegen.gpu.simulator.arithmetic import Array, dtype_of, rule_for, where
 from wave_lang._codegen.gpu.simulator.copies import Copies
 from wave_lang._codegen.gpu.simulator.formats import TensorMap
-from wave_lang._codegen.gpu.simulator.hopper import SHARED_BASE, Hopper
+from wave_lang._codegen.gpu.simulator.hopper import SHARED_BASE, Hopper, registers_of
 from wave_lang._codegen.gpu.simulator.memory import OURS, PHASES, THREADS, Access, Memory, fault
+from wave_lang._codegen.gpu.simulator.producer import Producer
 from wave_lang._codegen.gpu.simulator.program import Block, Operation, Program
 from wave_lang.errors import CompileError
 
@@ -56,6 +59,8 @@ class _View:
 
 
 class Machine:
+    last_barrier: Operation
+
     def __init__(self, launch: Launch, workgroups: range, pause: Callable[[], None]) -> None:
         self.launch, self.pause, self.lanes = launch, pause, launch.program.lanes
         self.ids = np.array(workgroups)[:, None]
@@ -64,7 +69,10 @@ class Machine:
         self.active = np.ones(self.shape, bool)
         self.phases = dict.fromkeys((False, True), self.ids[:, 0] * PHASES)
         self.copies = Copies(self.shape)
+        self.lag = np.zeros(self.shape, int)
+        """The barriers that a thread has passed, beyond those that all of its workgroup have."""
         self.hopper: Hopper | None = None
+        self.producer: Producer | None = None
 
     def run(
         self, block: Block, arguments: Sequence[Array] = (), mask: Array | None = None
@@ -100,6 +108,9 @@ class Machine:
         row, column = np.divmod(self.ids, self.launch.columns)
         return [column if op.attributes["dimension"].rstrip(">").endswith("x") else row]
 
+    def _gpu_grid_dim(self, op: Operation) -> list[Array]:
+        return [np.array([[self.launch.columns]])]
+
     def _hal_interface_constant_load(self, op: Operation) -> list[Array]:
         return [np.array([[self.launch.constants[op.attributes["ordinal"]]]], "u4").view("i4")]
 
@@ -111,6 +122,14 @@ class Machine:
 
     def _scf_if(self, op: Operation, condition: Array) -> list[Array]:
         masks = self.active & condition, self.active & ~condition
+        if (
+            self.hopper
+            and self.hopper.has_producer
+            and not self.producer
+            and op.regions[1].operations
+        ):
+            self._run_side_by_side(op.regions, masks)
+            return []
         taken = [
             self.run(x, (), mask) for x, mask in zip(op.regions, masks, strict=True) if mask.any()
         ]
@@ -119,6 +138,14 @@ class Machine:
             if len(taken) == 1
             else [where(condition, *x) for x in zip(*taken, strict=True)]
         )
+
+    def _run_side_by_side(self, blocks: Sequence[Block], masks: Sequence[Array]) -> None:
+        """The first is the producer's, which has a machine of its own."""
+        other = copy.copy(self)
+        with Producer(lambda: other.run(blocks[0], (), masks[0])) as producer:
+            self.producer = other.producer = producer
+            producer.resume()
+            self.run(blocks[1], (), masks[1])
 
     def _step(self, block: Block, mask: Array, given: list[Array], old: list[Array]) -> list[Array]:
         new = self.run(block, given, mask)
@@ -141,17 +168,26 @@ class Machine:
             state = self._step(op.regions[1], mask, passed, state)
             self.pause()
 
-    def _barrier(self, op: Operation, shared: bool, tensors: bool) -> None:
-        arrived = self.active.sum(1)
-        for count in arrived[(arrived > 0) & (arrived < self.shape[1])]:
-            problem = f"a divergent barrier: only {count} of {self.shape[1]} threads reach it"
+    def _barrier(self, op: Operation, shared: bool, tensors: bool, threads: int = 0) -> None:
+        """A wave of CDNA's may be one barrier behind the others: its hardware only counts them."""
+        threads, by_wave = threads or self.shape[1], self.active.reshape(-1, self.lanes)
+        may_lag = self.lanes == 64 and (by_wave.any(1) == by_wave.all(1)).all()
+        counts = self.lag + self.active
+        passed = counts[:, :threads].min(1)
+        self.lag = (counts - passed[:, None]).clip(0)
+        for count in self.active.sum(1)[self.lag.max(1) > may_lag]:
+            problem = f"a divergent barrier: only {count} of {threads} threads reach it"
             raise fault(op, problem, OURS)
+        self.last_barrier = op
         for is_shared, is_covered in ((True, shared), (False, tensors)):
-            self.phases[is_shared] = self.phases[is_shared] + (arrived > 0) * is_covered
+            self.phases[is_shared] = self.phases[is_shared] + passed * is_covered
 
     def _gpu_barrier(self, op: Operation) -> None:
         spaces = op.attributes.get("address_spaces", "workgroup global")
         self._barrier(op, "workgroup" in spaces, "global" in spaces)
+
+    def _rocdl_readfirstlane(self, op: Operation, x: Array) -> list[Array]:
+        return [self._by_wave(op, [x])[0][:, :1].repeat(self.lanes, 1).reshape(self.shape)]
 
     def _spirv_ControlBarrier(self, op: Operation) -> None:
         fenced = op.attributes["memory_semantics"]
@@ -219,7 +255,8 @@ class Machine:
         if memory.is_shared:
             start += workgroups * (len(memory.cells) // self.shape[0])
         cells = start[:, None] + np.arange(width * size // memory.cells.itemsize)
-        stamps = self.phases[memory.is_shared][workgroups] * THREADS + threads
+        phases = self.phases[memory.is_shared][workgroups] + self.lag[mask] * memory.is_shared
+        stamps = phases * THREADS + threads
         return Access(op, cells, stamps[:, None])
 
     def _load(
@@ -279,10 +316,22 @@ class Machine:
             return [instructions.of_one_value(op, *operands)]
         if self.hopper is None:
             raise CompileError(f"the simulator has no rule for {op.attributes['asm_string'][:80]}")
-        results = self.hopper.run(op, operands, self.active, self.phases[True])
+        hopper, producer, text = self.hopper, self.producer, op.attributes["asm_string"]
+        if named := re.search(r"bar\.sync 1, (\d+)", text):
+            self._barrier(op, True, True, int(named[1]))
+            return []
+        registers, written = registers_of(op, operands)
+        if producer and producer.is_running:
+            producer.wait_until(lambda: hopper.ready(text, registers, self.active).all())
+        hopper.execute(op, text, registers, self.active, self.phases[True])
+        if producer and not producer.is_running and "mbarrier.arrive" in text:
+            producer.resume()
+        results = [registers[name] for name in written]
         return [results] if len(results) > 1 else results
 
     def _func_return(self, op: Operation) -> None:
+        if self.lag.any():
+            raise fault(self.last_barrier, "a divergent barrier: only some waves reach it", OURS)
         if self.hopper:
             self.hopper.finish()
 
@@ -322,4 +371,4 @@ class Machine:
         self.copies.wait(op.attributes["n"], self.active, self.phases[True])
 
     def _amdgpu_memory_counter_wait(self, op: Operation) -> None:
-        self.copies.wait(op.attributes["load"], self.active, self.phases[True])
+        self.copies.wait(op.attributes["load"], self.active, self.phases[True][:, None] + self.lag)

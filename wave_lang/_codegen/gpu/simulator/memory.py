@@ -47,17 +47,18 @@ class _History:
         self.stamps, self.ops = np.full(size, -THREADS), np.zeros(size, "i4")
 
     def rivals(self, access: Access) -> Array:
-        """Where another thread has been in the same phase."""
+        """Where another thread has been in the same phase or, if it runs late, in the next."""
         before = self.stamps[access.cells]
-        return (before != access.stamps) & (before // THREADS == access.stamps // THREADS)  # type: ignore[no-any-return]
+        ahead = before // THREADS - access.stamps // THREADS
+        return (before != access.stamps) & (ahead >> 1 == 0)  # type: ignore[no-any-return]
 
     def record(self, access: Access, number: int) -> None:
-        is_shared = self.rivals(access)
+        is_shared, before = self.rivals(access), self.stamps[access.cells]
         self.stamps[access.cells], self.ops[access.cells] = access.stamps, number
-        is_shared |= self.stamps[access.cells] != access.stamps
-        if is_shared.any():
-            stamps = np.broadcast_to(access.stamps | _MANY, is_shared.shape)
-            self.stamps[access.cells[is_shared]] = stamps[is_shared]
+        last = self.stamps[access.cells]
+        if (is_either := is_shared | (last != access.stamps)).any():
+            latest = np.where(is_shared, np.maximum(before, last), last)
+            self.stamps[access.cells[is_either]] = latest[is_either] | _MANY
 
 
 class _Workgroups:
@@ -218,11 +219,12 @@ class Memory:
                 )
                 raise fault(access.op, f"{problem}, with no fence.proxy.async after that", OURS)
 
-    def reserve(self, access: Access) -> None:
-        """For a TMA copy that begins."""
-        self.claim(access)
-        if (rivals := self.writes.rivals(access)).any():
-            raise self._race(access, "writes", rivals, self.writes)
+    def reserve(self, access: Access, is_ordered: bool) -> None:
+        """For a TMA copy that begins. A producer's is ordered by mbarriers, and not by phases."""
+        self._check_arrived(access, "writes")
+        for history in () if is_ordered else (self.reads, self.writes):
+            if (rivals := history.rivals(access)).any():
+                raise self._race(access, "writes", rivals, history)
         self.check_fenced(access, is_write=True)
         self.awaited[access.cells] = True
 

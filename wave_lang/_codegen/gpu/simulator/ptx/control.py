@@ -40,9 +40,11 @@ class Program(NamedTuple):
 
 def _company(x: Instruction, threads: int) -> int:
     """How many threads must be at the instruction together."""
-    if x.words[0] in _BARRIERS or "mbarrier.try_wait" in x.text:
-        return LANES if "warp" in x.words else threads
-    return _WARPGROUP if "wgmma" in x.text else LANES if x.words[0] in _OF_WARPS else 1
+    if x.words[0] in _BARRIERS:
+        return int(x.operands[1]) if x.operands[1:] else threads
+    if "wgmma" in x.text or "setmaxnreg" in x.text:
+        return _WARPGROUP
+    return LANES if x.words[0] in _OF_WARPS or "bar.warp" in x.text else 1
 
 
 @functools.lru_cache(maxsize=64)
@@ -52,7 +54,8 @@ def prepared(text: str, symbol: str) -> Program:
     starts = {
         0,
         *entry.labels.values(),
-        *(i + 1 for i, x in enumerate(code) if x.words[0] in _JUMPS),
+        *(i + 1 for i, x in enumerate(code) if x.words[0] in _JUMPS or "mbarrier.arrive" in x.text),
+        *(i for i, x in enumerate(code) if "try_wait" in x.text),
     }
     firsts = sorted(
         {*starts, *(i for i, x in enumerate(code) if _company(x, LANES) > 1)} - {len(code)}
@@ -85,7 +88,7 @@ def prepared(text: str, symbol: str) -> Program:
 def run(program: Program, threads: Threads, pause: Callable[[], None] = lambda: None) -> None:
     places = np.zeros(threads.count, int)
     while places.min() < _ENDED:
-        number, mask = _runnable(program, places, threads.shape[1])
+        number, mask = _runnable(program, places, threads)
         block = program.blocks[number]
         jumps = _run_block(block, threads, None if mask.all() else mask)
         places = np.where(mask, np.where(jumps, block.target, block.following), places)
@@ -93,15 +96,25 @@ def run(program: Program, threads: Threads, pause: Callable[[], None] = lambda: 
             pause()
 
 
-def _runnable(program: Program, places: Array, threads: int) -> tuple[int, Array]:
-    """A barrier does not wait for a thread that has ended."""
-    waiting = np.unique(places[places < _ENDED]).tolist()
+def _runnable(program: Program, places: Array, threads: Threads) -> tuple[int, Array]:
+    """A producer goes first. A barrier does not wait for a thread that has ended."""
+    waiting, count = np.unique(places[places < _ENDED]).tolist(), threads.shape[1]
+    if threads.hopper and threads.hopper.has_producer:
+        waiting.sort(key=lambda x: x not in places.reshape(-1, count)[:, -_WARPGROUP:])
+    stuck = None
     for number in waiting:
         first, here = program.blocks[number].instructions[0], places == number
         ready = here | (places == _ENDED) if first.words[0] in _BARRIERS else here
-        size = _company(first, threads)
-        if (mask := here & ready.reshape(-1, size).all(1).repeat(size)).any():
+        size = _company(first, count)
+        groups = np.pad(ready.reshape(-1, count), ((0, 0), (0, -count % size)))
+        are_all = groups.reshape(len(groups), -1, size).all(2).repeat(size, 1)[:, :count]
+        mask = here & are_all.ravel()
+        if "try_wait" in first.text:
+            stuck, mask = (number, mask), mask & threads.ready(first, mask)
+        if mask.any():
             return number, mask
+    if stuck:
+        return stuck
     first = program.blocks[waiting[0]].instructions[0]
     kind = "a divergent barrier" if first.words[0] in _BARRIERS else "a divergent warp"
     raise fault(first.op, f"{kind}: only some threads reach {first.op.name}", OURS)
@@ -123,7 +136,7 @@ def _run_block(block: Block, threads: Threads, mask: Array | None) -> Array | bo
         if name == "trap":
             raise fault(x.op, "the kernel traps", OURS)
         if name in _BARRIERS:
-            if "sync" not in x.words or len(x.operands) > 1 or "warp" in x.words:
+            if "sync" not in x.words or "warp" in x.words:
                 raise unknown(x.text)
             threads.spaces.phases += threads.active.reshape(threads.shape).any(1)
         elif name not in _JUMPS:

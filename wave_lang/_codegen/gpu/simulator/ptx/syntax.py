@@ -14,7 +14,7 @@ from wave_lang.errors import CompileError
 
 _TYPE = re.compile(r"pred|[busf](8|16|32|64)(x2)?|bf16(x2)?|tf32|e[45]m[23](x2)?")
 _SPACES = ("param", "shared", "local", "global", "const")
-_HOPPER = re.compile(r"wgmma\.|mbarrier\.|cp\.async\.bulk|fence\.proxy")
+_HOPPER = re.compile(r"wgmma\.|mbarrier\.|cp\.async\.bulk|fence\.proxy|setmaxnreg")
 _NAME = re.compile(r"(?<![\w.])[%$A-Za-z_][\w$]*")
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|[^,\s][^,]*")
 _DECLARATION = re.compile(
@@ -102,7 +102,7 @@ class Entry:
 
 def parse(text: str, symbol: str = "") -> Entry:
     """The entry of that name, or the first."""
-    text = re.sub(r"//.*|/\*(?s:.*?)\*/", "", text)
+    text = re.sub(r"//.*|/\*(?! %)(?s:.*?)\*/", "", text)  # a wait's names its registers
     text = re.sub(r"(?m)^\s*\.(version|target|address_size|loc|file)\b.*", "", text)
     heads = list(re.finditer(r"(?s)(?:\.visible\s+)?\.entry\s+([\w$]+)\s*\((.*?)\)(.*?)\{", text))
     found = next((x for x in heads if symbol in ("", x[1])), None)

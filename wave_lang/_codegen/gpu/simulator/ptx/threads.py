@@ -223,18 +223,26 @@ class Threads:
         dealt = deal_matrices(rows.view("u2").reshape(-1, LANES, 8), count, "trans" in x.words)
         self._write_all(result, list(np.moveaxis(np.ascontiguousarray(dealt).view("u4"), 2, 0)))
 
-    def _hopper(self, x: Instruction, *_: str) -> None:
-        assert self.hopper is not None
-        sums = {y for own in re.findall(r"mma_async\S* \{(.*?)\}", x.text) for y in own.split(", ")}
+    def _registers_of(self, x: Instruction) -> dict[str, Array]:
+        listed = re.findall(r"(?:mma_async\S* \{|/\* )(.*?)(?:\}| \*/)", x.text)
+        sums = {y for own in listed for y in own.split(", ")}
 
         def value(name: str) -> Array:
             kind = self.entry.type_of(name) or ""
             kind = "f32" if name in sums else kind if kind == "pred" else f"s{kind[1:]}"
-            return np.broadcast_to(decoded(self.read(name, kind), kind), self.count).reshape(
-                self.shape
-            )
+            found = decoded(self.read(name, kind), kind)
+            return np.broadcast_to(found, self.count).reshape(self.shape)
 
-        given = {name: value(name) for name in re.findall(r"%\w+", x.text)}
+        return {name: value(name) for name in re.findall(r"%\w+", x.text)}
+
+    def ready(self, x: Instruction, mask: Array) -> Array:
+        """Which of these threads a wait for an mbarrier would let on."""
+        assert self.hopper is not None
+        return self.hopper.ready(x.text, self._registers_of(x), mask.reshape(self.shape)).ravel()
+
+    def _hopper(self, x: Instruction, *_: str) -> None:
+        assert self.hopper is not None
+        given = self._registers_of(x)
         registers, active = dict(given), self.active.reshape(self.shape)
         self.hopper.execute(x.op, x.text, registers, active, self.spaces.phases)
         for name, own in registers.items():
