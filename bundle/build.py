@@ -12,9 +12,12 @@ import tempfile
 import zipapp
 from pathlib import Path
 
+import architectures
 import torch
 
 import wave_lang.kernel.lang as tkl
+from wave_lang import aot
+from wave_lang._codegen.gpu.hardware import GPUS
 from wave_lang._library.gemms import Gemm, grouped_workgroups
 from wave_lang.errors import ConstraintError
 from wave_lang.kernel.wave import MMAType
@@ -25,13 +28,18 @@ from wave_lang.kernel.wave.templates.vanilla_attention import get_bhsd_attention
 
 ROOT = Path(__file__).parents[1]
 sys.path.append(str(ROOT / "tests"))
+import gpu_cases  # noqa: E402
 import hopper_cases  # noqa: E402
 from template_cases import CASES, OURS, Library  # noqa: E402
 
-TARGETS = ["gfx942", "gfx950", "gfx1201", "sm_80", "sm_86", "sm_90", "sm_90a"]
+TARGETS = [
+    *("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"),
+    *("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_90a", "sm_100", "sm_120"),
+]
 MMA = MMAType.F32_16x16x16_F16
-# Tiles, waves and copies of each shared tile. The runner reports each, and then the best.
+# Tiles, waves and copies of each shared tile. The first is the library's default.
 GEMM_TILINGS = [
+    ((64, 64, 32), (2, 2), None),
     ((128, 128, 32), (2, 2), 4),
     ((128, 128, 64), (2, 2), 2),
     ((128, 256, 64), (4, 2), None),
@@ -50,6 +58,8 @@ class Recorder(Library):
     def __init__(self, folder, targets):
         super().__init__(OURS, "interpreter")
         self.folder, self.targets, self.calls, self.case = folder, targets, [], ""
+        self.kind = None
+        """The schedule, if they are not to take turns."""
 
     def compile(self, options, kernel, schedule=None):
         interpreted = super().compile(copy.copy(options), kernel)
@@ -65,19 +75,19 @@ class Recorder(Library):
                 options.target, options.simulate = target, True
                 options.use_global_to_shared = target == "gfx950"
                 if schedule is None:
-                    options.schedule = list(SchedulingType)[len(self.calls) % 5]
+                    options.schedule = self.kind or list(SchedulingType)[len(self.calls) % 5]
                 compiled = wave_compile(options, kernel, schedule)
                 compiled(*copies(before))  # which adds the variant for these strides
                 compiled.save(self.folder / f"{stem}.{target}")
             name = f"{self.case}, {options.schedule.name}"
-            self.calls.append({"name": name, "file": stem, "targets": self.targets})
+            self.calls.append({"kind": "test", "name": name, "file": stem})
 
         return call
 
 
 def timed_kernels():
     """The kind of work, its sizes, a label, the kernel and its options."""
-    for size in (256, 1024, 4096, 8192):
+    for size in (4096, 256, 1024, 8192):
         for tiles, waves, copies in GEMM_TILINGS:
             form = Gemm(
                 [size] * 3, MMA, tiles, waves, output_dtype=tkl.f16, more=grouped_workgroups(8)
@@ -103,43 +113,59 @@ def timed_kernels():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=ROOT / "build" / "wave-gpu.pyz")
-    parser.add_argument("--targets", nargs="+", choices=[*TARGETS, "vulkan"], default=TARGETS)
+    parser.add_argument("--targets", nargs="+", choices=GPUS, default=TARGETS)
     parser.add_argument(
         "--only",
         nargs="+",
         default=[""],
-        help="the tests and benchmarks that have any of these in their names",
+        help="the tests, models and kernels that have any of these in their names",
     )
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (data := folder / "data").mkdir()
-        recorder, benchmarks = Recorder(data, args.targets), []
-        cases = CASES | (HOPPER_CASES if "sm_90a" in args.targets else {})
+        recorder = Recorder(data, args.targets)
+        cases = CASES | ({} if "vulkan" in args.targets else gpu_cases.CASES)
+        cases |= HOPPER_CASES if "sm_90a" in args.targets else {}
         for recorder.case in (case for case in cases if any(word in case for word in args.only)):
             print(recorder.case, flush=True)
             torch.manual_seed(0)
             recorder.targets = ["sm_90a"] if recorder.case in HOPPER_CASES else args.targets
-            cases[recorder.case](recorder)
+            for kind in [None, *[SchedulingType.PREFETCH] * (recorder.case in HOPPER_CASES)]:
+                recorder.kind = kind
+                cases[recorder.case](recorder)
+        jobs, cards = recorder.calls, [x for x in args.targets if x != "vulkan"]
+        for model in (x for x in architectures.MODELS if any(word in x for word in args.only)):
+            print(model, flush=True)
+            save_model(model, cards, data / model)
+            jobs.append({"kind": "model", "name": model, "file": model})
         for kind, sizes, label, kernel, options in timed_kernels():
             if any(word in f"{kind} {sizes}" for word in args.only):
-                print(kind, sizes, label, flush=True)
-                stem = f"benchmark{len(benchmarks)}"
-                for target in (x for x in args.targets if x != "vulkan" or max(sizes) <= 256):
+                print(title := f"{kind} {sizes} {label}", flush=True)
+                stem = f"kernel{len(jobs)}"
+                for target in args.targets if max(sizes) <= 256 else cards:
                     save_timed(kernel, options, target, data / f"{stem}.{target}")
-                benchmarks.append({"kind": kind, "sizes": sizes, "label": label, "file": stem})
-        (data / "index.json").write_text(
-            json.dumps({"tests": recorder.calls, "benchmarks": benchmarks})
-        )
+                job = {"kind": "kernel", "name": title, "file": stem}
+                jobs.append(job | {"kernel": kind, "sizes": sizes})
+        (data / "index.json").write_text(json.dumps(jobs))
         shutil.copytree(
             ROOT / "wave_lang",
             folder / "wave_lang",
             ignore=shutil.ignore_patterns("*.so", "__pycache__"),
         )
+        shutil.copy(architectures.__file__, folder)
         shutil.copy(Path(__file__).with_name("main.py"), folder / "__main__.py")
         args.output.parent.mkdir(parents=True, exist_ok=True)
         zipapp.create_archive(folder, args.output, compressed=True)
     print(f"{args.output}: {args.output.stat().st_size / 1e6:.1f} MB. Run it with python.")
+
+
+def save_model(name, targets, stem):
+    """Without its weights."""
+    aot.externalize_module_parameters(model := architectures.seeded(name))
+    for target in targets:
+        exported = aot.export(model, args=model.example())
+        exported.compile(stem.with_suffix(f".{target}"), target=target, verify=False)
 
 
 def save_timed(kernel, options, target, path):

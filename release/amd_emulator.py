@@ -27,6 +27,7 @@ from wave_lang.errors import ConstraintError
 TESTS = Path(__file__).parents[1] / "tests"
 sys.path += [str(TESTS), str(TESTS / "_codegen")]
 import differential  # noqa: E402
+import gpu_cases  # noqa: E402
 import test_generated  # noqa: E402
 import test_generated_products  # noqa: E402
 from template_cases import CASES, OURS, Library  # noqa: E402
@@ -86,7 +87,10 @@ def generated(module, seed, target):
 
 
 def checks_for(target, seeds):
-    checks = {name: partial(case, Library(OURS, target)) for name, case in CASES.items()}
+    checks = {
+        name: partial(case, Library(OURS, target))
+        for name, case in (CASES | gpu_cases.CASES).items()
+    }
     for module in (test_generated, test_generated_products):
         for seed in range(seeds):
             checks[f"{module.__name__} {seed}"] = partial(generated, module, seed, target)

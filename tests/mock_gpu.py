@@ -13,6 +13,7 @@ from types import SimpleNamespace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
 
 from wave_lang._codegen.gpu.simulator.grid import Shape, simulate_ptx
 from wave_lang._runtime import drivers, programs
@@ -171,7 +172,7 @@ class _Recorder(TorchDispatchMode):
             self.steps.append(lambda: operator(*args, **kwargs))
             return args[0] if operator._schema.is_mutable else None
         result = operator(*args, **kwargs)
-        self.steps.append(lambda: result.copy_(operator(*args, **kwargs)))
+        self.steps.append(lambda: tree_map(torch.Tensor.copy_, result, operator(*args, **kwargs)))
         return result
 
 

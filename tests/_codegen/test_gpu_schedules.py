@@ -1,15 +1,18 @@
 """Loops under each schedule, simulated."""
 
+import itertools
+import re
+
 import pytest
 import torch
-from helpers import K1, K2, B, K, M, N, attention, build, close, gemm, run
+from helpers import K1, K2, B, K, M, N, attention, build, close, gemm, gemm_tiling, run
 from template_cases import CASES, OURS, Library, attend, causal, halves
 
 import wave_lang.kernel.lang as tkl
 import wave_lang.kernel.wave as tkw
 from wave_lang import errors
 from wave_lang.kernel.lang.global_symbols import MMA_UNITS, READ_GLOBAL_DELAY
-from wave_lang.kernel.wave.compile import wave_compile
+from wave_lang.kernel.wave.compile import WaveCompileOptions, wave_compile
 from wave_lang.kernel.wave.schedules import gemm_two_pp_cluster
 from wave_lang.kernel.wave.scheduling.schedule import SchedulingType
 from wave_lang.kernel.wave.utils.general_utils import get_default_scheduling_params
@@ -156,6 +159,51 @@ def test_the_librarys_manual_schedule(target):
     kernel = tagged_gemm(target, gemm_two_pp_cluster.get_two_pp_cluster_schedule())
     assert "i+1" in str(kernel.report())
     check_gemm(kernel)
+
+
+def ping_pong(target="gfx942", **more):
+    return tagged_gemm(target, gemm_two_pp_cluster.get_two_pp_cluster_schedule(), **more)
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx950"])
+def test_staggered_waves_multiply_between_barriers(target):
+    kernel = ping_pong(target)
+    words = re.findall(r"s_barrier|v_mfma|ds_read|ds_write", kernel.isa)
+    step = "ds_read s_barrier v_mfma s_barrier ds_write s_barrier v_mfma s_barrier"
+    assert step in " ".join(word for word, _ in itertools.groupby(words))
+    assert kernel.report().shared_bytes == (128 + 256) * 64 * 2 and not kernel.report().spills
+    assert "readfirstlane" in kernel.asm and "readfirstlane" not in ping_pong("sm_80").asm
+    check_gemm(ping_pong(target, use_global_to_shared=True, multi_buffer_count=1))
+
+
+def test_a_staggered_loop_needs_each_of_its_barriers():
+    barriers = list(re.finditer(r".*gpu.barrier.*\n", text := ping_pong().asm))
+    assert len(barriers) == 7  # all waves and the late ones before it, and the early ones after
+    for found in barriers:
+        with pytest.raises(errors.SimulationError, match=r"a race|a divergent barrier"):
+            check_gemm(ping_pong(override_mlir=text[: found.start()] + text[found.end() :]))
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx950"])
+def test_any_tagged_loop_may_be_staggered(target):
+    @tkw.wave(gemm_tiling())
+    def kernel(
+        a: tkl.Memory[M, K, tkl.f16], b: tkl.Memory[N, K, tkl.f16], c: tkl.Memory[M, N, tkl.f32]
+    ):
+        @tkw.iterate(K, init_args=[tkl.Register[M, N, tkl.f32](0.0)], tag="loop")
+        def total(acc):
+            left, right = tkw.read(a), tkw.read(b)
+            once = tkw.mma(left, right, tkl.Register[M, N, tkl.f32](0.0))
+            return tkw.mma(left, right, acc + tkw.max(once, dim=N, block=True) * 0.0 + once) - once
+
+        tkw.write(total, c)
+
+    schedule = wave_schedule()(lambda: tkw.stagger(tkw.get_node_by_tag("loop")))
+    options = WaveCompileOptions(
+        subs=SIZES, target=target, simulate=True, schedule=SchedulingType.MANUAL
+    )
+    check_gemm(built := wave_compile(options, kernel, schedule))
+    assert "readfirstlane" in built.asm
 
 
 def test_clusters_give_the_order(tmp_path):

@@ -153,7 +153,7 @@ def test_the_bundle_builds_and_runs(tmp_path):
     subprocess.run([sys.executable, build_, "--output", bundle, *options], check=True)
     command = [sys.executable, bundle, "--target", "vulkan", "--rounds", "1"]
     printed = subprocess.check_output(command, text=True, cwd=tmp_path, timeout=300)
-    assert "1 passed, 0 failed" in printed and "x PyTorch" in printed
+    assert "1 passed" in printed and printed.count("TFLOPS") >= 1 and "FAILED" not in printed
 
 
 @pytest.mark.parametrize("whole", [tkl.i8, tkl.i64])

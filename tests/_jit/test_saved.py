@@ -20,6 +20,7 @@ from wave_lang._codegen.gpu.simulator.grid import simulate
 from wave_lang._jit import arguments
 from wave_lang._runtime import drivers, host, vulkan
 from wave_lang.kernel.wave.compile import WaveCompileOptions, load_kernel, wave_compile
+from wave_lang.kernel.wave.scheduling.schedule import SchedulingType
 from wave_lang.kernel.wave.utils.run_utils import set_default_run_config
 
 
@@ -190,6 +191,10 @@ class Card:
                 [pointer, *[number] * 7, pointer, ctypes.POINTER(pointer), pointer],
                 self._launch,
             ),
+            "OccupancyMaxActiveBlocksPerMultiprocessor": (
+                [ctypes.POINTER(ctypes.c_int)],
+                lambda x: x.__setitem__(0, 1),
+            ),
             "TensorMapEncodeTiled": (
                 [pointer, number, number, pointer]
                 + [ctypes.POINTER(x) for x in [ctypes.c_uint64] * 2 + [number] * 2]
@@ -286,6 +291,17 @@ def test_a_launch_on_hopper_passes_tensor_maps(card, is_saved, tmp_path):
         simulate(compiled.asm, tensors, ["c"], values[3:9], (workgroups, 1), False, maps)
         close(c, left.float() @ b.float().T)
     assert shape == [1, 1, 128, 1, 1, compiled.report().shared_bytes] and len(card.maps) == 3
+
+
+def test_a_persistent_launch_has_as_many_workgroups_as_the_card_holds(card, monkeypatch, tmp_path):
+    found = SimpleNamespace(multi_processor_count=3)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: found)
+    compiled = build(gemm(tkl.f16), "sm_90a", dynamic=[M, N, K], schedule=SchedulingType.PREFETCH)
+    compiled.save(tmp_path / "gemm")
+    kernel, a = load_kernel(tmp_path / "gemm"), torch.ones(200, 8).half()
+    for rows in (200, 200, 70):
+        run(kernel, a[:rows], a[:64], shape=(rows, 64))
+    assert [(shape[0], shape[3]) for shape, _ in card.launches] == [(3, 160), (3, 160), (2, 160)]
 
 
 @pytest.mark.parametrize(

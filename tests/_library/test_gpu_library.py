@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from helpers import Function, aim, close, elementwise
+from helpers import AMD, NVIDIA, Function, aim, close, elementwise
 from template_cases import CASES, MMA, MMAS, OURS, SCALED, Library
 
 import wave_lang.kernel.lang as tkl
@@ -21,7 +21,7 @@ from wave_lang.kernel.wave.templates import (
 )
 from wave_lang.kernel.wave.templates.attention_common import AttentionShape
 
-GPUS = ["gfx942", "gfx950", "gfx1201", "sm_80", "sm_90", "vulkan"]
+GPUS = [*AMD, *NVIDIA, "vulkan"]
 
 
 def assembled(options, kernel, schedule, target):
@@ -76,9 +76,9 @@ def test_template_matches_the_interpreter(name, target):
     CASES[name](Simulated(OURS, target))
 
 
-@pytest.mark.parametrize("target", ["gfx950", "gfx1201", "sm_90", "vulkan"])
+@pytest.mark.parametrize("target", GPUS)
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sampled(22)
+@pytest.mark.sampled(66)
 def test_template_compiles(name, target):
     with pytest.raises(Compiled, match="wave_"):
         CASES[name](OnlyCompiled(OURS, target))
@@ -113,7 +113,7 @@ FULL_SIZE = {
 
 @pytest.mark.parametrize("target", GPUS)
 @pytest.mark.parametrize("name", FULL_SIZE)
-@pytest.mark.sampled(15)
+@pytest.mark.sampled(30)
 def test_default_tiles_fit_at_real_sizes(name, target):
     assembled(*FULL_SIZE[name](), target)
 
@@ -124,6 +124,10 @@ def test_default_tiles_fit_at_real_sizes(name, target):
         ("gfx942", torch.float16, "v_mfma_f32_16x16x16_f16 global_load_dwordx4 ds_read_b128"),
         ("gfx950", torch.bfloat16, "v_mfma_f32_16x16x32_bf16 global_load_lds_dwordx4"),
         ("gfx1201", torch.float16, "v_wmma_f32_16x16x16_f16 global_load_b128"),
+        ("gfx90a", torch.bfloat16, "v_mfma_f32_16x16x16bf16_1k"),
+        ("gfx1100", torch.float16, "v_wmma_f32_16x16x16_f16"),
+        ("sm_75", torch.float16, "mma.sync.aligned.m16n8k8 ldmatrix"),
+        ("sm_120", torch.float16, "mma.sync ldmatrix cp.async.cg sm_120"),
         ("sm_80", torch.float16, "mma.sync ldmatrix cp.async.cg"),
         ("sm_90", torch.bfloat16, "mma.sync ldmatrix cp.async.cg sm_90"),
     ],
@@ -145,7 +149,7 @@ def test_gfx950_multiplies_mxfp4_as_it_is_packed():
 
 
 @pytest.mark.parametrize(
-    "target", [*(pytest.param(x, marks=pytest.mark.sampled(9)) for x in GPUS[:-1]), "vulkan"]
+    "target", [*(pytest.param(x, marks=pytest.mark.sampled(13)) for x in GPUS[:-1]), "vulkan"]
 )
 def test_a_model_exports_with_its_own_kernel(target):
 

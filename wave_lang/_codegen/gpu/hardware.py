@@ -139,7 +139,7 @@ class Gpu:
     has_tma: bool = False
     """Whether TMA may fill shared tiles. A launch must then supply tensor maps."""
     has_producer: bool = False
-    """Whether one more warpgroup may start those copies."""
+    """Whether one more wave may start those copies."""
     features: str = ""
     """As IREE spells them, where no flag of IREE's has this GPU's limits."""
     rounds_to_bf16: bool = False

@@ -161,8 +161,9 @@ class GpuKernel(Kernel):
 
     @property
     def launched_threads(self) -> int:
-        """With the producer's warpgroup, which comes last."""
-        return self.threads + WARPGROUP_THREADS * bool(self.rings)
+        """The producer's wave comes last. To give registers to two warpgroups, it needs a third."""
+        more = WARPGROUP_THREADS if self.threads > WARPGROUP_THREADS else self.gpu.lanes
+        return self.threads + more * bool(self.rings)
 
     @property
     def alignment(self) -> int:

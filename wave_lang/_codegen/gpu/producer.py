@@ -1,4 +1,4 @@
-"""Gives TMA's copies to a producer: a thread of one more warpgroup, which only starts them.
+"""Gives TMA's copies to a producer: a thread of one more wave, which only starts them.
 
 Each tile is then a ring of copies. The producer runs ahead until the ring is full, and the other
 threads release each copy after their last use of it.
@@ -89,7 +89,9 @@ def make_rings(kernel: GpuKernel, scheduling: Scheduling) -> GpuKernel:
     looped = {op.tile for op, loops in waits if isinstance(op, TmaWait) and loops}
     each = sum(kernel.shared[name].bytes for name in looped)
     others = sum(tile.bytes for tile in kernel.shared.values()) - each
-    fitting = (kernel.gpu.shared_bytes - _SPARE_BYTES - others) // each
+    # A warpgroup needs another beside it, which multiplies while it does not.
+    room = kernel.gpu.shared_bytes * kernel.threads // (2 * WARPGROUP_THREADS)
+    fitting = (room - _SPARE_BYTES - others) // each
     copies = max(scheduling.copies or min(fitting, _MOST_COPIES), 2)
     tiles = {name: replace(kernel.shared[name], copies=copies) for name in looped}
     return replace(

@@ -8,6 +8,7 @@ leaves in flight are NaNs until they are waited for, whose bits say where the va
 from __future__ import annotations
 
 import functools
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -96,7 +97,7 @@ class Hopper:
         self.shared, self.shape, self.tensors, self.maps = shared, shape, tensors, maps
         self.mbarriers: dict[tuple[int, int], _Mbarrier] = {}
         self.consumers = shape[1]
-        """The threads but for a producer's warpgroup."""
+        """The threads that are no producer's."""
         self.group, self.in_flight = 1, dict[int, Operation]()
         """The number of the next group of wgmmas, and those that are not waited for."""
         self.readers = np.zeros(len(shared.cells), "i4")
@@ -180,13 +181,13 @@ class Hopper:
             access = self._own_bytes(workgroup, np.array([thread]), address)
             self.shared.store(access, np.zeros_like(access.cells))
             self.mbarriers[workgroup, address] = _Mbarrier(count, count, np.zeros(self.shape[1]))
-            if count * LANES == self.shape[1] - 128:
+            if self.shape[1] - count * LANES in (LANES, 128) and count >= 128 // LANES:
                 self.consumers = count * LANES
 
     def _nothing(self) -> None: ...
 
     def _registers(self) -> None:
-        self._warpgroups()
+        self._warpgroups(self.shape[1])
 
     def _release(self, address: str) -> None:
         self._arrive(address, "0")
@@ -271,17 +272,18 @@ class Hopper:
 
     # wgmma
 
-    def _warpgroups(self) -> Array:
-        """Which warpgroups take part."""
-        active = self.active.reshape(self.shape[0], -1, min(self.shape[1], 128))
-        if self.shape[1] % 128 or (active.any(2) != active.all(2)).any():
+    def _warpgroups(self, threads: int = 0) -> Array:
+        """Which warpgroups take part, of those of the first `threads` or of the consumers."""
+        threads = threads or self.consumers
+        active = self.active[:, :threads].reshape(self.shape[0], -1, math.gcd(threads, 128))
+        if threads % 128 or (active.any(2) != active.all(2)).any():
             raise fault(self.op, "only some of a group's 128 threads reach this wgmma", OURS)
         return np.asarray(active.all(2))
 
     def _held(self, words: str, warpgroups: Array) -> Array:
         """Warpgroups by threads by registers."""
         values = np.stack([self._value(x) for x in words.strip("{}").split(", ")], -1)
-        return values.reshape(*warpgroups.shape, 128, -1)[warpgroups]
+        return values[:, : self.consumers].reshape(*warpgroups.shape, 128, -1)[warpgroups]
 
     def _matrix(self, word: str, warpgroups: Array, rows: int, transposed: str) -> Array:
         descriptors = self._held(word, warpgroups)[..., 0]
@@ -319,7 +321,8 @@ class Hopper:
         self._land(totals)
         found = np.zeros((*warpgroups.shape, *sums.shape[1:]), "f4")
         found[warpgroups] = sums + self._held(totals, warpgroups) if adds == "1" else sums
-        columns = np.moveaxis(found.reshape(*self.shape, -1), 2, 0)
+        columns = np.moveaxis(found.reshape(self.shape[0], self.consumers, -1), 2, 0)
+        columns = np.pad(columns, ((0, 0), (0, 0), (0, self.shape[1] - self.consumers)))
         self.registers.update(zip(totals.split(", "), columns, strict=True))
         self.in_flight[self.group] = self.op
 

@@ -100,7 +100,8 @@ def _runnable(program: Program, places: Array, threads: Threads) -> tuple[int, A
     """A producer goes first. A barrier does not wait for a thread that has ended."""
     waiting, count = np.unique(places[places < _ENDED]).tolist(), threads.shape[1]
     if threads.hopper and threads.hopper.has_producer:
-        waiting.sort(key=lambda x: x not in places.reshape(-1, count)[:, -_WARPGROUP:])
+        producers = places.reshape(-1, count)[:, threads.hopper.consumers :]
+        waiting.sort(key=lambda x: x not in producers)
     stuck = None
     for number in waiting:
         first, here = program.blocks[number].instructions[0], places == number
