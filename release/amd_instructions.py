@@ -66,14 +66,28 @@ def _load_to_lds(size):
     return load
 
 
+def _compare_and_swap(wave, x, _):
+    """With a scalar base and no offset only."""
+    at, data = (x.vaddr, x.vsrc) if hasattr(x, "vaddr") else (x.addr, x.data)
+    assert x.saddr.offset not in (_OFF, _M0_OF_CDNA)
+    base = int(wave.scalars[x.saddr.offset :][:2].view("u8")[0])
+    new, expected = wave.vectors[data.offset - _FIRST_VGPR :][:2]
+    for lane in np.flatnonzero(wave.active).tolist():
+        cell = ctypes.c_uint32.from_address(base + int(wave.vector(at)[lane]))
+        old = cell.value
+        cell.value = int(new[lane]) if old == expected[lane] else old
+        wave.vector(x.vdst)[lane] = old
+
+
 _RULES = {
+    **dict.fromkeys(["GLOBAL_ATOMIC_CMPSWAP", "GLOBAL_ATOMIC_CMPSWAP_B32"], _compare_and_swap),
     "DS_SWIZZLE_B32": _swizzle,
     "V_PERMLANE16_SWAP_B32": _swap(16),
     "V_PERMLANE32_SWAP_B32": _swap(32),
     "V_PERMLANEX16_B32": _across_rows,
     "GLOBAL_LOAD_LDS_DWORD": _load_to_lds(4),
     "GLOBAL_LOAD_LDS_DWORDX4": _load_to_lds(16),
-    **dict.fromkeys(["GLOBAL_INV", "GLOBAL_WB"], lambda *_: None),  # it has no caches
+    **dict.fromkeys(["GLOBAL_INV", "GLOBAL_WB", "BUFFER_INV", "BUFFER_WBL2"], lambda *_: None),
 }
 
 

@@ -62,6 +62,13 @@ def test_other_ways_to_share_a_gemm_out(factory, options, target):
     close(c, a.float() @ b.float().T)
 
 
+def test_stream_k_has_no_workgroup_wait_for_another():
+    """A kernel that does may have no more than 4,096."""
+    kernel, subs = gemm.get_streamk_gemm_kernel((16, 16, 160_000), MMA, 64, (16, 16, 32), 5000)
+    a, workspace = torch.ones(16, 160_000).half(), (torch.zeros(5000, 16, 16), torch.zeros(1, 1))
+    assert run(build(kernel, "cpu", subs), a, a, *workspace, shape=(16, 16)).unique() == 160_000
+
+
 @strays
 @pytest.mark.parametrize(
     ("depth", "workgroups", "split", "parts"),

@@ -10,9 +10,9 @@ from typing import TypeVar
 from torch import fx
 
 from wave_lang._ir import index
-from wave_lang._ir.graph import op_of, walk, walk_nested
+from wave_lang._ir.graph import carried_of, op_of, operands_of, sources_in, walk, walk_nested
 from wave_lang._ir.index import Expr
-from wave_lang._ir.ops import Access, Atomic, Iterate, Read, While
+from wave_lang._ir.ops import Access, Atomic, Iterate, Read, Result, While
 from wave_lang._ir.types import Assertion, Buffer, Dims, Log, Parameter
 from wave_lang._location import Location
 
@@ -114,12 +114,21 @@ class Kernel:
     @cached_property
     def waits(self) -> bool:
         """Whether a workgroup may be waiting for another, so that all must run at once."""
-        return any(
-            isinstance(op := op_of(node), Read | Atomic)
-            and op.volatile
-            and any(isinstance(op_of(loop), While) for loop in loops)
+        spinning = [
+            carried_of(loop)[0]
             for node, loops in walk_nested(self.body)
-        )
+            if isinstance(op := op_of(node), Read | Atomic) and op.volatile
+            for loop in loops
+            if isinstance(op_of(loop), While)
+        ]
+        # Only a loop whose end depends on changing memory can wait.
+        sources, seen = sources_in(self.body) if spinning else {}, set(spinning)
+        for node in spinning:
+            loop = operands_of(node)[0] if isinstance(op_of(node), Result) else None
+            fresh = {*sources[node], *(carried_of(loop)[:1] if loop else ())} - seen
+            spinning += fresh
+            seen |= fresh
+        return any(isinstance(x, Access) and x.memory in self.changed for x in map(op_of, seen))
 
     def remarks(self) -> Iterator[str]:
         """Lines for the printer, on what a target has decided."""
