@@ -5,7 +5,10 @@ from functools import partial
 
 import pytest
 import torch
-from helpers import ROOT
+from helpers import ROOT, output_of, python
+from torch import nn
+
+from wave_lang import aot
 
 SMALL = {
     "MiniLM": ((50, 32, 2, 1), (2, 16)),
@@ -35,3 +38,22 @@ def test_a_model_is_checked_and_timed_alone_and_in_a_graph(name, gpu, monkeypatc
     with torch.no_grad():
         rows = runner.run_model({"name": name}, tmp_path / f"{name}.sm_89", "cpu", 1)
     assert [row.ratio for row in rows] == [1, 1] and "CUDA graphs" in rows[1].work
+
+
+def test_a_model_needs_only_pytorch_and_numpy(tmp_path):
+    aot.externalize_module_parameters(layer := nn.Linear(4, 4).half())
+    exported = aot.export(layer, args=(torch.ones(2, 4).half(),))
+    exported.compile(tmp_path / "model", target="sm_89", verify=False)
+    source = """
+        import sys
+        for name in ("iree", "safetensors", "ml_dtypes", "wave_lang._runtime._native"):
+            sys.modules[name] = None
+        import mock_gpu, pytest, torch
+        from wave_lang._runtime.model import load
+
+        gpu, layer = mock_gpu.plug_in(pytest.MonkeyPatch()), torch.nn.Linear(4, 4).half()
+        x = gpu.tensor(torch.ones(2, 4).half())
+        loaded = load(sys.argv[1], parameters=layer.state_dict())
+        print(torch.allclose(loaded(x), layer(x), atol=2e-3))
+    """
+    assert output_of(python(source, tmp_path / "model")) == "True"

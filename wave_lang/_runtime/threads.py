@@ -59,15 +59,21 @@ def _cores(cpus: set[int]) -> int:
         return len(cpus)
 
 
+def _openmp_cpus() -> int:
+    try:
+        from wave_lang._runtime._native import openmp_cpus
+    except ImportError:  # the GPUs' bundle lacks it
+        return 0
+    return openmp_cpus()
+
+
 def threads_for(wanted: int | None) -> Threads:
     """By default PyTorch's number if it is imported, and else one for each core."""
-    from wave_lang._runtime._native import openmp_cpus
-
     is_count = isinstance(wanted, numbers.Integral) and not isinstance(wanted, bool)
     if wanted is not None and not (is_count and 1 <= wanted <= _MOST):
         raise OptionError(f"threads is {wanted!r}", f"give an int from 1 to {_MOST}, or None")
     allowed = os.sched_getaffinity(os.getpid())
-    cpus = max(int(min(max(len(allowed), openmp_cpus()), quota())), 1)
+    cpus = max(int(min(max(len(allowed), _openmp_cpus()), quota())), 1)
     if wanted is None:
         torch = imported_torch()
         wanted = min(torch.get_num_threads() if torch else _cores(allowed), cpus)

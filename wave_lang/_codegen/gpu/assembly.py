@@ -92,7 +92,7 @@ def _ptxas() -> str | None:
     return shutil.which("ptxas") or next(packaged, None)
 
 
-def _by_ptxas(ptx: str, target: str) -> tuple[int | None, int | None]:
+def by_ptxas(ptx: str, target: str) -> tuple[int | None, int | None]:
     if (tool := _ptxas()) is None:
         return None, None
     with scratch_folder() as folder:
@@ -114,6 +114,6 @@ def report(name: str, binary: GpuBinary, isa: str) -> Report:
             for key in ("vgpr_count", "vgpr_spill_count", "group_segment_fixed_size")
         )
     elif vendor == "nvidia":
-        registers, spills = _by_ptxas(isa, binary.target)
+        registers, spills = by_ptxas(isa, binary.target)
     counts = binary.threads, registers, spills, shared
     return Report(name, binary.target, *counts, binary.conflicts, binary.pictures)

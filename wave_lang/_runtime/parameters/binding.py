@@ -7,18 +7,18 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import iree.runtime as rt
-
-from wave_lang._runtime import arrays, vm
+from wave_lang._runtime import arrays
 from wave_lang._runtime.arrays import Array
 from wave_lang._runtime.element_types import BY_MLIR_TYPE, ELEMENT_TYPES, name_of
-from wave_lang._runtime.parameters import checkpoints
 from wave_lang._runtime.parameters.formats import TensorType, type_in
 from wave_lang._runtime.parameters.snapshot import Snapshot, Weight
 from wave_lang._runtime.signature import ExternalWeight
 from wave_lang.errors import LoadError
+
+if TYPE_CHECKING:
+    import iree.runtime as rt
 
 
 def _entries(source: Any) -> dict[str, Array | rt.ParameterIndexEntry]:
@@ -27,6 +27,10 @@ def _entries(source: Any) -> dict[str, Array | rt.ParameterIndexEntry]:
     if isinstance(source, Mapping) or hasattr(source, "state_dict"):
         tensors = source if isinstance(source, Mapping) else source.state_dict()
         return {key: x for key, x in tensors.items() if arrays.is_array(x)}
+    import iree.runtime as rt  # which the GPUs' bundle lacks
+
+    from wave_lang._runtime.parameters import checkpoints
+
     if isinstance(source, str | os.PathLike):
         index: Any = checkpoints.index_of(Path(source))
     elif not isinstance(index := getattr(source, "index", None), rt.ParameterIndex):
@@ -67,9 +71,12 @@ def _found(weight: ExternalWeight, entries: Mapping[str, Array | rt.ParameterInd
             f"the parameters of scope '{weight['scope']}' lack '{weight['names'][0]}'",
             "save them from the model that was exported, with the same prefix",
         )
-    entry, shape, dtypes = entries[name], weight["shape"], _dtypes_for(weight)
+    entry: Any = entries[name]
+    shape, dtypes = weight["shape"], _dtypes_for(weight)
     data: Callable[[], Any]
-    if isinstance(entry, rt.ParameterIndexEntry):
+    if not arrays.is_array(entry):
+        from wave_lang._runtime import vm
+
         stored, size, data = type_in(entry.metadata), entry.length, partial(vm.entry_bytes, entry)
     else:
         array = entry if arrays.is_tensor(entry) else arrays.as_array(entry, f"parameter '{name}'")

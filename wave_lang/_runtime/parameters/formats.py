@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-import safetensors
 
 from wave_lang._runtime.element_types import ELEMENT_TYPES
 from wave_lang.errors import OptionError
@@ -125,6 +124,8 @@ def write_irpa(file: BinaryIO, entries: Sequence[Entry]) -> None:
 
 
 def write_safetensors(path: Path, entries: Sequence[Entry]) -> None:
+    import safetensors
+
     firsts, tensors, aliases = dict[int, str](), {}, {}
     for entry in entries:
         if (first := firsts.setdefault(id(entry.data), entry.key)) != entry.key:
