@@ -207,6 +207,15 @@ def llama():
     return Function(lambda f, x: f(x).logits, model), torch.randint(24, (1, 10))
 
 
+def mixtral():
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "num_attention_heads": 2}
+    configuration = transformers.MixtralConfig(
+        vocab_size=16, num_hidden_layers=1, num_key_value_heads=1, num_local_experts=2, **sizes
+    )
+    model = transformers.MixtralModel(configuration)
+    return Function(lambda f, x: f(x, use_cache=False)[0], model), torch.randint(16, (1, 8))
+
+
 def resnet():
     def block(first, norm, second, head, x):
         x = F.max_pool2d(norm(first(x)).relu(), 3, 2, 1)
@@ -216,16 +225,16 @@ def resnet():
     return Function(block, *parts, nn.Linear(16, 16)), torch.randn(2, 3, 16, 16)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("make", [bert, llama, resnet])
+@pytest.mark.parametrize("make", [bert, llama, mixtral, resnet])
 def test_a_narrow_model_runs_on_matrix_instructions(gpu, make, dtype):
     model, *args = make()
     args = [x.to(dtype) if x.is_floating_point() else x for x in args]
     loaded = aot.load(compiled(model.to(dtype), *args))
     close(loaded(*map(gpu.tensor, args)), model(*args), 8 * torch.finfo(dtype).eps)
     code = {x.symbol: x.text for x in gpu.handles if not isinstance(x, str)}
-    products = [x for x in gpu.launches if re.search("linear|matmul|conv|attention", x)]
+    products = [x for x in gpu.launches if re.search("linear|matmul|conv|attention|experts", x)]
     instruction = r"mma\.sync\S+\.f32\.{0}\.{0}\.f32".format(
         "f16" if dtype == torch.half else "bf16"
     )

@@ -12,12 +12,12 @@ from wave_lang._language.ops.control import set_symbol
 from wave_lang._language.ops.elementwise import cast, clamp
 from wave_lang._language.ops.loops import iterate
 from wave_lang._language.ops.memory import read
-from wave_lang._language.ops.tiles import mma, scalar
+from wave_lang._language.ops.tiles import scalar
 from wave_lang._language.symbols import sym
 from wave_lang._language.tracer import Tile
 from wave_lang._library import blocks
 from wave_lang._library.factory import Declaration, make_operator
-from wave_lang._library.gemms import sum_over_k
+from wave_lang._library.gemms import mma_of, sum_over_k
 from wave_lang._library.indexing import at, load, store
 from wave_lang._library.input_rounding import unrounded
 from wave_lang._library.quantised import Format
@@ -51,9 +51,7 @@ def _operator(
         WorkgroupConstraint(E, 1, 1),
         TilingConstraint(R, 48),
     ]
-    operator = make_operator(experts, reference, parameters, constraints, subs=subs)
-    operator.is_for_cpus = True
-    return operator
+    return make_operator(experts, reference, parameters, constraints, subs=subs)
 
 
 @functools.cache
@@ -63,7 +61,7 @@ def experts_operator(
     def product(x: Memory, weight: Memory) -> Tile:
         def step(acc: Tile) -> Tile:
             rows = load(x, [E, R, K], {M: FIRST + at(R)})
-            return mma(cast(rows, f32), cast(read(weight), f32), acc)
+            return mma_of(dtype, cast(rows, f32), cast(read(weight), f32), acc)
 
         return sum_over_k(step, [E, R, N])
 
@@ -91,4 +89,6 @@ def block_experts_operator(
         return found.to(to_torch(dtype))
 
     operands = {"x": ("MGW", i32), **weight.parameters(0)}
-    return _operator(product, reference, operands, dtype, {"N": width})
+    operator = _operator(product, reference, operands, dtype, {"N": width})
+    operator.is_for_cpus = True
+    return operator

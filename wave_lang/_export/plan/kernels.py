@@ -113,6 +113,8 @@ def _traced(reference: Callable[..., object], inputs: Sequence[Any], is_plain: b
 
 
 def _is_beyond_iree(node: Node) -> bool:
+    if getattr(node.target, "namespace", "") == "wave_lang":
+        return True
     if node.target == torch.ops.aten.constant_pad_nd.default:
         return min(arguments(node)["pad"], default=0) < 0
     return node.target == torch.ops.aten.convolution.default and value(node).ndim == 5
