@@ -22,10 +22,10 @@ from wave_lang.kernel.wave.compile import wave_compile
 from wave_lang.kernel.wave.scheduling.schedule import SchedulingType
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from helpers import GPUS
 from template_cases import CASES, OURS, Library
 
 CPUS = ["x86-64-v2", "x86-64-v3", "x86-64-v4", "aarch64"]
-GPUS = ["gfx942", "gfx950", "gfx1201", "sm_80", "sm_86", "sm_89", "sm_90", "sm_90a", "sm_120"]
 TARGETS = [*CPUS, *GPUS, "vulkan"]
 WITHOUT_PATHS = ["--iree-hal-executable-debug-level=0", "--iree-llvmcpu-debug-symbols=false"]
 

@@ -52,7 +52,7 @@ def producers_work(kernel: GpuKernel) -> set[Node] | None:
         if isinstance(op, ops.Iterate | ops.Conditional):
             variables = index.variables_in(op.expressions())
         elif isinstance(op, TmaCopy | ops.Let) or _is_own_scalar(kernel, node):
-            variables, pending = set(op.variables), [*pending, *operands_of(node)]
+            variables, pending = op.variables, [*pending, *operands_of(node)]
         else:
             return None
         pending += [lets[name] for name in variables & lets.keys()]
@@ -124,7 +124,8 @@ def _in_flight(kernel: GpuKernel, loop: Node) -> Node | None:
 
 
 def _last_reader(graph: fx.Graph, tile: str) -> Node:
-    return next(x for x in reversed(graph.nodes) if tile in op_of(x).reads)
+    readers: list[Node] = [x for x in graph.nodes if tile in op_of(x).reads]
+    return readers[-1]
 
 
 class _Releaser(Rewriter):

@@ -27,7 +27,7 @@ class Producer:
         if self._work.done():
             self._work.result()
 
-    def wait_until(self, is_ready: Callable[[], bool]) -> None:
+    def wait_until(self, is_ready: Callable[[], object]) -> None:
         """Or until nothing else is left to run."""
         while not self._is_alone and not is_ready():
             self._has_paused.release()
