@@ -195,7 +195,7 @@ def plug_in(monkeypatch, capability=89, shared_bytes=99 << 10):
 
         def upload(self, data):
             transfer(data.nbytes)
-            return gpu.tensor(super().upload(data))
+            return super().upload(data)
 
         def download(self, data):
             transfer(data.nbytes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -30,7 +31,9 @@ class Card:
         return x.device == self.device
 
     def allocate(self, size: int) -> Tensor:
-        return torch.empty(size, dtype=torch.uint8, device=self.device)
+        """It may become state, which a call outside `inference_mode` must be able to change."""
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+            return torch.empty(size, dtype=torch.uint8, device=self.device)
 
     def copy(self, x: Tensor) -> Tensor:
         """Of its elements, in order."""
@@ -39,7 +42,8 @@ class Card:
         return data
 
     def upload(self, data: memoryview) -> Tensor:
-        return torch.from_numpy(np.array(data.cast("B"), np.uint8)).to(self.device)
+        own = torch.from_numpy(np.array(data.cast("B"), np.uint8))
+        return self.allocate(len(own)).copy_(own)
 
     def download(self, data: Tensor) -> bytes:
         """It waits for the stream."""

@@ -20,12 +20,11 @@ from wave_lang._codegen.gpu.simulator.arithmetic import Array
 from wave_lang._codegen.gpu.simulator.formats import TensorMap
 from wave_lang._codegen.gpu.simulator.memory import OURS, THREADS, WGMMA, Access, Memory, fault
 from wave_lang._codegen.gpu.simulator.program import Operation
-from wave_lang._codegen.gpu.simulator.ptx.warps import LANES
 from wave_lang.errors import CompileError
 
 SHARED_BASE = 1040
 """The address of shared memory, which is promised to be a multiple of 16 and no more."""
-_TOKEN = 0x7FD00000
+_LANES, _TOKEN = 32, 0x7FD00000
 _FORMS = {
     "map": r"cvta\.param\.u64 (\S+), tensor_map_(\d+)",
     "proxy_fence": r"fence\.proxy\.async\.shared::cta",
@@ -181,8 +180,8 @@ class Hopper:
             access = self._own_bytes(workgroup, np.array([thread]), address)
             self.shared.store(access, np.zeros_like(access.cells))
             self.mbarriers[workgroup, address] = _Mbarrier(count, count, np.zeros(self.shape[1]))
-            if self.shape[1] - count * LANES in (LANES, 128) and count >= 128 // LANES:
-                self.consumers = count * LANES
+            if self.shape[1] - count * _LANES in (_LANES, 128) and count >= 128 // _LANES:
+                self.consumers = count * _LANES
 
     def _nothing(self) -> None: ...
 
