@@ -97,6 +97,28 @@ def every_other_row_is_no_box(a: MK16, b: NK16, c: MN):
 # CHECK-NEXT: boxwait tile=a.0 slot=32
 # CHECK-NEXT: boxwait tile=a.0 slot=33
 # CHECK-NOT: {{ (barrier|fence|drain)\b}}
-@show("place_fences", GPU_TILES, target="sm_90a", schedule=SchedulingType.PREFETCH)
+@show("place_fences", GPU_TILES, target="sm_90a", schedule=SchedulingType.PREFETCH_ATTENTION)
 def boxes_take_one_barrier_and_no_fence(a: MK16, b: NK16, c: MN):
+    tkw.write(product(a, b), c)
+
+
+# CHECK-LABEL: kernel a_ring_is_released_a_step_after_its_product
+# CHECK: shared a.0: f16[M, K] 64x32 copies=4
+# CHECK-NOT: {{ (barrier|fence)\b}}
+# CHECK: groupmultiply {{.*}} is_awaited=False
+# CHECK-NEXT: release tile=a.0 age=1 when=lt(0, $step.K)
+# CHECK-NEXT: release tile=b.1 age=1
+# CHECK-NEXT: yield
+# CHECK-NEXT: release tile=a.0
+@show("place_fences", GPU_TILES, target="sm_90a", schedule=SchedulingType.PREFETCH)
+def a_ring_is_released_a_step_after_its_product(a: MK16, b: NK16, c: MN):
+    tkw.write(product(a, b), c)
+
+
+# CHECK-LABEL: kernel a_fetched_ring_is_fenced_before_its_release
+# CHECK: fetch tile=a.0
+# CHECK-NEXT: fence
+# CHECK-NEXT: release tile=a.0
+@show("place_fences", tiles(32, 16), target="sm_90a", schedule=SchedulingType.PREFETCH)
+def a_fetched_ring_is_fenced_before_its_release(a: MK16, b: NK16, c: MN):
     tkw.write(product(a, b), c)
