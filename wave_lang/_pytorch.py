@@ -21,7 +21,7 @@ from wave_lang.errors import WaveError
 # By module, the names that it has. Ours lack their leading underscore.
 _NAMES = {
     "functorch.compile": "make_boxed_func min_cut_rematerialization_partition",
-    "torch": "_check _is_functional_tensor",
+    "torch": "_assert_async _check _is_functional_tensor",
     "torch._C": "DispatchKey DispatchKeySet _AutoDispatchBelowADInplaceOrView "
     "_ExcludeDispatchKeyGuard _ForceDispatchKeyGuard _TorchDispatchModeKey "
     "_dispatch_tls_local_exclude_set _dispatch_tls_local_include_set _get_dispatch_mode "

@@ -39,6 +39,20 @@ def test_products_use_matrix_instructions(target, dtype):
     assert ("mma" in isa or "mfma" in isa) == ((target, dtype) != ("sm_75", tkl.bf16))
 
 
+@pytest.mark.parametrize("way", [True, "ptx"])
+@pytest.mark.parametrize("dtype", [tkl.f16, tkl.i8], ids=str)
+def test_one_matrix_is_loaded_alone(dtype, way):
+    total, sizes = (tkl.i32, (16, 8, 16)) if dtype == tkl.i8 else (tkl.f32, (16, 8, 8))
+    tiling = [
+        *map(tkw.WorkgroupConstraint, (M, N), sizes, (0, 1)),
+        tkw.TilingConstraint(K, sizes[2]),
+    ]
+    kernel = build(gemm(dtype, total, tiling), "sm_75", SIZES, simulate=way)
+    a, b = (torch.randint(-3, 4, (n, 72)).to(TORCH[dtype]) for n in (40, 24))
+    same(run(kernel, a, b, shape=(40, 24), dtype=TORCH[total]).float(), a.float() @ b.float().T)
+    assert "numTiles = 2" in kernel.asm
+
+
 @pytest.mark.parametrize(("target", "word"), [("sm_86", "f16.f16"), ("sm_89", "e5m2.e5m2")])
 def test_fp8_has_instructions_from_sm_89_on(target, word):
     assert word in exact_product(target, tkl.f8e5m2).isa

@@ -150,7 +150,7 @@ def test_each_instruction(target, wish, dtype):
     same(run(compiled, a, b, shape=(32, 32), dtype=a.dtype), a @ b.T + 1)
     is_scalar = isinstance(wish, tkw.GenericDot) or target == "vulkan"
     is_scalar |= dtype == tkl.f32 and not target.startswith("gfx9")
-    assert is_scalar == (re.search("mfma|wmma|mma.sync", compiled.asm) is None)
+    assert is_scalar == (re.search("mfma|wmma|nvvm.mma", compiled.asm) is None)
     if target.startswith("gfx9") and dtype != tkl.f32 and "32x32" in str(wish):
         assert "v_mfma_" in compiled.isa and "32x32" in compiled.isa
 

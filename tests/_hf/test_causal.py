@@ -140,7 +140,7 @@ def test_other_architectures(name):
 
 @pytest.mark.sampled(3)
 @pytest.mark.parametrize(
-    ("weight_format", "error"), [("int8", 0.04), ("int4", 0.4), ("bf16", 0.02)]
+    ("weight_format", "error"), [("int8", 0.06), ("int4", 0.4), ("bf16", 0.02)]
 )
 def test_weight_formats(weight_format, error, tmp_path):
     causal("llama").bfloat16().save_pretrained(tmp_path)

@@ -151,7 +151,7 @@ def test_a_message_must_be_text():
 @pytest.mark.parametrize("target", ["cpu", sometimes("vulkan", 2)])
 def test_a_saved_kernel_checks(target, tmp_path):
     build(logarithm, target, dynamic=[M, N]).save(tmp_path / "log")
-    assert json.loads(zipfile.ZipFile(tmp_path / "log").read("kernel.json"))["format"] == 4
+    assert json.loads(zipfile.ZipFile(tmp_path / "log").read("kernel.json"))["format"] == 5
     behaves(writing(load_kernel(tmp_path / "log")))
 
 

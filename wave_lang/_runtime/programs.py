@@ -96,10 +96,9 @@ def program_of(
     what: str,
 ) -> Program:
     """It takes the image over."""
-    from wave_lang._runtime.bytecode.translate import Untranslatable
-
     obstacle = None
     if (gpu := _gpu_for(contents)) is not None:
+        from wave_lang._runtime.bytecode.translate import Untranslatable
         from wave_lang._runtime.gpu.card import Card
         from wave_lang._runtime.gpu.program import GpuProgram
 
@@ -120,6 +119,8 @@ def program_of(
                 failures.check_memory(error, f"packing the weights of {what}")
                 raise
         return CpuProgram(contents, plan, segments, stored, external, threads, what)
+
+    from wave_lang._runtime.bytecode.translate import Untranslatable
 
     if next(iter(contents.signatures.values())).cpu:
         try:

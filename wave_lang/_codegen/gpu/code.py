@@ -161,13 +161,13 @@ class GpuCode(Code):
             self.store(memory, at, x)
 
     def load_matrices(self, memory: MemRef, at: Value, count: int, transposed: bool) -> Value:
-        """The words of each matrix in turn."""
-        each = 32 // bits_of(memory.element)
-        kind = f"vector<{count}x{each}x{memory.element}>"
-        how = f"numTiles = {count} transpose = {str(transposed).lower()}"
+        """The words of each matrix in turn. One is loaded twice, as IREE cannot lower it alone."""
+        each, loaded = 32 // bits_of(memory.element), max(count, 2)
+        kind = f"vector<{loaded}x{each}x{memory.element}>"
+        how = f"numTiles = {loaded} transpose = {str(transposed).lower()}"
         text = f"nvgpu.ldmatrix {memory.name}[{at}] {how} : {memory.type} -> {kind}"
         rows, word = (
-            self.fixed(text, memory.element, count * each),
+            self.fixed(text, memory.element, loaded * each),
             vector_type(memory.element, each),
         )
         texts = (f"vector.extract {rows}[{i}] : {word} from {kind}" for i in range(count))

@@ -27,12 +27,14 @@ from wave_lang._ir.graph import (
 from wave_lang._ir.types import TileType
 
 _LONGEST, _PART = 16384, 4096
+_MOST_PARTS = 4096
+"""A longer tile is refused, as one workgroup would take very long over it."""
 
 
 def cut_long_rows(kernel: GpuKernel) -> GpuKernel:
     """Needs final tiles, and no sorts. Leaves a dimension whole if anything else runs along it."""
     for dim in [name for name, own in kernel.dimensions.items() if own.tile > _LONGEST]:
-        if _can_be_cut(kernel, dim):
+        if kernel.dimensions[dim].tile <= _PART * _MOST_PARTS and _can_be_cut(kernel, dim):
             cut = _Cutter(kernel, dim).rewritten()
             kernel = replace(cut, body=without_dead_code(cut.body))
     return kernel

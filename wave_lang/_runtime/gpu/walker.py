@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
+from wave_lang import _pytorch
 from wave_lang._runtime.gpu import arithmetic, steps
 from wave_lang._runtime.gpu.arithmetic import Refusal
 from wave_lang._runtime.gpu.card import Buffer
@@ -206,7 +206,7 @@ class Walker:
 def _check(flag: Buffer, is_zero_wrong: bool, problem: str, call: Call) -> None:
     """A CUDA graph cannot wait for the flag, so there the GPU asserts it."""
     if call.is_captured:
-        torch._assert_async(flag.on_card if is_zero_wrong else flag.on_card == 0, problem)
+        _pytorch.assert_async(flag.on_card if is_zero_wrong else flag.on_card == 0, problem)
     elif (call.card.download(flag.on_card) == b"\0") == is_zero_wrong:
         raise Refusal(problem)
 
