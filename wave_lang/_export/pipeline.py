@@ -51,6 +51,8 @@ from wave_lang._export.mlir.module import Module
 from wave_lang._export.options import ImportPhase, ModuleBuilderOptions
 from wave_lang._export.plan import kernels
 from wave_lang._export.plan.copies import insert_copies
+from wave_lang._export.plan.products import use_product_kernels
+from wave_lang._export.plan.reductions import use_reduction_kernels
 from wave_lang._export.program import (
     Program,
     add_result_shapes,
@@ -270,7 +272,11 @@ def plan(
     expand_custom_ops(module)
     kernels.mark_kernels(module, target.kernels, library_too)
     insert_copies(module)
-    executables = kernels.expand_kernels(module, target.kernels, library_too, on_lowered)
+    expand = partial(kernels.expand_kernels, module, target.kernels, library_too, on_lowered)
+    executables = expand()
+    is_for_gpu = library_too and target.kernels and not target.kernels.takes_groups
+    if is_for_gpu and use_product_kernels(module) | use_reduction_kernels(module):
+        executables |= expand()
     lower_operations(module)
     module.remove_unused()
     return executables

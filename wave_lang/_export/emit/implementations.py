@@ -5,14 +5,17 @@ A module may have been edited, or read from text, so it has only PyTorch's name 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 
+from wave_lang._export.mlir.building import create, ir, quoted
 from wave_lang._export.mlir.module import Module, Use
+from wave_lang._export.types import TorchType
 from wave_lang._torch.implementations import implementation_of
+from wave_lang._torch.operator import KernelOperator
 
 T = TypeVar("T")
 
@@ -32,6 +35,12 @@ def implementation_in_mlir(operator: str, kind: type[T]) -> T | None:
     for part in path:
         found = getattr(found, "__dict__", {}).get(part)
     return implementation_of(found, kind) if dialect == "torch" else None
+
+
+def use_kernel(kernel: KernelOperator, operands: Sequence[ir.Value], result: TorchType) -> ir.Value:
+    """At the current insertion point."""
+    name = quoted(f"torch.{kernel.overload}".removesuffix(".default"))
+    return create("torch.operator", operands, [result.text], name=name).result
 
 
 def uses_of(module: Module, kind: type[T]) -> list[tuple[Use, T]]:

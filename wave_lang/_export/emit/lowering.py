@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from functools import partial
 
 from wave_lang._codegen.mlir.code import Value
@@ -11,8 +12,11 @@ from wave_lang._export.emit.operators import seeds
 from wave_lang._export.emit.operators.bridge import bridged_function
 from wave_lang._export.emit.operators.rules import IN_PLACE, Given, Rule, rule_for
 from wave_lang._export.emit.operators.tensors import TensorCode
-from wave_lang._export.mlir.module import Module, Operand, Use, mark_overwrites
+from wave_lang._export.mlir.building import ir
+from wave_lang._export.mlir.module import REDUCTION, Module, Operand, Use, mark_overwrites
 from wave_lang.errors import CompileError
+
+_REDUCTIONS = "torch.wave_lang.reduce", "torch.wave_lang.sum_in_double"
 
 
 def lower_operations(module: Module, only_ours: bool = False) -> None:
@@ -33,6 +37,9 @@ def lower_operations(module: Module, only_ours: bool = False) -> None:
             )
         if rule in IN_PLACE:
             mark_overwrites(use.op, [0])
+        if use.operator in _REDUCTIONS:
+            text = json.dumps(use.arguments[1:])
+            use.op.attributes[REDUCTION] = ir.StringAttr.get(text, use.op.context)
         calls.append((use, functions[key]))
     is_random = any(use.operator == "torch.wave_lang.next_seed" for use, _ in calls)
     module.merge("\n".join([seeds.DECLARATIONS] * is_random + texts))

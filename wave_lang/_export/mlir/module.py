@@ -34,6 +34,8 @@ LAYER = "wave_lang.layer"
 """On an operation, the path of the model's module that it comes from."""
 OVERWRITES = "wave_lang.overwrites"
 """On an operation that is one dispatch, the positions of the operands whose memory it changes."""
+REDUCTION = "wave_lang.reduction"
+"""On the call that a reduction was lowered to, its axes and perhaps its combiner, as JSON."""
 # Within one block, IREE can move the store of a global past a call that loads it.
 _AFTER_A_BRANCH = """util.initializer {
   %true = arith.constant true
@@ -171,7 +173,7 @@ class Module:
         with inside(use.op):
             types, callee = [x.type for x in use.op.results], ir.FlatSymbolRefAttr.get(function)
             new = create("func.call", operands or use.operands, types, callee=callee)
-            for name in (LAYER, OVERWRITES):
+            for name in (LAYER, OVERWRITES, REDUCTION):
                 if (kept := attribute(use.op, name)) is not None:
                     new.attributes[name] = kept
             replace(use.op, new.results)

@@ -36,14 +36,17 @@ def recur(
         compute_dtype(gates.dtype),
         gates.shape[:3],
     )
-    direction, matrix = iota(directions, 0, 3), weight.flatten(1, 2).mT.to(wide)
+    direction, matrix = iota(directions, 0, 3), weight.flatten(1, 2)
     inputs = gates.transpose(1, 2).flatten(3).to(wide)
     rows = [direction, iota(batch, 1, 3)]
+
+    def times(x: Tensor, rows: Tensor) -> Tensor:
+        return torch.bmm(x.to(dtype), rows.mT).to(wide)
 
     def step(i: Tensor, out: Tensor, hidden: Tensor, *memory: Tensor) -> list[Tensor]:
         time = i + direction * (steps - 1 - 2 * i)
         x = primitives.take(inputs, [time, *rows, iota(inputs.shape[3])]).chunk(gates.shape[3], -1)
-        y = (hidden @ matrix + bias.flatten(1)[:, None]).chunk(gates.shape[3], -1)
+        y = (times(hidden, matrix) + bias.flatten(1)[:, None]).chunk(gates.shape[3], -1)
         if mode == "lstm":
             added = torch.sigmoid(x[0] + y[0]) * torch.tanh(x[2] + y[2])
             memory = (torch.sigmoid(x[1] + y[1]) * memory[0] + added,)
@@ -53,7 +56,7 @@ def recur(
             hidden = new + torch.sigmoid(x[1] + y[1]) * (hidden - new)
         else:
             hidden = (torch.tanh if mode == "rnn_tanh" else torch.relu)(x[0] + y[0])
-        hidden = hidden if projection is None else hidden @ projection.mT.to(wide)
+        hidden = hidden if projection is None else times(hidden, projection)
         return [put_along(out, 0, time, hidden[None]), hidden, *memory]
 
     out = torch.zeros([steps, *state[0].shape], dtype=wide)
@@ -117,7 +120,7 @@ def flex_attention(
     row_max = scores.amax(-1, keepdim=True)
     weights = torch.exp(scores - torch.where(row_max == -math.inf, 0, row_max))
     row_sum = weights.sum(-1, keepdim=True)
-    out = (weights @ value.to(wide)) / torch.where(row_sum == 0, 1, row_sum)
+    out = (weights / torch.where(row_sum == 0, 1, row_sum)).to(value.dtype) @ value
     in_bits = ((x / math.log(2))[..., 0] for x in (row_max + torch.log(row_sum), row_max))
     return [out, *in_bits]
 
