@@ -53,6 +53,19 @@ def _across_rows(wave, x, literal):
     wave.gather(x.vdst, x.src0, ~wave.lanes & 16 | picks[wave.lanes % 16])
 
 
+def _high_half_of_i24(wave, x, _):
+    """The emulator's product has only 32 bits. No literal is modelled."""
+
+    def signed(source):
+        assert source.offset != _LITERAL
+        is_vector = source.offset >= _FIRST_VGPR
+        word = wave.vector(source) if is_vector else wave.scalars[source.offset]
+        return np.int64(word) << 40 >> 40
+
+    high = np.broadcast_to(signed(x.src0) * signed(x.vsrc1) >> 32, wave.lanes.shape)
+    wave.vector(x.vdst)[wave.active] = high[wave.active]
+
+
 def _load_to_lds(size):
     def load(wave, x, _):
         assert not x.offset
@@ -82,6 +95,7 @@ def _compare_and_swap(wave, x, _):
 _RULES = {
     **dict.fromkeys(["GLOBAL_ATOMIC_CMPSWAP", "GLOBAL_ATOMIC_CMPSWAP_B32"], _compare_and_swap),
     "DS_SWIZZLE_B32": _swizzle,
+    "V_MUL_HI_I32_I24": _high_half_of_i24,
     "V_PERMLANE16_SWAP_B32": _swap(16),
     "V_PERMLANE32_SWAP_B32": _swap(32),
     "V_PERMLANEX16_B32": _across_rows,

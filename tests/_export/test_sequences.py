@@ -71,12 +71,26 @@ def test_flex_attention():
 
     def forward(q, k, v):
         def biased(score, b, h, i, j):
-            return score + slopes[h] * (j - i) + table[h, j]
+            return score + slopes[h] * (j - i) + table[h, j] + (i - j) * 0.1
 
         return flex_attention(q, k, v, biased, mask, enable_gqa=True)
 
     args = torch.randn(2, 4, 12, 16), *torch.randn(2, 2, 2, 12, 16)
     close(compiled(Function(forward), *args)(*args), forward(*args))
+
+
+def test_narrow_attention_that_is_too_deep_for_the_kernel():
+    def forward(q, k, v, bias):
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return (
+            attend(q, k, v, bias, scale=0.1),
+            attend(q, k, v, bias > 0),
+            attend(q, k, v, None, 0, True),
+        )
+
+    args = *torch.randn(3, 2, 2, 5, 260).half(), torch.randn(5, 5).half()
+    args[3][2] = -1  # a row that sees nothing
+    close(compiled(Function(forward), *args)(*args), forward(*args), 4e-3)
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe"])

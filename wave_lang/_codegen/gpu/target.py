@@ -97,7 +97,8 @@ class GpuTarget(CompiledTarget):
 
     @property
     def iree_flags(self) -> list[str]:
-        return self.gpu.iree_flags
+        # IREE fails on a dispatch that holds a constant and takes a slice of it.
+        return [*self.gpu.iree_flags, "--iree-flow-inline-constants-max-byte-length=0"]
 
     @property
     def device_targets(self) -> str | None:

@@ -66,7 +66,10 @@ def take(x: Tensor, indices: Sequence[Tensor]) -> Tensor:
 
 @_primitive("(Tensor x, Tensor indices, Tensor values, str combiner) -> Tensor")
 def put(x: Tensor, indices: Tensor, values: Tensor, combiner: str) -> Tensor:
-    """A scatter into a vector, in order and unchecked. The combiner "copy" takes any dtype."""
+    """A scatter into a vector, in order and unchecked.
+
+    The combiner "copy" takes any dtype. So does "place", whose indices all differ.
+    """
     return x.new_empty(x.shape)
 
 

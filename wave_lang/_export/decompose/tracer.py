@@ -208,9 +208,15 @@ def require(condition: Tensor, problem: str) -> None:
 
 
 def while_loop(
-    step: Callable[..., Sequence[Tensor]], condition: Tensor, *first: Tensor
+    step: Callable[..., Sequence[Tensor]],
+    condition: Tensor,
+    *first: Tensor,
+    count: int | None = None,
 ) -> list[Tensor]:
-    """`step` takes the loop-carried values, and gives the next `condition` and then theirs."""
+    """`step` takes the loop-carried values, and gives the next `condition` and then theirs.
+
+    A `count` of the steps counts in the place of the condition, which the host would wait for.
+    """
     tracer, carried = current(), (condition, *first)
     outer = tracer.region
     body, test = (Region(GraphModule(torch.nn.Module(), Graph()), outer) for _ in range(2))
@@ -229,7 +235,9 @@ def while_loop(
     test.graph.output(parameters[:1])
     functions = (outer.add(attach(outer.module, "_loop", x.module), (), None) for x in (test, body))
     operands = tuple(map(outer.node_of, carried)), tuple(body.captured)
-    loop = outer.add(torch.ops.higher_order.while_loop, (*functions, *operands), tuple(results))
+    known = {} if count is None else {"count": outer.node_of(count)}
+    hop = torch.ops.higher_order.while_loop
+    loop = outer.add(hop, (*functions, *operands), tuple(results), **known)
     outer.bind(results, loop)
     return results[1:]
 
@@ -239,8 +247,6 @@ def for_loop(count: int, step: Callable[..., Sequence[Tensor]], *first: Tensor) 
     if isinstance(count, int) and count == 0:
         return list(first)
 
-    def counted(i: Tensor, *values: Tensor) -> list[Tensor]:
-        return [i + 1 < count, i + 1, *step(i, *values)]
-
-    zero = torch.zeros([], dtype=torch.int64)
-    return while_loop(counted, zero < count, zero, *first)[1:]
+    zero, true = torch.zeros([], dtype=torch.int64), torch.ones([], dtype=torch.bool)
+    found = while_loop(lambda i, *x: [true, i + 1, *step(i, *x)], true, zero, *first, count=count)
+    return found[1:]

@@ -74,16 +74,15 @@ class _Nodes(fx_importer.GraphNodeImporter):  # type: ignore[misc]
         test, body = map(self._function, node.args[:2])  # type: ignore[arg-type]
         first, others = (self._values(location, x) for x in node.args[2:])  # type: ignore[arg-type]
         types = list(map(self._cc.value_info_to_type, node.meta["val"]))
+        most, true = self._values(location, [node.kwargs.get("count", 2**63 - 1), True])
         with location:
 
             def state(values: Sequence[ir.Value]) -> list[ir.Value]:
-                return [_truth(_call(test, [*values, *others])[0]), *_conformed(values, types)]
+                goes_on = true if node.kwargs else _truth(_call(test, [*values, *others])[0])
+                return [goes_on, *_conformed(values, types)]
 
-            endless = create("torch.constant.int", [], ["!torch.int"], value=f"{2**63 - 1} : i64")
-            loop = ir.Operation.create(
-                "torch.prim.Loop", types, [endless.result, *state(first)], regions=1
-            )
-            block = ir.Block.create_at_start(loop.regions[0], [endless.result.type, *types])
+            loop = ir.Operation.create("torch.prim.Loop", types, [most, *state(first)], regions=1)
+            block = ir.Block.create_at_start(loop.regions[0], [most.type, *types])
             with ir.InsertionPoint(block):
                 found = _call(body, [*list(block.arguments)[1:], *others])
                 create("torch.prim.Loop.condition", state(found))

@@ -28,6 +28,7 @@ from wave_lang._export.decompose.legalise import legalise
 from wave_lang._export.emit.implementations import uses_of
 from wave_lang._export.emit.operators.bridge import bridged_function
 from wave_lang._export.graph.editing import arguments, value
+from wave_lang._export.group.rewrite import GroupOperator
 from wave_lang._export.mlir.building import attribute, inside, ir, nested
 from wave_lang._export.mlir.module import LAYER, Module, Use, mark_overwrites
 from wave_lang._export.plan.lowering import lowered
@@ -150,7 +151,8 @@ def expand_kernels(
     uses = sorted(uses_of(module, KernelOperator), key=lambda use: use[1].takes_any_layout)
     for call, operator in _progress.counted("kernels", uses):
         if _keeps_reference(operator, target, library_too):
-            module.without_kernel[operator.name] = "IREE generates its code for this target"
+            but = ", but for products and long reductions" * isinstance(operator, GroupOperator)
+            module.without_kernel[operator.name] = f"IREE generates its code for this target{but}"
             continue
         if target is None:
             raise OptionError(

@@ -48,7 +48,9 @@ def _replace(module: Module, op: ir.Operation, dims: list[int], combiner: str = 
     if not (is_long and combiner in COMBINERS and kind.dtype.is_floating_point):
         return False
     axes = list(range(len(shape)))
-    runs = [list(run) for is_reduced, run in itertools.groupby(axes, dims.__contains__) if is_reduced]
+    runs = [
+        list(run) for is_reduced, run in itertools.groupby(axes, dims.__contains__) if is_reduced
+    ]
     with inside(op):
         for run in reversed(runs):
             groups = [i for i in axes if i < run[0]], run, [i for i in axes if i > run[-1]]

@@ -6,6 +6,7 @@ an `int` may be a `SymInt`, and a `float` any scalar.
 """
 
 from wave_lang._export.decompose.rules import (  # noqa: F401
+    attention,
     convolution,
     factorisations,
     histograms,

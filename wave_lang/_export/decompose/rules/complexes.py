@@ -121,7 +121,7 @@ def _on_parts(func: Operator, args: Args, kwargs: Kwargs) -> object:
             dtype = func(*args, **kwargs).dtype.to_real()
         return _each(func, args, kwargs, lambda x: isinstance(x, Tensor) and x is not first, dtype)
     combines = func in (primitives.reduce, primitives.scan, primitives.put)
-    is_sum = combines and args[-1] in ("add", "copy")
+    is_sum = combines and args[-1] in ("add", "copy", "place")
     return _each(func, args, kwargs, is_complex, None) if is_sum or func in _LINEAR else None
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +9,8 @@ import torch
 from torch import Tensor
 
 from wave_lang._export.decompose import primitives
-from wave_lang._export.decompose.rules.common import iota, is_true, pick, put_along, rule
+from wave_lang._export.decompose.rules.attention import flex_attention
+from wave_lang._export.decompose.rules.common import iota, pick, put_along, rule
 from wave_lang._export.decompose.tracer import for_loop
 from wave_lang._export.types import compute_dtype
 from wave_lang._pytorch import pytree
@@ -19,7 +19,7 @@ Function = Callable[..., Any]
 
 
 def _with_step(stacked: Tensor, step: Tensor, value: Tensor) -> Tensor:
-    return put_along(stacked, 0, step, value[None])
+    return put_along(stacked, 0, step, value[None], "place")
 
 
 @rule(primitives.recur)
@@ -57,7 +57,7 @@ def recur(
         else:
             hidden = (torch.tanh if mode == "rnn_tanh" else torch.relu)(x[0] + y[0])
         hidden = hidden if projection is None else times(hidden, projection)
-        return [put_along(out, 0, time, hidden[None]), hidden, *memory]
+        return [put_along(out, 0, time, hidden[None], "place"), hidden, *memory]
 
     out = torch.zeros([steps, *state[0].shape], dtype=wide)
     out, *last = for_loop(steps, step, out, *(x.to(wide) for x in state))
@@ -87,42 +87,6 @@ def scan(
 
     stacks = (torch.zeros(x.shape, dtype=x.dtype) for x in results[len(first) :])
     return for_loop(inputs[0].shape[0], step, *first, *stacks)
-
-
-def flex_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    score_mod: Function,
-    block_mask: Sequence[Any],
-    scale: float,
-    options: object,
-    score_tensors: Sequence[object] = (),
-    mask_tensors: Sequence[object] = (),
-    *,
-    results: Sequence[Tensor],
-) -> list[Tensor]:
-    """The scores are stored. As in eager PyTorch, the mask's function decides, not its blocks."""
-    wide, group = compute_dtype(query.dtype), query.shape[1] // key.shape[1]
-    if not is_true(group == 1):
-        key, value = (pick(x, 1, iota(query.shape[1]) // group) for x in (key, value))
-    scores = query.to(wide) @ key.to(wide).mT * scale
-    places = [iota(size).int() for size in scores.shape]
-
-    def element(score: Tensor, *place: Tensor) -> Tensor:
-        is_seen = block_mask[-1](*place, *mask_tensors)
-        return torch.where(is_seen, score_mod(score, *place, *score_tensors), -math.inf)
-
-    everywhere: Function = element
-    for axis in reversed(range(4)):
-        everywhere = torch.vmap(everywhere, (0, *(0 if i == axis else None for i in range(4))))
-    scores = everywhere(scores, *places)
-    row_max = scores.amax(-1, keepdim=True)
-    weights = torch.exp(scores - torch.where(row_max == -math.inf, 0, row_max))
-    row_sum = weights.sum(-1, keepdim=True)
-    out = (weights / torch.where(row_sum == 0, 1, row_sum)).to(value.dtype) @ value
-    in_bits = ((x / math.log(2))[..., 0] for x in (row_max + torch.log(row_sum), row_max))
-    return [out, *in_bits]
 
 
 HIGHER_ORDER: dict[str, Function] = {"scan": scan, "flex_attention": flex_attention}

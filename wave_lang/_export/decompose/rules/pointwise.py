@@ -25,6 +25,8 @@ from wave_lang._export.decompose.tracer import producer_of, require
 
 @rule(aten._to_copy)
 def to_copy(x: Tensor, *, dtype: torch.dtype | None = None, **more: object) -> object:
+    if not isinstance(x, Tensor):  # `vmap` converts a number so
+        return torch.full([], x, dtype=dtype)
     if dtype in (None, x.dtype):
         return x
     has_options = any(option is not None for option in more.values())

@@ -265,7 +265,7 @@ def _split_k(a: Tensor, b: Tensor) -> Tensor:
         indices = [iota(x.shape[i], i, 3) for i in (-2, -1)]
         indices[axis] = along.clamp(max=depth - 1)
         found = primitives.take(x, [block // count] * len(batch) + indices)
-        return torch.where(along < depth, found.float(), 0)
+        return torch.where(along < depth, found, 0).float()
 
     parts = torch.bmm(blocks(a, -1), blocks(b, -2)).reshape(*batch, count, rows, columns)
     return _sum_in_double(parts, -3).to(a.dtype)

@@ -13,6 +13,7 @@ from wave_lang._ir.index import Expr
 
 Combine = Callable[[Code, Value, Value], Value]
 _ROWS_AT_ONCE = 256
+_SHARE = 32  # of a scatter, for each workgroup
 
 
 def _run(
@@ -42,6 +43,10 @@ def _run(
     return host.dispatch(symbol, workgroups, constants, operands, operands[:1])[0]
 
 
+def _workgroup(code: Code) -> Expr:
+    return code.variable(code.pure("hal.interface.workgroup.id[0] : index", "index", 0))
+
+
 def scatter(
     host: TensorCode,
     target: TensorValue,
@@ -49,26 +54,31 @@ def scatter(
     values: TensorValue,
     element: str,
     combine: Combine | None,
+    is_shared: bool,
 ) -> TensorValue:
-    """Of vectors, in order. `element` is how their memory is read."""
+    """Of vectors, in order unless it `is_shared`. `element` is how their memory is read."""
 
     def body(code: Code, output: MemRef, offsets: MemRef, updates: MemRef, count: Expr) -> None:
+        first = _workgroup(code) * _SHARE
+
         def step(i: Expr, _: Sequence[Value]) -> None:
-            at = code.to_index(code.load(offsets, code.index(i), 0))
-            x = code.load(updates, code.index(i), 0)
+            at = code.to_index(code.load(offsets, code.index(first + i), 0))
+            x = code.load(updates, code.index(first + i), 0)
             code.store(output, at, combine(code, code.load(output, at, 0), x) if combine else x)
 
-        code.loop(count, step)
+        code.loop(index.minimum(count - first, _SHARE) if is_shared else count, step)
 
     tensors = (target, element), (indices, "i64"), (values, element)
-    return _run(host, tensors, [host.tensor_size(indices, 0)], host.index(1), body)
+    size = host.tensor_size(indices, 0)
+    workgroups = (host.variable(size) + _SHARE - 1) // _SHARE if is_shared else 1
+    return _run(host, tensors, [size], host.index(workgroups), body)
 
 
 def scan(host: TensorCode, x: TensorValue, combine: Combine) -> TensorValue:
     """Along the rows of a matrix."""
 
     def body(code: Code, memory: MemRef, rows: Expr, length: Expr) -> None:
-        first = code.variable(code.pure("hal.interface.workgroup.id[0] : index", "index", 0))
+        first = _workgroup(code)
 
         def row(n: Expr, _: Sequence[Value]) -> None:
             start = (first + n * _ROWS_AT_ONCE) * length

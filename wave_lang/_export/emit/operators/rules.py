@@ -315,9 +315,10 @@ def _put(
     code: TensorCode, result: TorchType, x: Given, indices: Given, values: Given, combiner: str
 ) -> TensorValue:
     _require_elements(code, x.value, [indices.value])
-    combine = None if combiner == "copy" else _combination(combiner)
+    combine = None if combiner in ("copy", "place") else _combination(combiner)
     element = x.value.element if combine else f"i{8 * x.dtype.itemsize}"
-    return loops.scatter(code, x.value, indices.value, values.value, element, combine)
+    tensors = x.value, indices.value, values.value
+    return loops.scatter(code, *tensors, element, combine, is_shared=combiner == "place")
 
 
 @_lowers("wave_lang.leading")
