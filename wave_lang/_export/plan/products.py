@@ -18,7 +18,6 @@ from wave_lang._library.products import product_operator
 
 _PRODUCTS = "torch.aten.mm", "torch.aten.bmm"
 _KEEPING_VALUES = ("_to_copy", "expand", "permute", "reshape", "slice.Tensor", "unsqueeze")
-_SHORTEST = 8  # side, below which most of a matrix instruction would be padding
 
 
 def use_product_kernels(module: Module) -> bool:
@@ -38,10 +37,7 @@ def _is_wanted(use: Use) -> bool:
     mark = attribute(use.op.parent, MARK)
     if mark is not None and implementation_in_mlir(mark.value, GroupOperator) is None:
         return False
-    a, b = use.operand_types
-    assert a.shape and b.shape
-    rows, depth, columns = (_SHORTEST if n is None else n for n in (*a.shape[-2:], b.shape[-1]))
-    return a.dtype in FLOATS and min(depth, max(rows, columns)) >= _SHORTEST
+    return use.result_types[0].dtype in FLOATS
 
 
 def _as_stored(x: ir.Value, axes: str) -> tuple[ir.Value, str]:
