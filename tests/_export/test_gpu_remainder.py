@@ -96,6 +96,18 @@ def test_long_reductions_get_a_kernel(gpu, dynamic):
     assert len(kernels_of(gpu, "reduction")) >= 5
 
 
+def test_a_dynamic_size_that_the_guards_make_1(gpu):
+    def function(x):
+        return F.max_pool3d(x, 3, 2, 0, (1, 2, 1), return_indices=True)
+
+    shapes = ((dict.fromkeys(range(4), Dim.AUTO),),)
+    exported = aot.export(
+        Function(function), args=(torch.randn(2, 3, 6, 5),), dynamic_shapes=shapes
+    )
+    loaded = aot.load(exported.compile(None, target="sm_80", verify=False).map_memory())
+    close(loaded(x := torch.randn(3, 4, 5, 9)), function(x))
+
+
 def test_products_and_reductions_on_vulkan():
     def function(x):
         return (x @ x.mT).amax(-1), x.sum((0, 2)), x.mean()

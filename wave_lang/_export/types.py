@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import sympy
 import torch
 
+from wave_lang import _pytorch
 from wave_lang._runtime.element_types import BY_MLIR_TYPE, ELEMENT_TYPES
 from wave_lang.errors import ArgumentError, ExportError
 
@@ -60,10 +61,18 @@ def identity_element(combiner: str, dtype: torch.dtype) -> float:
     return {"add": 0, "mul": 1, "maximum": low, "minimum": high}[combiner]
 
 
+def _static(size: int | torch.SymInt) -> int | None:
+    """PyTorch takes a size that its guards make 1 for a 1 in some operators, so all must."""
+    if not isinstance(size, torch.SymInt):
+        return int(size)
+    if isinstance(size.node.expr, sympy.Integer):
+        return int(size.node.expr)
+    return 1 if size.node.hint == 1 and _pytorch.statically_known_true(size == 1) else None
+
+
 def shape_of(sizes: Sequence[int | torch.SymInt]) -> Shape:
     """None for each size that is not known until run time."""
-    known = (x.node.expr if isinstance(x, torch.SymInt) else x for x in sizes)
-    return tuple(int(x) if isinstance(x, int | sympy.Integer) else None for x in known)
+    return tuple(map(_static, sizes))
 
 
 def builtin_tensor(shape: Shape, dtype: torch.dtype, is_signed: bool = False) -> str:
