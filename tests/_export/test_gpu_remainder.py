@@ -58,6 +58,13 @@ def test_any_narrow_product_uses_matrix_instructions(gpu, name):
     assert products and all(re.search(r"mma\.sync\S+\.f32\.f16\.f16", x) for x in products)
 
 
+def test_the_scale_of_attention_is_not_rounded_into_its_queries(gpu):
+    args = (6 * torch.randn(3, 2, 2, 16, 24)).bfloat16().unbind()
+    loaded = loaded_for("sm_80", Function(F.scaled_dot_product_attention), args)
+    exact = F.scaled_dot_product_attention(*(x.float() for x in args))
+    torch.testing.assert_close(loaded(*args).float(), exact, rtol=0.01, atol=0.05)
+
+
 def test_a_factor_that_was_computed_in_f32_is_not_rounded(gpu):
     def function(a, b):
         return (a.float() / 3) @ b.float()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -29,21 +30,42 @@ def narrow_factors(kernel: GpuKernel) -> GpuKernel:
     class Narrower(Rewriter):
         def visit(self, node: Node, operands: list[Node]) -> Node:
             op = op_of(node)
-            if isinstance(op, ops.Mma) and (dtype := op.precision):
-                found = [
-                    operands_of(x)[0] if isinstance(op_of(x), ops.Cast) else x for x in operands[:2]
-                ]
-                are_exact = [type_of(x).dtype == dtype for x in found]
-                if all(are_exact) or any(x.dtype == dtype for x in kernel.gpu.instructions):
-                    operands[:2] = (
-                        x if is_exact else self.add(ops.Cast(dtype), wide)
-                        for x, is_exact, wide in zip(found, are_exact, operands, strict=False)
-                    )
+            if not (isinstance(op, ops.Mma) and (dtype := op.precision)):
+                return self.copy(node, op, operands)
+            for position, factor in enumerate(operands[:2]):
+                if _constant(operands[2]) == 0 and (parts := _scaled(factor, dtype)):
+                    operands[position], scale = parts
+                    product = self.visit(node, operands)
+                    return self.add(ops.Elementwise(functions.MUL), product, scale)
+            found = list(map(_uncast, operands[:2]))
+            are_exact = [type_of(x).dtype == dtype for x in found]
+            if all(are_exact) or any(x.dtype == dtype for x in kernel.gpu.instructions):
+                operands[:2] = (
+                    x if is_exact else self.add(ops.Cast(dtype), wide)
+                    for x, is_exact, wide in zip(found, are_exact, operands, strict=False)
+                )
             return self.copy(node, op, operands)
 
     if not any(getattr(op_of(x), "precision", None) for x in walk(kernel.body)):
         return kernel
     return simplify(replace(kernel, body=Narrower().run(kernel.body)))
+
+
+def _uncast(x: Node) -> Node:
+    return operands_of(x)[0] if isinstance(op_of(x), ops.Cast) else x
+
+
+def _constant(x: Node) -> float | None:
+    return op.value if isinstance(op := op_of(x), ops.Constant) else None
+
+
+def _scaled(factor: Node, dtype: DataType) -> Sequence[Node]:
+    """A tile that the dtype holds, and the constant whose product with it would be rounded."""
+    if op_of(factor) != ops.Elementwise(functions.MUL):
+        return ()
+    x, scale = operands_of(factor)
+    rounds = 0.5 < abs(math.frexp(_constant(scale) or 1)[0]) < 1
+    return (x, scale) if rounds and type_of(_uncast(x)).dtype == dtype else ()
 
 
 def select_instructions(kernel: GpuKernel) -> GpuKernel:
