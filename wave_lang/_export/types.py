@@ -62,12 +62,14 @@ def identity_element(combiner: str, dtype: torch.dtype) -> float:
 
 
 def _static(size: int | torch.SymInt) -> int | None:
-    """PyTorch takes a size that its guards make 1 for a 1 in some operators, so all must."""
+    """Some operators take a size that the guards fix, such as `n // 2`, as static, so all must."""
     if not isinstance(size, torch.SymInt):
         return int(size)
-    if isinstance(size.node.expr, sympy.Integer):
-        return int(size.node.expr)
-    return 1 if size.node.hint == 1 and _pytorch.statically_known_true(size == 1) else None
+    expr, hint = size.node.expr, size.node.hint
+    if isinstance(expr, sympy.Integer):
+        return int(expr)
+    is_fixed = not (hint is None or expr.is_Symbol) and _pytorch.statically_known_true(size == hint)
+    return int(hint) if is_fixed else None
 
 
 def shape_of(sizes: Sequence[int | torch.SymInt]) -> Shape:
