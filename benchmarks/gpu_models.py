@@ -13,7 +13,7 @@ import torch
 from wave_lang import aot
 
 MATRIX = re.compile(r"mma\.sync|wgmma\.mma_async|v_mfma|v_wmma")
-PRODUCT = re.compile("linear|matmul|matvec|conv|attention")
+PRODUCT = re.compile("linear|product|matmul|matvec|conv|attention")
 ENTRY = re.compile(r"(?m)^(?:\.visible \.entry |\s*\.globl\s+(?=\S+\s*\n\s*\.p2align\s+8))([\w$]+)")
 
 

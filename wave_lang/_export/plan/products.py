@@ -37,7 +37,9 @@ def _is_wanted(use: Use) -> bool:
     mark = attribute(use.op.parent, MARK)
     if mark is not None and implementation_in_mlir(mark.value, GroupOperator) is None:
         return False
-    return use.result_types[0].dtype in FLOATS
+    kind = use.operand_types[0]
+    is_outer = (kind.shape or ())[-1] == 1  # which IREE fuses as elementwise work
+    return kind.dtype in FLOATS and not is_outer
 
 
 def _as_stored(x: ir.Value, axes: str) -> tuple[ir.Value, str]:
