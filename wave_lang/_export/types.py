@@ -61,10 +61,10 @@ def identity_element(combiner: str, dtype: torch.dtype) -> float:
     return {"add": 0, "mul": 1, "maximum": low, "minimum": high}[combiner]
 
 
-def _static(size: int | torch.SymInt) -> int | None:
+def _static(size: int | torch.SymInt | None) -> int | None:
     """Some operators take a size that the guards fix, such as `n // 2`, as static, so all must."""
     if not isinstance(size, torch.SymInt):
-        return int(size)
+        return None if size is None else int(size)
     expr, hint = size.node.expr, size.node.hint
     if isinstance(expr, sympy.Integer):
         return int(expr)
@@ -72,7 +72,7 @@ def _static(size: int | torch.SymInt) -> int | None:
     return int(hint) if is_fixed else None
 
 
-def shape_of(sizes: Sequence[int | torch.SymInt]) -> Shape:
+def shape_of(sizes: Sequence[int | torch.SymInt | None]) -> Shape:
     """None for each size that is not known until run time."""
     return tuple(map(_static, sizes))
 
