@@ -3,6 +3,7 @@
 import functools
 import math
 
+from wave_lang._codegen.gpu.layout import power_of_two_above
 from wave_lang._ir.dtypes import DataType, widened
 from wave_lang._language.annotations import Memory
 from wave_lang._language.constraints import TilingConstraint, WorkgroupConstraint
@@ -26,13 +27,9 @@ _ELEMENTS, _WIDEST, _SHORT_STEP = 2048, 64, 256
 
 def tiling(length: int | None, width: int | None) -> tuple[int, int, int]:
     """For these sizes of the last two axes, which are None if dynamic."""
-    across = _covering(width or _WIDEST, _WIDEST)
-    along = _covering(length or _SHORT_STEP, _ELEMENTS // across)
+    across = min(power_of_two_above(width or _WIDEST), _WIDEST)
+    along = min(power_of_two_above(length or _SHORT_STEP), _ELEMENTS // across)
     return _ELEMENTS // (along * across), along, across
-
-
-def _covering(size: int, most: int) -> int:
-    return min(1 << (size - 1).bit_length(), most)
 
 
 @functools.cache

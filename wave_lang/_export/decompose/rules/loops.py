@@ -40,8 +40,8 @@ def recur(
     inputs = gates.transpose(1, 2).flatten(3).to(wide)
     rows = [direction, iota(batch, 1, 3)]
 
-    def times(x: Tensor, rows: Tensor) -> Tensor:
-        return torch.bmm(x.to(dtype), rows.mT).to(wide)
+    def times(x: Tensor, weights: Tensor) -> Tensor:
+        return torch.bmm(x.to(dtype), weights.mT).to(wide)
 
     def step(i: Tensor, out: Tensor, hidden: Tensor, *memory: Tensor) -> list[Tensor]:
         time = i + direction * (steps - 1 - 2 * i)
